@@ -1,0 +1,67 @@
+"""The errors that Treadle raises, and the place in the user's code that each one names."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from typing import NamedTuple
+
+import numpy as np
+
+# Frames in these folders are never "the user's line".
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, np.__file__))
+
+
+class Source(NamedTuple):
+    """A line of the user's code."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        text = linecache.getline(self.file, self.line).strip()
+        return f"{self.file}:{self.line}" + (f": {text}" if text else "")
+
+
+def user_source() -> Source | None:
+    """The innermost line on the stack that is the user's own."""
+    frame = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_LIBRARIES) or frame.f_globals.get("__name__") in (
+        "contextlib",
+        "optree.ops",
+    ):
+        if frame.f_back is None:
+            return None
+        frame = frame.f_back
+    return Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+def located(message: str, source: Source | None = None) -> str:
+    """`message` followed by the line that it is about, by default the one now running."""
+    source = source or user_source()
+    return f"{message}\n  at {source}" if source else message
+
+
+class TreadleError(Exception):
+    """The base of Treadle's own errors."""
+
+
+class TraceError(TreadleError, TypeError):
+    """Python did something with a traced value that cannot be compiled."""
+
+
+class ShapeError(TreadleError, ValueError):
+    """Sizes that must agree do not."""
+
+
+class CheckError(TreadleError, ValueError):
+    """A `td.check` failed at run time."""
+
+
+class UnsupportedError(TreadleError, NotImplementedError):
+    """Valid code that Treadle has no implementation for."""
+
+
+class FormatError(TreadleError):
+    """A saved file is damaged, or comes from a newer release."""
