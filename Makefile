@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format bench clean
+.PHONY: demo test lint format bench bench-serving clean
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,16 @@ format: .venv/dev
 
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# The peers pin their own dependencies, so they get an environment of their own.
+PEERS ?= $(HOME)/.cache/treadle-serving-peers
+
+bench-serving: .venv/dev $(PEERS)/bin/mosec
+	$(BIN)/python benchmarks/serving.py --peers $(PEERS)/bin/python $(ARGS)
+
+$(PEERS)/bin/mosec:
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install -q mosec litserve numpy
 
 clean:
 	rm -rf .venv build dist .*_cache .hypothesis
