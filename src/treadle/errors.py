@@ -24,10 +24,14 @@ class Source(NamedTuple):
         return f"{self.file}:{self.line}" + (f": {text}" if text else "")
 
 
+def is_library_file(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
+
+
 def user_source() -> Source | None:
     """The innermost line on the stack that is the user's own."""
     frame = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_LIBRARIES) or frame.f_globals.get("__name__") in (
+    while is_library_file(frame.f_code.co_filename) or frame.f_globals.get("__name__") in (
         "contextlib",
         "optree.ops",
     ):

@@ -1,0 +1,96 @@
+"""Adding nodes to the block under construction. Equal pure nodes are made only once."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import Source, user_source
+from treadle.graph.dtypes import DType
+from treadle.graph.ir import Block, Effect, Node, Primitive, Value
+
+
+class _State(threading.local):
+    def __init__(self) -> None:
+        self.scopes: list[tuple[Block, dict[Any, list[Value]]]] = []
+        self.source: Source | None = None
+
+
+_state = _State()
+_constants: weakref.WeakValueDictionary[Any, Value] = weakref.WeakValueDictionary()
+
+
+@contextmanager
+def building(inputs: Sequence[Value] = (), *, alone: bool = False) -> Iterator[Block]:
+    """Open a new block and collect the nodes that are emitted; the caller sets its results.
+
+    It nests in the block that was open, and may reuse that one's values, unless it stands `alone`.
+    """
+    block, outer, source = Block(list(inputs)), _state.scopes, _state.source
+    _state.scopes = [(block, {})] if alone else [*outer, (block, {})]
+    _state.source = None if alone else source
+    try:
+        yield block
+    finally:
+        _state.scopes, _state.source = outer, source
+
+
+def open_blocks() -> list[Block]:
+    """The blocks under construction, outermost first."""
+    return [block for block, _ in _state.scopes]
+
+
+@contextmanager
+def at_source(source: Source | None) -> Iterator[None]:
+    """Credit the nodes emitted meanwhile to this line instead of the one now running."""
+    outer, _state.source = _state.source, source or _state.source
+    try:
+        yield
+    finally:
+        _state.source = outer
+
+
+def current_source() -> Source | None:
+    return _state.source or user_source()
+
+
+def emit(op: Primitive, *inputs: Value, **params: Any) -> list[Value]:
+    """The outputs of `op` on these operands: from a simplification, an equal node, or a new one."""
+    if op.simplify is not None and (simpler := op.simplify(*inputs, **params)) is not None:
+        return simpler if isinstance(simpler, list) else [simpler]
+    key = (op, inputs, *params.items())
+    for _, seen in reversed(_state.scopes):
+        if key in seen:
+            return list(seen[key])
+    made = op.infer(*inputs, **params)
+    outputs = made if isinstance(made, list) else [made]
+    node = Node(op, inputs, params, outputs, current_source())
+    for value in outputs:
+        value.node = node
+    block, seen = _state.scopes[-1]
+    block.nodes.append(node)
+    if node.effect < Effect.CALLS:
+        seen[key] = outputs
+    return list(outputs)
+
+
+def constant(data: Any, dtype: DType | None = None) -> Value:
+    """A constant, which belongs to no block. An array is not copied, and must never change."""
+    array = np.asarray(data, dtype)
+    key: tuple[Any, ...]
+    if array.size <= 64:  # By bits, so that 0.0 and -0.0 stay apart.
+        array = array.copy()
+        key = (array.dtype, array.shape, array.tobytes())
+    else:
+        key = (array.dtype, array.shape, array.strides, array.ctypes.data)
+    value = _constants.get(key)
+    if value is None:
+        value = Value(array.dtype, array.shape)
+        value.data = array
+        _constants[key] = value
+    return value

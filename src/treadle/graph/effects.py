@@ -1,0 +1,139 @@
+"""Primitives that reach outside the graph: failing, calling Python, and calling LAPACK."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import Source, located
+from treadle.graph.build import constant, emit
+from treadle.graph.dtypes import BOOL, INT64, Array, DType
+from treadle.graph.ir import Effect, Primitive, Value
+from treadle.graph.layout import as_size
+from treadle.graph.sizes import Shape, Size
+
+
+@dataclass(frozen=True)
+class Failure:
+    """The exception of a check. `message` is a format string for the check's other operands.
+
+    Instead of a type, `error` may be any function from those operands to an exception; the
+    message is then None, and the graph cannot be saved.
+    """
+
+    error: Callable[..., BaseException]
+    message: str | None
+
+    def exception(self, details: Sequence[Array], source: Source | None) -> BaseException:
+        values = [x[()] for x in details]
+        if self.message is not None:
+            return self.error(located(self.message.format(*values), source))
+        error = self.error(*values)
+        if source is not None:
+            error.add_note(f"  at {source}")
+        return error
+
+
+def _infer_check(holds: Value, *details: Value, failure: Failure) -> Value:
+    assert (holds.dtype, holds.shape) == (BOOL, ()), holds
+    token = Value(INT64, name="ok")
+    token.low = token.high = 0
+    return token
+
+
+def _simplify_check(holds: Value, *details: Value, failure: Failure) -> Value | None:
+    return constant(0, INT64) if holds.data is not None and holds.data else None
+
+
+CHECK = Primitive("check", _infer_check, None, _simplify_check, effect=Effect.CHECKS)
+REQUIRE = Primitive("require", _infer_check, None, _simplify_check, effect=Effect.MAY_FAIL)
+
+
+def check(holds: Value, failure: Failure, *details: Value) -> Size:
+    """Fail unless `holds`. Returns a size that is zero, as `require` does."""
+    return as_size(emit(CHECK, holds, *details, failure=failure)[0])
+
+
+def require(holds: Value, failure: Failure, *details: Value) -> Size:
+    """A size that is zero, but exists only once `holds` has been seen to be true.
+
+    Adding it to an index ties the access to its bounds check: no pass can move the access above
+    the check, and the check goes away with the last access that needs it.
+    """
+    return as_size(emit(REQUIRE, holds, *details, failure=failure)[0])
+
+
+# The callbacks that `td.hook` reaches in the calling context, by name.
+BOUND_HOOKS: ContextVar[Mapping[str, Callable[[Any], Any]] | None] = ContextVar(
+    "hooks", default=None
+)
+
+
+@dataclass(frozen=True)
+class Hook:
+    """The target of a `td.hook`. `structure` is the pytree that the operands are the leaves of."""
+
+    name: str
+    structure: Any
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        if (function := (BOUND_HOOKS.get() or {}).get(self.name)) is not None:
+            function(self.structure.unflatten(x if x.ndim else x[()] for x in arrays))
+        return []
+
+
+CALLBACK = Primitive(
+    "callback",
+    lambda *inputs, target, results: [Value(dtype, shape) for dtype, shape in results],
+    lambda *arrays, target, results: list(target(*(x.copy() for x in arrays))),
+    effect=Effect.CALLS,
+)
+
+
+def callback(
+    target: Callable[..., Sequence[Array]],
+    inputs: Sequence[Value],
+    results: Sequence[tuple[DType, Shape]] = (),
+) -> list[Value]:
+    """Call `target` at run time with copies of the inputs. It returns arrays of the given types."""
+    return emit(CALLBACK, *inputs, target=target, results=tuple(results))
+
+
+@functools.cache
+def routine_address(name: str) -> int:
+    """Where a LAPACK or BLAS routine is, from the pointers that SciPy exports for Cython."""
+    from scipy.linalg import cython_blas, cython_lapack
+
+    capsule = (cython_lapack.__pyx_capi__ | cython_blas.__pyx_capi__)[name]
+    label = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    signature = label(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    return int(pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature))
+
+
+def _call_routine(*arrays: Array, routine: str, writes: tuple[int, ...]) -> list[Array]:
+    copies = [x.copy(order="C") for x in arrays]
+    function = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(copies))(routine_address(routine))
+    function(*(x.ctypes.data for x in copies))
+    return [np.asarray(copies[k]) for k in writes]
+
+
+LAPACK = Primitive(
+    "lapack",
+    lambda *inputs, routine, writes: [Value(inputs[k].dtype, inputs[k].shape) for k in writes],
+    _call_routine,
+)
+
+
+def lapack(routine: str, inputs: Sequence[Value], writes: Sequence[int]) -> list[Value]:
+    """Call a Fortran routine with a pointer to each input, laid out densely in row-major order.
+
+    The outputs are the inputs at the positions `writes`, as the routine left them.
+    """
+    return emit(LAPACK, *inputs, routine=routine, writes=tuple(writes))

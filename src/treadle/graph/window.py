@@ -1,0 +1,104 @@
+"""Windows: affine maps from the indices of a view to the indices of the array under it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from treadle.graph.sizes import Shape, Size, at_least, positive, total
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """Element `i` of the view is element `starts + sum(i[k] * steps[k])` of the array.
+
+    That covers slices, transposes, broadcasts, diagonals and sliding windows, and any chain of
+    them. Whoever makes a window sees to it that its elements exist; nothing checks later.
+    """
+
+    shape: Shape
+    starts: Shape
+    steps: tuple[Shape, ...]
+
+    def __post_init__(self) -> None:
+        if 1 in self.shape:  # An axis of one element takes no step, so that equal maps are equal.
+            still = (0,) * len(self.starts)
+            steps = tuple(still if n == 1 else step for n, step in zip(self.shape, self.steps))
+            object.__setattr__(self, "steps", steps)
+
+    @staticmethod
+    def arrange(rank: int, axes: Sequence[int | None], shape: Sequence[Size]) -> Window:
+        """Axis `k` of the view walks axis `axes[k]` of the array, or repeats if that is None."""
+        steps = tuple(tuple(int(a == axis) for a in range(rank)) for axis in axes)
+        return Window(tuple(shape), (0,) * rank, steps)
+
+    @staticmethod
+    def whole(shape: Shape) -> Window:
+        return Window.arrange(len(shape), range(len(shape)), shape)
+
+    def slice(self, axis: int, start: Size, length: Size, step: Size = 1) -> Window:
+        """This window, narrowed along one of its own axes."""
+        along = self.steps[axis]
+        return Window(
+            (*self.shape[:axis], length, *self.shape[axis + 1 :]),
+            tuple(s + start * d for s, d in zip(self.starts, along)),
+            (*self.steps[:axis], tuple(d * step for d in along), *self.steps[axis + 1 :]),
+        )
+
+    def pick(self, axis: int, index: Size) -> Window:
+        """This window at one index of an axis, which goes away."""
+        return Window(
+            self.shape[:axis] + self.shape[axis + 1 :],
+            tuple(s + index * d for s, d in zip(self.starts, self.steps[axis])),
+            self.steps[:axis] + self.steps[axis + 1 :],
+        )
+
+    def then(self, outer: Window) -> Window:
+        """The one window that equals looking through this one with `outer`."""
+
+        def carry(offsets: Shape) -> Shape:
+            moves = [(o, step) for o, step in zip(offsets, self.steps) if o != 0]
+            return tuple(
+                total([o * step[a] for o, step in moves if step[a] != 0])
+                for a in range(len(self.starts))
+            )
+
+        starts = tuple(a + b for a, b in zip(self.starts, carry(outer.starts)))
+        return Window(outer.shape, starts, tuple(map(carry, outer.steps)))
+
+    def map(self, change: Callable[[Size], Size]) -> Window:
+        def each(sizes: Shape) -> Shape:
+            return tuple(map(change, sizes))
+
+        return Window(each(self.shape), each(self.starts), tuple(map(each, self.steps)))
+
+    def sizes(self) -> list[Size]:
+        return [*self.shape, *self.starts, *(d for step in self.steps for d in step)]
+
+    def repeated_axes(self) -> tuple[int, ...]:
+        """The axes along which the view is a broadcast."""
+        return tuple(k for k, n in enumerate(self.shape) if n != 1 and not any(self.steps[k]))
+
+    def owns(self, axis: int) -> bool:
+        """Whether elements at different indices of this axis are always different elements."""
+        return any(
+            d != 0 and not any(step[a] for k, step in enumerate(self.steps) if k != axis)
+            for a, d in enumerate(self.steps[axis])
+        )
+
+    def is_injective(self) -> bool:
+        return all(n == 1 or self.owns(k) for k, n in enumerate(self.shape))
+
+    def span(self, axis: int) -> tuple[Size, Size]:
+        """The lowest and highest index reached on an axis of the array, if the view has any."""
+        low = high = self.starts[axis]
+        for n, step in zip(self.shape, self.steps):
+            if step[axis] != 0:
+                low = low - (n - 1) * positive(-step[axis])
+                high = high + (n - 1) * positive(step[axis])
+        return low, high
+
+    def avoids(self, other: Window) -> bool:
+        """Whether the two windows provably share no element."""
+        spans = ((self.span(a), other.span(a)) for a in range(len(self.starts)))
+        return any(at_least(b[0], a[1] + 1) or at_least(a[0], b[1] + 1) for a, b in spans)

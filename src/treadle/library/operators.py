@@ -1,0 +1,138 @@
+"""The operators of tracers. Between Python numbers they are Python's; otherwise NumPy's."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import ops, sizes
+from treadle.graph.dtypes import BOOL, FLOAT64, INT64, kind
+from treadle.graph.ir import Value
+from treadle.graph.sizes import Expr, Size
+from treadle.library.registry import method
+from treadle.tracing.dispatch import FUNCTIONS
+from treadle.tracing.operands import PYTHON_TYPES, is_python_number, lift, only_element, require
+from treadle.tracing.tracer import Form, Tracer, python_int, wrap
+
+_BINARY: dict[str, np.ufunc] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "matmul": np.matmul,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+}
+_COMPARISONS: dict[str, np.ufunc] = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+_UNARY: dict[str, np.ufunc] = {
+    "neg": np.negative,
+    "pos": np.positive,
+    "abs": np.absolute,
+    "invert": np.invert,
+}
+
+
+def python_number(value: Value) -> Any:
+    """A scalar as a Python number: a real one if it is known, else a weak tracer."""
+    if value.data is not None:
+        return value.data.item()
+    dtype = value.dtype if value.dtype == np.uint64 else np.dtype(PYTHON_TYPES[kind(value.dtype)])
+    return wrap(ops.cast(value, dtype=dtype), Form.PYTHON)
+
+
+def _is_modest(size: Size) -> bool:
+    """Whether a polynomial is worth keeping as one. Hashes and the like are not."""
+    terms = size.terms if isinstance(size, Expr) else (((), size),)
+    return len(terms) <= 12 and all(len(atoms) <= 4 and abs(c) < 2**40 for atoms, c in terms)
+
+
+def _size_arithmetic(name: str, a: Size, b: Size = 0) -> Size | None:
+    """The result as a symbolic size, so that indices can be proved to be in range."""
+    result: Size | None = None
+    if name in ("add", "sub", "mul") or (name in ("floordiv", "mod") and (sizes.at_least(b, 0) and b != 0)):
+        result = getattr(operator, name)(a, b)
+    elif name == "neg":
+        result = -a
+    return result if result is not None and _is_modest(result) else None
+
+
+def _python_arithmetic(name: str, ufunc: np.ufunc, *operands: Tracer) -> Any:
+    values = [x.value for x in operands]
+    if name not in _COMPARISONS and name not in ("and", "or", "xor"):
+        values = [ops.cast(x, dtype=INT64) if x.dtype == BOOL else x for x in values]
+    first, last = values[0], values[-1]
+    if name in ("truediv", "floordiv", "mod"):
+        require(ops.ne(last, 0), ZeroDivisionError, "division by zero")
+    elif name in ("lshift", "rshift"):
+        require(ops.le(0, last), ValueError, "negative shift count")
+    elif name == "pow" and kind(first.dtype) != "c" != kind(last.dtype):
+        message = "zero cannot be raised to a negative power"
+        require(ops.bit_or(ops.ne(first, 0), ops.le(0, last)), ZeroDivisionError, message)
+        if kind(last.dtype) == "f":
+            whole = ops.bit_or(ops.eq(ops.floor(last), last), ops.ne(last, last))
+            message = "a negative number to a fractional power is complex; convert it first"
+            require(ops.bit_or(ops.invert(ops.lt(first, 0)), whole), ValueError, message)
+        elif (ops.uniform(last) or 0) < 0:
+            values = [ops.cast(x, dtype=FLOAT64) for x in values]
+    if all(x.dtype == INT64 for x in values):
+        size = _size_arithmetic(name, *map(ops.as_size, values))
+        if size is not None:
+            return python_int(size)
+    return python_number(FUNCTIONS[ufunc](*(wrap(x, Form.PYTHON) for x in values)).value)
+
+
+def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
+    def apply(*operands: Any) -> Any:
+        other = operands[-1]
+        if other is None or isinstance(other, str | bytes | dict | slice | type | type(...)):
+            return NotImplemented
+        if operands[0].weak and isinstance(other, list | tuple):
+            return NotImplemented  # `n * [0]` and `n == (1, 2)` are the sequence's business.
+        operands = operands[::-1] if reflected else operands
+        if all(is_python_number(x) or getattr(x, "form", None) is Form.PYTHON for x in operands):
+            return _python_arithmetic(name, ufunc, *map(lift, operands))
+        return FUNCTIONS[ufunc](*operands)
+
+    return apply
+
+
+def _in_place(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
+    def apply(self: Tracer, other: Any) -> Any:
+        if self.form is not Form.ARRAY:
+            return getattr(self, f"__{name}__")(other)
+        return FUNCTIONS[ufunc](self, other, out=self)
+
+    return apply
+
+
+for _name, _ufunc in (_BINARY | _COMPARISONS | _UNARY).items():
+    method(f"__{_name}__")(_operator(_name, _ufunc))
+for _name, _ufunc in _BINARY.items():
+    method(f"__r{_name}__")(_operator(_name, _ufunc, reflected=True))
+    method(f"__i{_name}__")(_in_place(_name, _ufunc))
+method("__divmod__")(lambda a, b: (a // b, a % b))
+method("__rdivmod__")(lambda b, a: (a // b, a % b))
+
+
+@method("item")
+def _item(self: Tracer, *index: Any) -> Any:
+    if index:
+        self = self.reshape(-1)[index[0]] if len(index) == 1 else self[index]
+    message = "item() needs an array with exactly one element"
+    return python_number(only_element(self.value, message))

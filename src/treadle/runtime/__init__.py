@@ -1,0 +1,1 @@
+"""Calling compiled functions: arguments, specialisations and their caches."""

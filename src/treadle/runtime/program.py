@@ -1,0 +1,80 @@
+"""A traced function made ready to run, on one of the back ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import TraceError, located
+from treadle.graph.interpret import interpret
+from treadle.graph.ir import Block
+from treadle.graph.verify import verify
+from treadle.optimize.pipeline import optimize
+from treadle.runtime.signature import MISMATCH, Traced
+
+BACKENDS = ("cpu", "reference")
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str = "cpu"
+    optimize: bool = True
+    exact: bool = False
+
+
+def _reference(graph: Block) -> Callable[..., list[Any]]:
+    verify(graph)
+    return lambda *arguments: [np.array(x, order="C") for x in interpret(graph, arguments)]
+
+
+class Program:
+    def __init__(self, traced: Traced, options: Options) -> None:
+        self.traced, self.options = traced, options
+        self.bind = traced.binder()
+        self.graph, self.search = optimize(traced.graph, options.optimize, options.exact)
+        self.run = _reference(self.graph)
+        self.returned = len(traced.graph.results) - len(traced.written)
+        self.is_single = traced.structure.is_leaf() and not traced.static_results
+
+    def __call__(self, leaves: Sequence[Any], finish: Callable[[Any], Any] | None = None) -> Any:
+        """The function's result, or `MISMATCH`. `finish` converts each array in it."""
+        arguments = self.bind(leaves)
+        if arguments is MISMATCH:
+            return MISMATCH
+        if self.traced.written:
+            results = self._run_writing(arguments, leaves)
+        else:
+            results = self.run(*arguments)
+        if self.is_single and finish is None:
+            return results[0] if results[0].ndim else results[0][()]
+        results = [finish(x) if finish else x if x.ndim else x[()] for x in results]
+        for position, leaf in self.traced.static_results.items():
+            results.insert(position, leaf)
+        return self.traced.structure.unflatten(results)
+
+    def _run_writing(self, arguments: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
+        parameters = self.traced.parameters
+        targets = [parameters[k] for k in self.traced.written]
+        for target in targets:
+            array = leaves[target.leaf]
+            if not array.flags.writeable:
+                raise ValueError(
+                    located(f"the function writes to {target.name}, which is read-only")
+                )
+            for other in parameters:
+                neighbour = leaves[other.leaf]
+                if other is not target and np.shares_memory(array, neighbour):
+                    raise TraceError(
+                        located(
+                            f"the function writes to {target.name}, which overlaps {other.name} "
+                            "in memory. Pass a copy of one of them."
+                        )
+                    )
+        results = self.run(*arguments)
+        for target, result in zip(targets, results[self.returned :]):
+            if result is not leaves[target.leaf]:
+                leaves[target.leaf][...] = result
+        return results[: self.returned]

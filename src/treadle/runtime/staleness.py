@@ -1,0 +1,91 @@
+"""Noticing when a global or closure variable that a traced function read has been rebound."""
+
+from __future__ import annotations
+
+import functools
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from treadle.errors import is_library_file
+
+_MISSING = object()
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _MISSING
+
+
+def _same(old: Any, new: Any) -> bool:
+    plain = type(old) is type(new) and type(old) in (int, float, str)
+    return old is new or (plain and repr(old) == repr(new))
+
+
+class Bindings:
+    """The variables that some functions, and the helpers that they name, could have read."""
+
+    def __init__(self, functions: Iterable[Any]) -> None:
+        self.globals: list[tuple[dict[str, Any], str, Any]] = []
+        self.cells: list[tuple[types.CellType, str, Any]] = []
+        seen: dict[Any, Any] = {}
+        stack = [(function, True) for function in functions]
+        while stack:
+            found, called = stack.pop()
+            if id(found) not in seen or called > seen[id(found)][1]:
+                seen[id(found)] = found, called
+                stack += [(x, False) for x in self._visit(found, called)]
+
+    def _visit(self, function: Any, called: bool) -> list[Any]:
+        """Record what one function reads, and return the objects that it leads to."""
+        if isinstance(function, functools.partial):
+            return [function.func, *function.args, *function.keywords.values()]
+        if isinstance(function, types.MethodType):
+            return [function.__func__]
+        if not isinstance(function, types.FunctionType):
+            inner = (
+                vars(function).get("__wrapped__") if hasattr(function, "compile_count") else None
+            )
+            return [inner] if inner else []
+        code, file = function.__code__, function.__code__.co_filename
+        cells = [(c, n, _contents(c)) for c, n in zip(function.__closure__ or (), code.co_freevars)]
+        if is_library_file(file) or (file.startswith(_INSTALLED) and not called):
+            return [value for _, _, value in cells]
+        self.cells += cells
+        names = dict.fromkeys(_names(code))
+        spaces = [function.__globals__]
+        found = [value for _, _, value in cells]
+        for space in spaces:
+            for name in names:
+                if (value := space.get(name, _MISSING)) is not _MISSING:
+                    self.globals.append((space, name, value))
+                    found.append(value)
+                    if _is_users_module(value) and all(vars(value) is not s for s in spaces):
+                        spaces.append(vars(value))
+        return found
+
+    def rebound(self) -> str | None:
+        """The name of a variable that no longer has the value that was traced, if any."""
+        for space, name, value in self.globals:
+            if space.get(name) is not value and not _same(value, space.get(name, _MISSING)):
+                return name
+        for cell, name, value in self.cells:
+            if not _same(value, _contents(cell)):
+                return name
+        return None
+
+
+def _is_users_module(x: Any) -> bool:
+    file = vars(x).get("__file__") if isinstance(x, types.ModuleType) else None
+    return file is not None and not file.startswith(_INSTALLED) and not is_library_file(file)

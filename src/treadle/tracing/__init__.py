@@ -1,0 +1,1 @@
+"""Python to graph: tracers, guards, mutation and control flow."""

@@ -1,0 +1,160 @@
+"""Tracing a loop's body or a set of branches, on flat lists of tracers.
+
+A body may change the types of its state and write to arrays that it closes over. Both are found
+by tracing it, so it is traced again until nothing new appears.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import ShapeError, located
+from treadle.graph import ops
+from treadle.graph.build import building, emit
+from treadle.graph.dtypes import DType, kind
+from treadle.graph.ir import Block, Value, values_in
+from treadle.graph.sizes import Shape, Size
+from treadle.tracing.operands import PYTHON_TYPES, conform, describe, lift, value_of
+from treadle.tracing.trace import current
+from treadle.tracing.tracer import Box, Form, Tracer, journal, wrap
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The type of one piece of a loop's state, or of one result of a branch."""
+
+    dtype: DType
+    shape: Shape
+    form: Form
+    varying: frozenset[int] = frozenset()  # The axes whose size is decided at run time.
+
+    @staticmethod
+    def of(x: Tracer) -> Slot:
+        return Slot(x.dtype, x.dims, x.form)
+
+    def join(self, other: Slot, name: str, resizable: bool) -> Slot:
+        """The type that can hold both. `name` says what they are, for an error."""
+        weak = [
+            PYTHON_TYPES[kind(x.dtype)]() if x.form is Form.PYTHON else x.dtype
+            for x in (self, other)
+        ]
+        dtype = self.dtype if self.dtype == other.dtype else np.result_type(*weak)
+        joined = replace(self, dtype=dtype, form=max(self.form, other.form))
+        for scalar, array in ((self, other), (other, self)):
+            if not scalar.shape and (resizable or scalar.form is Form.PYTHON):
+                return replace(joined, shape=array.shape, varying=array.varying)
+        gaps = [current().example(a - b) for a, b in zip(self.shape, other.shape)]
+        if len(self.shape) != len(other.shape) or (any(gaps) and not resizable):
+            shapes = f"{describe(self.shape)} and then {describe(other.shape)}"
+            raise ShapeError(located(f"{name} must keep one shape, but has {shapes}"))
+        changing = {axis for axis, gap in enumerate(gaps) if gap != 0 and resizable}
+        return replace(joined, varying=self.varying | changing)
+
+    def fit(self, x: Tracer, name: str) -> Value:
+        """`x` as a value of this type."""
+        value = value_of(x, self.dtype)
+        if not value.shape:
+            return ops.broadcast(value, self.shape)
+        shape = (value.shape[k] if k in self.varying else n for k, n in enumerate(self.shape))
+        return conform(value, tuple(shape), f"{name} must keep one shape")
+
+
+def _is_local(shape: Shape, block: Block) -> bool:
+    symbols = values_in(shape)
+    made = {*block.inputs, *(x for node in block.nodes for x in node.outputs)} if symbols else set()
+    return not made.isdisjoint(symbols)
+
+
+def trace_loop(
+    count: Size,
+    state: Sequence[Any],
+    step: Callable[[Size, list[Tracer]], tuple[Sequence[Any], Sequence[Any]]],
+    names: Sequence[str],
+    *,
+    reverse: bool = False,
+    exits: bool = False,
+    resizable: bool = False,
+    hints: ops.Hints = ops.NO_HINTS,
+) -> tuple[list[Tracer], list[Tracer]]:
+    """Trace `step(index, state) -> (state, ys)` as a loop. Returns the last state and stacked ys.
+
+    The state is passed by value: the step gets arrays of its own. With `exits`, its first piece is
+    a bool that is tested before each trip. Only if `resizable` may its sizes change.
+    """
+    first = [lift(x) for x in state]
+    slots = [Slot.of(x) for x in first]
+    boxes: list[Box] = []
+    while True:
+        init = [slot.fit(x, name) for slot, x, name in zip(slots, first, names)]
+        init += [box.get() for box in boxes]
+        places = [(k, axis) for k, slot in enumerate(slots) for axis in sorted(slot.varying)]
+        varying = [(k, axis, len(init) + j) for j, (k, axis) in enumerate(places)]
+        init += [ops.size_value(init[k].shape[axis]) for k, axis in places]
+        index, carries = ops.loop_index(count), ops.carry_inputs(init, varying)
+        with building([index, *carries]) as body, journal() as log:
+            for box, carry in zip(boxes, carries[len(slots) :]):
+                box.set(carry)
+            new, ys = step(index.expr, [wrap(x, slot.form) for x, slot in zip(carries, slots)])
+            last = [lift(x) for x in new]
+            joined = [a.join(Slot.of(x), name, resizable) for a, x, name in zip(slots, last, names)]
+            if settled := joined == slots and len(log.before) == len(boxes):
+                body.results = [slot.fit(x, name) for slot, x, name in zip(slots, last, names)]
+                body.results += [box.get() for box in boxes]
+                body.results += [ops.size_value(body.results[k].shape[a]) for k, a in places]
+                body.results += [value_of(y) for y in ys]
+        if settled:
+            break
+        for slot, name in zip(joined, names):
+            if _is_local(slot.shape, body):
+                raise ShapeError(located(f"{name} starts as a scalar, so its size cannot change"))
+        slots, boxes = joined, list(log.before)
+    if any(_is_local(y.shape, body) for y in body.results[len(init) :]):
+        raise ShapeError(located("the outputs of a loop are stacked, so their shape cannot change"))
+    outputs = emit(
+        ops.LOOP, *init, count=count, body=body, reverse=reverse, exits=exits, hints=hints
+    )
+    for box, value in zip(boxes, outputs[len(slots) :]):
+        box.set(value)
+    stacked = outputs[len(init) : len(body.results)]
+    return [wrap(x, slot.form) for x, slot in zip(outputs, slots)], [wrap(y) for y in stacked]
+
+
+def trace_branches(
+    index: Value,
+    branches: Sequence[Callable[[], Sequence[Any]]],
+    names: Callable[[], Sequence[str]],
+    *,
+    resizable: bool = False,
+) -> list[Tracer]:
+    """Trace each branch once, and give the results of the one that `index` picks at run time.
+
+    Sizes from data may differ between the branches; others only if `resizable`.
+    """
+    traced = []
+    for branch in branches:
+        with building() as block, journal() as log:
+            results = [(x.value, x.form) for x in map(lift, branch())]
+        traced.append((block, results, log.after))
+    slots = []
+    for name, *options in zip(names(), *(results for _, results, _ in traced)):
+        slot, *others = (Slot(value.dtype, value.shape, form) for value, form in options)
+        for other in others:
+            shapes = slot.shape + other.shape
+            from_data = any(current().example(n) is None for n in shapes)
+            slot = slot.join(other, name, resizable or (from_data and bool(other.shape)))
+        slots.append(slot)
+    boxes = list({box: None for _, _, written in traced for box in written})
+    for block, results, written in traced:
+        with building() as ending:
+            fitted = zip(slots, results, names())
+            block.results = [slot.fit(wrap(*result), name) for slot, result, name in fitted]
+            block.results += [written.get(box, box.value) for box in boxes]
+        block.nodes += ending.nodes
+    outputs = ops.cond_of(index, [block for block, _, _ in traced])
+    for box, value in zip(boxes, outputs[len(slots) :]):
+        box.set(value)
+    return [wrap(x, slot.form) for x, slot in zip(outputs, slots)]

@@ -1,0 +1,203 @@
+"""The state of one tracing: what it knows about the arguments, and what it has assumed.
+
+Every axis and every Python number among the arguments is a symbol with an example value. Where
+Python needs a concrete answer about them, the trace takes the example's and records a guard; the
+program is then used only for calls that pass its guards.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from treadle.errors import Source, TraceError, located, user_source
+from treadle.graph import ops, sizes
+from treadle.graph.dtypes import BOOL, INT64, Array
+from treadle.graph.interpret import Interpreter
+from treadle.graph.ir import Effect, Node, Value, values_in
+from treadle.graph.sizes import Expr, Size
+
+
+class Guard(NamedTuple):
+    """`size` stands in this relation to zero."""
+
+    size: Expr
+    relation: Literal["==", "!=", ">="]
+    source: Source | None
+
+
+class Snapshots:
+    """Private copies of the arrays that a function closes over, shared by its specialisations."""
+
+    def __init__(self) -> None:
+        self._copies: dict[Any, Array] = {}
+
+    def of(self, array: Array) -> Array:
+        owner: Any = array
+        while isinstance(owner, np.ndarray) and not owner.flags.writeable:
+            owner = owner.base
+        native = array.dtype.newbyteorder("=") if array.dtype.byteorder == ">" else array.dtype
+        if array.nbytes < 1 << 16 or native != array.dtype:
+            return np.array(array, native)
+        if not isinstance(owner, np.ndarray) and array.flags.aligned:
+            return array  # Nobody can write to it.
+        key = (array.ctypes.data, array.shape, array.strides, array.dtype)
+        bits = f"u{array.itemsize}" if array.itemsize <= 8 else array.dtype
+        copy = self._copies.get(key)
+        if copy is None or not np.array_equal(copy.view(bits), array.view(bits)):
+            copy = self._copies[key] = np.array(array)
+        return copy
+
+
+class Trace:
+    def __init__(self, snapshots: Snapshots | None = None) -> None:
+        self.examples: dict[Value, Any] = {}
+        self.guards: list[Guard] = []
+        self.equal: dict[Value, Size] = {}  # What the guards have shown some symbols to be.
+        self.pinned: dict[Value, Any] = {}  # Other scalars whose exact value Python has used.
+        self.loop_lengths: set[Value] = set()  # These are never specialised.
+        self.functions: dict[Any, None] = {}  # The user's functions whose globals matter.
+        self.journals: list[Any] = []  # See `tracer.journal`.
+        self.snapshots = snapshots or Snapshots()
+
+    def resolve(self, size: Size) -> Size:
+        return sizes.substitute(size, self.equal)
+
+    def example(self, size: Size) -> int | None:
+        """The size in the call being traced, or None if it depends on data or on a loop's index."""
+        size = self.resolve(size)
+        if not all(symbol in self.examples for symbol in sizes.symbols_of([size])):
+            return None
+        return int(sizes.fold(size, lambda symbol: int(self.examples[symbol])))
+
+    def is_zero(self, size: Size) -> bool:
+        """Whether a size that has an example is zero. Guards the answer."""
+        size = self.resolve(size)
+        answer = self.example(size) == 0
+        if isinstance(size, Expr):
+            self.guards.append(Guard(size, "==" if answer else "!=", user_source()))
+            if answer:
+                self._learn(size)
+        return answer
+
+    def is_negative(self, size: Size) -> bool:
+        """Whether a size that has an example is below zero. Guards the answer."""
+        size, example = self.resolve(size), self.example(size)
+        assert example is not None
+        never_negative = -size - 1 if example < 0 else size
+        if isinstance(never_negative, Expr) and not sizes.at_least(never_negative, 0):
+            self.guards.append(Guard(never_negative, ">=", user_source()))
+        return example < 0
+
+    def _learn(self, zero: Expr) -> None:
+        """Solve `zero == 0` for a symbol if that is easy: an integer argument before an axis."""
+        for symbol in sorted(values_in([zero]), key=lambda s: (s.low is not None, -s.key[0])):
+            factor, rest = sizes.split(zero, symbol)
+            if symbol in values_in([rest]):
+                continue
+            solution = sizes.exact_quotient(-rest, factor) if isinstance(factor, int) else None
+            if solution is not None and (symbol.low is None or sizes.at_least(solution, 0)):
+                step = {symbol: solution}
+                self.equal = {s: sizes.substitute(n, step) for s, n in self.equal.items()} | step
+                return
+
+    def concrete(self, value: Value) -> Array | None:
+        """The contents of a value that constants and scalar arguments decide, under guards."""
+        if (array := ops.known(value)) is not None:
+            return array
+        if (needed := self._sources(value)) is None:
+            return None
+        node = value.node
+        if (value.dtype, value.shape) == (INT64, ()):
+            size = ops.as_size(value)
+            if (example := self.example(size)) is not None:
+                self.is_zero(size - example)
+                return np.asarray(example)
+        elif (value.dtype, value.shape) == (BOOL, ()) and node and node.op.elementwise:
+            return np.asarray(self._decide(node, needed))
+        return self._evaluate(value, needed)
+
+    def _decide(self, node: Node, needed: list[Value]) -> bool:
+        """A condition's truth, guarding the comparisons in it rather than their operands."""
+        first = node.inputs[0]
+        if first.dtype == BOOL and node.op.evaluate is not None:
+            return bool(node.op.evaluate(*map(self.concrete, node.inputs), **node.params))
+        if first.dtype == INT64 and len(node.inputs) == 2:
+            gap = ops.as_size(first) - ops.as_size(node.inputs[1])
+            if self.example(gap) is not None:
+                if node.op in (ops.eq, ops.ne):
+                    return self.is_zero(gap) == (node.op is ops.eq)
+                return self.is_negative(gap if node.op is ops.lt else gap - 1)
+        return bool(self._evaluate(node.output, needed))
+
+    def _sources(self, value: Value) -> list[Value] | None:
+        """All that `value` is computed from, oldest first, unless that includes data."""
+        found, stack = {value}, [value]
+        while stack:
+            value = stack.pop()
+            if value.node is not None and value.node.effect < Effect.CALLS:
+                new = [x for x in value.node.reads() if x not in found]
+                found.update(new)
+                stack += new
+            elif value.data is None and value not in self.examples:
+                return None
+        return sorted(found, key=lambda x: x.key)
+
+    def _evaluate(self, value: Value, needed: list[Value]) -> Array:
+        interpreter = Interpreter()
+        for x in needed:
+            if x.node is not None and x not in interpreter.values:
+                interpreter.bind(x.node.outputs, interpreter.node(x.node))
+            elif x in self.examples:
+                interpreter.bind([x], [self.examples[x]])
+                if x.dtype == INT64:
+                    self.is_zero(x.expr - int(self.examples[x]))
+                else:
+                    self.pinned[x] = self.examples[x]
+        return interpreter.value(value)
+
+
+class _Active(threading.local):
+    trace: Trace | None = None
+
+
+active = _Active()
+
+
+def is_tracing() -> bool:
+    return active.trace is not None
+
+
+def current() -> Trace:
+    if active.trace is None:
+        raise TraceError(
+            located(
+                "a traced value was used after its compiled function had been traced. "
+                "Return it from the function instead of keeping it elsewhere."
+            )
+        )
+    return active.trace
+
+
+@contextmanager
+def tracing(trace: Trace | None) -> Iterator[None]:
+    outer, active.trace = active.trace, trace
+    try:
+        yield
+    finally:
+        active.trace = outer
+
+
+class Outer:
+    """What tracing needs from the layers above it, which they fill in when imported."""
+
+    # `function(*args, **kwargs)`, traced afresh and compiled, for a call made outside `jit`.
+    run_fresh: Callable[..., Any]
+    # A compiled version of a function that closes over nothing.
+    jit: Callable[..., Any]
+    # Any array that is not NumPy's (a tensor, a DLPack or buffer object) as NumPy's, else None.
+    as_numpy: Callable[[Any], Array | None]

@@ -1,0 +1,276 @@
+"""Tracers: what stands for an array or a number while a function is traced.
+
+Mutation ends here. An array is a `Box` that holds a pure graph value, and a write puts a new value
+in the box. A view is the same box and a path into it, so it sees later writes, as in NumPy.
+The library gives `Tracer` its operators and methods.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from treadle.errors import TraceError, located
+from treadle.graph import ops, sizes
+from treadle.graph.build import open_blocks
+from treadle.graph.dtypes import Array, DType, kind
+from treadle.graph.ir import Value
+from treadle.graph.sizes import Shape, Size
+from treadle.graph.window import Window
+from treadle.tracing.trace import active, current
+
+_serials = itertools.count()
+
+
+class Form(enum.IntEnum):
+    """What the same Python would hold under NumPy."""
+
+    PYTHON = 0  # A bool, int, float or complex: weakly typed.
+    SCALAR = 1  # A NumPy scalar.
+    ARRAY = 2  # An ndarray, the only form that can be written to.
+
+
+class Box:
+    """The memory of one array."""
+
+    __slots__ = ("block", "frozen", "row_major", "serial", "value")
+
+    def __init__(self, value: Value, frozen: str | None = None, row_major: bool = True) -> None:
+        self.value = value
+        self.frozen = frozen  # Why a write is refused, if it is.
+        self.row_major = row_major  # Whether NumPy would surely have laid it out in C order.
+        self.block = open_blocks()[-1]  # Where `value` can be seen.
+        self.serial = next(_serials)
+
+    def get(self) -> Value:
+        if self.value.data is None and self.block not in open_blocks():
+            raise TraceError(
+                located(
+                    "a traced value was used outside the loop, branch or function that made it. "
+                    "Return it from there instead of keeping it in a list or an attribute."
+                )
+            )
+        return self.value
+
+    def set(self, value: Value) -> None:
+        for log in current().journals[-1:]:
+            if self.serial < log.serial:
+                log.before.setdefault(self, (self.value, self.block))
+        self.value, self.block = value, open_blocks()[-1]
+
+
+class Journal:
+    """The writes made to older boxes while a loop's body or a branch was traced."""
+
+    def __init__(self) -> None:
+        self.serial = next(_serials)
+        self.before: dict[Box, Any] = {}
+        self.after: dict[Box, Value] = {}
+
+
+@contextmanager
+def journal() -> Iterator[Journal]:
+    """Undo, on leaving, all writes to boxes that already exist; `after` keeps their last values."""
+    log, journals = Journal(), current().journals
+    journals.append(log)
+    try:
+        yield log
+    finally:
+        journals.pop()
+        for box, before in log.before.items():
+            log.after[box] = box.value
+            box.value, box.block = before
+
+
+class Tracer:
+    """An array or a number whose contents will be known only at run time."""
+
+    __slots__ = ("__weakref__", "box", "copied", "form", "path")
+    __array_priority__ = 1000.0
+
+    def __init__(
+        self,
+        box: Box,
+        form: Form = Form.ARRAY,
+        path: tuple[Window | Shape, ...] = (),
+        copied: Value | None = None,
+    ) -> None:
+        self.box, self.form = box, form
+        self.path = path  # Windows, and the shapes of reshapes, from the box outwards.
+        self.copied = copied  # What the box held at a reshape that NumPy may have made a copy for.
+
+    @property
+    def value(self) -> Value:
+        """The contents at this point of the program."""
+        value = self.box.get()
+        if self.copied not in (None, value):
+            self._refuse_copy("reading it after the original has changed")
+        for step in self.path:
+            value = ops.view(value, step) if isinstance(step, Window) else ops.reshape(value, step)
+        return value
+
+    @property
+    def dims(self) -> Shape:
+        """The shape as sizes. (`shape` gives it as user code expects: integers and tracers.)"""
+        last = self.path[-1] if self.path else self.box.value.shape
+        return last.shape if isinstance(last, Window) else last
+
+    @property
+    def dtype(self) -> DType:
+        return self.box.value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.dims)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(python_int, self.dims))
+
+    @property
+    def size(self) -> Any:
+        return python_int(sizes.product(self.dims))
+
+    @property
+    def weak(self) -> bool:
+        return self.form is Form.PYTHON
+
+    def through(self, window: Window) -> Tracer:
+        """A view that shares this array's memory."""
+        path = self.path
+        if path and isinstance(path[-1], Window):
+            path, window = path[:-1], path[-1].then(window)
+        box = self.box if self.form is Form.ARRAY else Box(self.value)
+        return Tracer(box, Form.ARRAY, (*path, window), self.copied)
+
+    def reshaped(self, shape: Shape) -> Tracer:
+        """A view in another shape, whose product is the same size."""
+        if (window := ops.splitting(self.dims, shape)) is not None:
+            return self.through(window)
+        copied = self.copied or (None if self.is_row_major(whole=True) else self.box.value)
+        return Tracer(self.box, Form.ARRAY, (*self.path, shape), copied)
+
+    def is_row_major(self, whole: bool = False) -> bool:
+        """Whether NumPy would hold the axes in C order, and with `whole`, with no gaps."""
+        shape = self.box.value.shape
+        for step in self.path:
+            if isinstance(step, Window):
+                axes = [a for along in step.steps for a, d in enumerate(along) if d != 0]
+                if axes != sorted(axes) or (whole and not _is_contiguous(step, shape)):
+                    return False
+            shape = step.shape if isinstance(step, Window) else step
+        return self.box.row_major or self.box.value.rank < 2
+
+    def assign(self, new: Value) -> None:
+        """`self[...] = new`, for a value of exactly this dtype and shape."""
+        if self.form is not Form.ARRAY:
+            raise TraceError(located("a scalar does not support item assignment"))
+        if self.box.frozen is not None:
+            raise TraceError(located(f"cannot write to this array: {self.box.frozen}"))
+        if self.copied is not None:
+            self._refuse_copy("writing to it")
+        self.box.set(_written(self.box.get(), self.path, new))
+
+    def _refuse_copy(self, action: str) -> NoReturn:
+        raise TraceError(
+            located(
+                f"this array comes from a reshape that may or may not copy, so {action} has no "
+                "sure meaning. Call .copy() on the result of the reshape."
+            )
+        )
+
+    def concrete(self, wanted: str) -> Array:
+        """The contents now, for Python's sake: possible if no array argument decides them."""
+        array = self.box.value.data if active.trace is None and not self.path else None
+        array = current().concrete(self.value) if array is None else array
+        if array is None:
+            raise TraceError(
+                located(
+                    f"Python needs {wanted} here, but this value is known only at run time. "
+                    "Use NumPy's functions on it, td.cond or td.while_loop to act on it, "
+                    "or td.callback to run plain Python on it."
+                )
+            )
+        return array
+
+    def __bool__(self) -> bool:
+        return bool(self.concrete("True or False"))
+
+    def __index__(self) -> int:
+        if kind(self.dtype) not in ("biu" if self.weak else "iu") or self.ndim:
+            raise TraceError(located(f"{self!r} cannot be interpreted as an integer"))
+        return int(self.concrete("an int"))
+
+    def __int__(self) -> int:
+        return int(self.concrete("an int"))
+
+    def __float__(self) -> float:
+        return float(self.concrete("a float"))
+
+    def __complex__(self) -> complex:
+        return complex(self.concrete("a complex number"))
+
+    def __hash__(self) -> int:
+        if self.form is Form.ARRAY:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        return hash(self.concrete("a hashable value").item())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.concrete("a NumPy array"), dtype)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TraceError(located("len() of unsized object"))
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self[k] for k in range(len(self))])
+
+    def __repr__(self) -> str:
+        if self.weak:
+            return f"<traced {type(self.dtype.type().item()).__name__}>"
+        return f"<traced {Value(self.dtype, self.dims)!r}>"
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, index: Any) -> Any: ...
+
+
+def _is_contiguous(window: Window, shape: Shape) -> bool:
+    stride: Size = 1
+    strides = [sizes.product(shape[axis + 1 :]) for axis in range(len(shape))]
+    for n, step in zip(reversed(window.shape), reversed(window.steps)):
+        if n != 1 and sizes.total(d * s for d, s in zip(step, strides)) != stride:
+            return False
+        stride = stride * n
+    return True
+
+
+def _written(base: Value, path: tuple[Window | Shape, ...], new: Value) -> Value:
+    if not path:
+        return new
+    step = path[0]
+    if not isinstance(step, Window):
+        return ops.reshape(_written(ops.reshape(base, step), path[1:], new), base.shape)
+    if step.repeated_axes():
+        raise ValueError(located("assignment destination is a read-only broadcast view"))
+    inner = _written(ops.view(base, step), path[1:], new) if path[1:] else new
+    return ops.update(base, inner, step)
+
+
+def wrap(value: Value, form: Form | None = None) -> Tracer:
+    """A new array holding `value`; by default a NumPy scalar if it has no axes."""
+    if form is None or value.shape:
+        form = Form.ARRAY if value.shape else Form.SCALAR
+    return Tracer(Box(value), form)
+
+
+def python_int(size: Size) -> Any:
+    """A size as user code sees it: an int if it is known, else a tracer that acts as one."""
+    return size if isinstance(size, int) else wrap(ops.size_value(size), Form.PYTHON)

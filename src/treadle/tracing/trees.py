@@ -1,0 +1,78 @@
+"""Pytrees: tuples, lists, dicts, named tuples, dataclasses and None, with anything else a leaf."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import optree
+
+Structure: TypeAlias = optree.PyTreeSpec
+
+_NAMESPACE = "treadle"
+_lock = threading.Lock()
+_registered: set[type] = set()
+
+# A dict is iterated in insertion order, so its order is part of its structure. Never exited.
+_ordered = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
+_ordered.__enter__()
+
+
+def _register(cls: type) -> None:
+    names = tuple(field.name for field in dataclasses.fields(cls))
+
+    def rebuild(_: Any, children: Any) -> Any:
+        made: Any = object.__new__(cls)  # `__post_init__` has run once already.
+        for name, child in zip(names, children):
+            object.__setattr__(made, name, child)
+        return made
+
+    def take_apart(x: Any) -> Any:
+        return [getattr(x, name) for name in names], None, names
+
+    with _lock:
+        if cls not in _registered:
+            kind: Any = cls
+            optree.register_pytree_node(kind, take_apart, rebuild, namespace=_NAMESPACE)
+            _registered.add(cls)
+
+
+def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Structure]:
+    """The leaves and the structure; `structure.unflatten(leaves)` puts them together again."""
+    while True:
+        leaves, structure = optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
+        new = {type(x) for x in leaves if hasattr(type(x), "__dataclass_fields__")} - _registered
+        if not new:
+            return leaves, structure
+        for cls in new:
+            _register(cls)
+
+
+def leaves_like(structure: Structure, tree: Any) -> list[Any] | None:
+    """The leaves of `tree` if it has this structure, but for the order of dict keys."""
+    leaves, own = flatten(tree)
+    if own == structure:
+        return leaves
+    try:
+        return structure.flatten_up_to(tree) if own.is_prefix(structure) else None
+    except ValueError:
+        return None
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    leaves, structure = flatten(tree)
+    return structure.unflatten(map(function, leaves))
+
+
+def leaf_names(structure: Structure, root: str) -> list[str]:
+    """Each leaf as Python would spell it: `state[0]['h']`."""
+    return [
+        root + "".join(f"[{entry.entry!r}]" for entry in accessor)
+        for accessor in structure.accessors()
+    ]
+
+
+def describe(structure: Structure) -> str:
+    return str(structure).removeprefix("PyTreeSpec(").split(", namespace=")[0].removesuffix(")")
