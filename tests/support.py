@@ -1,0 +1,39 @@
+"""Comparing compiled functions with the same Python under NumPy."""
+
+import copy
+
+import numpy as np
+
+import treadle as td
+from treadle.tracing import trees
+
+
+def normal(*shape, seed=0, dtype=np.float64):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def assert_same(got, want, tolerance=None):
+    """Equal pytrees, with equal dtypes and shapes, and floats that differ only by rounding."""
+    (got, got_structure), (want, want_structure) = trees.flatten(got), trees.flatten(want)
+    assert got_structure == want_structure
+    for a, b in zip(map(np.asarray, got), map(np.asarray, want)):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        if b.dtype.kind not in "fc":
+            np.testing.assert_array_equal(a, b)
+            continue
+        relative = 100 * np.finfo(b.dtype).eps if tolerance is None else tolerance
+        scale = np.abs(b[np.isfinite(b)]).max(initial=0)
+        np.testing.assert_allclose(a, b, rtol=relative, atol=relative * scale)
+
+
+def agrees(function, *args, tolerance=None, **options):
+    """`jit(function)` returns what `function` does, and leaves its arguments the same way."""
+    ours, theirs = copy.deepcopy(args), copy.deepcopy(args)
+    with np.errstate(all="ignore"):
+        want = function(*theirs)
+    compiled = td.jit(function, **options)
+    assert_same(compiled(*ours), want, tolerance)
+    for a, b in zip(trees.flatten(ours)[0], trees.flatten(theirs)[0]):
+        if isinstance(b, np.ndarray):
+            assert_same(a, b, tolerance)
+    return compiled
