@@ -1,0 +1,74 @@
+"""Where a primitive's derivative and batching rules are kept.
+
+A composite needs none: its `expand` is transformed instead. Rules are written with graph
+operations, take the node's parameters by keyword, and use None for a tangent that is zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
+
+from treadle.graph import ops
+from treadle.graph.ir import Primitive, Value
+
+Tangents: TypeAlias = Sequence[Value | None]
+Rule: TypeAlias = Callable[..., Tangents]
+R = TypeVar("R", bound=Rule)
+
+JVPS: dict[Primitive, Rule] = {}
+VJPS: dict[Primitive, Rule] = {}
+BATCHERS: dict[Primitive, Rule] = {}
+
+
+def _registrar(table: dict[Primitive, Rule], primitives: Sequence[Primitive]) -> Callable[[R], R]:
+    def register(rule: R) -> R:
+        table.update(dict.fromkeys(primitives, rule))
+        return rule
+
+    return register
+
+
+def jvp_rule(*primitives: Primitive) -> Callable[[R], R]:
+    """Register `rule(inputs, outputs, tangents, **params)`, which gives the outputs' tangents.
+
+    At least one of the inputs' tangents is not None. The rule must be linear in them, and reverse
+    mode follows by transposing it.
+    """
+    return _registrar(JVPS, primitives)
+
+
+def vjp_rule(*primitives: Primitive) -> Callable[[R], R]:
+    """Register `rule(inputs, outputs, cotangents, **params)`, which gives the inputs' cotangents.
+
+    A primitive needs one if a JVP rule applies it to a tangent, as the rules of a solve or an FFT
+    do. Cotangents that nobody wants are dropped as dead code. As in JAX, a complex rule is the
+    plain transpose of the JVP, with no conjugate.
+    """
+    return _registrar(VJPS, primitives)
+
+
+def batch_rule(*primitives: Primitive) -> Callable[[R], R]:
+    """Register `rule(inputs, batched, **params)`, which gives outputs with a leading batch axis.
+
+    Every input has that axis too; where `batched` is False, it is only a broadcast.
+    """
+    return _registrar(BATCHERS, primitives)
+
+
+def batches_leading_axes(*primitives: Primitive) -> None:
+    """Declare primitives that take any number of leading axes, the same on every operand."""
+    for op in primitives:
+        BATCHERS[op] = lambda inputs, batched, _op=op, **params: ops.emit(_op, *inputs, **params)
+
+
+def or_zeros(tangent: Value | None, like: Value) -> Value:
+    return ops.full(like.shape, 0, like.dtype) if tangent is None else tangent
+
+
+def sum_of(*terms: Value | None) -> Value | None:
+    """The sum of the terms that are not None."""
+    total = None
+    for term in terms:
+        total = total if term is None else term if total is None else ops.add(total, term)
+    return total
