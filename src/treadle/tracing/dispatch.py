@@ -2,8 +2,34 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
-# NumPy's functions and ufuncs, each with the version to call while tracing.
-FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
+class _Table(dict[Any, Callable[..., Any]]):
+    """A dict that takes in another package's functions only once the user has imported it."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, Callable[[], None]] = {}
+
+    def when_imported(self, module: str, register: Callable[[], None]) -> None:
+        self._waiting[module] = register
+
+    def __contains__(self, key: object) -> bool:
+        for module in [name for name in self._waiting if name in sys.modules]:
+            if (register := self._waiting.pop(module, None)) is not None:
+                register()
+        return super().__contains__(key)
+
+    def __missing__(self, key: Any) -> Callable[..., Any]:
+        if key not in self:
+            raise KeyError(key)
+        return self[key]
+
+    def get(self, key: Any, default: Any = None, /) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+# NumPy's and SciPy's functions and ufuncs, each with the version to call while tracing.
+FUNCTIONS = _Table()
