@@ -1,0 +1,1 @@
+"""The building blocks of neural networks. `treadle.nn` is their public name."""
