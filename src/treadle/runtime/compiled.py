@@ -11,12 +11,13 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, overload
 
 import numpy as np
 
-from treadle.errors import located
+from treadle.errors import UnsupportedError, located
 from treadle.graph.effects import BOUND_HOOKS
 from treadle.runtime import foreign
 from treadle.runtime.declared import DeclaredShapes
@@ -30,6 +31,8 @@ from treadle.tracing.trace import Outer, Snapshots, Trace, active
 from treadle.tracing.tracer import Tracer
 
 logger = logging.getLogger("treadle")
+# The most programs that a function may have, for calls in this context. A server sets it.
+COMPILE_LIMIT: ContextVar[float] = ContextVar("compile_limit", default=float("inf"))
 
 
 class _Lock:
@@ -179,6 +182,8 @@ class Compiled:
         names = self._leaf_names(structure)
         arrays = {name: np.shape(x) for name, x in zip(names, leaves) if _is_dynamic(x)}
         self._declared.check(arrays)
+        if self._cache.count >= (limit := COMPILE_LIMIT.get()):
+            raise UnsupportedError(f"{arrays} needs a new compile, past the limit of {limit}")
         stale = [name for _, bindings in family.programs if (name := bindings.rebound())]
         reason = "sizes or values that no program covers" if family.programs else "new types"
         reason = f"{stale[0]} was rebound" if stale else reason
