@@ -1,0 +1,76 @@
+"""Machine code on disk, keyed by all that it was made from, so that it can never be stale.
+
+An entry is a digest of its key and code, then the code. Entries are renamed into place, so
+processes can share the folder, and any trouble with it costs only a compile.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+LIMIT_BYTES = 256 << 20
+_SUFFIX = ".code"
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("TREADLE_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs
+
+    return platformdirs.user_cache_path("treadle")
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Code is only run if nobody else can have written it."""
+    return status.st_uid == os.getuid() and not status.st_mode & 0o022
+
+
+def _digest(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()
+
+
+def fetch(key: str) -> bytes | None:
+    path = directory() / (key + _SUFFIX)
+    try:
+        with path.open("rb") as file:
+            data = file.read() if _is_private(os.fstat(file.fileno())) else b""
+    except OSError:
+        return None
+    if data[:32] != _digest(key, data[32:]):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # The least recently used go first.
+    return data[32:]
+
+
+def keep(key: str, code: bytes) -> None:
+    with contextlib.suppress(OSError):
+        folder = directory()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder, suffix=_SUFFIX, delete=False) as file:
+            file.write(_digest(key, code) + code)
+        os.replace(file.name, folder / (key + _SUFFIX))
+        if key.startswith("0") or len(code) > LIMIT_BYTES >> 8:  # Listing the folder is slow.
+            trim(LIMIT_BYTES)
+
+
+def entries() -> list[tuple[Path, os.stat_result]]:
+    """Every entry, the most recently used first."""
+    found = []
+    for path in directory().glob("*" + _SUFFIX):
+        with contextlib.suppress(OSError):
+            found.append((path, path.stat()))
+    return sorted(found, key=lambda entry: -entry[1].st_mtime)
+
+
+def trim(limit: int) -> None:
+    """Remove the oldest entries until the rest fit in `limit` bytes."""
+    total = 0
+    for path, status in entries():
+        total += status.st_size
+        if total > limit:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,86 @@
+"""LLVM text to machine code in memory."""
+
+from __future__ import annotations
+
+import ctypes
+import ctypes.util
+import functools
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+from treadle.cpu import cache
+from treadle.cpu.module import Module
+from treadle.cpu.target import Target, llvm
+
+_PIPELINE = "1"  # Part of the cache's key: change it with the passes below.
+
+
+def _target_machine(target: Target) -> Any:
+    family = llvm().Target.from_triple(target.triple)
+    return family.create_target_machine(
+        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _optimized(module: Module) -> tuple[Any, Any]:
+    """Vectors and unrolling are the scheduler's decisions, so LLVM is asked for neither."""
+    binding, machine = llvm(), _target_machine(module.target)
+    parsed = binding.parse_assembly(module.text, binding.create_context())
+    parsed.data_layout = str(machine.target_data)
+    options = binding.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
+    options.loop_unrolling = False
+    builder = binding.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(parsed, builder)
+    return parsed, machine
+
+
+def assembly(module: Module) -> str:
+    parsed, machine = _optimized(module)
+    return str(machine.emit_assembly(parsed))
+
+
+def object_code(module: Module) -> bytes:
+    """From the disk cache if it is there. The key holds all that LLVM is given."""
+    target = module.target
+    given = (_PIPELINE, llvm().llvm_version_info, target.cpu, target.features, module.text)
+    key = hashlib.sha256(repr(given).encode()).hexdigest()
+    code = cache.fetch(key)
+    if code is None:
+        parsed, machine = _optimized(module)
+        code = bytes(machine.emit_object(parsed))
+        cache.keep(key, code)
+    return code
+
+
+@functools.cache
+def c_library() -> ctypes.CDLL:
+    """The process's own symbols: C's, the math library's and Python's."""
+    if not hasattr(ctypes.CDLL(None), "erf"):
+        ctypes.CDLL(ctypes.util.find_library("m"), ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(None)
+
+
+def c_address(name: str) -> int:
+    library = ctypes.pythonapi if name.startswith("Py") else c_library()
+    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+
+
+class Library:
+    """A module, loaded. Its code is freed with this object."""
+
+    def __init__(self, module: Module, known: Mapping[str, int]) -> None:
+        binding = llvm()
+        for name in module.externals():
+            binding.add_symbol(name, known[name] if name in known else c_address(name))
+        code = binding.ObjectFileRef.from_data(object_code(module))
+        # One allocation for all sections keeps them within reach of 32-bit offsets.
+        self._engine = binding.create_mcjit_compiler(
+            binding.parse_assembly(""), _target_machine(module.target), use_lmm=True
+        )
+        self._engine.add_object_file(code)
+        self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        return int(self._engine.get_function_address(name))

@@ -1,0 +1,59 @@
+"""The processor to generate code for."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from treadle.loops.ir import Machine
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    machine: Machine
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+
+@functools.cache
+def llvm() -> Any:
+    """LLVM's bindings, loaded on first use to keep `import treadle` quick."""
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+def _cache_bytes(level: int, default: int) -> int:
+    try:
+        for entry in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+            fields = [(entry / name).read_text().strip() for name in ("level", "type", "size")]
+            if fields[0] == str(level) and fields[1] != "Instruction":
+                return int(fields[2].removesuffix("K")) * 1024
+    except (OSError, ValueError):
+        pass
+    return default
+
+
+def describe(triple: str, cpu: str, features: str) -> Target:
+    present = set(features.split(","))
+    width, registers = (16, 16) if triple.startswith("x86") else (16, 32)
+    if "+avx2" in present:
+        width, registers = (64, 32) if {"+avx512f", "+avx512vl"} <= present else (32, 16)
+    caches = _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10)
+    return Target(triple, cpu, features, Machine(width, registers, *caches))
+
+
+@functools.cache
+def host() -> Target:
+    try:
+        features = llvm().get_host_cpu_features().flatten()
+    except RuntimeError:
+        features = ""
+    return describe(llvm().get_process_triple(), llvm().get_host_cpu_name(), features)

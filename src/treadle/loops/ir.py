@@ -1,0 +1,147 @@
+"""The data structures of the loop IR.
+
+A function is a list of instructions, some of which hold lists of their own. A register is assigned
+once, and is visible in the rest of its list and below. What changes lives in a variable or memory.
+`code.py` builds instructions, and says what each one means.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.graph.dtypes import DType, short_name
+
+
+class Machine(NamedTuple):
+    """What the scheduler needs to know about a processor."""
+
+    vector_bytes: int
+    vector_registers: int
+    l1_bytes: int
+    l2_bytes: int
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+
+class Type(NamedTuple):
+    """A scalar, a vector of `lanes` scalars, or a pointer to elements of `dtype`."""
+
+    dtype: DType
+    lanes: int = 1
+    pointer: bool = False
+
+    def __str__(self) -> str:
+        lanes = f"x{self.lanes}" if self.lanes > 1 else ""
+        return "*" * self.pointer + short_name(self.dtype) + lanes
+
+
+class Register:
+    """An instruction's result, a parameter, or a constant: one number, or one for each lane."""
+
+    __slots__ = ("constant", "type")
+
+    def __init__(self, type: Type, constant: Any = None) -> None:
+        self.type, self.constant = type, constant
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def lanes(self) -> int:
+        return self.type.lanes
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    op: str
+    args: tuple[Register, ...]
+    result: Register | None = None
+    detail: Any = None
+    binds: tuple[Register, ...] = ()  # What its bodies see besides: a loop's index, a task's part.
+    bodies: tuple[list[Instruction], ...] = ()
+
+
+@dataclass
+class Function:
+    """Returns an int64 status, which is 0 unless it leaves early. The default is to return 0."""
+
+    name: str
+    parameters: list[Register]
+    body: list[Instruction] = field(default_factory=list)
+
+
+def walk(body: list[Instruction]) -> Iterator[Instruction]:
+    for instruction in body:
+        yield instruction
+        for inner in instruction.bodies:
+            yield from walk(inner)
+
+
+def free_registers(instruction: Instruction) -> list[Register]:
+    """The registers from outside that an instruction's bodies use, in order of first use."""
+    own: set[Register | None] = set(instruction.binds)
+    found: dict[Register, None] = {}
+    for body in instruction.bodies:
+        for inner in walk(body):
+            for arg in inner.args:
+                if arg.constant is None and arg not in own:
+                    found[arg] = None
+            own.add(inner.result)
+            own.update(inner.binds)
+    return list(found)
+
+
+def format_function(function: Function) -> str:
+    names: dict[Register, str] = {}
+
+    def name(x: Register) -> str:
+        if x.constant is not None:
+            return str(np.asarray(x.constant, x.dtype))
+        return names.setdefault(x, f"%{len(names)}")
+
+    def lines(body: list[Instruction], indent: str) -> Iterator[str]:
+        for each in body:
+            result = f"{name(each.result)}: {each.result.type} = " if each.result else ""
+            detail = "" if each.detail is None else f"[{each.detail}]"
+            bound = f" as {', '.join(map(name, each.binds))}" if each.binds else ""
+            head = f"{result}{each.op}{detail} {', '.join(map(name, each.args))}".rstrip() + bound
+            for k, inner in enumerate(each.bodies):
+                if inner or not k:
+                    yield f"{indent}{'else' if k else head}:"
+                    yield from lines(inner, indent + "  ")
+            if not each.bodies:
+                yield indent + head
+
+    parameters = ", ".join(f"{name(x)}: {x.type}" for x in function.parameters)
+    return "\n".join([f"{function.name}({parameters}):", *lines(function.body, "  ")])
+
+
+def verify_function(function: Function) -> None:
+    """Registers are defined before they are used, and variables stay out of inner tasks."""
+
+    def check(body: list[Instruction], visible: set[Register], variables: set[Register]) -> None:
+        added = []
+        for each in body:
+            for arg in each.args:
+                assert arg.constant is not None or arg in visible, f"{each.op} reads too early"
+            if each.op in ("get", "set"):
+                assert each.args[0] in variables, "a variable is used outside its task"
+            visible.update(each.binds)
+            for inner in each.bodies:
+                check(inner, visible, set() if each.op == "task" else variables)
+            visible.difference_update(each.binds)
+            if each.result is not None:
+                assert each.result not in visible, "a register is assigned twice"
+                visible.add(each.result)
+                added.append(each.result)
+                if each.op == "variable":
+                    variables.add(each.result)
+        visible.difference_update(added)
+
+    check(function.body, set(function.parameters), set())

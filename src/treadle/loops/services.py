@@ -1,0 +1,54 @@
+"""What generated code asks of its run time: threads, heap memory, Python, and polling for Ctrl-C.
+
+Each is an instruction that a back end implements. One that fails makes its task leave.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle.graph.dtypes import INT64, DType
+from treadle.loops import code
+from treadle.loops.code import Operand, Reg
+from treadle.loops.ir import Type
+
+POLL_WORK = 1 << 21  # Roughly the operations between two looks at the clock.
+
+
+def threads() -> Reg:
+    return code.pure("threads", Type(INT64))
+
+
+def reserve(slot: int, dtype: DType, size: Operand, *, keep: bool = False) -> Reg:
+    """The memory of a heap slot, grown to `size` bytes if need be; `keep` saves its contents.
+
+    Each thread has slots of its own. They keep their memory between calls, so a call that is warm
+    allocates nothing, and one that fails has nothing to free.
+    """
+    made: Reg = code.instruction(
+        "reserve", Type(dtype, 1, True), code.integer(size), detail=(slot, keep)
+    )
+    return made
+
+
+def slot_memory(slot: int, dtype: DType) -> Reg:
+    made: Reg = code.instruction("slot", Type(dtype, 1, True), detail=slot)
+    return made
+
+
+def swap(first: int, second: int) -> None:
+    """Exchange the memory of two slots."""
+    code.instruction("swap", None, detail=(first, second))
+
+
+def call_python(site: int, words: Sequence[Reg]) -> None:
+    """Call the program's handler with a site's number and some int64 words or pointers."""
+    block = code.local(INT64, len(words))
+    for k, word in enumerate(words):
+        block[k] = code.address(word) if word.type.pointer else word
+    code.instruction("python", None, block, detail=site)
+
+
+def spend(work: Operand) -> None:
+    """Count work done, and now and then look for Ctrl-C or for another thread's failure."""
+    code.instruction("spend", None, code.integer(work))
