@@ -6,12 +6,13 @@ import ctypes
 import ctypes.util
 import functools
 import hashlib
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 from treadle.cpu import cache
 from treadle.cpu.module import Module
-from treadle.cpu.target import Target, llvm
+from treadle.cpu.target import Target, host, llvm
 
 _PIPELINE = "1"  # Part of the cache's key: change it with the passes below.
 
@@ -67,20 +68,28 @@ def c_address(name: str) -> int:
     return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
 
 
+@functools.cache
+def _loader() -> Any:
+    """JITLink keeps a module's sections together, within reach of 32-bit offsets."""
+    loader = llvm().create_lljit_compiler(_target_machine(host()), use_jit_link=True)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loader))  # Workers may outlive the interpreter.
+    return loader
+
+
 class Library:
     """A module, loaded. Its code is freed with this object."""
 
+    _serials = itertools.count()
+
     def __init__(self, module: Module, known: Mapping[str, int]) -> None:
-        binding = llvm()
+        builder = llvm().JITLibraryBuilder().add_object_img(object_code(module))
         for name in module.externals():
-            binding.add_symbol(name, known[name] if name in known else c_address(name))
-        code = binding.ObjectFileRef.from_data(object_code(module))
-        # One allocation for all sections keeps them within reach of 32-bit offsets.
-        self._engine = binding.create_mcjit_compiler(
-            binding.parse_assembly(""), _target_machine(module.target), use_lmm=True
-        )
-        self._engine.add_object_file(code)
-        self._engine.finalize_object()
+            builder.import_symbol(name, known[name] if name in known else c_address(name))
+        for name in module.exports:
+            builder.export_symbol(name)
+        # LLVM itself may call the C library, for an operation that the processor lacks.
+        builder.add_current_process()
+        self._loaded = builder.link(_loader(), f"treadle{next(self._serials)}")
 
     def address(self, name: str) -> int:
-        return int(self._engine.get_function_address(name))
+        return int(self._loaded[name])

@@ -16,6 +16,7 @@ _RARE = ', !prof !{!"branch_weights", i32 1, i32 4000}'
 class Module:
     def __init__(self, functions: Sequence[Function], target: Target) -> None:
         self.target = target
+        self.exports = [function.name for function in functions]
         self.declarations: dict[str, str] = {}
         self.tasks: dict[str, str] = {}  # By text, so that identical ones are compiled once.
         self.loop_hints: list[int] = []
