@@ -144,5 +144,6 @@ from treadle.library.shapes import (
     transpose,
 )
 from treadle.runtime.compiled import jit
+from treadle.runtime.saving import load, save
 from treadle.tracing.control import associative_scan, cond, fori_loop, map, scan, switch, while_loop
 from treadle.tracing.effects import check, hook, hooks

@@ -1,0 +1,102 @@
+"""The container of a saved function: a safetensors file with a version and a checksum."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import mmap
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import FormatError
+from treadle.graph.dtypes import Array, DType
+
+VERSION = 1
+# The checksum is of the whole file, with these digits in its own place.
+_BLANK = "0" * 64
+_DTYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {
+    f"{name[0].upper()}{bits}": f"{name}{bits}"
+    for name in ("int", "uint", "float")
+    for bits in (8, 16, 32, 64)
+    if (name, bits) != ("float", 8)
+}
+
+
+def dtype_named(name: str) -> DType:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
+    if name not in (*_DTYPES.values(), "complex64", "complex128"):
+        raise ValueError(f"there is no dtype {name!r}")
+    return np.dtype(name)
+
+
+def write(path: Path, function: dict[str, Any], tensors: dict[str, Array]) -> None:
+    """Write the file whole or not at all, so that whoever has the old one mapped keeps it."""
+    import safetensors.numpy
+
+    contents = {"sha256": _BLANK, "version": VERSION, "function": function}
+    metadata = {"treadle": json.dumps(contents, separators=(",", ":"))}
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        draft.touch(exist_ok=False)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, str(path)) from None
+    try:
+        mode = draft.stat().st_mode  # What the umask allows; safetensors may narrow it.
+        safetensors.numpy.save_file(tensors, draft, metadata)
+        draft.chmod(mode)
+        with open(draft, "r+b") as file, mmap.mmap(file.fileno(), 0) as data:
+            place = data.find(_BLANK.encode())
+            data[place : place + len(_BLANK)] = hashlib.sha256(data).hexdigest().encode()
+            data.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The function's description, and the tensors as read-only maps of the file."""
+    with open(path, "rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        if file.read(1) != b"{":
+            raise FormatError(f"{path} is not a file that td.save wrote")
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if start > len(data):
+        raise FormatError(f"{path} is cut short: its header alone needs {start} bytes")
+    header = json.loads(data[8:start])
+    metadata = header.pop("__metadata__", {})
+    if "treadle" not in metadata:
+        raise FormatError(f"{path} holds tensors, but no function that td.save wrote")
+    contents = json.loads(metadata["treadle"])
+    if contents["version"] > VERSION:
+        raise FormatError(
+            f"{path} has format version {contents['version']}, and this release of Treadle reads "
+            f"up to {VERSION}. Open it with a newer release."
+        )
+    if contents["sha256"] != _checksum(data, data.find(contents["sha256"].encode(), 0, start)):
+        raise FormatError(f"{path} is cut short or has been altered: its checksum does not match")
+    body = memoryview(data)[start:]
+    return contents["function"], {name: _tensor(body, **entry) for name, entry in header.items()}
+
+
+def _checksum(data: mmap.mmap, place: int) -> str:
+    digest = hashlib.sha256(data[:place] + _BLANK.encode())
+    digest.update(memoryview(data)[place + len(_BLANK) :])
+    return digest.hexdigest()
+
+
+def _tensor(body: memoryview, dtype: str, shape: list[int], data_offsets: list[int]) -> Array:
+    start, stop = data_offsets
+    flat = np.frombuffer(body[start:stop], dtype_named(_DTYPES[dtype]))
+    if flat.size != math.prod(shape) or not flat.flags.aligned:
+        raise ValueError("a tensor does not fit its place")
+    return flat.reshape(shape)
