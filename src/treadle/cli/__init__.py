@@ -1,0 +1,1 @@
+"""The `treadle` command. Its commands and options are public; this package's names are not."""

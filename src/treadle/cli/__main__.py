@@ -1,0 +1,3 @@
+from treadle.cli.commands import main
+
+main()

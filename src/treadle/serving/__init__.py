@@ -1,0 +1,10 @@
+"""Batches many callers' requests for one model.
+
+`treadle.serving.http` puts the service behind HTTP, and `treadle.serving.ray` on a cluster.
+"""
+
+from treadle.serving._queue import Closed, Overloaded
+from treadle.serving._serving import Serving
+from treadle.serving._streams import Event, Stream
+
+__all__ = ["Closed", "Event", "Overloaded", "Serving", "Stream"]

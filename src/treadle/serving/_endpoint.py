@@ -1,0 +1,113 @@
+"""A named model behind a `Serving`, as the Open Inference Protocol sees it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from treadle.runtime.replay import SavedFunction
+from treadle.serving._protocol import Call
+from treadle.serving._rows import Rows, flatten
+from treadle.serving._serving import Serving
+from treadle.serving._signature import Signature, Tensor, named_outputs
+from treadle.serving._targets import load_target
+from treadle.serving._tensors import Refusal, datatype_of
+
+
+class Endpoint:
+    def __init__(
+        self, model: Any, name: str, example: Any, max_compiles: int, options: dict[str, Any]
+    ) -> None:
+        if isinstance(model, str | os.PathLike):
+            model = load_target(model)
+        if not isinstance(model, Serving):
+            model = Serving(model, **_fixed_batch(model) | options)
+        elif options:
+            raise ValueError(
+                f"The model is a Serving already, so set {', '.join(options)} where it is made."
+            )
+        self.serving: Serving = model
+        self.name = name
+        self.serving._max_compiles = max_compiles
+        self._models = model._model if isinstance(model._model, dict) else {None: model._model}
+        self._signatures: dict[Hashable, Signature] = {}
+        self._examples: dict[Hashable, Rows] = {}
+        for key, function in self._models.items():
+            signature = self._signatures[key] = Signature(model._preprocess or function)
+            if example is not None:
+                named = _by_parameter(example, signature)
+                if not signature.inputs:
+                    leaves, tree = flatten(named)
+                    types: Any = tree.unflatten(map(Tensor.like, leaves))
+                    signature.declare(types)
+                self._examples[key] = model._rows(*signature.arrange(named))
+            if model._postprocess:
+                signature.outputs = {}
+
+    def warm_up(self) -> None:
+        """Does the compiling that the first requests would otherwise wait for."""
+        batch_size = self.serving._queue.batch_size
+        for key, function in self._models.items():
+            signature = self._signatures[key]
+            if key in self._examples:
+                # Once a compiled function has seen two batch sizes, it takes any.
+                for count in sorted({1, min(2, batch_size), batch_size}):
+                    batch = Rows.join([self._examples[key].view(0, 1)], pad_to=count)
+                    outputs = named_outputs(self.serving._wait(batch, key, None))
+                    signature.outputs = {name: Tensor.like(x) for name, x in outputs.items()}
+            elif isinstance(function, SavedFunction):
+                # It is not run: made-up inputs might fail a check, or never end a loop.
+                function._program_for(**function._example())
+
+    def rows(self, call: Call) -> Rows:
+        """The model's arguments for a request."""
+        signature = self._signatures.get(None)
+        if signature is None:
+            try:
+                signature = self._signatures[self.serving._known_key(call.key)]
+            except KeyError as error:
+                raise Refusal(f'{error.args[0]} Give one as the parameter "key".') from None
+        args, kwargs = signature.bind(call.inputs)
+        if self.serving._preprocess:
+            return self.serving._rows(args, kwargs)
+        if len(call.inputs) > 1:
+            counts = {name: len(array) for name, array in call.inputs.items() if array.ndim}
+            if len(set(counts.values())) > 1:
+                raise Refusal(f"The inputs must have equally many rows, not {counts}.")
+        return Rows.of_call(args, kwargs)
+
+    def metadata(self) -> dict[str, Any]:
+        signature = self._signatures.get("default") or next(iter(self._signatures.values()))
+        untyped = [{"name": name, "datatype": "", "shape": []} for name in signature.required]
+        return {
+            "name": self.name,
+            "versions": ["1"],
+            "platform": "treadle",
+            "inputs": _described(signature.inputs) or untyped,
+            "outputs": _described(signature.outputs),
+        }
+
+
+def _fixed_batch(model: Any) -> dict[str, Any]:
+    """The options that suit a saved function whose number of rows is fixed."""
+    if isinstance(model, SavedFunction):
+        rows = {x.shape[0] for x in model._replay.graph.inputs if x.shape}
+        if len(rows) == 1 and isinstance(count := rows.pop(), int):
+            return {"batch_size": count, "pad": True}
+    return {}
+
+
+def _by_parameter(example: Any, signature: Signature) -> dict[str, Any]:
+    if isinstance(example, Mapping):
+        return dict(example)
+    return signature.nest(
+        signature.by_position(example if isinstance(example, tuple) else [example])
+    )
+
+
+def _described(tensors: dict[str, Tensor]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "datatype": datatype_of(dtype), "shape": shape}
+        for name, (dtype, shape) in tensors.items()
+    ]

@@ -1,0 +1,141 @@
+"""Pytrees whose arrays share an axis of rows: how they are compared, joined and cut."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import ShapeError
+from treadle.runtime.foreign import is_tensor
+from treadle.tracing import trees
+
+_SCALARS = (bool, int, float, complex, str, bytes, np.generic)
+_ONE_ARGUMENT = trees.flatten(((0,), {}))[1]
+
+
+class Rows:
+    """A flattened pytree of `count` rows.
+
+    A leaf without an axis (a number, a string, a rank-0 array) belongs to all the rows alike.
+    """
+
+    __slots__ = ("count", "leaves", "tree")
+
+    def __init__(self, tree: trees.Structure, leaves: list[Any], count: int) -> None:
+        self.tree, self.leaves, self.count = tree, leaves, count
+
+    @staticmethod
+    def of_call(args: Sequence[Any], kwargs: dict[str, Any]) -> Rows:
+        """The arguments of one request."""
+        if len(args) == 1 and not kwargs and type(args[0]) is np.ndarray and args[0].ndim:
+            return Rows(_ONE_ARGUMENT, [args[0]], len(args[0]))
+        leaves, tree = flatten((tuple(args), kwargs))
+        counts = sorted({len(leaf) for leaf in leaves if has_rows(leaf)})
+        if not counts:
+            raise ShapeError(
+                "A request needs an array whose axis 0 holds its rows, and this one has none. "
+                "For a single example, try x[None]."
+            )
+        if len(counts) > 1:
+            raise ShapeError(f"The arrays of a request must have equally many rows, not {counts}.")
+        return Rows(tree, leaves, counts[0])
+
+    @staticmethod
+    def of_result(value: Any, count: int, what: str, *, shared: bool = False) -> Rows:
+        """What a model gave for `count` rows. Leaves without an axis pass only if `shared`."""
+        leaves, tree = flatten(value)
+        for leaf in leaves:
+            if len(leaf) != count if has_rows(leaf) else not shared:
+                found = f"shape {tuple(leaf.shape)}" if has_rows(leaf) else "no axis 0"
+                raise ShapeError(
+                    f"{what} has {found}, for a batch of {count} rows. "
+                    "Each array needs one row on axis 0 for each row of the input."
+                )
+        return Rows(tree, leaves, count)
+
+    @staticmethod
+    def join(parts: Sequence[Rows], pad_to: int = 0) -> Rows:
+        """The rows of `parts` in order, in new arrays, with the last repeated up to `pad_to`."""
+        count = sum([part.count for part in parts])
+        if 0 < count < pad_to:
+            # A real row, since zeros may be something that the model refuses or loops on.
+            last = parts[-1]
+            parts = [*parts, *[last.view(last.count - 1, last.count)] * (pad_to - count)]
+            count = pad_to
+        columns = zip(*[part.leaves for part in parts])
+        return Rows(parts[0].tree, [_concatenate(column) for column in columns], count)
+
+    def kind(self) -> Hashable:
+        """What must be equal for two of these to be joined."""
+        return self.tree, self.count > 0, *map(_kind, self.leaves)
+
+    def view(self, start: int, stop: int) -> Rows:
+        leaves = [leaf[start:stop] if has_rows(leaf) else leaf for leaf in self.leaves]
+        return Rows(self.tree, leaves, stop - start)
+
+    def cut(self, start: int, stop: int) -> Rows:
+        """A copy of some rows: a view would let one caller reach, and keep alive, the others'."""
+        leaves = [_copy(leaf[start:stop] if has_rows(leaf) else leaf) for leaf in self.leaves]
+        return Rows(self.tree, leaves, stop - start)
+
+    def copy(self) -> Rows:
+        return Rows(self.tree, list(map(_copy, self.leaves)), self.count)
+
+    def value(self) -> Any:
+        return self.tree.unflatten(self.leaves)
+
+    def nbytes(self) -> int:
+        return sum(getattr(leaf, "nbytes", 0) for leaf in self.leaves)
+
+
+def flatten(value: Any) -> tuple[list[Any], trees.Structure]:
+    """The leaves of `value`, where a list of numbers or strings is one array."""
+    leaves, tree = trees.flatten(value, _is_literal)
+    return [leaf if type(leaf) is np.ndarray else _as_leaf(leaf) for leaf in leaves], tree
+
+
+def has_rows(leaf: Any) -> bool:
+    return (isinstance(leaf, np.ndarray) or is_tensor(leaf)) and leaf.ndim > 0
+
+
+def _is_literal(value: Any) -> bool:
+    if type(value) is not list:
+        return False
+    return not value or isinstance(value[0], _SCALARS) or _is_literal(value[0])
+
+
+def _as_leaf(leaf: Any) -> Any:
+    if type(leaf) is list:
+        # As objects, texts of different lengths have one dtype, and so can share a batch.
+        text = bool(leaf) and isinstance(leaf[0], str | bytes)
+        return np.array(leaf, dtype=object if text else None)
+    if hasattr(leaf, "__array__") and not isinstance(leaf, np.generic) and not is_tensor(leaf):
+        return np.asarray(leaf)
+    return leaf
+
+
+def _copy(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    return leaf.detach().clone() if is_tensor(leaf) else leaf
+
+
+def _concatenate(column: Sequence[Any]) -> Any:
+    first = column[0]
+    if not has_rows(first):
+        return _copy(first)
+    if isinstance(first, np.ndarray):
+        return np.concatenate(column)
+    return sys.modules["torch"].cat(list(column))
+
+
+def _kind(leaf: Any) -> tuple[Any, Any]:
+    if has_rows(leaf):
+        return leaf.dtype, leaf.shape[1:]
+    if isinstance(leaf, np.ndarray) or is_tensor(leaf):
+        return leaf.dtype, repr(leaf.item())
+    # `repr` tells apart 0.0 and -0.0, which `==` does not.
+    return type(leaf), repr(leaf) if isinstance(leaf, _SCALARS) else id(leaf)

@@ -1,0 +1,177 @@
+"""A model as an HTTP service that speaks the Open Inference Protocol."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hmac
+import importlib.metadata
+import re
+from collections.abc import AsyncIterator
+from typing import Any
+
+try:
+    from starlette.applications import Starlette
+    from starlette.exceptions import HTTPException
+    from starlette.requests import Request
+    from starlette.responses import JSONResponse, Response
+    from starlette.routing import Route
+    from starlette.types import Receive, Scope, Send
+
+    from treadle.serving import _metrics
+    from treadle.serving._endpoint import Endpoint
+    from treadle.serving._infer import Infer, log, refuse
+    from treadle.serving._server import run_server
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"Serving over HTTP needs {error.name}: install Treadle with its extra, 'treadle[serve]'.",
+        name=error.name,
+    ) from None
+
+from treadle.serving._targets import default_name
+
+__all__ = ["App", "app", "serve"]
+
+
+def app(
+    model: Any,
+    *,
+    name: str | None = None,
+    example: Any = None,
+    token: str | None = None,
+    max_body: int = 32 << 20,
+    max_elements: int = 8 << 20,
+    max_compiles: int = 32,
+    **options: Any,
+) -> App:
+    """The ASGI application that serves `model`. It closes the `Serving` when it shuts down.
+
+    Args:
+        model: A `Serving`, anything that `Serving` takes, or a target: the path of a saved file,
+            `"module:attribute"` or `"file.py:attribute"`.
+        name: The model's name in the routes. By default the target's, or "model".
+        example: Arguments (an array, a tuple or a dict by name) to warm up with. Requests must
+            then have the same inputs, datatypes and ranks.
+        token: A bearer token that every route but the health checks requires.
+        max_body: The most bytes in a request.
+        max_elements: The most elements in a request's tensors together.
+        max_compiles: The most programs that a compiled function in the model may have. Requests
+            that need one more are refused.
+        options: Passed to `Serving`.
+    """
+    name = default_name(model) if name is None else name
+    if not re.fullmatch(r"[^/{}]+", name):
+        raise ValueError(f"A model's name cannot be empty or hold a slash or a brace: {name!r}.")
+    if token == "":
+        raise ValueError("The token is empty. To serve without one, leave it out.")
+    return App(Endpoint(model, name, example, max_compiles, options), token, max_body, max_elements)
+
+
+def serve(
+    model: Any,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    drain_timeout: float = 30.0,
+    **options: Any,
+) -> None:
+    """Runs `app(model, **options)` under Granian until SIGTERM or Ctrl-C. Port 0 takes a free one.
+
+    After the signal, requests that are under way have `drain_timeout` seconds to finish.
+    """
+    run_server(app(model, **options), host, port, drain_timeout)
+
+
+class App(Starlette):
+    """The application that `app` makes. `serving` is the `Serving` behind it."""
+
+    def __init__(
+        self, endpoint: Endpoint, token: str | None, max_body: int, max_elements: int
+    ) -> None:
+        self.serving = endpoint.serving
+        self._endpoint = endpoint
+        self._infer = Infer(endpoint, max_body, max_elements)
+        self._infer_path = f"/v2/models/{endpoint.name}/infer"
+        self._token = None if token is None else token.encode()
+        self._warming: asyncio.Future[None] | None = None
+        checks = [Route("/v2/health/live", self._live), Route("/v2/health/ready", self._ready)]
+        routes = [Route("/v2", self._describe_server), Route("/metrics", self._metrics)]
+        for model in (f"/v2/models/{endpoint.name}", f"/v2/models/{endpoint.name}/versions/1"):
+            checks.append(Route(f"{model}/ready", self._ready))
+            routes.append(Route(model, self._describe_model))
+            routes.append(Route(f"{model}/infer", self._infer, methods=["POST"]))
+            routes.append(Route(f"{model}/infer_stream", self._infer, methods=["POST"]))
+        self._open_paths = {route.path for route in checks}
+        super().__init__(
+            routes=checks + routes,
+            exception_handlers={HTTPException: self._no_route},
+            lifespan=self._lifespan,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await super().__call__(scope, receive, send)
+        elif self._token is not None and not self._allows(scope, self._token):
+            await refuse(send, 401, "This route needs the header 'Authorization: Bearer TOKEN'.")
+        elif (scope["method"], scope["path"]) == ("POST", self._infer_path) and (
+            not self.user_middleware
+        ):
+            # Starlette's routing would add a third to the cost of a small request.
+            await self._infer(scope, receive, send)
+        else:
+            await super().__call__(scope, receive, send)
+
+    def _allows(self, scope: Scope, token: bytes) -> bool:
+        if scope["path"].removeprefix(scope.get("root_path", "")) in self._open_paths:
+            return True
+        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        return scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), token)
+
+    def _warm_up(self) -> asyncio.Future[None]:
+        """Starts the warm-up, the first time."""
+        if self._warming is None:
+            self._warming = asyncio.ensure_future(asyncio.to_thread(self._endpoint.warm_up))
+        return self._warming
+
+    async def _drain(self, timeout: float) -> None:
+        """Turns new requests away, and waits until those under way have had their responses."""
+        self.serving._queue.close()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while self._infer.in_flight or self.serving._queue.is_busy():
+                    await asyncio.sleep(0.01)
+        self.serving.close(0)
+
+    @contextlib.asynccontextmanager
+    async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
+        def report(warming: asyncio.Future[None]) -> None:
+            if not warming.cancelled() and (error := warming.exception()):
+                log.error("The warm-up failed, so the model is not ready", exc_info=error)
+
+        self._warm_up().add_done_callback(report)
+        yield
+        await self._drain(30.0)
+
+    async def _live(self, request: Request) -> Response:
+        return JSONResponse({"live": True})
+
+    async def _ready(self, request: Request) -> Response:
+        warming = self._warm_up()  # a mounted application is never told that it has started
+        ready = not self.serving._queue.closed and warming.done() and not warming.exception()
+        return JSONResponse({"name": self._endpoint.name, "ready": ready}, 200 if ready else 503)
+
+    async def _describe_server(self, request: Request) -> Response:
+        version = importlib.metadata.version("treadle")
+        extensions = ["binary_tensor_data"]
+        return JSONResponse({"name": "treadle", "version": version, "extensions": extensions})
+
+    async def _describe_model(self, request: Request) -> Response:
+        return JSONResponse(self._endpoint.metadata())
+
+    async def _metrics(self, request: Request) -> Response:
+        return Response(self._infer.metrics.text(), media_type=_metrics.CONTENT_TYPE)
+
+    async def _no_route(self, request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        message = f"{error.detail}. To run the model here, POST to {self._infer_path}."
+        return JSONResponse({"error": message}, error.status_code, error.headers)

@@ -1,0 +1,92 @@
+"""Two Ray replicas, of which one is killed under load. `test_ray.py` runs this, in isolation."""
+
+import itertools
+import os
+import signal
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import ray
+from ray import serve
+from serving.helpers import INFER, events_of, eventually, infer, outputs, tensor
+
+import treadle as td
+import treadle.serving.ray
+
+CALLERS = 4
+
+
+def model(x):
+    td.hook("half", x / 2)
+    time.sleep(0.2)  # so that the replica dies with requests in it
+    return {"y": x * 2, "pid": np.full(len(x), os.getpid())}
+
+
+def connect():
+    return httpx.Client(base_url="http://127.0.0.1:8000/ml", timeout=60, trust_env=False)
+
+
+def keep_asking(numbers, pids, stop):
+    """A request that hangs raises a timeout here, and a wrong answer an assertion."""
+    with connect() as client:
+        while not stop.is_set():
+            number = next(numbers)
+            response = infer(client, tensor("x", [number, -number]))
+            if response.is_success:
+                assert outputs(response)["y"] == [2 * number, -2 * number]
+                pids.append(outputs(response)["pid"][0])
+            else:
+                assert response.status_code in (500, 503), response.text
+                pids.append(None)
+                time.sleep(0.1)
+
+
+def survive_a_kill():
+    numbers, pids, stop = itertools.count(), [], threading.Event()
+    with ThreadPoolExecutor(CALLERS) as pool:
+        callers = [pool.submit(keep_asking, numbers, pids, stop) for _ in range(CALLERS)]
+        try:
+            eventually(lambda: len(set(pids)) == 2)
+            first = set(pids)
+            assert None not in first
+            os.kill(pids[-1], signal.SIGKILL)
+            eventually(lambda: set(pids) - first - {None}, 180)  # its replacement answers
+            resumed = len(pids)
+            eventually(lambda: len(pids) > resumed + 3 * CALLERS)
+            assert None not in pids[resumed:]
+        finally:
+            stop.set()
+            for caller in callers:
+                caller.result()
+    print(f"{len(pids)} requests, of which {pids.count(None)} got an error")
+
+
+def stream(handle):
+    with connect() as client:
+        assert client.get("/v2/health/ready").is_success
+        events = events_of(infer(client, tensor("x", [3]), path=INFER + "_stream").text)
+    got = [(name, data["outputs"][0]["data"]) for name, data in events]
+    assert got == [("half", [1.5]), ("batch", [6])], events
+    assert handle.run.remote([4]).result(timeout_s=60)["y"].tolist() == [8]
+    names = [event.name for event in handle.options(stream=True).stream.remote([4])]
+    assert names == ["half", "batch"]
+
+
+if __name__ == "__main__":
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this through test_ray.py"
+    ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=100 << 20)
+    try:
+        application = treadle.serving.ray.app(
+            model,
+            num_replicas=2,
+            hooks=["half"],
+            deployment={"health_check_period_s": 1, "logging_config": {"enable_access_log": False}},
+        )
+        stream(serve.run(application, route_prefix="/ml"))
+        survive_a_kill()
+    finally:
+        ray.shutdown()
