@@ -57,6 +57,10 @@ def test_values_come_back_exactly(echo, datatype, data):
     assert (entry["datatype"], entry["data"]) == (datatype, data)
 
 
+def test_whole_numbers_may_have_a_point(echo):
+    assert outputs(infer(echo, tensor("x", [1.0, 2.0], [2.0], "INT8"))) == {"output_0": [1, 2]}
+
+
 def test_nan_and_negative_zero_survive(echo):
     assert str(outputs(infer(echo, tensor("x", [math.nan, -0.0])))["output_0"]) == "[nan, -0.0]"
 

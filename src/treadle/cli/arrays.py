@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import os
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -28,7 +29,7 @@ def read_inputs(signature: Signature, texts: Sequence[str]) -> dict[str, Any]:
     unnamed = []
     for text in texts:
         name, equals, rest = text.partition("=")
-        if not equals or not name.replace(".", "_").isidentifier() or Path(text).exists():
+        if not equals or not name.replace(".", "_").isidentifier() or os.path.exists(text):
             name, rest = "", text
         value = _read(rest)
         found = value if isinstance(value, dict) else {"": value}
@@ -60,6 +61,8 @@ def write_outputs(path: Path, outputs: dict[str, NDArray[Any]]) -> None:
 
 def _read(text: str) -> Any:
     """An array, a dict of arrays, or a literal."""
+    if text.startswith("--"):
+        raise ValueError(f"There is no option {text}.")
     suffix = Path(text).suffix.lower()
     if suffix in FORMATS:
         if not Path(text).is_file():

@@ -1,9 +1,10 @@
-"""The commands. Each imports what it needs itself, so that `--help` stays quick."""
+"""The commands and their options."""
 
 from __future__ import annotations
 
 import contextlib
 import enum
+import importlib.metadata
 import logging
 import os
 import statistics
@@ -18,7 +19,9 @@ import typer
 from rich.console import Console
 
 import treadle
-from treadle.cli import arrays
+from treadle.cli import arrays, describe
+from treadle.cpu import cache
+from treadle.cpu.threads import set_num_threads
 from treadle.runtime.replay import SavedFunction
 from treadle.serving._signature import Arguments, Signature, named_outputs
 from treadle.serving._targets import default_name, load_target
@@ -26,6 +29,7 @@ from treadle.serving._tensors import Refusal
 
 app = typer.Typer(
     help="Run, inspect, time and serve compiled NumPy and PyTorch functions.",
+    epilog="Errors take one line. Set TREADLE_TRACEBACK=1 to see where they come from.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -59,6 +63,11 @@ class Section(enum.StrEnum):
     assembly = enum.auto()
 
 
+class CacheAction(enum.StrEnum):
+    info = enum.auto()
+    clear = enum.auto()
+
+
 def main() -> None:
     try:
         app(prog_name="treadle")
@@ -67,6 +76,21 @@ def main() -> None:
             raise
         print(f"treadle: {_one_line(error)}", file=sys.stderr)
         sys.exit(1)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"treadle {importlib.metadata.version('treadle')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command(context_settings=_TAKES_INPUTS)
@@ -124,7 +148,7 @@ def bench(
 ) -> None:
     """Time a function's first call, which compiles it, and its later calls."""
     if threads is not None:
-        treadle.set_num_threads(threads)
+        set_num_threads(threads)
     function, (args, kwargs) = _prepared(target, inputs)
 
     def timed() -> float:
@@ -168,12 +192,14 @@ def serve(
     pad: Annotated[bool, typer.Option("--pad", help="Fill each batch to its full size.")] = False,
     max_queue: Annotated[int | None, _option("Requests that may wait.", 4096, min=1)] = None,
     hook: Annotated[
-        list[str] | None, typer.Option(help="A hook whose values are streamed. May be repeated.")
+        list[str] | None,
+        typer.Option(help="A hook whose values are streamed. May be repeated.", metavar="NAME"),
     ] = None,
     example: Annotated[
         list[str] | None,
         typer.Option(
-            help="An input, as for `run`, to warm up with and fix types. May be repeated."
+            help="An input, as for `run`, to warm up with and fix types. May be repeated.",
+            metavar="INPUT",
         ),
     ] = None,
     token: Annotated[
@@ -192,7 +218,7 @@ def serve(
 
     TARGET is any callable whose rows, on axis 0, are independent, or a Serving.
     """
-    from treadle.serving import http
+    from treadle.serving import http  # needs an extra, which the other commands do not
 
     log = logging.getLogger("treadle.serving")
     log.addHandler(logging.StreamHandler())
@@ -220,6 +246,33 @@ def serve(
     given = {key: value for key, value in options.items() if value is not None}
     name = default_name(target) if name is None else name
     http.serve(model, name=name, host=host, port=port, drain_timeout=drain_timeout, **given)
+
+
+@app.command("cache")
+def show_cache(
+    action: Annotated[
+        CacheAction, typer.Argument(help="`clear` removes every entry.", metavar="[info|clear]")
+    ] = CacheAction.info,
+) -> None:
+    """Show or clear the disk cache of machine code. TREADLE_CACHE_DIR moves it."""
+    if action is CacheAction.clear:
+        cache.trim(-1)
+    sizes = [status.st_size for _, status in cache.entries()]
+    size = f"{sum(sizes) / 2**20:.1f} MiB of {cache.LIMIT_BYTES >> 20} MiB"
+    _print_table({"folder": cache.directory(), "entries": len(sizes), "size": size})
+
+
+@app.command()
+def info(
+    file: Annotated[Path | None, typer.Argument(help="A saved file.", metavar="[FILE]")] = None,
+) -> None:
+    """Describe a saved file, or without one, this installation and its processor."""
+    if file is None:
+        _print_table(describe.installation())
+        return
+    with _progress(f"Loading {file}"):
+        function = treadle.load(file)
+    _print_table(describe.saved(function))
 
 
 def _compiled(target: str) -> Any:

@@ -152,7 +152,9 @@ def _shape(entry: dict[str, Any]) -> tuple[list[int], int]:
     if type(shape) is not list or len(shape) > MAX_RANK:
         raise Refusal(f'"shape" must be a list of at most {MAX_RANK} sizes, not {shown(shape)}.')
     elements = 1
-    for size in shape:
+    for axis, size in enumerate(shape):
+        if type(size) is float and size.is_integer():  # some languages have only floats
+            size = shape[axis] = int(size)
         if type(size) is not int or size < 0:
             raise Refusal(f'"shape" must hold whole numbers from 0 up, not {shown(size)}.')
         elements *= size or 1
