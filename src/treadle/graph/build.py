@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,6 +38,30 @@ def building(inputs: Sequence[Value] = (), *, alone: bool = False) -> Iterator[B
         yield block
     finally:
         _state.scopes, _state.source = outer, source
+
+
+@contextmanager
+def resuming(block: Block) -> Iterator[None]:
+    """Open again a block that no node holds yet, to add to its end."""
+    outer = _state.scopes
+    _state.scopes = [*outer, (block, {})]
+    try:
+        yield
+    finally:
+        _state.scopes = outer
+
+
+def rewind_point() -> Callable[[], None]:
+    """A function that takes back every node that is added to the open block from now on."""
+    block, seen = _state.scopes[-1]
+    nodes, keys = len(block.nodes), len(seen)
+
+    def rewind() -> None:
+        del block.nodes[nodes:]
+        while len(seen) > keys:
+            seen.popitem()
+
+    return rewind
 
 
 def open_blocks() -> list[Block]:
@@ -80,10 +104,10 @@ def emit(op: Primitive, *inputs: Value, **params: Any) -> list[Value]:
 
 
 def constant(data: Any, dtype: DType | None = None) -> Value:
-    """A constant, which belongs to no block. An array is not copied, and must never change."""
+    """A constant, which belongs to no block. A large array is not copied, and must never change."""
     array = np.asarray(data, dtype)
     key: tuple[Any, ...]
-    if array.size <= 64:  # By bits, so that 0.0 and -0.0 stay apart.
+    if array.nbytes <= 1 << 16:  # By bits: two copies are one value, but 0.0 and -0.0 are two.
         array = array.copy()
         key = (array.dtype, array.shape, array.tobytes())
     else:
