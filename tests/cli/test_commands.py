@@ -26,7 +26,7 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 @pytest.fixture
 def treadle(tmp_path, monkeypatch, capsys):
-    """Runs the command in a folder with a model and inputs. Gives its status and what it printed."""
+    """Runs the command in a folder with a model and inputs. Gives its status and its text."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "layers", raising=False)

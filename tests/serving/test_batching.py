@@ -99,6 +99,19 @@ def test_pieces_rejoin_in_order_when_they_finish_out_of_order():
         assert serving.run(np.arange(9)).tolist() == list(range(0, 18, 2))
 
 
+def test_pieces_that_do_not_fit_together_are_an_error():
+    with Serving(lambda x: np.ones((len(x), x[0])), batch_size=1) as serving:
+        with pytest.raises(td.ShapeError, match="pieces differ"):
+            serving.run([1, 2])
+
+
+def test_a_model_may_reuse_its_result():
+    out = np.zeros(1)
+    with Serving(lambda x: np.negative(x, out=out), batch_size=1) as serving:
+        futures = [serving.submit([k]) for k in (1.0, 2.0)]
+    assert answers(futures) == [[-1], [-2]]
+
+
 def test_a_large_request_takes_turns_with_small_ones(model):
     with Serving(model, batch_size=1) as serving:
         model.occupy(serving)

@@ -86,7 +86,9 @@ class Infer:
             raise
         finally:
             self._departures.forget(receive)
-        outputs = named_outputs(serving._value(request))
+        # Without postprocessing only we see the rows, so they need no copy.
+        value = serving._value(request) if serving._postprocess else request.answer().value()
+        outputs = named_outputs(value)
         body, binaries = _protocol.write_answer(self._endpoint.name, call, outputs)
         headers = _JSON
         if binaries:

@@ -54,7 +54,10 @@ class Partition:
             # This is the model's fault and no request's: smaller batches might only hide it.
             self._queue.fail([piece.request for piece in batch], error)
         else:
-            self._queue.finish(batch, [result.cut(start, stop) for _, start, stop in _spans(batch)])
+            result = result.copy()  # the model may reuse its buffers
+            self._queue.finish(
+                batch, [result.view(start, stop) for _, start, stop in _spans(batch)]
+            )
 
     def _hooks_bound(
         self, batch: list[Piece], count: int
@@ -74,7 +77,7 @@ class Partition:
                 # A second try repeats the events that the first one has sent.
                 if piece.request.streamed and piece.events_sent < events:
                     piece.events_sent = events
-                    values.append((piece.request, rows.cut(start, stop)))
+                    values.append((piece.request, rows.view(start, stop).copy()))
             self._queue.emit(name, values)
 
         return hooks({name: partial(deliver, name) for name in self._hooks})

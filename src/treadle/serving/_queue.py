@@ -18,7 +18,7 @@ from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import NamedTuple
 
-from treadle.errors import TreadleError
+from treadle.errors import ShapeError, TreadleError
 from treadle.serving._rows import Rows
 
 # Roughly what Python spends on one unread event, beside its arrays.
@@ -65,12 +65,21 @@ class Request:
             self.unread_bytes = 0
 
     def answer(self) -> Rows:
-        """All the rows of a request that has ended, in order; or raises its error."""
+        """All the rows of a request that has ended, in order; or raises its error.
+
+        They may be a view of a batch, through which a caller could reach the others' rows.
+        """
         if self.error is not None:
             raise self.error
         if self.pieces == 1:
             return self.answers[0]
-        return Rows.join([self.answers[index] for index in range(self.pieces)])
+        parts = [self.answers[index] for index in range(self.pieces)]
+        if len({part.kind() for part in parts}) > 1:
+            raise ShapeError(
+                "The request was split, and the model's results for its pieces differ in "
+                "structure, dtype or trailing shape. Stream it, or send fewer rows at a time."
+            )
+        return Rows.join(parts)
 
 
 class Piece:

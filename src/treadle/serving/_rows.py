@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from treadle.runtime.foreign import is_tensor
 from treadle.tracing import trees
 
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic)
+_SMALL_BYTES = 1 << 16
 _ONE_ARGUMENT = trees.flatten(((0,), {}))[1]
 
 
@@ -58,7 +60,7 @@ class Rows:
 
     @staticmethod
     def join(parts: Sequence[Rows], pad_to: int = 0) -> Rows:
-        """The rows of `parts` in order, in new arrays, with the last repeated up to `pad_to`."""
+        """The rows of `parts`, which are of one kind, in new arrays. The last fills to `pad_to`."""
         count = sum([part.count for part in parts])
         if 0 < count < pad_to:
             # A real row, since zeros may be something that the model refuses or loops on.
@@ -74,11 +76,6 @@ class Rows:
 
     def view(self, start: int, stop: int) -> Rows:
         leaves = [leaf[start:stop] if has_rows(leaf) else leaf for leaf in self.leaves]
-        return Rows(self.tree, leaves, stop - start)
-
-    def cut(self, start: int, stop: int) -> Rows:
-        """A copy of some rows: a view would let one caller reach, and keep alive, the others'."""
-        leaves = [_copy(leaf[start:stop] if has_rows(leaf) else leaf) for leaf in self.leaves]
         return Rows(self.tree, leaves, stop - start)
 
     def copy(self) -> Rows:
@@ -127,9 +124,14 @@ def _concatenate(column: Sequence[Any]) -> Any:
     first = column[0]
     if not has_rows(first):
         return _copy(first)
-    if isinstance(first, np.ndarray):
-        return np.concatenate(column)
-    return sys.modules["torch"].cat(list(column))
+    if not isinstance(first, np.ndarray):
+        return sys.modules["torch"].cat(list(column))
+    if first.dtype.kind in "biufc" and 0 < first.nbytes <= _SMALL_BYTES and len(column) > 1:
+        # NumPy lets go of the GIL for each part, and getting it back costs far more than a copy.
+        with contextlib.suppress(TypeError):  # a part is not contiguous
+            flat = np.frombuffer(bytearray().join(column), first.dtype)
+            return flat.reshape(-1, *first.shape[1:])
+    return np.concatenate(column)
 
 
 def _kind(leaf: Any) -> tuple[Any, Any]:

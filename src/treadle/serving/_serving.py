@@ -168,7 +168,7 @@ class Serving:
         return Rows.of_call(args, kwargs).copy()
 
     def _value(self, request: Request) -> Any:
-        value = request.answer().value()
+        value = request.answer().copy().value()
         return self._postprocess(value) if self._postprocess else value
 
     def _send(

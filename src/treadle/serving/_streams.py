@@ -103,7 +103,8 @@ class Stream:
         if found is None:
             return None
         request.waker = None
-        name, value = found[0], found[1].value()
+        name, rows = found
+        value = (rows.copy() if name == "batch" else rows).value()
         if name == "batch":
             self._index += 1
             if self._index == request.pieces:
