@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint format bench bench-serving clean
+.PHONY: demo test ulps lint format bench bench-serving clean
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,10 @@ lint: .venv/dev
 format: .venv/dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+# The math functions' errors, for every float32 and many float64s. It takes about an hour.
+ulps: .venv/dev
+	$(BIN)/python tests/ulps.py $(ARGS)
 
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
