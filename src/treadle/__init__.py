@@ -1,6 +1,6 @@
 """Treadle compiles NumPy code, with its loops and branches, to one native function."""
 
-from treadle import library, nn
+from treadle import library, linalg, nn
 from treadle.errors import (
     CheckError,
     FormatError,

@@ -1,0 +1,232 @@
+"""The factorisations and solvers, as composites over stacks of matrices.
+
+Operands have one dtype, which LAPACK has, and equal leading axes. Calling one emits it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from treadle.graph import formula as f
+from treadle.graph import ops, sizes
+from treadle.graph.dtypes import COMPLEX128, FLOAT64, INT64, DType, real_of
+from treadle.graph.formula import Term
+from treadle.graph.ir import Effect, Primitive, Value
+from treadle.graph.sizes import Shape, Size
+from treadle.library.linalg import lapack, unrolled
+from treadle.library.linalg.matrices import demand, diagonal, each, eye
+from treadle.transforms.rules import batches_leading_axes
+
+# From a matrix's dtype and shape, and the parameters, to the type of each result for one matrix.
+Types: TypeAlias = Callable[..., list[tuple[DType, Shape]]]
+
+
+class Composite(Primitive):
+    def __call__(self, *operands: Term, **params: Any) -> list[Term]:
+        return [Term(x) for x in ops.emit(self, *(x.value for x in operands), **params)]
+
+
+def _composite(
+    types: Types, like: int = 0, effect: Effect = Effect.NONE
+) -> Callable[[Callable[..., Sequence[Term]]], Composite]:
+    """Define a composite by its expansion. `types` is given the operand at position `like`."""
+
+    def define(expansion: Callable[..., Sequence[Term]]) -> Composite:
+        def infer(*operands: Value, **params: Any) -> list[Value]:
+            x = operands[like]
+            results = types(x.dtype, *x.shape[-2:], **params)
+            return [Value(dtype, (*x.shape[:-2], *shape)) for dtype, shape in results]
+
+        def expand(*operands: Value, **params: Any) -> list[Value]:
+            return [x.value for x in expansion(*map(Term, operands), **params)]
+
+        op = Composite(expansion.__name__, infer, expand=expand, effect=effect)
+        batches_leading_axes(op)
+        return op
+
+    return define
+
+
+def _same(dtype: DType, m: Size, n: Size, **_: Any) -> list[tuple[DType, Shape]]:
+    return [(dtype, (m, n))]
+
+
+def _systems(solver: Callable[[Term, Term], list[Term]], a: Term, b: Term) -> list[Term]:
+    """Solve each system. Those that share a matrix are solved as one, with more columns."""
+    shared = [k for k in ops.unview(a.value)[1].repeated_axes() if k < a.rank - 2]
+    if not shared:
+        return each(solver, a, b)
+    axis, b = shared[0], b.moved(shared[0], -2)
+    wide = b.reshape(*b.shape[:-2], b.shape[-2] * b.shape[-1])
+    x, *rest = _systems(solver, a.pick(axis, 0), wide)
+    return [x.reshape(*b.shape).moved(-2, axis), *rest]
+
+
+@_composite(_same, like=1, effect=Effect.MAY_FAIL)
+def solve(a: Term, b: Term, *, checked: bool) -> list[Term]:
+    """`x` such that `a @ x == b`. A singular `a` raises if `checked`, and else gives no number."""
+    x, fine = unrolled.solve(a, b) if unrolled.is_small(a) else _systems(lapack.solve, a, b)
+    if checked:
+        demand(fine, "Singular matrix")
+    elif not unrolled.is_small(a):
+        x, fine = each(lapack.solve, a, b)
+        x = f.where(fine.new_axis(-1).new_axis(-1), x, np.nan)
+    return [x]
+
+
+@_composite(_same, like=1)
+def solve_triangular(a: Term, b: Term, *, lower: bool, unit: bool) -> list[Term]:
+    """The same, reading one triangle of `a`, and with `unit` taking its diagonal to be ones."""
+    if unrolled.is_small(a):
+        return [unrolled.solve_triangular(a, b, lower, unit)]
+    return _systems(functools.partial(lapack.solve_triangular, lower=lower, unit=unit), a, b)
+
+
+@_composite(_same, effect=Effect.MAY_FAIL)
+def cholesky(a: Term) -> list[Term]:
+    """The lower factor, from the lower triangle."""
+    factor, fine = unrolled.cholesky(a) if unrolled.is_small(a) else each(lapack.cholesky, a)
+    demand(fine, "Matrix is not positive definite")
+    return [factor]
+
+
+@_composite(lambda dtype, m, n: [(dtype, (m, n)), (INT64, (sizes.minimum(m, n),))])
+def lu(a: Term) -> Sequence[Term]:
+    """Both factors in one matrix, and the row that each row was swapped with in turn."""
+    # Only LAPACK's own arithmetic gives the zeros in a complex determinant NumPy's signs.
+    return unrolled.lu(a) if unrolled.is_small(a) and not a.is_complex else each(lapack.lu, a)
+
+
+def _signed_diagonal(a: Term) -> tuple[Term, Term]:
+    """The sign of the row swaps, and the numbers whose product with it is the determinant."""
+    packed, pivots = lu(a)
+    odd = pivots.ne(f.iota(pivots.shape, -1)).reduce("bit_xor", -1)
+    wide = COMPLEX128 if a.is_complex else FLOAT64
+    return f.where(odd, f.number(-1, wide), 1), diagonal(packed).cast(wide)
+
+
+def _ordered_product(first: Term, factors: Term) -> Term:
+    def step(index: Size, carries: list[Value]) -> list[Value]:
+        return [(Term(carries[0]) * factors.pick(-1, index)).value]
+
+    return Term(ops.loop(factors.shape[-1], [first.value], step)[0])
+
+
+def _sign_and_logarithm(a: Term) -> tuple[Term, Term]:
+    sign, factors = _signed_diagonal(a)
+    size = abs(factors)
+    if a.is_complex:  # The order of a complex product decides the signs of its zeros.
+        sign = _ordered_product(sign, f.make_complex(factors.real / size, factors.imag / size))
+    else:
+        sign = f.where((factors < 0).reduce("bit_xor", -1), -sign, sign)
+    singular = factors.eq(0).reduce("bit_or", -1)
+    return f.where(singular, 0, sign), f.where(singular, -np.inf, f.log(size).reduce("add", -1))
+
+
+@_composite(lambda dtype, m, n: [(dtype, ()), (real_of(dtype), ())])
+def slogdet(a: Term) -> list[Term]:
+    sign, logarithm = _sign_and_logarithm(a)
+    return [sign.cast(a.dtype), logarithm.cast(real_of(a.dtype))]
+
+
+@_composite(lambda dtype, m, n: [(dtype, ())])
+def det(a: Term) -> list[Term]:
+    if unrolled.is_small(a) and not a.is_complex:
+        sign, factors = _signed_diagonal(a)
+        product = f.where(factors.eq(0).reduce("bit_or", -1), 0, sign * factors.reduce("mul", -1))
+        return [product.cast(a.dtype)]
+    sign, logarithm = _sign_and_logarithm(a)  # A long product could overflow on its way.
+    return [(sign * f.exp(logarithm).cast(sign.dtype)).cast(a.dtype)]
+
+
+def inverse(a: Term, checked: bool = False) -> Term:
+    return solve(a, eye(*a.shape[-2:], a.dtype).broadcast(*a.shape), checked=checked)[0]
+
+
+@_composite(_same)
+def cofactors(a: Term) -> list[Term]:
+    """The derivative of the determinant in each element. A singular matrix has one too."""
+    if a.shape[-1] in (1, 2, 3):
+        return [unrolled.cofactors(a)]
+    scale = det(a)[0].new_axis(-1).new_axis(-1)
+    singular = scale.eq(0)
+    regular = scale * inverse(a).mT
+
+    def by_singular_values() -> list[Value]:
+        s, u, vh = svd(f.where(singular, a, 0), mode="reduced")
+        others = f.where(eye(*a.shape[-2:], INT64).eq(1), 1, s.new_axis(-2)).reduce("mul", -1)
+        turn = (det(u)[0] * det(vh)[0]).new_axis(-1).new_axis(-1)
+        found = turn * ((u * others.cast(a.dtype).new_axis(-2)) @ vh).conj()
+        return [f.where(singular, found, regular).value]
+
+    any_singular = ops.reduce(singular.value, "bit_or")
+    return [Term(ops.cond(any_singular, [lambda: [regular.value], by_singular_values])[0])]
+
+
+def _checked(results: list[Term], message: str) -> list[Term]:
+    demand(results[-1], message)
+    return results[:-1]
+
+
+def _eigh_types(dtype: DType, m: Size, n: Size, lower: bool, vectors: bool) -> Any:
+    return [(real_of(dtype), (n,)), *[(dtype, (n, n))] * vectors]
+
+
+@_composite(_eigh_types, effect=Effect.MAY_FAIL)
+def eigh(a: Term, *, lower: bool, vectors: bool) -> list[Term]:
+    return _checked(
+        each(lambda x: lapack.eigh(x, lower, vectors), a), "Eigenvalues did not converge"
+    )
+
+
+def _eig_types(dtype: DType, m: Size, n: Size, vectors: bool) -> Any:
+    dtype = np.result_type(dtype, np.complex64)
+    return [(dtype, (n,)), *[(dtype, (n, n))] * vectors]
+
+
+@_composite(_eig_types, effect=Effect.MAY_FAIL)
+def eig(a: Term, *, vectors: bool) -> list[Term]:
+    message = "Eigenvalues did not converge; the array must not contain infs or NaNs"
+    return _checked(each(lambda x: lapack.eig(x, vectors), a), message)
+
+
+def _svd_types(dtype: DType, m: Size, n: Size, mode: str) -> Any:
+    short = sizes.minimum(m, n)
+    shapes = {"values": [], "reduced": [(m, short), (short, n)], "complete": [(m, m), (n, n)]}
+    return [(real_of(dtype), (short,)), *((dtype, shape) for shape in shapes[mode])]
+
+
+@_composite(_svd_types, effect=Effect.MAY_FAIL)
+def svd(a: Term, *, mode: str) -> list[Term]:
+    """`s`, then `u` and `vh` if `mode` is "reduced" or "complete", and not "values"."""
+    return _checked(each(lambda x: lapack.svd(x, mode), a), "SVD did not converge")
+
+
+def _qr_types(dtype: DType, m: Size, n: Size, complete: bool) -> Any:
+    width = m if complete else sizes.minimum(m, n)
+    return [(dtype, (m, width)), (dtype, (width, n))]
+
+
+@_composite(_qr_types)
+def qr(a: Term, *, complete: bool) -> list[Term]:
+    return each(lambda x: lapack.qr(x, complete), a)
+
+
+def _pinv_types(dtype: DType, m: Size, n: Size) -> Any:
+    return [(dtype, (n, m)), (real_of(dtype), (sizes.minimum(m, n),)), (INT64, ())]
+
+
+@_composite(_pinv_types, effect=Effect.MAY_FAIL)
+def pinv(a: Term, relative: Term, absolute: Term) -> list[Term]:
+    """The pseudo-inverse, the singular values and the rank, given each matrix's tolerances.
+
+    It is a primitive because its derivative exists where singular values repeat.
+    """
+    s, u, vh = svd(a, mode="reduced")
+    kept = s > (relative * s.reduce("maximum", -1) + absolute).new_axis(-1)
+    scales = f.where(kept, 1 / s, 0).cast(a.dtype)
+    return [(vh.mH * scales.new_axis(-2)) @ u.mH, s, kept.cast(INT64).reduce("add", -1)]

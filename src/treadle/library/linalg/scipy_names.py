@@ -1,0 +1,288 @@
+"""The functions of `scipy.linalg`. They are registered once the user has imported it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import ShapeError, located
+from treadle.graph import formula as f
+from treadle.graph import ops, sizes
+from treadle.graph.dtypes import INT32, INT64, kind
+from treadle.graph.formula import Term
+from treadle.library.linalg import decompositions, matrices, norms, systems
+from treadle.library.linalg import primitives as p
+from treadle.library.linalg.arguments import Precision
+from treadle.library.registry import compiled, unsupported
+from treadle.tracing.dispatch import FUNCTIONS
+from treadle.tracing.operands import conform, lift, require, value_of
+from treadle.tracing.tracer import wrap
+
+_single = functools.partial(Precision, double=False)
+
+
+def _solve(
+    a: Any, b: Any, lower: bool = False, assume_a: str | None = None, transposed: bool = False
+) -> Any:
+    types = _single(a, b)
+    matrix = types.square(a)
+    if assume_a in ("lower triangular", "upper triangular"):
+        return systems.solve_triangular(a, b, int(transposed), assume_a.startswith("lower"))
+    if assume_a in ("pos", "positive definite"):
+        factor = p.cholesky(matrix if lower else matrix.mH)[0]
+        factor = factor.conj() if transposed else factor
+        return types.solution(systems.solve_factored(*types.system(factor, b)), b)
+    if assume_a in ("her", "hermitian"):
+        matrix = matrices.hermitian(matrix if lower else matrix.mH)
+    elif assume_a in ("sym", "symmetric"):
+        matrix = matrices.triangle(matrix, lower) + matrices.triangle(matrix, lower, strict=True).mT
+    elif assume_a in ("diagonal", "tridiagonal"):
+        away = abs(f.iota(matrix.shape, -1) - f.iota(matrix.shape, -2))
+        matrix = f.where(away <= int(assume_a == "tridiagonal"), matrix, 0)
+    elif assume_a not in (None, "gen", "general", "banded"):
+        raise ValueError(located(f"{assume_a!r} is not a recognized matrix structure"))
+    system = types.system(matrix.mT if transposed else matrix, b)
+    return types.solution(p.solve(*system, checked=True)[0], b)
+
+
+def _inv(a: Any, assume_a: str | None = None, lower: bool = False) -> Any:
+    types = _single(a)
+    matrix = types.square(a)
+    identity = matrices.eye(*matrix.shape[-2:], matrix.dtype)
+    return _solve(wrap(matrix.value), wrap(identity.value), lower, assume_a)
+
+
+def _det(a: Any) -> Any:
+    types = _single(a)
+    wide = np.result_type(types.working, np.float64)
+    return wrap(p.det(types.square(a).cast(wide))[0].value)
+
+
+def _cholesky(a: Any, lower: bool = False) -> Any:
+    types = _single(a)
+    return types.give(decompositions.cholesky_factor(types.square(a), not lower))
+
+
+def _cho_factor(a: Any, lower: bool = False) -> Any:
+    unread = matrices.triangle(_single(a).square(a), not lower, strict=True)
+    return _cholesky(a, lower) + wrap(unread.value), lower
+
+
+def _lu_factor(a: Any) -> Any:
+    types = _single(a)
+    packed, pivots = p.lu(types.matrix(a))
+    return types.give(packed), types.give(pivots.cast(INT32))
+
+
+def _lu_solve(lu_and_piv: Any, b: Any, trans: Any = 0) -> Any:
+    types = _single(lu_and_piv[0], b)
+    given = types.square(lu_and_piv[0])
+    what = "there must be a pivot for each row"
+    pivots = Term(conform(value_of(lu_and_piv[1], INT64), given.shape[:-1], what))
+    last = f.size_term(given.shape[-1] - 1)
+    require(((pivots >= 0) & (pivots <= last)).value, IndexError, "a pivot is out of range")
+    order = matrices.row_order(f.maximum(f.minimum(pivots, last), 0), given.shape[-1])
+    given, flipped = systems.transposed(given, trans)
+    packed, x = types.system(given, b)
+    x = x if flipped else f.take(x, order.new_axis(-1), -2)
+    (x,) = p.solve_triangular(packed, x, lower=True, unit=not flipped)
+    (x,) = p.solve_triangular(packed, x, lower=False, unit=flipped)
+    x = f.take(x, decompositions.undone(order).new_axis(-1), -2) if flipped else x
+    return types.solution(x, b)
+
+
+def _eigh(
+    a: Any,
+    b: Any = None,
+    *,
+    lower: bool = True,
+    eigvals_only: bool = False,
+    subset_by_index: Any = None,
+    driver: str | None = None,
+) -> Any:
+    types = _single(*(x for x in (a, b) if x is not None))
+    matrix = types.square(a) if lower else types.square(a).mH
+    if b is not None:
+        metric, matrix = types.system(types.square(b), wrap(matrices.hermitian(matrix).value))
+        (factor,) = p.cholesky(metric if lower else metric.mH)
+        for _ in range(2):
+            matrix = p.solve_triangular(factor, matrix, lower=True, unit=False)[0].mH
+    results = p.eigh(matrix, lower=True, vectors=not eigvals_only)
+    if b is not None and not eigvals_only:
+        (results[1],) = p.solve_triangular(factor.mH, results[1], lower=False, unit=False)
+    arrays = [types.give(x) for x in results]
+    if subset_by_index is not None:
+        low, high = map(lift, subset_by_index)
+        inside = (low >= 0) & (low <= high) & (high < arrays[0].shape[-1])
+        require(value_of(inside), ValueError, "the requested eigenvalue indices are not valid")
+        arrays = [x[..., low : high + 1] for x in arrays]
+    return arrays[0] if eigvals_only else tuple(arrays)
+
+
+def _eigvals(a: Any) -> Any:
+    types = _single(a)
+    return types.give(p.eig(types.square(a), vectors=False)[0])
+
+
+def _eig(a: Any) -> Any:
+    types = _single(a)
+    return tuple(map(types.give, p.eig(types.square(a), vectors=True)))
+
+
+def _svd(
+    a: Any, full_matrices: bool = True, compute_uv: bool = True, lapack_driver: str = "gesdd"
+) -> Any:
+    types = _single(a)
+    return decompositions.singular_factors(types, types.matrix(a), full_matrices, compute_uv)
+
+
+def _qr(a: Any, mode: str = "full", lwork: Any = None) -> Any:
+    if mode not in ("full", "economic", "r"):
+        unsupported(f"scipy.linalg.qr with mode={mode!r}")
+    types = _single(a)
+    factors = tuple(map(types.give, p.qr(types.matrix(a), complete=mode != "economic")))
+    return factors[1:] if mode == "r" else factors
+
+
+def _pinv(a: Any, *, atol: Any = None, rtol: Any = None, return_rank: bool = False) -> Any:
+    types = _single(a)
+    matrix = types.matrix(a)
+    rtol = systems.default_tolerance(matrix, types) if rtol is None else rtol
+    limits = (types.real(x, matrix) for x in (rtol, 0 if atol is None else atol))
+    inverse, _, rank = map(types.give, p.pinv(matrix, *limits))
+    return (inverse, rank) if return_rank else inverse
+
+
+def _lstsq(a: Any, b: Any, cond: Any = None, lapack_driver: str | None = None) -> Any:
+    types = _single(a, b)
+    x, residuals, rank, s = systems.least_squares(
+        types, a, b, types.epsilon if cond is None else cond
+    )
+    if lift(b).ndim == 1 and x.ndim == 1:  # SciPy gives a scalar, or nothing; the rank is fixed.
+        residuals = (abs(lift(b) - lift(a) @ x) ** 2).sum()
+    return x, residuals, rank.astype(np.int64), s
+
+
+# The Padé approximant of degree 13 is accurate to double precision up to this norm (Higham, 2005).
+_PADE_REACH = 5.37
+_PADE = [math.comb(13, k) / math.perm(26, k) for k in range(14)]
+
+
+@compiled
+def expm(A: Any) -> Any:
+    """The exponential of each matrix."""
+    types = Precision(A)
+    a = types.square(A)
+    size = abs(a).reduce("add", -2, keep=True).reduce("maximum", -1, keep=True)
+    halvings = f.where(f.is_finite(size) & (size > _PADE_REACH), size / _PADE_REACH, 1)
+    halvings = Term(ops.ceil(ops.log2(halvings.value))).cast(INT64)
+    a = a * Term(ops.exp2(ops.cast((-halvings).value, dtype=size.dtype))).cast(a.dtype)
+    powers = [matrices.eye(*a.shape[-2:], a.dtype), a @ a]
+    powers.append(powers[1] @ powers[1])
+    powers.append(powers[1] @ powers[2])
+
+    def series(c: list[float]) -> Term:
+        """The sum of `c[k] * a ** (2 * k)`."""
+        high = c[4] * powers[1] + c[5] * powers[2] + c[6] * powers[3]
+        return sum((x * y for x, y in zip(c, powers)), powers[3] @ high)
+
+    even, odd = series(_PADE[::2]), a @ series(_PADE[1::2])
+    most = ops.as_size(ops.reduce(halvings.value, "maximum"))
+    (result,) = systems.iterated(
+        sizes.positive(most),
+        p.solve(even - odd, even + odd, checked=False),
+        lambda index, x: [f.where(index < halvings, x @ x, x)],
+    )
+    return types.give(result)
+
+
+def _block_diag(*arrs: Any) -> Any:
+    blocks = [lift(x).reshaped((1,) * (2 - lift(x).ndim) + lift(x).dims) for x in arrs or [[]]]
+    if any(x.ndim > 2 for x in blocks):
+        unsupported("scipy.linalg.block_diag of stacks of matrices")
+    dtype = np.result_type(*(x.dtype for x in blocks))
+    starts = ops.offsets([x.value for x in blocks], 1)
+    rows = []
+    for x, start, end in zip(blocks, starts, starts[1:]):
+        before, after = (ops.full((x.dims[0], n), 0, dtype) for n in (start, starts[-1] - end))
+        rows.append(ops.concat([before, value_of(x, dtype), after], 1))
+    return wrap(ops.concat(rows, 0))
+
+
+def _toeplitz(c: Any, r: Any = None) -> Any:
+    dtype = np.result_type(*(lift(x).dtype for x in (c, r) if x is not None))
+    column = Term(value_of(c, dtype))
+    row = column.conj() if r is None else Term(value_of(r, dtype))
+    if (column.rank, row.rank) != (1, 1):
+        raise ShapeError(located("toeplitz takes vectors"))
+    shape = (*column.shape, *row.shape)
+    offsets = f.iota(shape, 0) - f.iota(shape, 1)
+    places = f.where(offsets >= 0, offsets, f.size_term(shape[0]) - offsets)
+    return wrap(ops.gather(f.concat([column, row], 0).value, [places.value]))
+
+
+def _scipy_style(original: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    """`ours`, called as `original` is. Like SciPy, it checks its arrays unless told not to."""
+    theirs, known = inspect.signature(original), inspect.signature(ours).parameters
+    first = next(iter(theirs.parameters))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = dict(theirs.bind(*args, **kwargs).arguments)
+        if given.pop("check_finite", "check_finite" in theirs.parameters):
+            for x in (given[first], given.get("b")):
+                _require_finite(x[0] if isinstance(x, tuple) and first != "a" else x)
+        for name in [name for name in given if name not in known and name != first]:
+            option = given.pop(name)
+            if not name.startswith("overwrite") and option is not theirs.parameters[name].default:
+                unsupported(f"scipy.linalg.{original.__name__} with {name}")
+        return ours(given.pop(first), **given)
+
+    return call
+
+
+def _require_finite(x: Any) -> None:
+    if x is not None and kind(lift(x).dtype) in "fc":
+        term = Term(value_of(x))
+        finite = f.is_finite(term.real) & f.is_finite(term.imag)
+        require(finite.value, ValueError, "array must not contain infs or NaNs")
+
+
+def _register() -> None:
+    import scipy.linalg
+
+    table: dict[str, Callable[..., Any]] = {
+        "cho_factor": _cho_factor,
+        "cho_solve": systems.cho_solve,
+        "cholesky": _cholesky,
+        "det": _det,
+        "eig": _eig,
+        "eigh": _eigh,
+        "eigvals": _eigvals,
+        "eigvalsh": functools.partial(_eigh, eigvals_only=True),
+        "expm": expm,
+        "inv": _inv,
+        "lstsq": _lstsq,
+        "lu": decompositions.lu,
+        "lu_factor": _lu_factor,
+        "lu_solve": _lu_solve,
+        "norm": norms.norm,
+        "pinv": _pinv,
+        "qr": _qr,
+        "solve": _solve,
+        "solve_triangular": systems.solve_triangular,
+        "svd": _svd,
+        "svdvals": functools.partial(_svd, compute_uv=False),
+        "toeplitz": _toeplitz,
+    }
+    for name, ours in table.items():
+        original = getattr(scipy.linalg, name)
+        FUNCTIONS[original] = _scipy_style(original, ours)
+    FUNCTIONS[scipy.linalg.block_diag] = _block_diag
+
+
+FUNCTIONS.when_imported("scipy.linalg", _register)
