@@ -121,8 +121,8 @@ def fits(dtype):
     log_range = (0, 0.1716)  # (sqrt(2) - 1) / (sqrt(2) + 1).
     eighth = (0, pick(0.792, 0.786))  # pi / 4, and what a rounded 2 / pi adds to it.
     return {
-        "exp": Fit("exp(r) = 1 + r P(r)", exp, (-half, half), pick(5, 10)),
-        "exp2": Fit("2^r = 1 + r P(r)", exp2, (-0.5, 0.5), pick(5, 10)),
+        "exp": Fit("exp(r) = 1 + r P(r)", exp, (-half, half), pick(5, 11)),
+        "exp2": Fit("2^r = 1 + r P(r)", exp2, (-0.5, 0.5), pick(5, 11)),
         "expm1": Fit("exp(r) = 1 + r + r^2 P(r)", expm1, (-half, half), pick(5, 10)),
         "sinh": Fit("sinh(r) = r + r^3 P(r^2)", odd(mp.sinh), (0, half), pick(2, 5)),
         "cosh": Fit("cosh(r) = 1 + r^2 P(r^2)", even(mp.cosh), (0, half), pick(3, 5)),
@@ -140,7 +140,7 @@ def fits(dtype):
             "erf(x) = u / sqrt(pi / 4 + u^2), with u = x + x^3 P(x^2)",
             erf(dtype),
             (0, pick(3.9, 5.9)),
-            pick(8, 25),
+            pick(8, 27),
         ),
         "erfc": Fit(
             "erfc(x) = exp(-x^2) (1 + t P(t - 1/2)) / (1 + 2 x), with t = x / (x + 3)",

@@ -94,9 +94,9 @@ def exp_of_sum(high: Reg, low: Reg) -> Reg:
 def sigmoid(x: Reg) -> Reg:
     """`1 / (1 + exp(-x))`. The one hides a small exponential, so one factor covers the rest."""
     f = Format(x)
-    x = clamp(-x, -50, (f.bias + 1.25) * _LN2)
-    n, word = _nearest(x, 1 / _LN2, f.bias - 1)
-    return 1 / fma(_near_one(_remainder(x, n), "exp", 2), f.power_of_two(word), 1)
+    x = clamp(x, -(f.bias + 1.25) * _LN2, 50)
+    n, word = _nearest(x, -1 / _LN2, f.bias - 1)
+    return 1 / fma(_near_one(-_remainder(x, -n), "exp", 2), f.power_of_two(word), 1)
 
 
 def expm1(x: Reg) -> Reg:

@@ -1,4 +1,4 @@
-"""What the math functions share: the layout of a float, polynomials, and exact sums and products."""
+"""What the math functions share: the layout of a float, polynomials, and exact arithmetic."""
 
 from __future__ import annotations
 

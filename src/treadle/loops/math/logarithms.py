@@ -41,10 +41,10 @@ def _split_normal(x: Reg) -> tuple[Reg, Reg]:
 
 def _split_any(x: Reg) -> tuple[Reg, Reg]:
     """`t` and `e` for any number. Where the logarithm is not finite, `e` is the logarithm."""
-    tiny = x < 2.0**-100
+    tiny, root = x < 1, code.apply("sqrt", x)  # The root is NaN or infinite with the logarithm.
     mantissa, e = _split_normal(x * select(tiny, Format(x).constant(2.0**60), 1))
-    special = select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
-    return mantissa - 1, select((x > 0) & (x < math.inf), select(tiny, e - 60, e), special)
+    e = select(root < 2.0 ** Format(x).bias, select(tiny, e - 60, e), root)
+    return mantissa - 1, select(x.eq(0), -math.inf, e)
 
 
 def _outside(x: Reg, low: float, high: float) -> Reg:
