@@ -114,7 +114,7 @@ def _infer_view(x: Value, *, window: Window) -> Value:
 def _simplify_view(x: Value, *, window: Window) -> Value | None:
     if window.shape == x.shape and window == Window.whole(x.shape):
         return x
-    if inner := x.made_by(VIEW):
+    if x.shape and (inner := x.made_by(VIEW)):  # A scalar was read when its node ran.
         return view(inner.inputs[0], inner.params["window"].then(window))
     if x.data is not None and x.shape:
         if x.data.size == 1:

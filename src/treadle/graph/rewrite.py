@@ -88,8 +88,10 @@ class _Expander(Rewriter):
     def node(self, node: Node) -> Sequence[Value]:
         if node.op.expand is None:
             return super().node(node)
+        plain = Rewriter()  # A composite gets its blocks with their own composites still whole.
+        plain.replaced = self.replaced
         with building() as parts:
-            made = node.op.expand(*map(self, node.inputs), **self.params(node))
+            made = node.op.expand(*map(self, node.inputs), **plain.params(node))
             parts.results = made if isinstance(made, list) else [made]
         return _Expander().inline(parts)
 
