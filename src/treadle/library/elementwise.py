@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from treadle.errors import TraceError
 from treadle.graph import ops
-from treadle.graph.dtypes import BOOL, INT64, UINT64, kind
+from treadle.graph.dtypes import BOOL, FLOAT32, INT64, UINT64, kind
 from treadle.graph.ir import Value
+from treadle.library.arguments import as_array, on_cpu, refuse
 from treadle.library.registry import implements, method
-from treadle.library.ufuncs import Ufunc, deliver
+from treadle.library.ufuncs import Ufunc, deliver, laid_out
 from treadle.tracing.operands import (
     broadcast_all,
     lift,
@@ -20,7 +22,7 @@ from treadle.tracing.operands import (
     supported,
     value_of,
 )
-from treadle.tracing.tracer import Form, wrap
+from treadle.tracing.tracer import Form, Tracer, wrap
 
 Build = Callable[..., Value]
 
@@ -38,9 +40,34 @@ def _as_bools(build: Build) -> Build:
     return lambda *xs: build(*(ops.cast(x, dtype=BOOL) for x in xs))
 
 
+def in_float32(build: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of several steps, which rounds 16-bit floats only at its end."""
+
+    def widened(*xs: Value) -> Any:
+        dtype = xs[0].dtype
+        if dtype.itemsize > 2 or kind(dtype) != "f":
+            return build(*xs)
+
+        def narrow(y: Value) -> Value:
+            return ops.cast(y, dtype=dtype) if y.dtype == FLOAT32 else y
+
+        made = build(*(ops.cast(x, dtype=FLOAT32) if x.dtype == dtype else x for x in xs))
+        return tuple(map(narrow, made)) if isinstance(made, tuple) else narrow(made)
+
+    return widened
+
+
+def is_nan(x: Value) -> Value:
+    return ops.ne(x, x) if kind(x.dtype) in "fc" else ops.full(x.shape, False, BOOL)
+
+
 def _comparison(build: Build, swap: bool = False) -> Build:
     def compare(a: Value, b: Value) -> Value:
         a, b = (b, a) if swap else (a, b)
+        if kind(a.dtype) == "c" and build in (ops.lt, ops.le):  # By real part, then imaginary.
+            (p, q), (r, s) = ((ops.real(x), ops.imag(x)) for x in (a, b))
+            smaller = ops.bit_and(ops.lt(p, r), ops.bit_and(ops.eq(q, q), ops.eq(s, s)))
+            return ops.bit_or(smaller, ops.bit_and(ops.eq(p, r), build(q, s)))
         if a.dtype == b.dtype:
             return build(a, b)
         # An int64 and a uint64: a negative one is the smaller, whatever its bits.
@@ -51,32 +78,110 @@ def _comparison(build: Build, swap: bool = False) -> Build:
     return compare
 
 
+def _extreme(largest: bool, skip_nan: bool = False) -> Build:
+    def build(a: Value, b: Value) -> Value:
+        if a.dtype == BOOL:
+            return (ops.bit_or if largest else ops.bit_and)(a, b)
+        if kind(a.dtype) == "c":
+            first = _comparison(ops.le, swap=largest)(a, b)
+            return ops.select(ops.bit_or(first, is_nan(b if skip_nan else a)), a, b)
+        if skip_nan:
+            a, b = ops.select(is_nan(a), b, a), ops.select(is_nan(b), a, b)
+        return (ops.maximum if largest else ops.minimum)(a, b)
+
+    return build
+
+
 def _power(base: Value, exponent: Value) -> Value:
     number = ops.uniform(exponent)
     if kind(base.dtype) == "i":
         message = "Integers to negative integer powers are not allowed."
         require(ops.le(0, exponent), ValueError, message)
-    if number in (1, 2, 3, 4):
-        half = base if number == 1 else ops.mul(base, base)
-        return half if number < 3 else ops.mul(half, base if number == 3 else half)
-    if number == 0.5:
+    if number in (1, 2):
+        return base if number == 1 else ops.mul(base, base)
+    if number in (3, 4) and kind(base.dtype) != "c":
+        squared = ops.mul(base, base)
+        return ops.mul(squared, base if number == 3 else squared)
+    if number == 0.5 and base.shape:  # NumPy takes a root here, which differs at -inf and -0.0.
         return ops.sqrt(base)
+    if number == 0.5 and kind(base.dtype) == "f":
+        return ops.select(ops.eq(base, -np.inf), np.inf, ops.add(ops.sqrt(base), 0))
     if number == -1 and kind(base.dtype) == "f":
         return ops.div(1, base)
     return ops.power(base, exponent)
 
 
+def _reciprocal(x: Value) -> Value:
+    if kind(x.dtype) in "fc":
+        return ops.div(1, x)
+    return ops.select(ops.eq(ops.absolute(x), 1), x, ops.constant(0, x.dtype))
+
+
 def _sign(x: Value) -> Value:
+    if kind(x.dtype) == "c":
+        return _direction(ops.real(x), ops.imag(x))
     steps = ops.sub(ops.cast(ops.lt(0, x), dtype=x.dtype), ops.cast(ops.lt(x, 0), dtype=x.dtype))
-    return ops.select(ops.ne(x, x), x, steps) if kind(x.dtype) == "f" else steps
+    return (
+        ops.select(is_nan(x), ops.constant(np.nan, x.dtype), steps)
+        if kind(x.dtype) == "f"
+        else steps
+    )
+
+
+def _direction(re: Value, im: Value) -> Value:
+    """`z / abs(z)`, which is 0 at 0, and lies on an axis if one part is infinite."""
+    length, far_re, far_im = ops.hypot(re, im), _is_infinite(re), _is_infinite(im)
+    length = ops.select(ops.eq(length, 0), 1, length)
+    on_axis = ops.bit_xor(far_re, far_im)
+    parts = (
+        ops.select(on_axis, ops.select(far, _sign(x), 0), ops.div(x, length))
+        for x, far in ((re, far_re), (im, far_im))
+    )
+    return ops.make_complex(*parts)
 
 
 def _is_infinite(x: Value) -> Value:
+    if kind(x.dtype) == "c":
+        return ops.bit_or(_is_infinite(ops.real(x)), _is_infinite(ops.imag(x)))
     return ops.eq(ops.absolute(x), np.inf) if kind(x.dtype) == "f" else ops.full(x.shape, 0, BOOL)
 
 
 def _is_finite(x: Value) -> Value:
+    if kind(x.dtype) == "c":
+        return ops.bit_and(_is_finite(ops.real(x)), _is_finite(ops.imag(x)))
     return ops.lt(ops.absolute(x), np.inf) if kind(x.dtype) == "f" else ops.full(x.shape, 1, BOOL)
+
+
+def _conjugate(x: Value) -> Value:
+    if kind(x.dtype) != "c":
+        return ops.copy(x)
+    return ops.make_complex(ops.real(x), ops.neg(ops.imag(x)))
+
+
+def _rint(x: Value) -> Value:
+    if kind(x.dtype) != "c":
+        return ops.rint(x)
+    return ops.make_complex(ops.rint(ops.real(x)), ops.rint(ops.imag(x)))
+
+
+def _log_of_sum(exp: Build, scale: float) -> Build:
+    def build(a: Value, b: Value) -> Value:
+        # Selects, where `maximum` and `abs` would do, give the right derivative at a tie.
+        ordered = ops.le(b, a)
+        large, small = ops.select(ordered, a, b), ops.select(ordered, b, a)
+        same_infinity = ops.bit_and(ops.eq(a, b), _is_infinite(a))
+        gap = ops.select(same_infinity, 0, ops.sub(small, large))
+        return ops.add(large, ops.mul(ops.log1p(exp(gap)), scale))
+
+    return in_float32(build)
+
+
+def _heaviside(x: Value, at_zero: Value) -> Value:
+    return ops.select(ops.eq(x, 0), at_zero, ops.maximum(_sign(x), 0))
+
+
+def _scaled(factor: float) -> Build:
+    return in_float32(lambda x: ops.mul(x, factor))
 
 
 add = Ufunc(np.add, _on_bools(ops.bit_or, ops.add))
@@ -93,8 +198,15 @@ negative = Ufunc(np.negative, ops.neg)
 positive = Ufunc(np.positive, ops.copy)
 absolute = abs = Ufunc(np.absolute, _on_bools(ops.copy, ops.absolute))
 sign = Ufunc(np.sign, _sign)
-maximum = Ufunc(np.maximum, _on_bools(ops.bit_or, ops.maximum))
-minimum = Ufunc(np.minimum, _on_bools(ops.bit_and, ops.minimum))
+maximum = Ufunc(np.maximum, _extreme(True))
+minimum = Ufunc(np.minimum, _extreme(False))
+fmax = Ufunc(np.fmax, _extreme(True, skip_nan=True))
+fmin = Ufunc(np.fmin, _extreme(False, skip_nan=True))
+fabs = Ufunc(np.fabs, ops.absolute)
+float_power = Ufunc(np.float_power, ops.power)
+reciprocal = Ufunc(np.reciprocal, _reciprocal)
+conjugate = conj = Ufunc(np.conjugate, _conjugate)
+heaviside = Ufunc(np.heaviside, _heaviside)
 
 equal = Ufunc(np.equal, _comparison(ops.eq))
 not_equal = Ufunc(np.not_equal, _comparison(ops.ne))
@@ -102,7 +214,7 @@ less = Ufunc(np.less, _comparison(ops.lt))
 less_equal = Ufunc(np.less_equal, _comparison(ops.le))
 greater = Ufunc(np.greater, _comparison(ops.lt, swap=True))
 greater_equal = Ufunc(np.greater_equal, _comparison(ops.le, swap=True))
-isnan = Ufunc(np.isnan, lambda x: ops.ne(x, x))
+isnan = Ufunc(np.isnan, is_nan)
 isinf = Ufunc(np.isinf, _is_infinite)
 isfinite = Ufunc(np.isfinite, _is_finite)
 
@@ -120,7 +232,7 @@ right_shift = bitwise_right_shift = Ufunc(np.right_shift, ops.shift_right)
 floor = Ufunc(np.floor, _on_floats(ops.floor))
 ceil = Ufunc(np.ceil, _on_floats(ops.ceil))
 trunc = Ufunc(np.trunc, _on_floats(ops.trunc))
-rint = Ufunc(np.rint, ops.rint)
+rint = Ufunc(np.rint, _rint)
 copysign = Ufunc(np.copysign, ops.copysign)
 sqrt = Ufunc(np.sqrt, ops.sqrt)
 cbrt = Ufunc(np.cbrt, ops.cbrt)
@@ -132,6 +244,12 @@ log = Ufunc(np.log, ops.log)
 log2 = Ufunc(np.log2, ops.log2)
 log10 = Ufunc(np.log10, ops.log10)
 log1p = Ufunc(np.log1p, ops.log1p)
+logaddexp = Ufunc(np.logaddexp, _log_of_sum(ops.exp, 1))
+logaddexp2 = Ufunc(np.logaddexp2, _log_of_sum(ops.exp2, 1 / np.log(2)))
+deg2rad = Ufunc(np.deg2rad, _scaled(np.pi / 180))
+radians = Ufunc(np.radians, deg2rad.build)
+rad2deg = Ufunc(np.rad2deg, _scaled(180 / np.pi))
+degrees = Ufunc(np.degrees, rad2deg.build)
 sin = Ufunc(np.sin, ops.sin)
 cos = Ufunc(np.cos, ops.cos)
 tan = Ufunc(np.tan, ops.tan)
@@ -151,9 +269,24 @@ arctanh = atanh = Ufunc(np.arctanh, ops.atanh)
 def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
     if x is None and y is None:
         return np.nonzero(lift(condition))
-    dtype = result_type(x, y)
-    operands = [value_of(condition, BOOL), value_of(x, dtype), value_of(y, dtype)]
-    return wrap(ops.select(*broadcast_all(operands)), Form.ARRAY)
+    if x is None or y is None:
+        refuse("either both or neither of x and y should be given", ValueError)
+    operands = [lift(condition), lift(x), lift(y)]
+    dtype = result_type(*operands[1:])
+    values = [value_of(z, wanted) for z, wanted in zip(operands, (BOOL, dtype, dtype))]
+    return laid_out(wrap(ops.select(*broadcast_all(values)), Form.ARRAY), "K", *operands)
+
+
+def _bound(a: Tracer, bound: Any, is_low: bool) -> Any:
+    """A bound for `clip`. A Python int beyond the end of an integer type clips nothing."""
+    if bound is None or kind(a.dtype) not in "iu":
+        return bound
+    end = np.iinfo(a.dtype).min if is_low else np.iinfo(a.dtype).max
+    if type(bound) is int:
+        return None if (bound <= end if is_low else bound >= end) else bound
+    if isinstance(bound, Tracer) and bound.weak and bound.dtype == INT64 and end < 2**63:
+        return wrap((ops.maximum if is_low else ops.minimum)(bound.value, end), Form.PYTHON)
+    return bound
 
 
 @method("clip")
@@ -166,17 +299,40 @@ def clip(
     *,
     min: Any = None,
     max: Any = None,
+    dtype: Any = None,
+    casting: Any = "same_kind",
+    where: Any = True,
 ) -> Any:
-    low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    clipped = a if low is None else maximum(a, low)
-    return deliver(value_of(clipped if high is None else minimum(clipped, high)), out)
+    a = as_array(a)
+    low = _bound(a, min if a_min is None else a_min, True)
+    high = _bound(a, max if a_max is None else a_max, False)
+    bounds = [(f, lift(x)) for f, x in ((maximum, low), (minimum, high)) if x is not None]
+    dtype = result_type(a, *(x for _, x in bounds)) if dtype is None else supported(dtype)
+    value = value_of(a, dtype)
+    for function, bound in bounds:
+        value = function.build(*broadcast_all([value, value_of(bound, dtype)]))
+    return laid_out(wrap(value), "K", a) if out is None else deliver(value, out, casting, where)
+
+
+@implements(np.astype)
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
+    on_cpu(device)
+    return _astype(lift(x), dtype, copy=copy)
 
 
 @method("astype")
-@implements(np.astype)
-def astype(x: Any, dtype: Any, /, *, copy: bool = True, **_: Any) -> Any:
-    x, dtype = lift(x), supported(dtype)
-    if x.dtype == dtype and not copy:
+def _astype(
+    x: Tracer,
+    dtype: Any,
+    order: str = "K",
+    casting: Any = "unsafe",
+    subok: bool = True,
+    copy: bool = True,
+) -> Any:
+    dtype = supported(dtype)
+    if not np.can_cast(x.dtype, dtype, casting):
+        refuse(f"cannot cast from {x.dtype} to {dtype} with casting rule {casting!r}", TraceError)
+    if x.dtype == dtype and not copy and not x.weak:
         return x
     value = ops.cast(x.value, dtype=dtype) if x.dtype != dtype else ops.copy(x.value)
-    return wrap(value, Form.ARRAY if x.form is Form.ARRAY else None)
+    return laid_out(wrap(value, Form.ARRAY if x.form is Form.ARRAY else None), order, x)

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from treadle.errors import ShapeError
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, kind
+from treadle.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, kind, real_of
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
+from treadle.library import elementwise
+from treadle.library.arguments import along, refuse, require_at_least, with_axis
+from treadle.library.elementwise import is_nan
 from treadle.library.registry import implements, method
 from treadle.library.ufuncs import deliver
-from treadle.tracing.operands import (
-    axes_of,
-    axis_of,
-    broadcast_to,
-    lift,
-    require,
-    supported,
-    value_of,
-)
+from treadle.tracing.operands import axes_of, broadcast_to, lift, supported, value_of
 
 _ON_BOOLS = {"add": "bit_or", "maximum": "bit_or", "mul": "bit_and", "minimum": "bit_and"}
 
@@ -36,32 +31,52 @@ def restore_axes(value: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
     )
 
 
-def _sum_type(x: Any, dtype: Any) -> DType:
+def sum_type(x: Any, dtype: Any) -> DType:
+    """The type of a sum or product: small integers widen."""
     own = lift(x).dtype
-    return (
-        supported(dtype)
-        if dtype is not None
-        else {"b": INT64, "i": INT64, "u": UINT64}.get(kind(own), own)
-    )
+    wide = {"b": INT64, "i": INT64, "u": UINT64}.get(kind(own), own)
+    return wide if dtype is None else supported(dtype)
+
+
+def reduced_axes(axis: Any, rank: int) -> tuple[int, ...]:
+    return axes_of(axis, rank) if rank or axis not in (0, -1) else ()
 
 
 def reduction(
     how: str, x: Value, axis: Any, keepdims: bool = False, initial: Any = None, where: Any = True
 ) -> Value:
     """`ufunc.reduce`, for the ufunc of the primitive `how`."""
-    axes = axes_of(axis, x.rank) if x.rank or axis not in (0, -1) else ()
-    if initial is None and how in ("maximum", "minimum"):
+    axes, is_extreme = reduced_axes(axis, x.rank), how in ("maximum", "minimum")
+    if initial is None and is_extreme:
+        if where is not True:
+            refuse(f"{how} has no identity, so a where mask needs an initial value", ValueError)
         message = f"zero-size array to reduction operation {how} which has no identity"
         for k in axes:
-            require(ops.lt(0, ops.size_value(x.shape[k])), ShapeError, message)
+            require_at_least(x.shape[k], 1, message)
     how = _ON_BOOLS.get(how, how) if x.dtype == BOOL else how
     if where is not True:
-        neutral = ops.constant(ops.identity(how, x.dtype))
+        neutral = value_of(initial if is_extreme else ops.identity(how, x.dtype), x.dtype)
         x = ops.select(broadcast_to(value_of(where, BOOL), x.shape), x, neutral)
-    result = ops.reduce(x, how, axes)
+    if is_extreme and kind(x.dtype) == "c":
+        result, combine = _complex_extreme(how, x, axes), getattr(elementwise, how).build
+    else:
+        result, combine = ops.reduce(x, how, axes), getattr(ops, how)
     if initial is not None:
-        result = getattr(ops, how)(result, value_of(initial, x.dtype))
+        result = combine(broadcast_to(value_of(initial, x.dtype), result.shape), result)
     return restore_axes(result, axes, keepdims)
+
+
+def _complex_extreme(how: str, x: Value, axes: tuple[int, ...]) -> Value:
+    """Complex numbers are ordered by real part and then imaginary; one with a NaN wins."""
+
+    def spread(y: Value) -> Value:
+        return ops.broadcast(restore_axes(y, axes, True), x.shape)
+
+    worst = ops.constant(ops.identity(how, real_of(x.dtype)))
+    chosen = ops.eq(is_nan(x), spread(ops.reduce(is_nan(x), "bit_or", axes)))
+    re = ops.reduce(ops.select(chosen, ops.real(x), worst), how, axes)
+    chosen = ops.bit_and(chosen, ops.bit_or(ops.eq(ops.real(x), spread(re)), is_nan(ops.real(x))))
+    return ops.make_complex(re, ops.reduce(ops.select(chosen, ops.imag(x), worst), how, axes))
 
 
 @method("sum")
@@ -72,9 +87,11 @@ def sum(
     dtype: Any = None,
     out: Any = None,
     keepdims: bool = False,
-    **rest: Any,
+    initial: Any = None,
+    where: Any = True,
 ) -> Any:
-    return deliver(reduction("add", value_of(a, _sum_type(a, dtype)), axis, keepdims, **rest), out)
+    x = value_of(a, sum_type(a, dtype))
+    return deliver(reduction("add", x, axis, keepdims, initial, where), out, "unsafe")
 
 
 @method("prod")
@@ -85,40 +102,73 @@ def prod(
     dtype: Any = None,
     out: Any = None,
     keepdims: bool = False,
-    **rest: Any,
+    initial: Any = None,
+    where: Any = True,
 ) -> Any:
-    return deliver(reduction("mul", value_of(a, _sum_type(a, dtype)), axis, keepdims, **rest), out)
+    x = value_of(a, sum_type(a, dtype))
+    return deliver(reduction("mul", x, axis, keepdims, initial, where), out, "unsafe")
 
 
 @method("max")
 @implements(np.max, np.amax)
-def max(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, **rest: Any) -> Any:
-    return deliver(reduction("maximum", value_of(a), axis, keepdims, **rest), out)
+def max(
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Any:
+    return deliver(reduction("maximum", value_of(a), axis, keepdims, initial, where), out, "unsafe")
 
 
 @method("min")
 @implements(np.min, np.amin)
-def min(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, **rest: Any) -> Any:
-    return deliver(reduction("minimum", value_of(a), axis, keepdims, **rest), out)
+def min(
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Any:
+    return deliver(reduction("minimum", value_of(a), axis, keepdims, initial, where), out, "unsafe")
+
+
+amax, amin = max, min
+
+
+@implements(np.ptp)
+def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+    return elementwise.subtract(max(a, axis, None, keepdims), min(a, axis, None, keepdims), out=out)
 
 
 @method("any")
 @implements(np.any)
-def any(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, **rest: Any) -> Any:
-    return deliver(reduction("bit_or", value_of(a, BOOL), axis, keepdims, **rest), out)
+def any(
+    a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
+) -> Any:
+    return deliver(reduction("bit_or", value_of(a, BOOL), axis, keepdims, None, where), out)
 
 
 @method("all")
 @implements(np.all)
-def all(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, **rest: Any) -> Any:
-    return deliver(reduction("bit_and", value_of(a, BOOL), axis, keepdims, **rest), out)
+def all(
+    a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
+) -> Any:
+    return deliver(reduction("bit_and", value_of(a, BOOL), axis, keepdims, None, where), out)
+
+
+@implements(np.count_nonzero)
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return deliver(reduction("add", ops.cast(value_of(a, BOOL), dtype=INT64), axis, keepdims))
 
 
 def _mean_types(a: Any, dtype: Any) -> tuple[DType, DType]:
     """The type of a mean, and the type to compute it in."""
     own = lift(a).dtype
     result = supported(dtype) if dtype is not None else FLOAT64 if kind(own) in "biu" else own
-    return result, FLOAT32 if result.itemsize == 2 else result
+    return result, FLOAT32 if result.itemsize == 2 and kind(result) == "f" else result
 
 
 def _average(x: Value, axis: Any, keepdims: bool, where: Any, lost: Any = 0) -> Value:
@@ -131,7 +181,8 @@ def _average(x: Value, axis: Any, keepdims: bool, where: Any, lost: Any = 0) -> 
         divisor = ops.maximum(ops.sub(divisor, value_of(lost, FLOAT64)), 0)
     total = reduction("add", x, axis, keepdims, where=where)
     dtype = x.dtype if kind(x.dtype) in "fc" else FLOAT64
-    return ops.div(ops.cast(total, dtype=dtype), ops.cast(divisor, dtype=dtype))
+    quotient = ops.div(ops.cast(total, dtype=dtype), ops.cast(divisor, dtype=dtype))
+    return ops.cast(quotient, dtype=x.dtype)
 
 
 @method("mean")
@@ -146,7 +197,27 @@ def mean(
     where: Any = True,
 ) -> Any:
     result, inner = _mean_types(a, dtype)
-    return deliver(ops.cast(_average(value_of(a, inner), axis, keepdims, where), dtype=result), out)
+    average = _average(value_of(a, inner), axis, keepdims, where)
+    return deliver(ops.cast(average, dtype=result), out, "unsafe")
+
+
+def _variance(
+    a: Any, axis: Any, dtype: Any, keepdims: bool, where: Any, mean: Any, lost: tuple[Any, Any]
+) -> tuple[Value, DType]:
+    """The variance before its last rounding, and the type to round it to."""
+    ddof, correction = lost
+    if correction is not None and ops.uniform(value_of(ddof)) != 0:
+        refuse("ddof and correction cannot both be given", ValueError)
+    result, inner = _mean_types(a, dtype)
+    x = value_of(a, inner)
+    centre = _average(x, axis, True, where) if mean is None else value_of(mean, inner)
+    gap = ops.sub(x, broadcast_to(centre, x.shape))
+    if kind(inner) == "c":
+        squares = ops.add(*(ops.mul(part, part) for part in (ops.real(gap), ops.imag(gap))))
+    else:
+        squares = ops.mul(gap, gap)
+    spread = _average(squares, axis, keepdims, where, ddof if correction is None else correction)
+    return spread, real_of(result) if dtype is None else result
 
 
 @method("var")
@@ -160,43 +231,40 @@ def var(
     keepdims: bool = False,
     *,
     where: Any = True,
+    mean: Any = None,
     correction: Any = None,
 ) -> Any:
-    result, inner = _mean_types(a, dtype)
-    x = value_of(a, inner)
-    gap = ops.sub(x, ops.broadcast(_average(x, axis, True, where), x.shape))
-    if kind(inner) == "c":
-        gap = ops.absolute(gap)
-        result = gap.dtype
-    lost = ddof if correction is None else correction
-    spread = _average(ops.mul(gap, gap), axis, keepdims, where, lost)
-    return deliver(ops.cast(spread, dtype=result), out)
+    spread, result = _variance(a, axis, dtype, keepdims, where, mean, (ddof, correction))
+    return deliver(ops.cast(spread, dtype=result), out, "unsafe")
 
 
 @method("std")
 @implements(np.std)
 def std(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **rest: Any
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: Any = None,
 ) -> Any:
-    return deliver(ops.sqrt(value_of(var(a, axis, dtype, None, *args, **rest))), out)
-
-
-def _along(a: Any, axis: Any, dtype: DType | None = None) -> tuple[Value, int]:
-    """The operand of a function of one axis, which flattens if that is None."""
-    x = value_of(a, dtype)
-    if axis is None or not x.rank:
-        x = ops.reshape(x, [sizes.product(x.shape)])
-    return x, axis_of(0 if axis is None else axis, x.rank)
+    spread, result = _variance(a, axis, dtype, keepdims, where, mean, (ddof, correction))
+    root = elementwise.sqrt(deliver(spread)).value
+    return deliver(ops.cast(root, dtype=result), out, "unsafe")
 
 
 def _position_of(how: str, a: Any, axis: Any, keepdims: bool) -> Value:
     """The first place that holds the extreme, or a NaN: two passes, both in vectors."""
-    x, along = _along(a, axis)
-    found = ops.eq(x, ops.broadcast(reduction(how, x, along, keepdims=True), x.shape))
-    found = ops.bit_or(found, ops.ne(x, x)) if kind(x.dtype) == "f" else found
-    places = ops.select(found, ops.iota(x.shape, along), ops.size_value(x.shape[along]))
-    axes = tuple(range(lift(a).ndim)) if axis is None else (along,)
-    return restore_axes(ops.reduce(places, "minimum", [along]), axes, keepdims)
+    x, k = along(a, axis)
+    found = ops.eq(x, ops.broadcast(reduction(how, x, k, keepdims=True), x.shape))
+    last = ops.size_value(x.shape[k] - 1)
+    places = ops.select(ops.bit_or(found, is_nan(x)), ops.iota(x.shape, k), last)
+    axes = tuple(range(lift(a).ndim)) if axis is None or not lift(a).ndim else (k,)
+    return restore_axes(ops.reduce(places, "minimum", [k]), axes, keepdims)
 
 
 @method("argmax")
@@ -211,27 +279,84 @@ def argmin(a: Any, axis: Any = None, out: Any = None, *, keepdims: bool = False)
     return deliver(_position_of("minimum", a, axis, keepdims), out)
 
 
-def running(how: str, x: Value, axis: int) -> Value:
-    """`ufunc.accumulate`: a scan along the axis, inside a loop over each earlier axis."""
+def scan_along(
+    combine: Callable[[Value, Value], Value], x: Value, axis: int, start: Any = None
+) -> Value:
+    """A running combination: a scan along the axis, inside a loop over each earlier axis.
+
+    `start` is an element that changes nothing, if `combine` has one.
+    """
     if axis > 0:
-        return ops.loop(x.shape[0], [], lambda i, _: [running(how, ops.pick(x, 0, i), axis - 1)])[0]
-    how = _ON_BOOLS.get(how, how) if x.dtype == BOOL else how
-    start = ops.identity(how, x.dtype)
-    start = -start if how == "add" and kind(x.dtype) in "fc" else start  # -0.0 + x is x, always.
+
+        def row(index: Size, _: list[Value]) -> list[Value]:
+            return [scan_along(combine, ops.pick(x, 0, index), axis - 1, start)]
+
+        return ops.loop(x.shape[0], [], row)[0]
 
     def step(index: Size, carry: list[Value]) -> list[Value]:
-        return [getattr(ops, how)(carry[0], ops.pick(x, 0, index))] * 2
+        new = ops.pick(x, 0, index)
+        if start is not None:
+            return [combine(carry[0], new)] * 2
+        is_first = ops.eq(ops.size_value(index), 0)
+        later = ops.select(is_first, ops.constant(1, x.dtype), new)  # No operation refuses a 1.
+        return [ops.select(is_first, new, combine(carry[0], later))] * 2
 
-    return ops.loop(x.shape[0], [ops.full(x.shape[1:], start, x.dtype)], step)[1]
+    first = ops.full(x.shape[1:], 1 if start is None else start, x.dtype)
+    return ops.loop(x.shape[0], [first], step)[1]
+
+
+def running(how: str, x: Value, axis: int) -> Value:
+    """`ufunc.accumulate`, for the ufunc of the primitive `how`."""
+    how = _ON_BOOLS.get(how, how) if x.dtype == BOOL else how
+    start: Any = ops.identity(how, x.dtype)
+    if kind(x.dtype) in "fc" and how == "add":
+        start = -start  # -0.0 + x is x, always.
+    elif kind(x.dtype) == "c":
+        start = None  # One times an infinity has a NaN in it.
+    return scan_along(getattr(ops, how), x, axis, start)
 
 
 @method("cumsum")
 @implements(np.cumsum)
 def cumsum(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
-    return deliver(running("add", *_along(a, axis, _sum_type(a, dtype))), out)
+    return deliver(running("add", *along(a, axis, sum_type(a, dtype))), out, "unsafe")
 
 
 @method("cumprod")
 @implements(np.cumprod)
 def cumprod(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
-    return deliver(running("mul", *_along(a, axis, _sum_type(a, dtype))), out)
+    return deliver(running("mul", *along(a, axis, sum_type(a, dtype))), out, "unsafe")
+
+
+def _cumulative(how: str, a: Any, axis: Any, dtype: Any, include_initial: bool) -> Value:
+    if axis is None and lift(a).ndim > 1:
+        refuse("an array of more than one dimension needs an axis", ValueError)
+    x, k = along(a, axis, sum_type(a, dtype))
+    first = ops.full(with_axis(x.shape, k, int(include_initial)), how == "mul", x.dtype)
+    return ops.concat([first, running(how, x, k)], k)
+
+
+@implements(np.cumulative_sum)
+def cumulative_sum(
+    x: Any,
+    /,
+    *,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    include_initial: bool = False,
+) -> Any:
+    return deliver(_cumulative("add", x, axis, dtype, include_initial), out, "unsafe")
+
+
+@implements(np.cumulative_prod)
+def cumulative_prod(
+    x: Any,
+    /,
+    *,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    include_initial: bool = False,
+) -> Any:
+    return deliver(_cumulative("mul", x, axis, dtype, include_initial), out, "unsafe")

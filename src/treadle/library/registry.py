@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn, TypeVar, cast
 
 from treadle.errors import UnsupportedError, located
@@ -14,20 +14,26 @@ from treadle.tracing.tracer import Tracer
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def implements(*originals: Callable[..., Any]) -> Callable[[F], F]:
+def implements(*originals: Callable[..., Any], extra: Collection[str] = ()) -> Callable[[F], F]:
     """Make a function the traced version of these NumPy functions.
 
-    The decorated function is fit to be public: outside a trace it calls the first of them.
+    The decorated function is fit to be public: outside a trace it calls the first of them, unless
+    it is given one of the `extra` keywords, which NumPy lacks.
     """
 
     def register(function: F) -> F:
         for original in originals:
             FUNCTIONS[original] = function
+        alone = compiled(function)
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            return (function if is_tracing() else originals[0])(*args, **kwargs)
+            if is_tracing():
+                return function(*args, **kwargs)
+            ours = any(name in kwargs for name in extra)
+            return (alone if ours else originals[0])(*args, **kwargs)
 
+        call.__doc__ = function.__doc__ or f"`numpy.{originals[0].__name__}`, for tracers too."
         return cast("F", call)
 
     return register
@@ -55,13 +61,15 @@ def method(*names: str) -> Callable[[F], F]:
     return register
 
 
-def attribute(name: str, getter: Callable[[Any], Any]) -> None:
-    setattr(Tracer, name, property(getter))
+def attribute(
+    name: str, getter: Callable[[Any], Any], setter: Callable[[Any, Any], None] | None = None
+) -> None:
+    setattr(Tracer, name, property(getter, setter))
 
 
-def unsupported(what: str) -> NoReturn:
+def unsupported(what: str, error: type[UnsupportedError] = UnsupportedError) -> NoReturn:
     advice = "Write it with other functions, or call it through td.callback."
-    raise UnsupportedError(located(f"{what} cannot be compiled. {advice}"))
+    raise error(located(f"{what} cannot be compiled. {advice}"))
 
 
 @method("__array_function__")

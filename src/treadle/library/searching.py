@@ -1,4 +1,4 @@
-"""Functions that find elements. The sizes of their results come from data."""
+"""Finding elements: those that are true, and where they belong among sorted ones."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import ShapeError, located
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import BOOL, INT64
+from treadle.graph.dtypes import BOOL, INT64, kind
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
+from treadle.library.arguments import as_integers, as_vector, common_type, flat, one_of, refuse
+from treadle.library.elementwise import is_nan, where
+from treadle.library.grids import coordinates
+from treadle.library.indexing import checked_indices
 from treadle.library.registry import implements, method
-from treadle.tracing.operands import value_of
+from treadle.library.shapes import stack, with_rank
+from treadle.tracing.operands import conform, lift, require, value_of
 from treadle.tracing.tracer import wrap
 
 
@@ -40,10 +44,87 @@ def true_positions(mask: Value) -> Value:
 def nonzero(a: Any) -> Any:
     mask = value_of(a, BOOL)
     if not mask.rank:
-        raise ShapeError(located("nonzero needs an array with at least one axis"))
-    flat = true_positions(ops.reshape(mask, [sizes.product(mask.shape)]))
-    coordinates = []
-    for length in reversed(mask.shape[1:]):
-        coordinates.append(ops.mod(flat, ops.size_value(length)))
-        flat = ops.floordiv(flat, ops.size_value(length))
-    return tuple(wrap(x) for x in [flat, *reversed(coordinates)])
+        refuse("nonzero needs an array with at least one axis")
+    return coordinates(true_positions(flat(mask)), mask.shape)
+
+
+@implements(np.flatnonzero)
+def flatnonzero(a: Any) -> Any:
+    return wrap(true_positions(flat(value_of(a, BOOL))))
+
+
+@implements(np.argwhere)
+def argwhere(a: Any) -> Any:
+    return stack(nonzero(with_rank(a, 1)), 1)[:, : lift(a).ndim]
+
+
+def sorts_before(a: Value, b: Value) -> Value:
+    """`a < b` in the order of `sort`, where NaN comes last."""
+    if kind(a.dtype) == "c":
+        keys = [(complex_class(x), ops.real(x), ops.imag(x)) for x in (a, b)]
+        before = ops.full(a.shape, False, BOOL)
+        for p, q in reversed(list(zip(*keys))):
+            before = ops.bit_or(
+                sorts_before(p, q), ops.bit_and(ops.invert(sorts_before(q, p)), before)
+            )
+        return before
+    if kind(a.dtype) != "f":
+        return ops.lt(a, b)
+    return ops.bit_and(ops.invert(ops.le(b, a)), ops.eq(a, a))
+
+
+def complex_class(z: Value) -> Value:
+    """What sorts complex numbers ahead of their parts: which of those are NaN."""
+    re, im = (ops.cast(is_nan(part(z)), dtype=INT64) for part in (ops.real, ops.imag))
+    return ops.add(ops.add(re, re), im)
+
+
+def bit_length(n: Value) -> Value:
+    """How many binary digits an integer scalar has, read as unsigned."""
+    shifts = ops.constant(np.arange(8 * n.dtype.itemsize), n.dtype)
+    return ops.reduce(ops.cast(ops.ne(ops.shift_right(n, shifts), 0), dtype=INT64), "add")
+
+
+def insertion_points(table: Value, x: Value, right: bool) -> Value:
+    """Where each element of `x` goes in a sorted vector of its type.
+
+    All the binary searches take the same steps, with no branch, so they run side by side in
+    vectors and their reads of memory overlap.
+    """
+
+    def step(_: Size, state: list[Value]) -> list[Value]:
+        first, count = state  # The answer is among `count` places from `first`.
+        half = ops.shift_right(count, 1)
+        middle = ops.add(first, half)
+        probe = ops.gather(table, [ops.sub(middle, 1)])
+        beyond = ops.invert(sorts_before(x, probe)) if right else sorts_before(probe, x)
+        return [ops.select(beyond, middle, first), ops.sub(count, half)]
+
+    (length,) = table.shape
+    steps = sizes.positive(ops.as_size(bit_length(ops.size_value(length))))
+    return ops.loop(steps, [ops.full(x.shape, 0, INT64), ops.size_value(length + 1)], step)[0]
+
+
+@method("searchsorted")
+@implements(np.searchsorted)
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
+    one_of("side", side, ("left", "right"))
+    if lift(a).ndim != 1:
+        refuse("the array to search in must have one axis")
+    dtype = common_type(a, v)
+    table = value_of(a, dtype)
+    if sorter is not None:
+        order = conform(as_integers(sorter), table.shape, "the sorter must match the array")
+        table = ops.gather(table, [checked_indices(order, table.shape[0], 0)])
+    return wrap(insertion_points(table, value_of(v, dtype), side == "right"))
+
+
+@implements(np.digitize)
+def digitize(x: Any, bins: Any, right: bool = False) -> Any:
+    edges = as_vector(bins, "bins")
+    earlier, later = edges[:-1], edges[1:]
+    rising, falling = ~(later < earlier).any(), ~(later > earlier).any()
+    message = "bins must be monotonically increasing or decreasing"
+    require(value_of(rising | falling), ValueError, message)
+    found = searchsorted(where(rising, edges, edges[::-1]), x, "left" if right else "right")
+    return where(rising, found, edges.shape[0] - found)[()]

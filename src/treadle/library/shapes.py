@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from treadle.errors import ShapeError, located
+from treadle.errors import ShapeError, TraceError, located
 from treadle.graph import ops, sizes
+from treadle.graph.dtypes import DType
 from treadle.graph.window import Window
-from treadle.library.registry import attribute, implements, method
+from treadle.library.arguments import (
+    as_array,
+    as_sequence,
+    common_type,
+    one_of,
+    refuse,
+    require_at_least,
+    with_axis,
+)
+from treadle.library.registry import attribute, implements, method, unsupported
 from treadle.library.ufuncs import deliver
 from treadle.tracing import operands
 from treadle.tracing.operands import axes_of, axis_of, conform, describe, lift, value_of
 from treadle.tracing.trace import current
-from treadle.tracing.tracer import Tracer
+from treadle.tracing.tracer import Tracer, python_int
 
 
 def _arranged(x: Tracer, axes: Sequence[int | None]) -> Any:
@@ -36,14 +47,21 @@ def ndim(a: Any) -> int:
 
 @implements(np.size)
 def size(a: Any, axis: Any = None) -> Any:
-    return lift(a).size if axis is None else lift(a).shape[axis]
+    x = lift(a)
+    return python_int(sizes.product(x.dims[k] for k in axes_of(axis, x.ndim)))
+
+
+def _is_column_order(x: Tracer, order: Any) -> bool:
+    one_of("order", order, ("C", "F", "A", "K", None))
+    if order in ("A", "K") and x.ndim > 1:  # A program serves arrays of any strides.
+        unsupported(f"order={order!r}, which depends on how an array lies in memory,")
+    return bool(order == "F")
 
 
 @implements(np.reshape)
 def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
-    x = lift(a)
-    given = list(shape) if isinstance(shape, tuple | list) or np.ndim(shape) else [shape]
-    if order == "F":
+    x, given = as_array(a), as_sequence(shape)
+    if _is_column_order(x, order):
         return transpose(reshape(transpose(x), given[::-1], copy=copy))
     wanted = [operands.size_of(n) for n in given]
     trace, count = current(), sizes.product(x.dims)
@@ -71,19 +89,22 @@ def _reshape(self: Tracer, *shape: Any, **options: Any) -> Any:
 @method("ravel")
 @implements(np.ravel)
 def ravel(a: Any, order: str = "C") -> Any:
-    x = lift(a)
-    return reshape(x, -1, order, copy=not x.is_row_major(whole=True))
+    x = transpose(a) if _is_column_order(lift(a), order) else as_array(a)
+    flat = x.reshaped((sizes.product(x.dims),))
+    # Where the layout is unsure so is the copy, and `reshaped` refuses a write that could tell.
+    is_sure = x.box.row_major or x.box.value.rank < 2
+    return flat.copy() if is_sure and not x.is_row_major(whole=True) else flat
 
 
 @method("flatten")
 def _flatten(self: Tracer, order: str = "C") -> Any:
-    return reshape(self, -1, order, copy=True)
+    return ravel(self, order).copy()
 
 
 @implements(np.transpose)
 def transpose(a: Any, axes: Any = None) -> Any:
     x = lift(a)
-    order = range(x.ndim)[::-1] if axes is None else axes_of(tuple(axes), x.ndim)
+    order = range(x.ndim)[::-1] if axes is None else axes_of(as_sequence(axes), x.ndim)
     if len(order) != x.ndim:
         raise ShapeError(located(f"axes {axes} do not match an array of {x.ndim} dimensions"))
     return _arranged(x, order)
@@ -94,8 +115,7 @@ permute_dims = transpose
 
 @method("transpose")
 def _transpose(self: Tracer, *axes: Any) -> Any:
-    several = len(axes) != 1 or isinstance(axes[0], int)
-    return transpose(self, (axes or None) if several else axes[0])
+    return transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
 
 @method("swapaxes")
@@ -108,6 +128,8 @@ def swapaxes(a: Any, axis1: Any, axis2: Any) -> Any:
 
 @implements(np.matrix_transpose)
 def matrix_transpose(x: Any, /) -> Any:
+    if lift(x).ndim < 2:
+        refuse("a matrix transpose needs at least two axes")
     return swapaxes(x, -1, -2)
 
 
@@ -125,6 +147,39 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Any:
     for target, axis in sorted(zip(targets, sources)):
         order.insert(target, axis)
     return _arranged(x, order)
+
+
+@implements(np.rollaxis)
+def rollaxis(a: Any, axis: Any, start: Any = 0) -> Any:
+    rank = lift(a).ndim
+    axis, start = axis_of(axis, rank), rank if start == rank else axis_of(start, rank)
+    return moveaxis(a, axis, start - (axis < start))
+
+
+def with_rank(a: Any, rank: int) -> Any:
+    """A view with leading axes of size 1, if it takes any to have `rank` axes."""
+    x = as_array(a)
+    return x if x.ndim >= rank else x.reshaped((1,) * (rank - x.ndim) + x.dims)
+
+
+def _one_or_many(arrays: list[Any]) -> Any:
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+@implements(np.atleast_1d)
+def atleast_1d(*arys: Any) -> Any:
+    return _one_or_many([with_rank(a, 1) for a in arys])
+
+
+@implements(np.atleast_2d)
+def atleast_2d(*arys: Any) -> Any:
+    return _one_or_many([with_rank(a, 2) for a in arys])
+
+
+@implements(np.atleast_3d)
+def atleast_3d(*arys: Any) -> Any:
+    planes = [with_rank(a, 2) for a in arys]
+    return _one_or_many([x if x.ndim > 2 else expand_dims(x, 2) for x in planes])
 
 
 @implements(np.expand_dims)
@@ -154,6 +209,39 @@ def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
     return x.through(operands.broadcasting(x.dims, operands.shape_of(shape)))
 
 
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*args: Any, subok: bool = False) -> Any:
+    arrays = [lift(x) for x in args]
+    shape = operands.broadcast_shapes(*(x.dims for x in arrays))
+    return tuple(x.through(operands.broadcasting(x.dims, shape)) for x in arrays)
+
+
+@implements(np.broadcast_shapes)
+def broadcast_shapes(*args: Any) -> Any:
+    return tuple(map(python_int, operands.broadcast_shapes(*map(operands.shape_of, args))))
+
+
+@implements(np.lib.stride_tricks.sliding_window_view)
+def sliding_window_view(
+    x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
+) -> Any:
+    x, widths = lift(x), operands.shape_of(window_shape)
+    axes = range(x.ndim) if axis is None else [axis_of(k, x.ndim) for k in as_sequence(axis)]
+    if len(axes) != len(widths):
+        refuse(f"window_shape has {len(widths)} lengths, for {len(axes)} axes")
+    window = Window.whole(x.dims)
+    for k, width in zip(axes, widths):
+        length = window.shape[k]
+        zero = require_at_least(length, width, "the window is larger than the array")
+        step = Window.whole(x.dims).steps[k]
+        window = window.slice(k, zero, length)
+        shape = (*with_axis(window.shape, k, sizes.positive(length - width + 1)), width)
+        window = Window(
+            shape, window.starts, (*window.steps[:k], step, *window.steps[k + 1 :], step)
+        )
+    return x.through(window)
+
+
 @implements(np.flip)
 def flip(m: Any, axis: Any = None) -> Any:
     x = lift(m)
@@ -163,17 +251,62 @@ def flip(m: Any, axis: Any = None) -> Any:
     return x.through(window)
 
 
+@implements(np.fliplr)
+def fliplr(m: Any) -> Any:
+    return flip(m, 1)
+
+
+@implements(np.flipud)
+def flipud(m: Any) -> Any:
+    return flip(m, 0)
+
+
+@implements(np.rot90)
+def rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Any:
+    if len(axes) != 2:
+        refuse("rot90 needs two axes")
+    pair, turns = axes_of(tuple(axes), lift(m).ndim), operator.index(k % 4)
+    flipped = flip(m, ((), pair[1], pair, pair[0])[turns])
+    return swapaxes(flipped, *pair) if turns % 2 else flipped
+
+
+def _joined_type(pieces: Sequence[Tracer], out: Any, dtype: Any, casting: Any) -> DType:
+    if dtype is None:
+        dtype = common_type(*pieces) if out is None else lift(out).dtype
+    for x in pieces:
+        if not np.can_cast(x.dtype, dtype, casting):
+            refuse(f"cannot cast from {x.dtype} to {np.dtype(dtype)} under {casting!r}", TraceError)
+    return operands.supported(dtype)
+
+
 @implements(np.concatenate)
-def concatenate(arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Any:
-    pieces = [lift(x) if axis is not None else reshape(x, -1) for x in arrays]
+def concatenate(
+    arrays: Any,
+    /,
+    axis: Any = 0,
+    out: Any = None,
+    *,
+    dtype: Any = None,
+    casting: Any = "same_kind",
+) -> Any:
+    if isinstance(arrays, Tracer):  # Its rows, however many there are.
+        x = value_of(arrays, _joined_type([arrays], out, dtype, casting))
+        if axis is None:
+            return deliver(ops.reshape(x, [sizes.product(x.shape)]), out)
+        axis, rest = axis_of(axis, x.rank - 1), x.shape[1:]
+        shape = with_axis(rest, axis, x.shape[0] * rest[axis])
+        return deliver(ops.reshape(ops.move_axis(x, 0, axis), shape), out)
+    pieces = [as_array(x) if axis is not None else ravel(x) for x in arrays]
     if not pieces:
-        raise ShapeError(located("need at least one array to concatenate"))
+        refuse("need at least one array to concatenate")
     first = pieces[0].dims
-    axis = axis_of(axis or 0, len(first))
-    dtype = np.result_type(*(x.dtype for x in pieces)) if dtype is None else np.dtype(dtype)
+    if not first:
+        refuse("zero-dimensional arrays cannot be concatenated")
+    axis = axis_of(0 if axis is None else axis, len(first))
+    dtype = _joined_type(pieces, out, dtype, casting)
     what = f"arrays joined on axis {axis} must agree on the others"
     values = [
-        conform(value_of(x, dtype), first[:axis] + x.dims[axis:][:1] + first[axis + 1 :], what)
+        conform(value_of(x, dtype), with_axis(first, axis, *x.dims[axis:][:1]), what)
         for x in pieces
     ]
     return deliver(ops.concat(values, axis), out)
@@ -183,11 +316,18 @@ concat = concatenate
 
 
 @implements(np.stack)
-def stack(arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None) -> Any:
-    rows = arrays
-    if isinstance(arrays, list | tuple):
-        if not arrays:
-            raise ShapeError(located("need at least one array to stack"))
-        rows = [lift(x) for x in arrays]
-    value = value_of(rows, None if dtype is None else np.dtype(dtype))
-    return deliver(ops.move_axis(value, 0, axis_of(axis, value.rank)), out)
+def stack(
+    arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Any:
+    if not isinstance(arrays, list | tuple):
+        rows = lift(arrays)
+        value = value_of(rows, _joined_type([rows], out, dtype, casting))
+        return deliver(ops.move_axis(value, 0, axis_of(axis, value.rank)), out)
+    if not arrays:
+        refuse("need at least one array to stack")
+    pieces = [lift(x) for x in arrays]
+    dtype, shape = _joined_type(pieces, out, dtype, casting), pieces[0].dims
+    axis = axis_of(axis, len(shape) + 1)
+    values = [conform(value_of(x, dtype), shape, "stacked arrays need one shape") for x in pieces]
+    taller = (*shape[:axis], 1, *shape[axis:])
+    return deliver(ops.concat([ops.reshape(x, taller) for x in values], axis), out)

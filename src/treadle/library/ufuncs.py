@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from treadle.errors import TraceError, located
 from treadle.graph import ops
-from treadle.graph.dtypes import BOOL, kind
+from treadle.graph.dtypes import BOOL, DType, kind
 from treadle.graph.ir import Value
 from treadle.library.registry import method, unsupported
 from treadle.tracing.dispatch import FUNCTIONS
-from treadle.tracing.operands import PYTHON_TYPES, broadcast_all, broadcast_to, lift, value_of
+from treadle.tracing.operands import (
+    PYTHON_TYPES,
+    broadcast_all,
+    broadcast_to,
+    lift,
+    supported,
+    value_of,
+)
 from treadle.tracing.trace import is_tracing
-from treadle.tracing.tracer import Tracer, wrap
+from treadle.tracing.tracer import Form, Tracer, wrap
 
 # `reduce`, `accumulate` and the other methods of ufuncs, each taking the `Ufunc` first.
 METHODS: dict[str, Callable[..., Any]] = {}
@@ -34,12 +41,10 @@ class Ufunc:
         return f"<treadle ufunc {self.__name__!r}>"
 
     def __reduce__(self) -> Any:
-        return FUNCTIONS.__getitem__, (self.original,)
+        return _traced, (self.original,)
 
     def __getattr__(self, name: str) -> Any:
-        if is_tracing() and name in ("reduce", "accumulate", "outer", "at", "reduceat"):
-            if name not in METHODS:
-                unsupported(f"numpy.{self.__name__}.{name}")
+        if is_tracing() and name in METHODS:
             return lambda *args, **kwargs: METHODS[name](self, *args, **kwargs)
         return getattr(self.original, name)
 
@@ -62,44 +67,72 @@ class Ufunc:
         casting: Any = "same_kind",
         order: Any = "K",
         subok: bool = True,
+        signature: Any = None,
     ) -> Any:
         outs = out if isinstance(out, tuple) else (out,) * self.original.nout
-        types = self._resolve(operands, dtype, casting)
-        results = self.build(*broadcast_all([value_of(x, t) for x, t in zip(operands, types)]))
+        outs = (*outs, *[None] * (self.original.nout - len(outs)))
+        if dtype is not None:
+            signature = (None,) * self.original.nin + (np.dtype(dtype),) * self.original.nout
+        types = self.resolve(operands, signature, casting)
+        values = [value_of(x, t) for x, t in zip(operands, types)]
+        if where is not True:
+            *values, _ = broadcast_all([*values, value_of(where)])
+        results = self.build(*broadcast_all(values))
         made = []
         for value, target in zip(results if isinstance(results, tuple) else [results], outs):
-            made.append(deliver(value, target, casting, where))
-            if target is None and value.rank > 1:
-                made[-1].box.row_major = all(x.is_row_major() for x in operands)
+            if target is None or target is ...:
+                made.append(laid_out(wrap(value, target and Form.ARRAY), order, *operands))
+            else:
+                made.append(deliver(value, target, casting, where))
         return made[0] if len(made) == 1 else tuple(made)
 
-    def _resolve(self, operands: list[Tracer], dtype: Any, casting: Any) -> tuple[Any, ...]:
+    def resolve(
+        self, operands: Sequence[Tracer], signature: Any = None, casting: Any = "same_kind"
+    ) -> tuple[Any, ...]:
+        """The dtypes that NumPy would compute in: the operands', then the results'."""
         # NumPy compares a Python int exactly, even one that the other operand cannot hold.
         exact = self.original in COMPARISONS and all(kind(x.dtype) in "biu" for x in operands)
 
         def is_weak(x: Tracer) -> bool:
-            if exact and x.weak:
-                number = ops.uniform(x.value)
-                return number is not None and 0 <= number < 128
-            return x.weak and x.dtype != BOOL and not all(y.weak for y in operands)
+            if not x.weak or x.dtype == BOOL or all(y.weak for y in operands):
+                return False
+            return not exact or all(y.weak or _holds(y.dtype, x.value) for y in operands)
 
         given = [PYTHON_TYPES[kind(x.dtype)] if is_weak(x) else x.dtype for x in operands]
-        nin, nout = self.original.nin, self.original.nout
-        wanted: Any = (None,) * nin + (None if dtype is None else np.dtype(dtype),) * nout
+        types: Any = (*given, *[None] * self.original.nout)
+        options: Any = {} if signature is None else {"signature": signature}
         try:
-            types: Any = (*given, *[None] * nout)
-            if dtype is None:
-                return self.original.resolve_dtypes(types, casting=casting)
-            return self.original.resolve_dtypes(types, signature=wanted, casting=casting)
+            found = self.original.resolve_dtypes(types, casting=casting, **options)
         except TypeError as error:
             raise TraceError(located(str(error))) from None
+        return tuple(map(supported, found))
 
 
-def deliver(value: Value, out: Any = None, casting: Any = "same_kind", where: Any = True) -> Tracer:
+def _traced(original: np.ufunc) -> Any:
+    return FUNCTIONS[original]
+
+
+def _holds(dtype: DType, scalar: Value) -> bool:
+    """Whether an integer type is known to hold a scalar."""
+    number = ops.uniform(scalar)
+    if number is None or dtype == BOOL:
+        return False
+    return bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max)
+
+
+def laid_out(made: Tracer, order: Any, *models: Tracer) -> Any:
+    """A new array, marked as NumPy would lay it out: orders "K" and "A" follow the models."""
+    follows = order != "F" and all(x.is_row_major() for x in models)
+    made.box.row_major = order == "C" or follows
+    return made
+
+
+def deliver(result: Any, out: Any = None, casting: Any = "same_kind", where: Any = True) -> Any:
     """A function's result: a new array, or `out` with the result written to it."""
+    value = result if isinstance(result, Value) else value_of(result)
     if out is None:
         return wrap(value)
-    target = lift(out)
+    target = lift(out[0] if isinstance(out, tuple) else out)
     if not np.can_cast(value.dtype, target.dtype, casting):
         rule = f"with casting rule {casting!r}"
         raise TraceError(located(f"cannot cast output from {value.dtype} to {target.dtype} {rule}"))
