@@ -63,6 +63,10 @@ class CheckError(TreadleError, ValueError):
     """A `td.check` failed at run time."""
 
 
+class TorchCheckError(CheckError, RuntimeError):
+    """One of PyTorch's own run-time checks failed in an imported graph, with PyTorch's type too."""
+
+
 class UnsupportedError(TreadleError, NotImplementedError):
     """Valid code that Treadle has no implementation for."""
 
