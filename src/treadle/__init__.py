@@ -6,6 +6,7 @@ from numpy import (
 )  # fmt: skip
 
 from treadle import library, linalg, nn
+from treadle.cpu.threads import get_num_threads, set_num_threads
 from treadle.errors import (
     CheckError, FormatError, ShapeError, TraceError, TreadleError, UnsupportedError,
 )  # fmt: skip

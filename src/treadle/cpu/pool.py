@@ -80,13 +80,18 @@ def _launch() -> Function:
             with code.when(status.get().eq(0)):
                 status.set(code.call(task, WORD, block(part), closure, part, parts))
 
-        shared = code.Variable(parts > 1)
-        with code.when(shared.get()):
-            shared.set(_change(pool + IN_USE, 0, 1))
-        with code.when(~shared.get()):
+        def finish() -> None:
+            root[state.THREADS] = threads
+            code.leave(status.get())
+
+        with code.when(parts.eq(1)):  # Any thread may do this, and the task may launch others.
+            code.leave(code.call(task, WORD, root, closure, 0, 1))
+        threads = root[state.THREADS]
+        root[state.THREADS] = 1
+        with code.when(~_change(pool + IN_USE, 0, 1)):
             with code.loop(0, parts) as part:
                 run(part)
-            code.leave(status.get())
+            finish()
 
         with code.loop(1, parts) as part:
             box = pool + MAILBOXES + part * MAILBOX
@@ -107,7 +112,7 @@ def _launch() -> Function:
             with code.otherwise():
                 _wait(root, box, status)
         _write(pool + IN_USE, 0)
-        code.leave(status.get())
+        finish()
     return function
 
 

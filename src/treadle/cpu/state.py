@@ -1,6 +1,6 @@
 """The block of int64 words that each thread of a call works with. Generated code gets it first."""
 
-THREADS = 0  # How many such blocks the call has.
+THREADS = 0  # How many threads a task started from here may use.
 STRIDE = 1  # The words from one block to the next.
 PART = 2  # This block's position.
 ROOT = 3  # The address of block 0.

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import time
-
 from treadle.cpu import pool, state
 from treadle.cpu.pool import C_INT, WORD, WORDS
-from treadle.graph.dtypes import INT32, INT64, UINT64
+from treadle.graph.dtypes import INT64, UINT64
 from treadle.loops import code
 from treadle.loops.code import Reg
 from treadle.loops.ir import Function
-from treadle.loops.services import POLL_WORK
+from treadle.loops.services import POLL_WORK, clock
 
 _POLL_MILLISECONDS = 50
 _HEADER = object.__basicsize__ // 8  # An object's type is the last word of its header.
@@ -77,12 +75,11 @@ def _grow() -> Function:
 
 def _poll() -> Function:
     with code.function("treadle_poll", WORDS) as (function, (own,)):
-        root, clock = _words(own[state.ROOT]), code.local(INT64, 2)
+        root = _words(own[state.ROOT])
         own[state.FUEL] = POLL_WORK
         with code.when(code.instruction("atomic_load", WORD, root + state.STOP).ne(0)):
             code.leave(state.FAILED)
-        code.call("clock_gettime", C_INT, code.const(time.CLOCK_MONOTONIC, INT32), clock)
-        now = clock[0] * 1000 + clock[1] / 1_000_000
+        now = clock() / 1_000_000
         is_caller = code.call("pthread_self", WORD).eq(root[state.CALLER])
         with code.when(is_caller & (now - root[state.POLLED] > _POLL_MILLISECONDS)):
             root[state.POLLED] = now

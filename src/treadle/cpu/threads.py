@@ -12,7 +12,7 @@ from treadle.cpu import pool
 from treadle.cpu.linker import c_library
 from treadle.errors import located
 
-_chosen: int | None = None
+chosen: int | None = None
 
 
 def _quota() -> float:
@@ -30,8 +30,8 @@ def _quota() -> float:
 
 def get_num_threads() -> int:
     """The number of threads that a compiled call may use."""
-    global _chosen
-    if _chosen is None:
+    global chosen
+    if chosen is None:
         if text := os.environ.get("TREADLE_NUM_THREADS"):
             if not text.isdigit() or not int(text):
                 raise ValueError(f"TREADLE_NUM_THREADS must be a positive integer, not {text!r}")
@@ -39,16 +39,16 @@ def get_num_threads() -> int:
         else:
             affinity = getattr(os, "sched_getaffinity", None)
             count = int(min(len(affinity(0)) if affinity else os.cpu_count() or 1, _quota()))
-        _chosen = min(count, pool.MAX_THREADS)
-    return _chosen
+        chosen = min(count, pool.MAX_THREADS)
+    return chosen
 
 
 def set_num_threads(n: int) -> None:
     """Set the number of threads for later calls. Nothing is compiled again."""
-    global _chosen
+    global chosen
     if operator.index(n) < 1:
         raise ValueError(located(f"the number of threads must be at least 1, not {n}"))
-    _chosen = min(operator.index(n), pool.MAX_THREADS)
+    chosen = min(operator.index(n), pool.MAX_THREADS)
 
 
 class Pool:

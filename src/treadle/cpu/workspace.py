@@ -59,7 +59,7 @@ class Workspace:
         pool = runtime().pool
         pool.start(threads)
         for word, value in {
-            state.THREADS: threads,
+            state.THREADS: [threads] + [1] * (threads - 1),
             state.STRIDE: stride,
             state.PART: np.arange(threads),
             state.ROOT: self.address,

@@ -5,9 +5,10 @@ Each is an instruction that a back end implements. One that fails makes its task
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 
-from treadle.graph.dtypes import INT64, DType
+from treadle.graph.dtypes import INT32, INT64, DType
 from treadle.loops import code
 from treadle.loops.code import Operand, Reg
 from treadle.loops.ir import Type
@@ -16,6 +17,7 @@ POLL_WORK = 1 << 21  # Roughly the operations between two looks at the clock.
 
 
 def threads() -> Reg:
+    """How many threads are free for a task: 1 inside a task that is already on several."""
     return code.pure("threads", Type(INT64))
 
 
@@ -47,6 +49,13 @@ def call_python(site: int, words: Sequence[Reg]) -> None:
     for k, word in enumerate(words):
         block[k] = code.address(word) if word.type.pointer else word
     code.instruction("python", None, block, detail=site)
+
+
+def clock() -> Reg:
+    """Nanoseconds since some fixed moment."""
+    reading = code.local(INT64, 2)
+    code.call("clock_gettime", Type(INT32), code.const(time.CLOCK_MONOTONIC, INT32), reading)
+    return reading[0] * 1_000_000_000 + reading[1]
 
 
 def spend(work: Operand) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import logging
@@ -263,10 +264,10 @@ def _matching(family: _Family, leaves: Sequence[Any]) -> Program | None:
 
 
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(function)
-    except ValueError:
-        return inspect.signature(lambda *args, **kwargs: None)
+    with contextlib.suppress(ValueError):
+        if not isinstance(function, np.ufunc):  # A ufunc refuses its own defaults.
+            return inspect.signature(function)
+    return inspect.signature(lambda *args, **kwargs: None)
 
 
 def _positional_count(signature: inspect.Signature) -> int:

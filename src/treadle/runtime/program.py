@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.cpu.native import Native
 from treadle.errors import TraceError, located
 from treadle.graph.interpret import interpret
 from treadle.graph.ir import Block
@@ -35,8 +36,14 @@ class Program:
         self.traced, self.options = traced, options
         self.bind = traced.binder()
         self.graph, self.search = optimize(traced.graph, options.optimize, options.exact)
-        self.run = _reference(self.graph)
         self.returned = len(traced.graph.results) - len(traced.written)
+        self.native: Native | None = None
+        if options.backend == "cpu":
+            inputs = [len(traced.axes) + k for k in traced.written]
+            pairs = enumerate(inputs, start=self.returned)
+            in_place = {result: k for result, k in pairs if self.graph.inputs[k].shape}
+            self.native = Native(self.graph, options.exact, in_place)
+        self.run = self.native.run if self.native else _reference(self.graph)
         self.is_single = traced.structure.is_leaf() and not traced.static_results
 
     def __call__(self, leaves: Sequence[Any], finish: Callable[[Any], Any] | None = None) -> Any:

@@ -1,0 +1,187 @@
+"""A graph compiled to machine code, and the Python that calls it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from treadle.cpu import linker, state, threads
+from treadle.cpu.module import Module
+from treadle.cpu.target import Target, host
+from treadle.cpu.workspace import Workspace, runtime
+from treadle.errors import located
+from treadle.graph import ops, sizes
+from treadle.graph.dtypes import Array, DType
+from treadle.graph.effects import routine_address
+from treadle.graph.ir import Block, Node, Value
+from treadle.graph.printer import format_graph
+from treadle.loops.ir import format_function
+from treadle.schedule.pipeline import is_early, is_number, schedule
+
+
+def _array_at(address: int, shape: list[int], dtype: DType) -> Array:
+    size = int(np.prod(shape)) * dtype.itemsize
+    memory = (ctypes.c_char * size).from_address(address) if size else b""
+    return np.frombuffer(memory, dtype).reshape(shape)
+
+
+class _Handler:
+    """Python's side of a program's sites. What it makes waits here until the call returns."""
+
+    def __init__(self, sites: list[Node | int], results: list[Value]) -> None:
+        self.sites, self.results = sites, results
+        self.failures: dict[int, list[tuple[int, BaseException]]] = {}  # By workspace.
+        self.late: dict[int, dict[int, Array]] = {}
+
+    def __call__(self, message: int) -> None:
+        call, part, number, place = (ctypes.c_int64 * 4).from_address(message)
+        site, words = self.sites[number], ctypes.cast(place, ctypes.POINTER(ctypes.c_int64))
+        position = 0
+
+        def read(value: Value) -> Array:
+            nonlocal position
+            address, *shape = words[position : position + 1 + value.rank]
+            position += 1 + value.rank
+            return _array_at(address, shape, value.dtype)
+
+        if isinstance(site, int):
+            self.late.setdefault(call, {})[site] = read(self.results[site]).copy()
+        elif site.op is ops.CALLBACK:
+            given = site.params["target"](*[read(x).copy() for x in site.inputs])
+            for value, array in zip(site.outputs, given, strict=True):
+                if (target := read(value)).size:
+                    target[...] = array
+        else:
+            details = [read(x).copy() for x in site.inputs[1:]]
+            try:
+                error = site.params["failure"].exception(details, site.source)
+            except Exception as other:  # This may be a worker, which cannot raise.
+                error = other
+            self.failures.setdefault(call, []).append((part, error))
+
+    def raise_for(self, call: int, status: int) -> None:
+        """The earliest part's failure is the earliest iteration's."""
+        if status & state.OUT_OF_MEMORY:
+            raise MemoryError(located("a compiled function could not allocate an array"))
+        if status & state.FAILED:
+            raise min(self.failures[call], key=lambda failure: failure[0])[1]
+
+    def forget(self, call: int) -> None:
+        self.failures.pop(call, None)
+        self.late.pop(call, None)
+
+
+class Native:
+    """`run(*inputs)` gives the graph's results. `in_place` maps results to the inputs they replace."""
+
+    def __init__(
+        self, graph: Block, exact: bool, in_place: Mapping[int, int], *, timed: bool = False
+    ) -> None:
+        self._graph, self._exact, self._in_place = graph, exact, in_place
+        plan = schedule(graph, host().machine, exact, in_place, timed)
+        context = plan.context
+        self.kernels, self.notes = context.kernels, context.notes
+        self._library = linker.Library(Module(plan.functions, host()), runtime().symbols)
+        self._constants = context.constants
+        addresses = [
+            routine_address(x) if isinstance(x, str) else x.ctypes.data for x in self._constants
+        ]
+        self._table = np.array(addresses, np.int64)
+        room = max(context.slot_count, len(graph.inputs) + len(graph.results) + 1)
+        self.run = self._caller(_Handler(context.sites, graph.results), room, timed)
+
+    def _caller(self, handler: _Handler, room: int, timed: bool) -> Callable[..., list[Array]]:
+        """Generated Python, since it runs on every call."""
+        graph, shared = self._graph, runtime()
+        names = {x: f"a{k}" for k, x in enumerate(graph.inputs)}
+        scope: dict[str, Any] = {
+            "np": np,
+            "empty": np.empty,
+            "call": shared.call,
+            "idle": shared.idle,
+            "threads": threads,
+            "borrow": functools.partial(_borrow, room),
+            "handler": handler,
+            "alive": (self._library, self._constants, self._table),
+        }
+        lines, words, results = [], list(names.values()), []
+        for x, name in names.items():
+            if not is_number(x):
+                scope[f"{name}_type"] = x.dtype
+                unfit = f"{name}.flags.num & 257 != 257 or {name}.dtype != {name}_type"
+                lines.append(f"if {unfit}: {name} = np.array({name}, {name}_type, order='C')")
+        for k, x in enumerate(graph.results):
+            if k in self._in_place:
+                results.append(words[self._in_place[k]])
+            elif is_early(x, graph):
+                scope[f"r{k}_type"] = x.dtype
+                shape = "".join(f"{sizes.show(n, names.__getitem__)}, " for n in x.shape)
+                lines.append(f"r{k} = empty(({shape}), r{k}_type)")
+                words.append(f"r{k}")
+                results.append(f"r{k}")
+            else:
+                results.append(f"handler.late[space.address][{k}]")
+        parameters = [*names.values(), *["timers"] * timed]
+        fixed = (
+            f"{self._library.address('main')}, space.address, handler, {self._table.ctypes.data}"
+        )
+        lines += [
+            "try: space = idle.pop()",
+            "except IndexError: space = borrow()",
+            f"if space.threads != threads.chosen or space.room < {room}: space = borrow()",
+            f"status = {state.TOO_LARGE_TO_KEEP}",
+            "try:",
+            f"    status = call({', '.join([fixed, *words, *['timers'] * timed])})",
+            "    if status: handler.raise_for(space.address, status)",
+            f"    return [{', '.join(results)}]",
+            "finally:",
+            f"    if status or {any('late' in text for text in results)}: handler.forget(space.address)",
+            f"    if status < {state.TOO_LARGE_TO_KEEP}: idle.append(space)",
+        ]
+        exec(f"def run({', '.join(parameters)}):\n    " + "\n    ".join(lines), scope)
+        run: Callable[..., list[Array]] = scope.pop("run")
+        return run
+
+    # The rest serves `explain`, and schedules again rather than have every program keep its text.
+
+    def module(self, target: Target | None = None) -> Module:
+        target = target or host()
+        plan = schedule(self._graph, target.machine, self._exact, self._in_place)
+        return Module(plan.functions, target)
+
+    @property
+    def scheduled(self) -> str:
+        """The graph after the scheduler's own passes."""
+        return format_graph(
+            schedule(self._graph, host().machine, self._exact, self._in_place).graph
+        )
+
+    @property
+    def loops(self) -> str:
+        plan = schedule(self._graph, host().machine, self._exact, self._in_place)
+        return "\n\n".join(map(format_function, plan.functions))
+
+    @property
+    def llvm(self) -> str:
+        return self.module().text
+
+    @property
+    def assembly(self) -> str:
+        return linker.assembly(self.module())
+
+    def profile(self, *inputs: Any) -> list[float]:
+        """The seconds that each kernel takes in one warm call, which changes no input."""
+        timed = Native(self._graph, self._exact, self._in_place, timed=True)
+        timers = np.zeros(len(self.kernels) + 1, np.int64)
+        for _ in range(2):
+            timers[:] = 0
+            timed.run(*[x.copy() if isinstance(x, np.ndarray) else x for x in inputs], timers)
+        return [float(nanoseconds) * 1e-9 for nanoseconds in timers[:-1]]
+
+
+def _borrow(room: int) -> Workspace:
+    return Workspace(threads.get_num_threads(), max(room, 256))

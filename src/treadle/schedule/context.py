@@ -1,0 +1,173 @@
+"""What all parts of the scheduler share while they write one program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import Source
+from treadle.graph import sizes
+from treadle.graph.dtypes import FLOAT64, INT64, Array, DType
+from treadle.graph.ir import Node, Value
+from treadle.graph.sizes import Shape, Size, Symbol
+from treadle.loops import code, services
+from treadle.loops.code import Reg
+from treadle.loops.ir import Function, Machine
+from treadle.schedule import cost, scalar
+from treadle.schedule.memory import Memory, Ref, byte_count
+
+_STACK_BUFFER = 2048  # Arrays up to this many bytes go on the stack, and may end up in registers.
+_STACK_TOTAL = 96 << 10
+
+
+@dataclass
+class KernelReport:
+    """One kernel, for `explain`."""
+
+    name: str
+    kind: str
+    shape: str
+    sources: list[Source]
+    operations: list[str]
+    vector_axis: int | None = None
+    threaded: bool = False
+    boundary: str = ""  # Why it was not fused with the kernel that reads its results.
+
+
+@dataclass
+class Context:
+    machine: Machine
+    exact: bool
+    table: Reg  # The addresses of `constants`.
+    timers: Reg | None = None  # When profiling: the nanoseconds spent in each kernel.
+    constants: list[Array | str] = field(default_factory=list)  # Arrays, and routines by name.
+    sites: list[Node | int] = field(default_factory=list)  # Checks, callbacks and late results.
+    functions: dict[str, Function] = field(default_factory=dict)
+    kernels: list[KernelReport] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    scalars: dict[Any, Reg] = field(default_factory=dict)  # By value or symbol.
+    refs: dict[Value, Ref] = field(default_factory=dict)
+    slot_count: int = 0
+    _free_slots: list[int] = field(default_factory=list)
+    _stack_bytes: int = 0
+    _positions: dict[Any, int] = field(default_factory=dict)
+
+    def scalar(self, value: Value) -> Reg:
+        if value.data is not None:
+            return code.const(value.data[()], value.dtype)
+        return self.scalars[value]
+
+    def size(self, size: Size) -> Reg:
+        if isinstance(size, int):
+            return code.const(size)
+        return code.integer(
+            sizes.fold(
+                size,
+                self.scalars.__getitem__,
+                lambda x: code.maximum(x, 0),
+                lambda a, b: scalar.floor_divide(code.integer(a), code.integer(b)),
+            )
+        )
+
+    def symbol(self, register: Reg, low: Size | None = None, high: Size | None = None) -> Size:
+        """An int64 register as a size."""
+        if type(register.constant) is int:
+            return register.constant
+        symbol = Symbol()
+        symbol.low, symbol.high = low, high
+        self.scalars[symbol] = register
+        return symbol.expr
+
+    def knows(self, size: Size) -> bool:
+        return all(symbol in self.scalars for symbol in sizes.symbols_of([size]))
+
+    def address(self, ref: Ref) -> Reg:
+        assert ref.pointer is not None
+        return ref.pointer + self.size(ref.offset)
+
+    def table_entry(self, key: Any, entry: Array | str, dtype: DType) -> Reg:
+        if key not in self._positions:
+            self._positions[key] = len(self.constants)
+            self.constants.append(entry if isinstance(entry, str) else _laid_out(entry))
+        return code.pointer_to(self.table[self._positions[key]], dtype)
+
+    def site(self, site: Node | int) -> int:
+        self.sites.append(site)
+        return len(self.sites) - 1
+
+    def allocate(self, dtype: DType, shape: Shape, *, heap: bool = False) -> Ref:
+        size = byte_count(dtype, shape)
+        small = isinstance(size, int) and size <= _STACK_BUFFER
+        if isinstance(size, int) and small and not heap and self._stack_bytes < _STACK_TOTAL:
+            self._stack_bytes += size + 64
+            return Ref.dense(code.local(dtype, size // dtype.itemsize), shape)
+        return self.regrown(Memory(self.new_slot()), dtype, shape)
+
+    def regrown(self, memory: Memory, dtype: DType, shape: Shape, *, keep: bool = False) -> Ref:
+        """A slot's memory, with room for an array."""
+        assert memory.slot is not None
+        size = self.size(byte_count(dtype, shape))
+        if sum(not isinstance(n, int) for n in shape) > 0:  # The product must not wrap around.
+            exact = code.const(dtype.itemsize, FLOAT64)
+            for n in shape:
+                exact = exact * code.cast(self.size(n), FLOAT64)
+            size = code.select(exact < 2.0**60, size, code.const(2**60, INT64))
+        return Ref.dense(services.reserve(memory.slot, dtype, size, keep=keep), shape, memory)
+
+    def new_slot(self) -> int:
+        if not self._free_slots:
+            self._free_slots.append(self.slot_count)
+            self.slot_count += 1
+        return self._free_slots.pop()
+
+    def release(self, memory: Memory) -> None:
+        if memory.slot is not None:
+            self._free_slots.append(memory.slot)
+            memory.slot = None
+
+    @contextmanager
+    def timed(self, kernel: int) -> Iterator[None]:
+        """When profiling, add the time that the enclosed code takes to the kernel's counter."""
+        if self.timers is None:
+            yield
+            return
+        start = services.clock()
+        yield
+        self.timers[kernel] = self.timers[kernel] + (services.clock() - start)
+
+    def parts(self, work: Size, most: Size) -> Reg | None:
+        """How many threads to give this much work, or None if it is always too little."""
+        enough = 2 * cost.THREAD_WORK
+        if sizes.at_least(enough, work) or sizes.at_least(1, most):
+            return None
+        amount = self.size(cost.settled(work, self.scalars.__contains__)) / cost.THREAD_WORK
+        return code.maximum(
+            code.minimum(code.minimum(amount, self.size(most)), services.threads()), 1
+        )
+
+    def share(self, length: Size, part: Reg, parts: Reg, grain: int = 1) -> tuple[Size, Size]:
+        """The start and length of one part of `range(length)`, cut at multiples of `grain`."""
+        grains, total = self.size(sizes.ceildiv(length, grain)), self.size(length)
+        start, stop = ((grains * k + (parts - 1)) / parts * grain for k in (part, part + 1))
+        start = code.minimum(start, total)
+        return self.symbol(start, 0), self.symbol(code.minimum(stop, total) - start, 0, length)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    """An array that starts on a cache line."""
+    size = int(np.prod(shape)) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def _laid_out(array: Array) -> Array:
+    if array.flags.c_contiguous and (array.nbytes > 1 << 20 or array.ctypes.data % 64 == 0):
+        return array
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy

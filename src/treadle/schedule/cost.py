@@ -1,0 +1,66 @@
+"""Rough measures of size and work, for choosing between schedules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from treadle.graph import ops, sizes
+from treadle.graph.ir import Block, Node, Value
+from treadle.graph.sizes import Size
+from treadle.schedule import scalar
+
+UNKNOWN = 256  # What a size is taken to be when nothing is known about it.
+THREAD_WORK = 120_000  # The least work worth a thread: a few microseconds.
+
+
+def settled(size: Size, is_known: Callable[[Value], bool], unknown: int = UNKNOWN) -> Size:
+    """`size` with a typical value for each symbol that is not known yet."""
+
+    def typical(symbol: Value) -> Size:
+        if is_known(symbol):
+            return symbol.expr
+        if symbol.high is None or not sizes.at_least(ops.FOREVER // 2, guess(symbol.high)):
+            return unknown
+        return settled(symbol.high, is_known, unknown) // 2
+
+    result: Size = sizes.fold(size, typical)
+    return result
+
+
+def guess(size: Size, unknown: int = UNKNOWN) -> int:
+    if isinstance(size, int):
+        return size
+    result = settled(size, lambda symbol: False, unknown)
+    assert isinstance(result, int)
+    return result
+
+
+def elements(value: Value, unknown: int = UNKNOWN) -> int:
+    return guess(sizes.product(value.shape), unknown)
+
+
+def own_work(node: Node) -> Size:
+    """Scalar operations, loads and stores, not counting the node's blocks."""
+    op = node.op
+    if op.name in ("matmul", "product"):
+        return sizes.product(node.output.shape) * node.inputs[0].shape[-1] // 2
+    if op.elementwise:
+        return sizes.product(node.output.shape) * (1 + scalar.cost(op.name))
+    if op in (ops.UPDATE, ops.SCATTER):
+        return 2 * sizes.product(node.inputs[1].shape)
+    if op in (ops.REDUCE, ops.LAPACK):
+        return 2 * sizes.total(sizes.product(x.shape) for x in node.inputs)
+    if op is ops.CALLBACK:
+        return 10_000
+    return 2 * sizes.product(node.output.shape) if op in (ops.GATHER, ops.CONCAT) else 1
+
+
+def work(block: Block) -> Size:
+    """The work of running a block once. It may name the block's own symbols."""
+    parts = []
+    for node in block.nodes:
+        inner = sizes.total(map(work, node.blocks))
+        if node.op is ops.LOOP:
+            inner = inner * (16 if node.params["exits"] else node.params["count"])
+        parts.append(inner + own_work(node))
+    return sizes.total(parts) + 8

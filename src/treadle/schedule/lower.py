@@ -1,0 +1,235 @@
+"""Writing the loop IR for a block, step by step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from treadle.graph import ops
+from treadle.graph.dtypes import INT64
+from treadle.graph.ir import Block, Node, Value
+from treadle.graph.window import Window
+from treadle.loops import code, services
+from treadle.loops.code import Reg
+from treadle.schedule import control, scalar
+from treadle.schedule.context import Context, KernelReport
+from treadle.schedule.frame import Frame
+from treadle.schedule.kernels import run_nest
+from treadle.schedule.memory import Ref, dense_strides
+from treadle.schedule.nest import Nest, Output
+from treadle.schedule.plan import Plan, Step, pointwise
+from treadle.schedule.products import PRODUCT
+from treadle.schedule.template import Product, run_products
+
+
+class Lowering:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._plans: dict[Block, Plan] = {}
+
+    def plan(self, block: Block) -> Plan:
+        if block not in self._plans:
+            self._plans[block] = Plan(block)
+        return self._plans[block]
+
+    def run(
+        self, block: Block, homes: Sequence[Ref | None], occupants: dict[Value, Ref], in_loop: bool
+    ) -> Frame:
+        """Write a block's steps. The caller then settles its results and closes the frame."""
+        frame = Frame(self.context, self.plan(block), homes, occupants, in_loop)
+        for step in frame.plan.steps:
+            frame.advance(step)
+            if step.shape is not None:
+                self._kernel(frame, step)
+            else:
+                self._node(frame, step.nodes[0])
+        frame.advance(frame.plan.end)
+        return frame
+
+    def _node(self, frame: Frame, node: Node) -> None:
+        context, op = self.context, node.op
+        if op is ops.LOOP:
+            control.LoopWriter(self, frame, node).write()
+        elif op is ops.COND:
+            control.write_cond(self, frame, node)
+        elif op in (ops.CHECK, ops.REQUIRE):
+            with code.when(~context.scalar(node.inputs[0]), rare=True):
+                services.call_python(context.site(node), describe(frame, node.inputs[1:]))
+                code.leave(1)
+            context.scalars[node.output] = code.const(0)
+        elif op is ops.CALLBACK:
+            words = describe(frame, node.inputs)
+            results = [frame.scratch(value) for value in node.outputs]
+            words += [word for ref in results for word in _words(context, ref)]
+            services.call_python(context.site(node), words)
+            for value, ref in zip(node.outputs, results):
+                _bind(frame, value, ref)
+        elif op is ops.LAPACK:
+            self._lapack(frame, node)
+        elif op is ops.RESHAPE:
+            self._reshape(frame, node)
+        else:
+            context.scalars[node.output] = self._scalar(frame, node)
+
+    def _scalar(self, frame: Frame, node: Node) -> Reg:
+        context = self.context
+        if node.op is ops.SIZE:
+            return context.size(node.params["size"])
+        if node.op.elementwise:
+            operands = map(context.scalar, node.inputs)
+            return scalar.compute(node.op.name, *operands, exact=context.exact, **node.params)
+        window = node.params["window"] if node.op is ops.VIEW else None
+        assert window is not None, f"{node.op} cannot be scheduled"
+        ref = frame.ref(node.inputs[0]).through(window)
+        if ref.pointer is None:
+            return context.size(ref.offset)
+        return code.load(context.address(ref)) if ref.in_memory else ref.pointer
+
+    def _reshape(self, frame: Frame, node: Node) -> None:
+        (old,), new = node.inputs, node.output
+        ref = frame.ref(old)
+        # A view's elements may repeat or leave gaps, so it is never handed on to be updated.
+        alias = ref.reshaped(new.shape) if ref.is_dense or old in self.context.refs else None
+        if alias is None:
+            alias = frame.places(new)[0]
+            alias = alias if alias.is_dense else frame.scratch(new)
+            target = alias.reshaped(old.shape)
+            frame.copy(
+                old.dtype,
+                ref,
+                target or replace(alias, shape=old.shape, strides=dense_strides(old.shape)),
+            )
+        frame.bind(new, alias)
+
+    def _lapack(self, frame: Frame, node: Node) -> None:
+        context, written = self.context, dict(zip(node.params["writes"], node.outputs))
+        refs = []
+        for k, value in enumerate(node.inputs):
+            ref = frame.take(value, written[k]) if k in written and value.shape else None
+            if ref is not None and not ref.is_dense:
+                frame.copy(value.dtype, ref, ref := frame.scratch(value))
+            refs.append(ref or frame.in_memory(value, dense=True))
+        name = node.params["routine"]
+        code.call(context.table_entry(name, name, INT64), None, *map(context.address, refs))
+        for k, value in written.items():
+            _bind(frame, value, refs[k])
+
+    def _kernel(self, frame: Frame, step: Step) -> None:
+        context = self.context
+        assert step.shape is not None
+        nest, products, results = _gather_nest(frame, step)
+        if not step.shape or not (nest.stores or nest.reductions or nest.scatters):
+            if nest.stores or nest.scatters:
+                run_nest(context, nest)
+        else:
+            report = _report(len(context.kernels), step)
+            context.kernels.append(report)
+            with context.timed(len(context.kernels) - 1):
+                if products:
+                    report.threaded = run_products(context, nest, products)
+                    report.vector_axis = len(step.shape) - 1
+                else:
+                    outline = not frame.in_loop
+                    report.vector_axis, report.threaded = run_nest(context, nest, outline=outline)
+        for value, ref in results.items():
+            _bind(frame, value, ref)
+
+
+def _bind(frame: Frame, value: Value, ref: Ref) -> None:
+    if value.shape:
+        frame.bind(value, ref)
+    else:
+        frame.context.scalars[value] = code.load(frame.context.address(ref))
+
+
+def _gather_nest(frame: Frame, step: Step) -> tuple[Nest, list[Product], dict[Value, Ref]]:
+    """A kernel's nest, its products, and where each value that it stores will be."""
+    assert step.shape is not None
+    shape, rank = step.shape, len(step.shape)
+    nest, products = Nest(shape, {}), []
+    results: dict[Value, Ref] = {}
+    computed = {node.output for node in step.nodes}
+    # Updates choose first, since they alone have to copy if their memory goes to another.
+    for node in step.nodes:
+        if node.op in (ops.UPDATE, ops.SCATTER):
+            results[node.output] = frame.take(node.inputs[0], node.output)
+    for node in step.nodes:
+        value = node.output
+        nest.inputs.update({x: frame.ref(x) for x in pointwise(node) if x not in computed})
+        if node.op is ops.UPDATE:
+            window, new, how = node.params["window"], node.inputs[1], node.params["how"]
+            target = results[value].through(window)
+            if how != "set" or new in computed or not frame.ref(new).same_elements(target):
+                nest.stores.append(Output(new, target, how))
+            nest = replace(nest, overlapping=nest.overlapping or not window.is_injective())
+        elif node.op is ops.SCATTER:
+            new, *indices = node.inputs[1:]
+            nest.scatters.append(Output(new, results[value], node.params["how"], tuple(indices)))
+        elif node.op is ops.REDUCE:
+            axes = node.params["axes"]
+            results[value] = frame.places(value)[0]
+            kept = iter(range(value.rank))
+            spread = Window.arrange(
+                value.rank, [None if k in axes else next(kept) for k in range(rank)], shape
+            )
+            nest.reductions.append(
+                Output(node.inputs[0], results[value].through(spread), node.params["how"])
+            )
+            nest = replace(nest, reduced=frozenset(axes))
+        else:
+            if node.op is PRODUCT:
+                products.append(_product(frame, node, nest))
+            else:
+                nest.members.append(node)
+            if node.op is ops.GATHER:
+                nest.tables[node.inputs[0]] = frame.ref(node.inputs[0])
+            elif node.op is ops.CONCAT:
+                nest.pieces[node] = _pieces(frame, node)
+            if value in frame.plan.stored:
+                places = frame.places(value, pointwise=True)
+                results[value] = places[0]
+                nest.stores.extend(Output(value, place) for place in places)
+    return nest, products, results
+
+
+def _product(frame: Frame, node: Node, nest: Nest) -> Product:
+    a, b = map(frame.in_memory, node.inputs)
+    inner = dense_strides(b.shape[-3:])
+    if any(n != 1 and have != want for n, have, want in zip(b.shape[-3:], b.strides[-3:], inner)):
+        b = frame.in_memory(node.inputs[1], dense=True)
+    left, right = (Value(node.output.dtype) for _ in range(2))
+    nest.inputs[left] = replace(a, shape=nest.shape, strides=(*a.strides[:-1], 0))
+    nest.inputs[right] = replace(b, shape=nest.shape, strides=(*b.strides[:-3], 0, 0))
+    return Product(node.output, left, right, a.shape[-1], a.strides[-1])
+
+
+def _pieces(frame: Frame, node: Node) -> list[Ref]:
+    axis, shape = node.params["axis"], node.output.shape
+    refs = [Ref(None, shape, tuple(int(k == axis) for k in range(len(shape))))]
+    for piece, start in zip(node.inputs, ops.offsets(node.inputs, axis)):
+        ref = frame.ref(piece)
+        refs.append(replace(ref, shape=shape, offset=ref.offset - start * ref.strides[axis]))
+    return refs
+
+
+def _words(context: Context, ref: Ref) -> list[Reg]:
+    return [context.address(ref), *map(context.size, ref.shape)]
+
+
+def describe(frame: Frame, values: Sequence[Value]) -> list[Reg]:
+    """How Python is shown arrays: each one's address, then its shape."""
+    refs = [frame.in_memory(value, dense=True) for value in values]
+    return [word for ref in refs for word in _words(frame.context, ref)]
+
+
+def _report(number: int, step: Step) -> KernelReport:
+    kinds = {PRODUCT: "matmul", ops.REDUCE: "reduction", ops.SCATTER: "scatter"}
+    kind = next((name for op, name in kinds.items() if step.has(op)), "elementwise")
+    return KernelReport(
+        f"kernel{number}",
+        kind,
+        f"[{', '.join(map(repr, step.shape or ()))}]",
+        list({node.source: None for node in step.nodes if node.source is not None}),
+        [node.op.name for node in step.nodes],
+        boundary=step.boundary,
+    )

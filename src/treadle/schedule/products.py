@@ -1,0 +1,214 @@
+"""Choosing how to multiply matrices: by the register-tiled template, or as a plain reduction.
+
+The template wants its right operand packed in panels of a few columns. Packing is ordinary graph
+nodes, so it is hoisted out of loops like anything else; a constant is packed once, here.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from treadle.graph import ops, sizes
+from treadle.graph.build import emit
+from treadle.graph.dtypes import Array, DType
+from treadle.graph.ir import Block, Node, Primitive, Value
+from treadle.graph.rewrite import Rewriter
+from treadle.graph.sizes import Size
+from treadle.graph.window import Window
+from treadle.loops.ir import Machine
+from treadle.schedule import cost
+from treadle.schedule.context import aligned_empty
+from treadle.schedule.memory import Ref, dense_strides
+
+_LONGEST_SUM = 4096  # A longer inner axis is cut into pieces of _PIECE, whose operands stay cached.
+_PIECE = 512
+_UNKNOWN = 96
+
+
+def _product(a: Array, packed: Array, *, columns: int) -> Array:
+    b = np.moveaxis(packed, -3, -2).reshape(*packed.shape[:-3], packed.shape[-2], -1)
+    return np.asarray(a @ b[..., :columns])
+
+
+# `a[..., m, k]` times a matrix of `columns` columns that is packed as `[..., panels, k, width]`.
+PRODUCT = Primitive(
+    "product", lambda a, packed, *, columns: Value(a.dtype, (*a.shape[:-1], columns)), _product
+)
+
+
+def panel_width(machine: Machine, dtype: DType) -> int:
+    return machine.lanes(dtype) * (
+        2 if machine.vector_bytes >= 32 else machine.vector_registers // 8
+    )
+
+
+def tile_rows(machine: Machine) -> int:
+    """The most rows whose sums fit in three quarters of the registers."""
+    return 12 if machine.vector_bytes == 64 else 6
+
+
+_packed: weakref.WeakKeyDictionary[Value, dict[int, Value]] = weakref.WeakKeyDictionary()
+
+
+def _pack_constant(b: Value, width: int) -> Value:
+    assert b.data is not None
+    made = _packed.setdefault(b, {})
+    if width not in made:
+        *batch, k, n = b.data.shape
+        whole, rest = divmod(n, width)
+        packed = aligned_empty((*batch, whole + bool(rest), k, width), b.dtype)
+        columns = b.data[..., : whole * width].reshape(*batch, k, whole, width)
+        packed[..., :whole, :, :] = np.moveaxis(columns, -2, -3)
+        packed[..., whole:, :, rest:] = 0
+        packed[..., whole:, :, :rest] = b.data[..., None, :, whole * width :]
+        made[width] = ops.constant(packed)
+    return made[width]
+
+
+def _pack(b: Value, width: int) -> Value:
+    """`b[..., k, n]` as `[..., panels, k, width]`, with zeros after its last column."""
+    if b.data is not None:
+        return _pack_constant(b, width)
+    *batch, k, n = b.shape
+    rank, whole, rest = b.rank, n // width, n % width
+    packed = ops.empty((*batch, whole + int(rest != 0), k, width), b.dtype)
+    everything, steps = Window.whole(packed.shape), Window.whole(b.shape).steps
+    across = tuple(width * d for d in steps[-1])
+    panels = Window((*batch, whole, k, width), (0,) * rank, (*steps[:-2], across, *steps[-2:]))
+    packed = ops.update(packed, ops.view(b, panels), everything.slice(rank - 2, 0, whole))
+    if rest == 0:
+        return packed
+    last = everything.pick(rank - 2, whole)
+    packed = ops.update(packed, ops.full(last.shape, 0, b.dtype), last)
+    return ops.update(
+        packed, ops.narrow(b, rank - 1, n - rest, rest), last.slice(rank - 1, 0, rest)
+    )
+
+
+def _unrepeated(b: Value) -> Value:
+    """`b` with each leading axis that only repeats it narrowed to 1."""
+    base, window = ops.unview(b)
+    for axis in window.repeated_axes():
+        window = window.slice(axis, 0, 1) if axis < b.rank - 2 else window
+    return ops.view(base, window)
+
+
+def _strides(x: Value) -> sizes.Shape:
+    base, window = ops.unview(x)
+    return Ref(None, base.shape, dense_strides(base.shape)).through(window).strides
+
+
+def _flipped(x: Value) -> Value:
+    return ops.move_axis(x, x.rank - 1, x.rank - 2)
+
+
+class _Products(Rewriter):
+    def __init__(self, machine: Machine) -> None:
+        super().__init__()
+        self.machine = machine
+        self.changing: set[Value] | None = None  # What differs between the trips of this loop.
+
+    def node(self, node: Node) -> Sequence[Value]:
+        if node.op is ops.MATMUL:
+            reused = [self.changing is not None and x not in self.changing for x in node.inputs]
+            return [self._multiply(*map(self, node.inputs), *reused)]
+        outer = self.changing
+        if node.blocks:
+            self.changing = _changing(node.blocks[0]) if node.op is ops.LOOP else None
+        outputs = super().node(node)
+        self.changing = outer
+        return outputs
+
+    def _multiply(self, a: Value, b: Value, a_reused: bool, b_reused: bool) -> Value:
+        k = a.shape[-1]
+        options = [(self._reduction_time(a, b), lambda: self._reduction(a, b))]
+        if a.dtype.kind == "f":
+            left, right = _flipped(b), _flipped(a)
+            turning = cost.guess(a.shape[-2] * b.shape[-1], _UNKNOWN) * (
+                1 not in (a.shape[-2], b.shape[-1])
+            )
+            options += [
+                (self._tiled_time(a, b, b_reused), lambda: self._tiled(a, b)),
+                (
+                    self._tiled_time(left, right, a_reused) + 1.5 * turning,
+                    lambda: _flipped(self._tiled(left, right)),
+                ),
+            ]
+        _, build = min(options, key=lambda option: option[0])
+        # A sum over a symbolic number of rows, as in a weight's gradient, may be of any length.
+        long = k > _LONGEST_SUM if isinstance(k, int) else _strides(a)[-1] != 1
+        fixed = any(_unrepeated(x).data is not None for x in (a, b))
+        if long and not fixed and build is not options[0][1] and not sizes.at_least(_PIECE, k):
+            return self._in_pieces(a, b)
+        return build()
+
+    def _in_pieces(self, a: Value, b: Value) -> Value:
+        k, axis = a.shape[-1], a.rank - 1
+
+        def step(index: Size, total: list[Value]) -> list[Value]:
+            start = index * _PIECE
+            length = sizes.minimum(_PIECE, k - start)
+            pieces = ops.narrow(a, axis, start, length), ops.narrow(b, axis - 1, start, length)
+            return [ops.add(total[0], self._multiply(*pieces, False, False))]
+
+        zeros = ops.full((*a.shape[:-1], b.shape[-1]), 0, a.dtype)
+        return ops.loop(sizes.ceildiv(k, _PIECE), [zeros], step)[0]
+
+    def _tiled(self, a: Value, b: Value) -> Value:
+        packed = _pack(_unrepeated(b), panel_width(self.machine, b.dtype))
+        packed = ops.broadcast(packed, (*a.shape[:-2], *packed.shape[-3:]))
+        return emit(PRODUCT, a, packed, columns=b.shape[-1])[0]
+
+    def _reduction(self, a: Value, b: Value) -> Value:
+        *batch, m, k = a.shape
+        shape, leading, rank = (*batch, m, k, b.shape[-1]), range(len(batch)), a.rank
+        left = ops.broadcast(a, shape, [*leading, rank - 2, rank - 1])
+        right = ops.broadcast(b, shape, [*leading, rank - 1, rank])
+        return ops.reduce(ops.mul(left, right), "add", [rank - 1])
+
+    # Times are in cycles for one matrix of the batch.
+
+    def _sizes(self, a: Value, b: Value) -> list[int]:
+        return [max(cost.guess(n, _UNKNOWN), 1) for n in (*a.shape[-2:], b.shape[-1])]
+
+    def _tiled_time(self, a: Value, b: Value, reused: bool) -> float:
+        m, k, n = self._sizes(a, b)
+        lanes, width = self.machine.lanes(a.dtype), panel_width(self.machine, a.dtype)
+        vectors = -(-n // width) * width / lanes
+        alone = _unrepeated(b)
+        sharing = max(cost.elements(b, _UNKNOWN), 1) / max(cost.elements(alone, _UNKNOWN), 1)
+        free = reused or alone.data is not None
+        packing = 0 if free else k * vectors * (2 if _strides(b)[-1] == 1 else 10) + 50
+        return (max(m / 2, 0.9) * k + 2 * m) * vectors + (packing + 60) / sharing
+
+    def _reduction_time(self, a: Value, b: Value) -> float:
+        m, k, n = self._sizes(a, b)
+        lanes = self.machine.lanes(a.dtype)
+        (down, a_along), (b_along, across) = _strides(a)[-2:], _strides(b)[-2:]
+        options = [float(m * k * n)]
+        if across == 1:
+            options.append(m * k * -(-n // lanes))
+        if down == 1:
+            options.append(n * k * -(-m // lanes))
+        if a_along == 1 and b_along == 1:
+            options.append(m * n * (-(-k // lanes) + 4))
+        # What is tiny stays in registers, whatever its layout.
+        return min(options) * (0.25 if max(m, k, n) <= 8 else 1)
+
+
+def _changing(body: Block) -> set[Value]:
+    changing = set(body.inputs)
+    for node in body.nodes:
+        if node.effect or not changing.isdisjoint(node.reads()):
+            changing.update(node.outputs)
+    return changing
+
+
+def choose_products(graph: Block, machine: Machine) -> Block:
+    """The graph with no `matmul` left in it."""
+    if not any(node.op is ops.MATMUL for node in graph.walk()):
+        return graph
+    return _Products(machine).graph(graph)
