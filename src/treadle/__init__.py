@@ -10,11 +10,18 @@ from treadle.cpu.threads import get_num_threads, set_num_threads
 from treadle.errors import (
     CheckError, FormatError, ShapeError, TraceError, TreadleError, UnsupportedError,
 )  # fmt: skip
+from treadle.library.bits import (
+    bitwise_count, frexp, gcd, lcm, ldexp, modf, nextafter, packbits, signbit, spacing, unpackbits,
+)  # fmt: skip
 from treadle.library.contraction import einsum
 from treadle.library.creation import (
     arange, array, asanyarray, asarray, asarray_chkfinite, ascontiguousarray, asfortranarray, copy,
     copyto, empty, empty_like, eye, from_dlpack, fromiter, full, full_like, identity, ones,
     ones_like, tri, zeros, zeros_like,
+)  # fmt: skip
+from treadle.library.datatypes import (
+    __array_api_version__, __array_namespace_info__, can_cast, common_type, finfo, iinfo,
+    iscomplexobj, isdtype, isrealobj, isscalar, iterable, result_type,
 )  # fmt: skip
 from treadle.library.elementwise import (
     abs, absolute, acos, acosh, add, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh,
@@ -28,10 +35,15 @@ from treadle.library.elementwise import (
     right_shift, rint, sign, sin, sinh, sqrt, square, subtract, tan, tanh, true_divide, trunc,
     where,
 )  # fmt: skip
+from treadle.library.functional import apply_along_axis, apply_over_axes
 from treadle.library.grids import (
     fromfunction, geomspace, indices, ix_, linspace, logspace, meshgrid, ravel_multi_index,
     unravel_index,
 )  # fmt: skip
+from treadle.library.histograms import (
+    bincount, histogram, histogram2d, histogram_bin_edges, histogramdd,
+)  # fmt: skip
+from treadle.library.index_tricks import c_, mgrid, ogrid, r_
 from treadle.library.joining import (
     append, array_split, block, column_stack, delete, dsplit, dstack, hsplit, hstack, insert,
     repeat, resize, roll, split, tile, trim_zeros, unstack, vsplit, vstack,
@@ -40,19 +52,34 @@ from treadle.library.matrices import (
     diag, diag_indices, diag_indices_from, diagflat, diagonal, fill_diagonal, mask_indices, trace,
     tril, tril_indices, tril_indices_from, triu, triu_indices, triu_indices_from,
 )  # fmt: skip
+from treadle.library.nans import (
+    nanargmax, nanargmin, nancumprod, nancumsum, nanmax, nanmean, nanmin, nanprod, nanstd, nansum,
+    nanvar,
+)  # fmt: skip
 from treadle.library.padding import pad
 from treadle.library.pointwise import (
-    allclose, angle, around, array_equal, array_equiv, fix, i0, imag, isclose, iscomplex, isneginf,
-    isposinf, isreal, nan_to_num, piecewise, real, round, select, sinc,
+    allclose, angle, around, array_equal, array_equiv, fix, i0, isclose, iscomplex, isneginf,
+    isposinf, isreal, nan_to_num, piecewise, round, select, sinc,
+)  # fmt: skip
+from treadle.library.polynomials import (
+    poly, polyadd, polyder, polydiv, polyfit, polyint, polymul, polysub, polyval, vander,
 )  # fmt: skip
 from treadle.library.products import (
     cross, dot, inner, kron, matmul, matvec, outer, tensordot, vdot, vecdot, vecmat,
+)  # fmt: skip
+from treadle.library.quantiles import (
+    median, nanmedian, nanpercentile, nanquantile, percentile, quantile,
 )  # fmt: skip
 from treadle.library.reductions import (
     all, amax, amin, any, argmax, argmin, count_nonzero, cumprod, cumsum, cumulative_prod,
     cumulative_sum, max, mean, min, prod, ptp, std, sum, var,
 )  # fmt: skip
+from treadle.library.reinterpreting import imag, real
 from treadle.library.searching import argwhere, digitize, flatnonzero, nonzero, searchsorted
+from treadle.library.sets import (
+    intersect1d, isin, setdiff1d, setxor1d, union1d, unique, unique_all, unique_counts,
+    unique_inverse, unique_values,
+)  # fmt: skip
 from treadle.library.shapes import (
     atleast_1d, atleast_2d, atleast_3d, broadcast_arrays, broadcast_shapes, broadcast_to, concat,
     concatenate, expand_dims, flip, fliplr, flipud, matrix_transpose, moveaxis, ndim, permute_dims,
@@ -64,6 +91,7 @@ from treadle.library.signals import (
     kaiser, trapezoid, unwrap,
 )  # fmt: skip
 from treadle.library.sorting import argpartition, argsort, lexsort, partition, sort, sort_complex
+from treadle.library.statistics import average, corrcoef, cov
 from treadle.library.taking import (
     choose, compress, extract, indexed_add, indexed_put, place, put, put_along_axis, putmask, take,
     take_along_axis,
@@ -76,40 +104,50 @@ from treadle.tracing.effects import check, hook, hooks
 __all__ = [
     "CheckError", "FormatError", "ShapeError", "TraceError", "TreadleError", "UnsupportedError",
     "abs", "absolute", "acos", "acosh", "add", "all", "allclose", "amax", "amin", "angle", "any",
-    "append", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
-    "argmax", "argmin", "argpartition", "argsort", "argwhere", "around", "array", "array_equal",
-    "array_equiv", "array_split", "asanyarray", "asarray", "asarray_chkfinite", "ascontiguousarray",
-    "asfortranarray", "asin", "asinh", "associative_scan", "astype", "atan", "atan2", "atanh",
-    "atleast_1d", "atleast_2d", "atleast_3d", "bartlett", "bitwise_and", "bitwise_invert",
-    "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
-    "blackman", "block", "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "cbrt",
-    "ceil", "check", "choose", "clip", "column_stack", "complex64", "complex128", "compress",
-    "concat", "concatenate", "cond", "conj", "conjugate", "convolve", "copy", "copysign", "copyto",
-    "correlate", "cos", "cosh", "count_nonzero", "cross", "cumprod", "cumsum", "cumulative_prod",
-    "cumulative_sum", "deg2rad", "degrees", "delete", "diag", "diag_indices", "diag_indices_from",
-    "diagflat", "diagonal", "diff", "digitize", "divide", "divmod", "dot", "dsplit", "dstack", "e",
-    "ediff1d", "einsum", "empty", "empty_like", "equal", "exp", "exp2", "expand_dims", "expm1",
-    "extract", "eye", "fabs", "fill_diagonal", "fix", "flatnonzero", "flip", "fliplr", "flipud",
+    "append", "apply_along_axis", "apply_over_axes", "arange", "arccos", "arccosh", "arcsin",
+    "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "argpartition", "argsort",
+    "argwhere", "around", "array", "array_equal", "array_equiv", "array_split", "asanyarray",
+    "asarray", "asarray_chkfinite", "ascontiguousarray", "asfortranarray", "asin", "asinh",
+    "associative_scan", "astype", "atan", "atan2", "atanh", "atleast_1d", "atleast_2d",
+    "atleast_3d", "average", "bartlett", "bincount", "bitwise_and", "bitwise_count",
+    "bitwise_invert", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift",
+    "bitwise_xor", "blackman", "block", "bool", "broadcast_arrays", "broadcast_shapes",
+    "broadcast_to", "c_", "can_cast", "cbrt", "ceil", "check", "choose", "clip", "column_stack",
+    "common_type", "complex64", "complex128", "compress", "concat", "concatenate", "cond", "conj",
+    "conjugate", "convolve", "copy", "copysign", "copyto", "corrcoef", "correlate", "cos", "cosh",
+    "count_nonzero", "cov", "cross", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum",
+    "deg2rad", "degrees", "delete", "diag", "diag_indices", "diag_indices_from", "diagflat",
+    "diagonal", "diff", "digitize", "divide", "divmod", "dot", "dsplit", "dstack", "e", "ediff1d",
+    "einsum", "empty", "empty_like", "equal", "exp", "exp2", "expand_dims", "expm1", "extract",
+    "eye", "fabs", "fill_diagonal", "finfo", "fix", "flatnonzero", "flip", "fliplr", "flipud",
     "float16", "float32", "float64", "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod",
-    "fori_loop", "from_dlpack", "fromfunction", "fromiter", "full", "full_like", "geomspace",
-    "gradient", "greater", "greater_equal", "hamming", "hanning", "heaviside", "hook", "hooks",
-    "hsplit", "hstack", "hypot", "i0", "identity", "imag", "indexed_add", "indexed_put", "indices",
-    "inf", "inner", "insert", "int8", "int16", "int32", "int64", "interp", "invert", "isclose",
-    "iscomplex", "isfinite", "isinf", "isnan", "isneginf", "isposinf", "isreal", "ix_", "jit",
-    "kaiser", "kron", "left_shift", "less", "less_equal", "lexsort", "linalg", "linspace", "load",
-    "log", "log1p", "log2", "log10", "logaddexp", "logaddexp2", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "logspace", "map", "mask_indices", "matmul", "matrix_transpose",
-    "matvec", "max", "maximum", "mean", "meshgrid", "min", "minimum", "mod", "moveaxis", "multiply",
-    "nan", "nan_to_num", "ndim", "negative", "newaxis", "nn", "nonzero", "not_equal", "ones",
-    "ones_like", "outer", "pad", "partition", "permute_dims", "pi", "piecewise", "place",
-    "positive", "pow", "power", "prod", "ptp", "put", "put_along_axis", "putmask", "rad2deg",
+    "fori_loop", "frexp", "from_dlpack", "fromfunction", "fromiter", "full", "full_like", "gcd",
+    "geomspace", "get_num_threads", "gradient", "greater", "greater_equal", "hamming", "hanning",
+    "heaviside", "histogram", "histogram2d", "histogram_bin_edges", "histogramdd", "hook", "hooks",
+    "hsplit", "hstack", "hypot", "i0", "identity", "iinfo", "imag", "indexed_add", "indexed_put",
+    "indices", "inf", "inner", "insert", "int8", "int16", "int32", "int64", "interp", "intersect1d",
+    "invert", "isclose", "iscomplex", "iscomplexobj", "isdtype", "isfinite", "isin", "isinf",
+    "isnan", "isneginf", "isposinf", "isreal", "isrealobj", "isscalar", "iterable", "ix_", "jit",
+    "kaiser", "kron", "lcm", "ldexp", "left_shift", "less", "less_equal", "lexsort", "linalg",
+    "linspace", "load", "log", "log1p", "log2", "log10", "logaddexp", "logaddexp2", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logspace", "map", "mask_indices", "matmul",
+    "matrix_transpose", "matvec", "max", "maximum", "mean", "median", "meshgrid", "mgrid", "min",
+    "minimum", "mod", "modf", "moveaxis", "multiply", "nan", "nan_to_num", "nanargmax", "nanargmin",
+    "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmedian", "nanmin", "nanpercentile",
+    "nanprod", "nanquantile", "nanstd", "nansum", "nanvar", "ndim", "negative", "newaxis",
+    "nextafter", "nn", "nonzero", "not_equal", "ogrid", "ones", "ones_like", "outer", "packbits",
+    "pad", "partition", "percentile", "permute_dims", "pi", "piecewise", "place", "poly", "polyadd",
+    "polyder", "polydiv", "polyfit", "polyint", "polymul", "polysub", "polyval", "positive", "pow",
+    "power", "prod", "ptp", "put", "put_along_axis", "putmask", "quantile", "r_", "rad2deg",
     "radians", "ravel", "ravel_multi_index", "real", "reciprocal", "remainder", "repeat", "reshape",
-    "resize", "right_shift", "rint", "roll", "rollaxis", "rot90", "round", "save", "scan",
-    "searchsorted", "select", "shape", "sign", "sin", "sinc", "sinh", "size", "sliding_window_view",
-    "sort", "sort_complex", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum",
-    "swapaxes", "switch", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "trace",
-    "transpose", "trapezoid", "tri", "tril", "tril_indices", "tril_indices_from", "trim_zeros",
-    "triu", "triu_indices", "triu_indices_from", "true_divide", "trunc", "uint8", "uint16",
-    "uint32", "uint64", "unravel_index", "unstack", "unwrap", "var", "vdot", "vecdot", "vecmat",
+    "resize", "result_type", "right_shift", "rint", "roll", "rollaxis", "rot90", "round", "save",
+    "scan", "searchsorted", "select", "set_num_threads", "setdiff1d", "setxor1d", "shape", "sign",
+    "signbit", "sin", "sinc", "sinh", "size", "sliding_window_view", "sort", "sort_complex",
+    "spacing", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes",
+    "switch", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "trace", "transpose",
+    "trapezoid", "tri", "tril", "tril_indices", "tril_indices_from", "trim_zeros", "triu",
+    "triu_indices", "triu_indices_from", "true_divide", "trunc", "uint8", "uint16", "uint32",
+    "uint64", "union1d", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values",
+    "unpackbits", "unravel_index", "unstack", "unwrap", "vander", "var", "vdot", "vecdot", "vecmat",
     "vsplit", "vstack", "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip

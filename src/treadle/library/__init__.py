@@ -1,12 +1,7 @@
-"""The array functions, composed from primitives. Importing this teaches tracers to answer NumPy."""
+"""The array functions, composed from primitives.
 
-from treadle.library import (
-    creation,
-    elementwise,
-    indexing,
-    operators,
-    products,
-    reductions,
-    searching,
-    shapes,
-)
+Importing a module teaches tracers to answer its NumPy functions. `treadle` imports those that have
+public names; the ones here only add operators and methods.
+"""
+
+from treadle.library import attributes, indexing, operators, ufunc_methods

@@ -58,6 +58,11 @@ def as_integers(x: Any, name: str = "indices") -> Value:
     return ops.cast(value_of(x), dtype=INT64)
 
 
+def is_listed(x: Any) -> bool:
+    """Whether `x` is a list or tuple whose items are all there now, not added at run time."""
+    return isinstance(x, list | tuple) and not any(hasattr(type(row), "__rows__") for row in x)
+
+
 def as_sequence(x: Any) -> list[Any]:
     """An argument that is one number or several."""
     return list(x) if isinstance(x, list | tuple | range) or lift(x).ndim else [x]

@@ -194,8 +194,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: Any = None) -> Any:
 
 @implements(np.fromiter)
 def fromiter(iter: Any, dtype: Any, count: Any = -1, *, like: Any = None) -> Any:
-    is_traced = isinstance(iter, Tracer) or hasattr(type(iter), "__traced__")
-    x = array(iter if is_traced else list(iter), dtype)
+    x = array(iter if holds_tracer(iter) else list(iter), dtype)
     if count < 0:
         return x
     require(value_of(x.shape[0] >= count), ValueError, "the iterator is too short")

@@ -21,6 +21,7 @@ from treadle.library.arguments import (
     as_sequence,
     clamped,
     flat,
+    is_listed,
     refuse,
     with_axis,
 )
@@ -51,7 +52,7 @@ def _pieces(tup: Any, rank: int) -> Any:
 
     A sequence of run-time length stays one array, with the pieces along its first axis.
     """
-    if not (isinstance(tup, Tracer) or hasattr(type(tup), "__traced__")):
+    if is_listed(tup):
         return [atleast_3d(x) if rank == 3 else with_rank(x, rank) for x in tup]
     rows = lift(tup)
     shape = (1,) * (min(rank, 2) + 1 - rows.ndim) + rows.dims[1:]

@@ -9,49 +9,18 @@ import numpy as np
 
 from treadle.errors import TraceError
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import BOOL, FLOAT64, kind, real_of
+from treadle.graph.dtypes import BOOL, FLOAT64, kind
 from treadle.graph.ir import Value
 from treadle.library.arguments import as_array, as_inexact, float_info, refuse
 from treadle.library.creation import zeros_like
 from treadle.library.elementwise import arctan2, isnan, trunc, where
-from treadle.library.registry import attribute, implements, method
+from treadle.library.registry import implements, method
+from treadle.library.reinterpreting import imag, real
 from treadle.library.ufuncs import deliver
 from treadle.tracing.operands import lift, result_type, value_of
 from treadle.tracing.source import convert
 from treadle.tracing.trace import current
-from treadle.tracing.tracer import Box, Form, Tracer, python_int, wrap
-
-
-def _part(z: Tracer, value: Value) -> Any:
-    reason = "it is a part of a complex array. Assign to .real or .imag as a whole."
-    return Tracer(Box(value, reason), z.form)
-
-
-@implements(np.real)
-def real(val: Any) -> Any:
-    z = lift(val)
-    return _part(z, ops.real(z.value)) if kind(z.dtype) == "c" else z
-
-
-@implements(np.imag)
-def imag(val: Any) -> Any:
-    z = lift(val)
-    return _part(z, ops.imag(z.value) if kind(z.dtype) == "c" else ops.full(z.dims, 0, z.dtype))
-
-
-def _set_part(z: Tracer, new: Any, which: int) -> None:
-    if kind(z.dtype) != "c":
-        if which:
-            refuse("the array does not have an imaginary part to set", TraceError)
-        deliver(as_array(new, z.dtype), z)
-        return
-    parts = [wrap(part(z.value), Form.ARRAY) for part in (ops.real, ops.imag)]
-    deliver(as_array(new, real_of(z.dtype)), parts[which])
-    z.assign(ops.make_complex(*(part.value for part in parts)))
-
-
-attribute("real", real, lambda z, new: _set_part(z, new, 0))
-attribute("imag", imag, lambda z, new: _set_part(z, new, 1))
+from treadle.tracing.tracer import Form, Tracer, python_int, wrap
 
 
 @method("conj", "conjugate")

@@ -21,6 +21,11 @@ from treadle.tracing.operands import axes_of, broadcast_to, lift, supported, val
 _ON_BOOLS = {"add": "bit_or", "maximum": "bit_or", "mul": "bit_and", "minimum": "bit_and"}
 
 
+def combiner(how: str, dtype: DType) -> str:
+    """The primitive that does `how` on this type: bools have no arithmetic."""
+    return _ON_BOOLS.get(how, how) if dtype == BOOL else how
+
+
 def restore_axes(value: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
     """A reduction's result, with a 1 for each reduced axis if `keepdims`."""
     if not keepdims:
@@ -53,7 +58,7 @@ def reduction(
         message = f"zero-size array to reduction operation {how} which has no identity"
         for k in axes:
             require_at_least(x.shape[k], 1, message)
-    how = _ON_BOOLS.get(how, how) if x.dtype == BOOL else how
+    how = combiner(how, x.dtype)
     if where is not True:
         neutral = value_of(initial if is_extreme else ops.identity(how, x.dtype), x.dtype)
         x = ops.select(broadcast_to(value_of(where, BOOL), x.shape), x, neutral)
@@ -307,7 +312,7 @@ def scan_along(
 
 def running(how: str, x: Value, axis: int) -> Value:
     """`ufunc.accumulate`, for the ufunc of the primitive `how`."""
-    how = _ON_BOOLS.get(how, how) if x.dtype == BOOL else how
+    how = combiner(how, x.dtype)
     start: Any = ops.identity(how, x.dtype)
     if kind(x.dtype) in "fc" and how == "add":
         start = -start  # -0.0 + x is x, always.

@@ -16,6 +16,7 @@ from treadle.library.arguments import (
     as_array,
     as_sequence,
     common_type,
+    is_listed,
     one_of,
     refuse,
     require_at_least,
@@ -289,8 +290,8 @@ def concatenate(
     dtype: Any = None,
     casting: Any = "same_kind",
 ) -> Any:
-    if isinstance(arrays, Tracer):  # Its rows, however many there are.
-        x = value_of(arrays, _joined_type([arrays], out, dtype, casting))
+    if not is_listed(arrays):  # The rows of one array, however many there are.
+        x = value_of(arrays, _joined_type([lift(arrays)], out, dtype, casting))
         if axis is None:
             return deliver(ops.reshape(x, [sizes.product(x.shape)]), out)
         axis, rest = axis_of(axis, x.rank - 1), x.shape[1:]
@@ -319,7 +320,7 @@ concat = concatenate
 def stack(
     arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Any:
-    if not isinstance(arrays, list | tuple):
+    if not is_listed(arrays):
         rows = lift(arrays)
         value = value_of(rows, _joined_type([rows], out, dtype, casting))
         return deliver(ops.move_axis(value, 0, axis_of(axis, value.rank)), out)

@@ -16,12 +16,13 @@ from treadle.library.arguments import (
     as_array,
     as_integers,
     flat,
+    is_listed,
     one_of,
     refuse,
     with_axis,
 )
 from treadle.library.indexing import checked_indices
-from treadle.library.reductions import running
+from treadle.library.reductions import combiner, running
 from treadle.library.registry import compiled, implements, method
 from treadle.library.searching import true_positions
 from treadle.library.ufuncs import deliver
@@ -154,7 +155,7 @@ def extract(condition: Any, arr: Any) -> Any:
 @method("choose")
 @implements(np.choose)
 def choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Any:
-    index, listed = as_integers(a), isinstance(choices, list | tuple)
+    index, listed = as_integers(a), is_listed(choices)
     count = len(choices) if listed else lift(choices).dims[0]
     if mode == "raise":
         inside = ops.bit_and(ops.le(0, index), ops.lt(index, ops.size_value(count)))
@@ -192,7 +193,7 @@ def _scattered(x: Any, indices: Any, values: Any, how: str, axes: Sequence[int] 
         column = checked_indices(ops.pick(rows, rows.rank - 1, j), target.shape[k], k)
         places[k] = ops.broadcast(column, shape, range(column.rank))
     new = broadcast_to(as_array(values, target.dtype).value, shape, "the values do not fit:")
-    how = "bit_or" if how == "add" and target.dtype == BOOL else how
+    how = combiner(how, target.dtype)
     return wrap(ops.scatter(target, new, [places[k] for k in range(target.rank)], how))
 
 

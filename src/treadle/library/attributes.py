@@ -1,0 +1,87 @@
+"""The methods and attributes of `ndarray` that are not also functions."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from treadle.errors import UnsupportedError
+from treadle.graph import ops
+from treadle.library.arguments import as_array, on_cpu, one_of, refuse
+from treadle.library.datatypes import API_VERSIONS
+from treadle.library.registry import attribute, method, unsupported
+from treadle.library.shapes import ravel
+from treadle.library.ufuncs import deliver
+from treadle.tracing.operands import lift
+from treadle.tracing.tracer import Tracer, wrap
+
+# What only an array in memory has.
+UNSUPPORTED = (
+    "base", "byteswap", "ctypes", "data", "dump", "dumps", "flags", "getfield", "resize",
+    "setfield", "setflags", "strides", "tobytes", "tofile",
+)  # fmt: skip
+
+
+class _Missing(UnsupportedError, AttributeError):
+    """Also an `AttributeError`, so that `hasattr` has an answer."""
+
+
+for _name in UNSUPPORTED:
+    attribute(_name, lambda _, name=_name: unsupported(f"ndarray.{name}", _Missing))  # type: ignore[misc]
+
+attribute("itemsize", lambda x: x.dtype.itemsize)
+attribute("nbytes", lambda x: x.size * x.dtype.itemsize)
+attribute("device", lambda x: "cpu")
+
+
+@method("to_device")
+def _to_device(self: Tracer, device: Any, /, *, stream: Any = None) -> Tracer:
+    on_cpu(device)
+    return self
+
+
+@method("__array_namespace__")
+def _array_namespace(self: Tracer, /, *, api_version: str | None = None) -> Any:
+    one_of("api_version", api_version, (None, *API_VERSIONS))
+    return sys.modules["treadle"]
+
+
+@method("fill")
+def _fill(self: Tracer, value: Any) -> None:
+    if lift(value).ndim:
+        refuse("an array can only be filled with a scalar")
+    deliver(as_array(value, self.dtype), self)
+
+
+@method("tolist")
+def _tolist(self: Tracer) -> Any:
+    return [row.tolist() for row in self] if self.ndim else self.item()
+
+
+class _Flat:
+    """`x.flat`: the elements in row-major order, to read, write or iterate over."""
+
+    def __init__(self, array: Tracer) -> None:
+        self.base = array
+
+    def __traced__(self) -> Any:
+        return ravel(self.base)
+
+    def copy(self) -> Any:
+        return self.base.flatten()
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.__traced__()[index].copy()
+
+    def __setitem__(self, index: Any, new: Any) -> None:
+        self.base.put(wrap(ops.iota(self.__traced__().dims))[index], new)
+
+    def __len__(self) -> int:
+        return int(self.base.size)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.__traced__())
+
+
+attribute("flat", _Flat, lambda x, new: _Flat(x).__setitem__(slice(None), new))

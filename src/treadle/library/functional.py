@@ -1,0 +1,70 @@
+"""Functions that apply a function of the user's to each element or row, in a compiled loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle.library.arguments import as_array, as_sequence, refuse
+from treadle.library.registry import implements, unsupported
+from treadle.library.shapes import broadcast_arrays, expand_dims, moveaxis
+from treadle.tracing import control
+from treadle.tracing.dispatch import FUNCTIONS
+from treadle.tracing.operands import axis_of
+from treadle.tracing.source import convert
+
+
+def _mapped(function: Callable[..., Any], arrays: list[Any], rank: int) -> Any:
+    """`function` of the arrays' slices at every index of their first `rank` axes, stacked."""
+    if not rank:
+        return function(*arrays)
+    return control.map(lambda rows: _mapped(function, rows, rank - 1), arrays)
+
+
+@implements(np.apply_along_axis)
+def apply_along_axis(
+    func1d: Callable[..., Any], axis: Any, arr: Any, *args: Any, **kwargs: Any
+) -> Any:
+    x = as_array(arr)
+    k, outer = axis_of(axis, x.ndim), x.ndim - 1
+    made = _mapped(
+        lambda row: as_array(convert(func1d)(row, *args, **kwargs)), [moveaxis(x, k, -1)], outer
+    )
+    new = range(outer, made.ndim)
+    return made.transpose([*range(k), *new, *range(k, outer)])
+
+
+@implements(np.apply_over_axes)
+def apply_over_axes(func: Callable[..., Any], a: Any, axes: Any) -> Any:
+    x = as_array(a)
+    for axis in (axis_of(k, x.ndim) for k in as_sequence(axes)):
+        result = as_array(convert(func)(x, axis))
+        if result.ndim not in (x.ndim, x.ndim - 1):
+            refuse("the function must keep the axis, or drop only that one")
+        x = result if result.ndim == x.ndim else expand_dims(result, axis)
+    return x
+
+
+def _call_vectorized(vectorized: Any, *args: Any, **kwargs: Any) -> Any:
+    """A call of an instance of `np.vectorize`."""
+    if vectorized.signature is not None:
+        unsupported("numpy.vectorize with a signature (td.vmap does the same)")
+    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+    varying = [key for key in given if key not in vectorized.excluded]
+    arrays = broadcast_arrays(*(given[key] for key in varying))
+
+    def on_elements(*elements: Any) -> Any:
+        now = given | {key: x.item() for key, x in zip(varying, elements)}
+        positional = [now.pop(k) for k in range(len(args))]
+        return convert(vectorized.pyfunc)(*positional, **now)
+
+    made = _mapped(on_elements, list(arrays), arrays[0].ndim)
+    results = made if isinstance(made, tuple) else (made,)
+    types = vectorized.otypes or [None] * len(results)
+    results = tuple(as_array(x, dtype) for x, dtype in zip(results, types))
+    return results if isinstance(made, tuple) else results[0]
+
+
+FUNCTIONS[np.vectorize] = _call_vectorized

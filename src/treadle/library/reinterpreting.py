@@ -1,0 +1,116 @@
+"""Views that show an array's memory as another type: `.real`, `.imag` and `.view(dtype)`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import ShapeError
+from treadle.graph import ops
+from treadle.graph.dtypes import BOOL, UINT8, DType, kind, real_of
+from treadle.graph.ir import Value
+from treadle.library.arguments import refuse
+from treadle.library.registry import attribute, implements, method
+from treadle.library.ufuncs import deliver
+from treadle.tracing.operands import conform, lift, require, supported
+from treadle.tracing.tracer import Box, Form, Tracer, wrap
+
+
+class _Lens(Box):
+    """Memory that belongs to another array: reads and writes are translated, and go there."""
+
+    def __init__(
+        self, array: Tracer, show: Callable[[Value], Value], store: Callable[[Value], Value]
+    ) -> None:
+        super().__init__(show(array.value), row_major=array.is_row_major())
+        self.array, self.show, self.store = array, show, store
+
+    def get(self) -> Value:
+        return self.show(self.array.value)
+
+    def write(self, value: Value) -> None:
+        self.array.assign(self.store(value))
+
+
+def _seen_as(x: Tracer, show: Callable[[Value], Value], store: Callable[[Value], Value]) -> Any:
+    return Tracer(_Lens(x, show, store)) if x.form is Form.ARRAY else wrap(show(x.value), x.form)
+
+
+@implements(np.real)
+def real(val: Any) -> Any:
+    z = lift(val)
+    if kind(z.dtype) != "c":
+        return z
+    return _seen_as(z, ops.real, lambda new: ops.make_complex(new, ops.imag(z.value)))
+
+
+@implements(np.imag)
+def imag(val: Any) -> Any:
+    z = lift(val)
+    if kind(z.dtype) != "c":
+        reason = "it is the imaginary part of real numbers."
+        return Tracer(Box(ops.full(z.dims, 0, z.dtype), reason), z.form)
+    return _seen_as(z, ops.imag, lambda new: ops.make_complex(ops.real(z.value), new))
+
+
+attribute("real", real, lambda z, new: deliver(new, real(z), "unsafe"))
+attribute("imag", imag, lambda z, new: deliver(new, imag(z), "unsafe"))
+
+
+def _unsigned(itemsize: int) -> Any:
+    return np.dtype(f"u{itemsize}")
+
+
+def _words(x: Value, itemsize: int) -> Value:
+    """The bits of `x` as unsigned integers no wider than its type, on a new last axis."""
+    if kind(x.dtype) == "c":
+        return ops.concat([_words(part(x), itemsize) for part in (ops.real, ops.imag)], x.rank)
+    own = _unsigned(x.dtype.itemsize)
+    bits = ops.cast(x, dtype=UINT8) if x.dtype == BOOL else ops.bitcast(x, dtype=own)
+    shifts = ops.constant(np.arange(0, 8 * own.itemsize, 8 * itemsize), own)
+    shape = (*x.shape, *shifts.shape)
+    spread = ops.shift_right(
+        ops.broadcast(bits, shape, range(x.rank)), ops.broadcast(shifts, shape)
+    )
+    return ops.cast(spread, dtype=_unsigned(itemsize))
+
+
+def _from_words(words: Value, dtype: Any) -> Value:
+    """The inverse of `_words`."""
+    last, count = words.rank - 1, dtype.itemsize // words.dtype.itemsize
+    if kind(dtype) == "c":
+        halves = (ops.narrow(words, last, k, count // 2) for k in (0, count // 2))
+        return ops.make_complex(*(_from_words(half, real_of(dtype)) for half in halves))
+    own = _unsigned(dtype.itemsize)
+    shifts = ops.constant(np.arange(count) * 8 * words.dtype.itemsize, own)
+    placed = ops.shift_left(ops.cast(words, dtype=own), ops.broadcast(shifts, words.shape))
+    bits = ops.reduce(placed, "bit_or", [last])
+    return ops.cast(bits, dtype=BOOL) if dtype == BOOL else ops.bitcast(bits, dtype=dtype)
+
+
+def _reinterpreted(x: Value, dtype: DType) -> Value:
+    old, itemsize = x.dtype, min(real_of(x.dtype).itemsize, real_of(dtype).itemsize)
+    words = _words(x, itemsize)
+    if old.itemsize != dtype.itemsize:
+        *rest, length = x.shape
+        total, count = length * (old.itemsize // itemsize), dtype.itemsize // itemsize
+        message = f"the last axis is not a whole number of {dtype}"
+        require(ops.eq(ops.size_value(total % count), 0), ShapeError, message)
+        whole = ops.narrow(ops.reshape(words, (*rest, total)), len(rest), 0, total // count * count)
+        words = ops.reshape(whole, (*rest, total // count, count))
+    return _from_words(words, dtype)
+
+
+@method("view")
+def _view(self: Tracer, dtype: Any = None, type: Any = None) -> Any:
+    if dtype is None or dtype is np.ndarray or supported(dtype) == self.dtype:
+        return self[...]
+    if not self.ndim and np.dtype(dtype).itemsize != self.dtype.itemsize:
+        refuse("a scalar can only be viewed as a type of the same size")
+    return _seen_as(
+        self,
+        lambda old: _reinterpreted(old, supported(dtype)),
+        lambda new: conform(_reinterpreted(new, self.dtype), self.dims, "a view of another type"),
+    )
