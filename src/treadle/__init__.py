@@ -97,6 +97,7 @@ from treadle.library.taking import (
     take_along_axis,
 )  # fmt: skip
 from treadle.runtime.compiled import jit
+from treadle.runtime.rewrites import rewrite
 from treadle.runtime.saving import load, save
 from treadle.tracing.control import associative_scan, cond, fori_loop, map, scan, switch, while_loop
 from treadle.tracing.effects import check, hook, hooks

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from treadle.graph.ir import Block
 from treadle.graph.rewrite import expand_composites
+from treadle.optimize.patterns import Rule
+from treadle.optimize.rules import BUILT_IN
+from treadle.optimize.saturate import Report
+from treadle.optimize.search import find_best
+
+USER_RULES: list[Rule] = []  # See `td.rewrite`.
 
 
-def optimize(graph: Block, search: bool, exact: bool) -> tuple[Block, Any]:
+def optimize(graph: Block, search: bool, exact: bool) -> tuple[Block, Report | None]:
     """The graph to run, and the e-graph's report if it searched. `graph` stays as it is."""
-    return expand_composites(graph), None
+    graph = expand_composites(graph)
+    return find_best(graph, [*BUILT_IN, *USER_RULES], exact) if search else (graph, None)

@@ -1,0 +1,257 @@
+"""Rules that regroup and factor matrix products.
+
+Associativity alone would fill the e-graph with every grouping of a chain. Instead the best
+grouping is found by dynamic programming, and only that one is added.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from treadle.graph import ops
+from treadle.graph.ir import Value, values_in
+from treadle.graph.sizes import Size
+from treadle.optimize.cost import Estimates, product_cycles
+from treadle.optimize.egraph import Stage
+from treadle.optimize.patterns import Outcome, rule
+from treadle.optimize.region import Region
+from treadle.optimize.rules.layout import can_squeeze, param, remake, repeated_axes, squeeze
+
+_LONGEST = 16  # Factors regrouped at once. A longer chain takes another round.
+_FOLDED = 2**31  # The most multiplications spent on two constants while compiling.
+LARGEST_WEIGHT = 2**21  # The most elements in a constant that a rule makes.
+
+
+def swap(x: Value) -> Value:
+    return ops.move_axis(x, x.rank - 2, x.rank - 1)
+
+
+def _shared_batch(factors: list[Value]) -> set[int]:
+    """The batch axes along which every factor is the same matrix."""
+    axes = {k for k in range(factors[0].rank - 2) if all(k in repeated_axes(x) for x in factors)}
+    return axes if not axes or can_squeeze(factors, axes) else set()
+
+
+def once(make: Callable[..., Value], *factors: Value) -> Value:
+    """`make(*factors)`, done once for all the batch entries that have the same factors."""
+    axes, rank = _shared_batch(list(factors)), factors[0].rank
+    if not axes:
+        return make(*factors)
+    small = make(*(squeeze(x, axes) for x in factors))
+    shape = (*factors[0].shape[:-2], *small.shape[-2:])
+    return ops.broadcast(small, shape, [k for k in range(rank) if k not in axes])
+
+
+def _is_folded(m: int, k: int, n: int) -> bool:
+    return m * k * n <= _FOLDED and m * n <= LARGEST_WEIGHT
+
+
+def _multiply(a: Value, b: Value) -> Value:
+    if a.data is not None and b.data is not None and ops.MATMUL.evaluate is not None:
+        rows = a.data.size // max(a.data.shape[-1], 1)
+        if _is_folded(rows, *b.data.shape[-2:]):
+            return ops.constant(ops.MATMUL.evaluate(a.data, b.data))
+    return ops.matmul(a, b)
+
+
+class Chain(NamedTuple):
+    """Factors, and a grouping of them: the place at which each range of factors is split."""
+
+    factors: list[Value]
+    splits: dict[tuple[int, int], int]
+
+    def build(self, start: int, stop: int) -> Value:
+        if stop - start == 1:
+            return self.factors[start]
+        split = self.splits[start, stop]
+        return once(_multiply, self.build(start, split), self.build(split, stop))
+
+
+def _halves(g: Region, x: Value, shared: bool) -> tuple[Value, Value] | None:
+    """Two matrices whose product is `x`. Unless `shared`, only if nothing else needs it."""
+    view = g.made_by(x, ops.VIEW) if x.made_by(ops.VIEW) else None
+    base = view.inputs[0] if view else x
+    node = g.made_by(base, ops.MATMUL)
+    if node is None or (not shared and (g.is_shared(base) or g.is_shared(x))):
+        return None
+    a, b = node.inputs
+    if view is None:
+        return a, b
+    return (swap(b), swap(a)) if ops.unview(swap(node.output))[1] == view.params["window"] else None
+
+
+def chain_of(g: Region, a: Value, b: Value, shared: bool = False) -> Chain:
+    """The factors of `a @ b`, grouped as they are now."""
+    chain, budget = Chain([], {}), _LONGEST - 2
+
+    def visit(halves: tuple[Value, Value]) -> None:
+        nonlocal budget
+        places = [len(chain.factors)]
+        for x in halves:
+            if budget > 0 and (inner := _halves(g, x, shared)) is not None:
+                budget -= 1
+                visit(inner)
+            else:
+                chain.factors.append(x)
+            places.append(len(chain.factors))
+        chain.splits[places[0], places[2]] = places[1]
+
+    visit((a, b))
+    return chain
+
+
+class _Prices:
+    """The cost of each product that a grouping of these factors could contain."""
+
+    def __init__(self, g: Region, factors: list[Value], estimates: Estimates) -> None:
+        self.g, self.itemsize = g, factors[0].dtype.itemsize
+        self.sizes = [estimates.size(n) for n in _dimensions(factors)]
+        self.batch = [estimates.size(n) for n in factors[0].shape[:-2]]
+        self.repeats = [repeated_axes(x) if self.batch else set() for x in factors]
+        self.stages = [g.stage(x) for x in factors]
+
+    def step(self, start: int, split: int, stop: int) -> float:
+        m, k, n = self.sizes[start], self.sizes[split], self.sizes[stop]
+        stage = max(self.stages[start:stop])
+        if stage == Stage.CONSTANT and _is_folded(m, k, n):
+            return m * k * n * 1e-6  # Paid once, while compiling.
+        packed = max(self.stages[split:stop]) == Stage.CONSTANT
+        cycles = product_cycles(m, k, n, self.itemsize, packed) * self.g.share(stage)
+        for axis, count in enumerate(self.batch):
+            cycles *= 1 if all(axis in axes for axes in self.repeats[start:stop]) else count
+        return cycles
+
+    def total(self, chain: Chain, start: int, stop: int) -> float:
+        if stop - start == 1:
+            return 0
+        split = chain.splits[start, stop]
+        parts = self.total(chain, start, split) + self.total(chain, split, stop)
+        return parts + self.step(start, split, stop)
+
+
+def _dimensions(factors: list[Value]) -> list[Size]:
+    return [factors[0].shape[-2], *(x.shape[-1] for x in factors)]
+
+
+def best_grouping(g: Region, factors: list[Value]) -> Chain:
+    prices, chain = _Prices(g, factors, g.estimates), Chain(factors, {})
+
+    @functools.cache
+    def cheapest(start: int, stop: int) -> float:
+        if stop - start == 1:
+            return 0
+        cost, chain.splits[start, stop] = min(
+            (cheapest(start, k) + cheapest(k, stop) + prices.step(start, k, stop), k)
+            for k in range(start + 1, stop)
+        )
+        return cost
+
+    cheapest(0, len(factors))
+    return chain
+
+
+def _is_robust_gain(g: Region, old: Chain, new: Chain) -> bool:
+    """Clearly better at typical sizes, and not much worse at any extreme of the symbolic ones."""
+    factors, count = old.factors, len(old.factors)
+    shape = [*factors[0].shape[:-2], *_dimensions(factors)]
+    symbols = list(dict.fromkeys(values_in(shape)))
+
+    def ratio_below(limit: float, estimates: Estimates) -> bool:
+        prices = _Prices(g, factors, estimates)
+        return prices.total(new, 0, count) < limit * prices.total(old, 0, count)
+
+    if 0 in shape or not ratio_below(0.9, g.estimates):
+        return False
+    free = [x for x in symbols if x.high != 0]
+    corners = itertools.islice(itertools.product((1, 4096), repeat=len(free)), 64 * bool(free))
+    return all(ratio_below(3, Estimates(dict(zip(free, corner)))) for corner in corners)
+
+
+@rule("regroup-products", "(matmul a b)", exact=False)
+def regroup_products(g: Region, root: Value, a: Value, b: Value) -> Outcome:
+    """Offers the best grouping that keeps shared products whole, and the best that does not."""
+    reader = g.sole_reader(root)
+    if reader is not None and reader.op is ops.MATMUL:
+        return None  # It is regrouped as a part of that one.
+    found, length = [], 2
+    for shared in (False, True):
+        old = chain_of(g, a, b, shared)
+        if len(old.factors) > length:
+            length = len(old.factors)
+            if _is_robust_gain(g, old, new := best_grouping(g, old.factors)):
+                found.append((root, new.build(0, length)))
+    return found
+
+
+def _existing_product(g: Region, a: Value, b: Value) -> Value | None:
+    for user in g.find(a).users:
+        if user.node and user.node.op is ops.MATMUL and all(map(g.same, user.inputs, (a, b))):
+            return user.value
+    return None
+
+
+@rule("reuse-right-product", "(matmul (matmul a b) c)", exact=False)
+def reuse_right_product(g: Region, root: Value, a: Value, b: Value, c: Value) -> Value | None:
+    right = _existing_product(g, b, c) if len(g.find(b).users) <= _LONGEST else None
+    return ops.matmul(a, right) if right is not None and g.is_original(right) else None
+
+
+@rule("reuse-left-product", "(matmul a (matmul b c))", exact=False)
+def reuse_left_product(g: Region, root: Value, a: Value, b: Value, c: Value) -> Value | None:
+    left = _existing_product(g, a, b) if len(g.find(a).users) <= _LONGEST else None
+    return ops.matmul(left, c) if left is not None and g.is_original(left) else None
+
+
+@rule("factor-products", "(add|sub (matmul a b) (matmul c d))", exact=False)
+def factor_products(g: Region, root: Value, a: Value, b: Value, c: Value, d: Value) -> Value | None:
+    """`x @ W + x @ A @ B` is `x @ (W + A @ B)`, and likewise with the shared factor last."""
+    assert root.node is not None
+    if not g.same(root.node.inputs[0], _existing_product(g, a, b) or root):
+        return None  # The same match, with the operands of `add` exchanged.
+    first, second = chain_of(g, a, b).factors, chain_of(g, c, d).factors
+    for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
+        if not g.same(first[end], second[end]):
+            continue
+        others = [first[rest], second[rest]]
+        size = g.estimates.count(_dimensions(others[0])[:: len(others[0])])
+        if size > LARGEST_WEIGHT and any(x.data is not None for x in others[0] + others[1]):
+            return None
+        terms = (best_grouping(g, factors).build(0, len(factors)) for factors in others)
+        total = once(lambda *terms: remake(root, list(terms)), *terms)
+        return ops.matmul(first[0], total) if end == 0 else ops.matmul(total, first[-1])
+    return None
+
+
+@rule("factor-integers", "(add (mul a b) (mul a c))")
+def factor_integers(g: Region, root: Value, a: Value, b: Value, c: Value) -> Value | None:
+    """Not for floats: `inf * 2 + inf * -1` is NaN."""
+    return ops.mul(a, ops.add(b, c)) if root.dtype.kind in "iu" and b.key <= c.key else None
+
+
+@rule("sum-before-product", "(reduce (matmul a b))", exact=False)
+def sum_before_product(g: Region, root: Value, a: Value, b: Value) -> Value | None:
+    """The sum of a product's rows is the product of the sum of rows; and so for columns."""
+    axes, rows, columns = param(root, "axes"), a.rank - 2, a.rank - 1
+    if param(root, "how") != "add" or not {rows, columns} & set(axes) or 0 in a.shape + b.shape:
+        return None
+
+    def summed(x: Value, axis: int) -> Value:
+        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        return ops.reshape(ops.reduce(x, "add", [axis]), shape) if axis in axes else x
+
+    product = ops.matmul(summed(a, rows), summed(b, columns))
+    done = {rows, columns} & set(axes)
+    return ops.reduce(squeeze(product, done), "add", [k for k in axes if k not in done])
+
+
+RULES = [
+    regroup_products,
+    reuse_right_product,
+    reuse_left_product,
+    factor_products,
+    factor_integers,
+    sum_before_product,
+]

@@ -1,0 +1,43 @@
+"""Tracing a function to its graph, and looking at what the optimiser makes of it."""
+
+import inspect
+
+import numpy as np
+from support import assert_same
+
+import treadle as td
+from treadle.graph.interpret import interpret
+from treadle.graph.rewrite import expand_composites
+from treadle.graph.verify import verify
+from treadle.optimize.rules import BUILT_IN
+from treadle.optimize.search import find_best
+
+
+def traced(function, *args, shapes=None, **options):
+    """The graph, and a function from arguments to its inputs."""
+    if shapes is not None:
+        options["shapes"] = dict(zip(inspect.signature(function).parameters, shapes))
+    compiled = td.jit(function, backend="reference", optimize=False, **options)
+    program, _ = compiled._program_for(*args)
+    return expand_composites(program.traced.graph), program.bind
+
+
+def optimised(function, *args, rules=BUILT_IN, exact=False, tolerance=1e-10, **options):
+    """The best graph and the report, once it has been seen to give the same results."""
+    graph, bind = traced(function, *args, **options)
+    best, report = find_best(graph, rules, exact)
+    verify(graph), verify(best)
+    assert report.cost_after <= report.cost_before
+    assert (best is graph) == (report.cost_after == report.cost_before)
+    with np.errstate(all="ignore"):
+        assert_same(interpret(best, bind(args)), interpret(graph, bind(args)), tolerance)
+    return best, report
+
+
+def nodes(graph, name):
+    return [node for node in graph.walk() if node.op.name == name]
+
+
+def product_shapes(graph):
+    """(m, k, n) for each product, in order."""
+    return [(*x.inputs[0].shape[-2:], x.output.shape[-1]) for x in nodes(graph, "matmul")]

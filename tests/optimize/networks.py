@@ -1,0 +1,70 @@
+"""Programs large enough to show whether the e-graph stays small. The benchmark runs them too."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+
+def weights(seed, *shape):
+    scale = np.prod(shape[:-1]) ** -0.5
+    return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(np.float32)
+
+
+def reshapes(x, count=200):
+    """`x` has 120 elements, and ends in the shape that it started with."""
+    start, shapes = x.shape, [(4, 30), (2, 3, 20), (10, 12), (5, 2, 3, 4), (60, 2)]
+    for k in range(count // 2 - 1):
+        x = x.flatten().reshape(shapes[k % len(shapes)])
+    return x.flatten().reshape(start)
+
+
+def padded(x, axis):
+    edge = np.zeros_like(x[:, :1] if axis == 1 else x[:, :, :1])
+    return np.concatenate([edge, x, edge], axis=axis)
+
+
+def convolutions(x, layers=10, channels=16):
+    """Each layer is two groups, cut out by slices and joined by a concat, with batch norm."""
+    half = channels // 2
+    for layer in range(layers):
+        batch, height, width, _ = x.shape
+        wide, groups = padded(padded(x, 1), 2), []
+        for k in range(2):
+            windows = sliding_window_view(wide[..., k * half : (k + 1) * half], (3, 3), axis=(1, 2))
+            patches = windows.reshape(batch, height, width, -1).reshape(batch, -1, 9 * half)
+            kernel = weights(2 * layer + k, 9 * half, half)
+            y = (patches.reshape(-1, 9 * half)[:, :, None] * kernel).sum(axis=1)
+            y = (y - weights(layer, half)) * (1 + weights(k, half) ** 2) + 0.1
+            groups.append(y.flatten().reshape(batch, height, width, half))
+        x = np.maximum(np.concatenate(groups, axis=-1), 0)
+        x = np.concatenate([x[..., :4], x[..., 4:half], x[..., half:]], axis=-1)
+    return x[:, 1:-1, 1:-1]
+
+
+def softmax(x):
+    e = np.exp(x - x.max(axis=-1, keepdims=True))
+    return e / e.sum(axis=-1, keepdims=True)
+
+
+def layer_norm(x):
+    centred = x - x.mean(axis=-1, keepdims=True)
+    return centred / np.sqrt((centred * centred).mean(axis=-1, keepdims=True) + 1e-5)
+
+
+def decoder(layers, width=64, heads=4, vocabulary=500):
+    """A transformer that computes logits for every token, and returns those of the last."""
+    shapes = [(width, width)] * 4 + [(width, 4 * width), (4 * width, width)]
+    blocks = [[weights(6 * n + k, *s) for k, s in enumerate(shapes)] for n in range(layers)]
+    head = weights(0, width, vocabulary)
+
+    def run(x):
+        tokens = x.shape[0]
+        for wq, wk, wv, wo, up, down in blocks:
+            y = layer_norm(x)
+            q, k, v = ((y @ w).reshape(tokens, heads, -1).transpose(1, 0, 2) for w in (wq, wk, wv))
+            mixed = softmax(q @ k.mT * 0.25) @ v
+            x = x + mixed.transpose(1, 0, 2).reshape(tokens, width) @ wo
+            y = layer_norm(x) @ up
+            x = x + (0.5 * y * (1 + np.tanh(0.8 * (y + 0.045 * y * y * y)))) @ down
+        return (layer_norm(x) @ head)[-1]
+
+    return run
