@@ -97,8 +97,20 @@ from treadle.library.taking import (
     take_along_axis,
 )  # fmt: skip
 from treadle.runtime.compiled import jit
+from treadle.runtime.custom_rules import custom_vjp, stop_gradient
 from treadle.runtime.rewrites import rewrite
 from treadle.runtime.saving import load, save
+from treadle.runtime.transformations import (
+    grad,
+    hessian,
+    jacfwd,
+    jacobian,
+    jacrev,
+    jvp,
+    value_and_grad,
+    vjp,
+)
+from treadle.runtime.vectorising import vmap
 from treadle.tracing.control import associative_scan, cond, fori_loop, map, scan, switch, while_loop
 from treadle.tracing.effects import check, hook, hooks
 

@@ -1,4 +1,4 @@
-"""The primitives through which a program decides its own derivative."""
+"""The primitives that mean nothing to a result, and something to its derivative."""
 
 from __future__ import annotations
 
@@ -46,3 +46,7 @@ WITH_PULLBACK = Primitive(
     lambda *operands, pullback: [alike(x) for x in _attached(*operands, pullback=pullback)],
     expand=_attached,
 )
+
+# A slice that was read from a buffer. It is the identity, but views do not look through it, so
+# the reverse pass asks for the slice and never for the buffer.
+READ = Primitive("read", alike, expand=lambda x: x)

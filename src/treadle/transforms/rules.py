@@ -6,10 +6,12 @@ operations, take the node's parameters by keyword, and use None for a tangent th
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from treadle.graph import ops
+from treadle.graph.dtypes import is_inexact
 from treadle.graph.ir import Primitive, Value
 
 Tangents: TypeAlias = Sequence[Value | None]
@@ -54,6 +56,18 @@ def batch_rule(*primitives: Primitive) -> Callable[[R], R]:
     Every input has that axis too; where `batched` is False, it is only a broadcast.
     """
     return _registrar(BATCHERS, primitives)
+
+
+def linear(*primitives: Primitive) -> None:
+    """Declare primitives that are linear in their float operands, and so their own JVP rule."""
+
+    def rule(
+        op: Primitive, inputs: Sequence[Value], _: Any, ts: Tangents, **params: Any
+    ) -> Tangents:
+        operands = (or_zeros(t, x) if is_inexact(x.dtype) else x for x, t in zip(inputs, ts))
+        return ops.emit(op, *operands, **params)
+
+    JVPS.update({op: functools.partial(rule, op) for op in primitives})
 
 
 def batches_leading_axes(*primitives: Primitive) -> None:
