@@ -62,10 +62,9 @@ class Program:
             results.insert(position, leaf)
         return self.traced.structure.unflatten(results)
 
-    def _run_writing(self, arguments: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
+    def refuse_unsafe_writes(self, leaves: Sequence[Any]) -> None:
         parameters = self.traced.parameters
-        targets = [parameters[k] for k in self.traced.written]
-        for target in targets:
+        for target in (parameters[k] for k in self.traced.written):
             array = leaves[target.leaf]
             if not array.flags.writeable:
                 raise ValueError(
@@ -80,6 +79,10 @@ class Program:
                             "in memory. Pass a copy of one of them."
                         )
                     )
+
+    def _run_writing(self, arguments: Sequence[Any], leaves: Sequence[Any]) -> list[Any]:
+        self.refuse_unsafe_writes(leaves)
+        targets = [self.traced.parameters[k] for k in self.traced.written]
         results = self.run(*arguments)
         for target, result in zip(targets, results[self.returned :]):
             if result is not leaves[target.leaf]:
