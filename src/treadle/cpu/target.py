@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,7 +48,10 @@ def describe(triple: str, cpu: str, features: str) -> Target:
     if "+avx2" in present:
         width, registers = (64, 32) if {"+avx512f", "+avx512vl"} <= present else (32, 16)
     caches = _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10)
-    return Target(triple, cpu, features, Machine(width, registers, *caches))
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    return Target(triple, cpu, features, Machine(width, registers, *caches, cores))
 
 
 @functools.cache

@@ -23,6 +23,7 @@ class Machine(NamedTuple):
     vector_registers: int
     l1_bytes: int
     l2_bytes: int
+    cores: int
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize

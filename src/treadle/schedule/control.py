@@ -61,7 +61,7 @@ class LoopWriter:
             context.notes.append(f"the tiles at {self.node.source} run in order: {obstacle}")
         self._start_carries(pinned=not obstacle)
         if self.trips is None:
-            self.tapes = [frame.window_for(y) or frame.places(y)[0] for y in self.stacked]
+            self.tapes = [frame.room_for(y) for y in self.stacked]
         else:
             self.tapes = [frame.scratch(Value(y.dtype, (0,)), heap=True) for y in self.stacked]
         work = cost.work(self.body)

@@ -144,7 +144,7 @@ class Frame:
             self.until[ref.memory] = self.step.position + 0.5  # Nobody else in this step gets it.
             return ref
         fits = new.shape == old.shape and not heap
-        copy = self.places(new)[0] if fits else self.scratch(old, heap=heap)
+        copy = self.room_for(new) if fits else self.scratch(old, heap=heap)
         if not old.made_by(ops.EMPTY):
             self.copy(old.dtype, ref, copy)
         return copy
@@ -170,7 +170,12 @@ class Frame:
             return len(reads) == 1
         return all(harmless(window, new.node.params.get("window")) for _, window in reads)
 
-    def window_for(self, value: Value) -> Ref | None:
+    def room_for(self, value: Value) -> Ref:
+        """Where a loop should build an array, to save copying it afterwards."""
+        is_loops = value.made_by(ops.LOOP) is not None
+        return (self._window_for(value) if is_loops else None) or self.places(value)[0]
+
+    def _window_for(self, value: Value) -> Ref | None:
         """The part of a larger array that `value` is about to be copied to, if it can start there."""
         plan, context = self.plan, self.context
         readers = [step for step in (*plan.steps, plan.end) if value in step.reads]

@@ -17,7 +17,7 @@ from treadle.graph.ir import Node, Value
 from treadle.graph.sizes import Size
 from treadle.loops import code
 from treadle.loops.code import Reg
-from treadle.schedule import cost, scalar, vectors
+from treadle.schedule import cost, idioms, scalar, vectors
 from treadle.schedule.context import Context
 from treadle.schedule.memory import Ref
 from treadle.schedule.nest import Nest, Output
@@ -233,11 +233,11 @@ class Walker:
             elif node.op is ops.CONCAT:
                 values[node.output] = self._concatenate(node, point)
             else:
-                operands = (values[x] for x in node.inputs)
-                exact = self.context.exact
-                values[node.output] = scalar.compute(
-                    node.op.name, *operands, exact=exact, **node.params
-                )
+                name, operands = idioms.recognise(node)
+                if not all(x in values for x in operands):  # It began in another kernel.
+                    name, operands = node.op.name, node.inputs
+                registers, exact = [values[x] for x in operands], self.context.exact
+                values[node.output] = scalar.compute(name, *registers, exact=exact, **node.params)
 
     def _indexed(
         self, table: Ref, indices: tuple[Value, ...], point: _Point

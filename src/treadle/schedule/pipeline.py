@@ -13,12 +13,14 @@ from treadle.graph.rewrite import Rewriter
 from treadle.graph.verify import verify
 from treadle.loops import code, services
 from treadle.loops.ir import Function, Machine, Type, verify_function
+from treadle.schedule.chunks import batch_products
 from treadle.schedule.context import Context
 from treadle.schedule.hoist import hoist
 from treadle.schedule.legalize import legalize
 from treadle.schedule.lower import Lowering, describe
 from treadle.schedule.memory import Ref
 from treadle.schedule.products import choose_products
+from treadle.schedule.tiling import tile
 from treadle.schedule.views import resolve_views, snapshot_views
 
 _WORDS = Type(INT64, 1, True)
@@ -56,6 +58,9 @@ def transform(graph: Block, machine: Machine) -> Block:
         "copy": lambda g: Rewriter().graph(g),
         "legalize": legalize,
         "hoist": hoist,
+        "tile": lambda g: tile(g, machine),
+        "batch_products": batch_products,
+        "hoist_again": hoist,
         "resolve_views": resolve_views,
         "choose_products": lambda g: choose_products(g, machine),
         "hoist_packing": hoist,
