@@ -51,8 +51,8 @@ def _outside(x: Reg, low: float, high: float) -> Reg:
     """Whether x is not in `[low, high)`, for positive bounds, in one comparison of integers."""
     f = Format(x)
     # Moving `low` to the least integer makes it a signed comparison, which all processors have.
-    shift = f.bits(-0.0).constant - f.bits(low).constant
-    last = f.bits(high).constant - 1 + shift - 2 ** (8 * f.dtype.itemsize)
+    shift: int = f.bits(-0.0).constant - f.bits(low).constant
+    last: int = f.bits(high).constant - 1 + shift - 2 ** (8 * f.dtype.itemsize)
     return code.bitcast(f.bits(x) + shift, f.signed) > last
 
 

@@ -28,7 +28,8 @@ def _by_quadrant(name: str, x: Reg, finish: Callable[[Reg, Reg, Reg], Reg]) -> R
     shifted = fma(r, 2 / math.pi, f.rounder)
     for piece in f.pieces(-PI / 2, 3):
         r = fma(shifted - f.rounder, piece, r)
-    usual = finish(odd_series(r, "sin"), even_series(r, "cos"), f.bits(shifted))
+    cosine = even_series(r, "cos_for_tan" if name == "tan" else "cos")
+    usual = finish(odd_series(r, "sin"), cosine, f.bits(shifted))
     huge = abs(x) > f.pick(2.0**17, 2.0**40)
     return unless_rare(huge, [usual], lambda: [from_c_library(name, x)])[0]
 
