@@ -5,7 +5,7 @@ from numpy import (
     newaxis, pi, uint8, uint16, uint32, uint64,
 )  # fmt: skip
 
-from treadle import library, linalg, nn
+from treadle import fft, library, linalg, nn, random
 from treadle.cpu.threads import get_num_threads, set_num_threads
 from treadle.errors import (
     CheckError, FormatError, ShapeError, TraceError, TreadleError, UnsupportedError,
@@ -91,6 +91,7 @@ from treadle.library.signals import (
     kaiser, trapezoid, unwrap,
 )  # fmt: skip
 from treadle.library.sorting import argpartition, argsort, lexsort, partition, sort, sort_complex
+from treadle.library.special import erf, rsqrt
 from treadle.library.statistics import average, corrcoef, cov
 from treadle.library.taking import (
     choose, compress, extract, indexed_add, indexed_put, place, put, put_along_axis, putmask, take,

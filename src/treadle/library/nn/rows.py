@@ -26,11 +26,12 @@ from treadle.tracing.operands import (
     value_of,
 )
 from treadle.tracing.trace import current
+from treadle.transforms.custom import stop_gradient
 
 
 def _peak(x: Term, axes: Sequence[int]) -> Term:
     """The largest element, which is subtracted to keep `exp` in range and cancels afterwards."""
-    return x.reduce("maximum", *axes, keep=True)
+    return Term(stop_gradient(x.value)).reduce("maximum", *axes, keep=True)
 
 
 def _mask(where: Any, x: Term) -> Term:

@@ -1,0 +1,1 @@
+"""Random numbers with JAX's bits. `treadle.random` is their public name."""

@@ -1,0 +1,76 @@
+"""`np.fft` under `jit`."""
+
+import numpy as np
+import pytest
+import scipy.fft
+from numpy import fft
+from support import agrees, assert_same, normal
+
+import treadle as td
+
+
+def signal(*shape):
+    return normal(*shape) + 1j * normal(*shape, seed=1)
+
+
+@pytest.mark.parametrize("n", [1, 2, 31, 60, 67, 1024, 2 * 3 * 5 * 7 * 11])
+def test_fixed_lengths(n):
+    agrees(lambda z: (fft.fft(z), fft.rfft(z[0].real)), signal(2, n))
+
+
+def test_any_length_from_one_compile():
+    compiled = td.jit(lambda z: fft.ifft(z), dynamic=True)
+    for n in [*range(1, 70), 2 * 67, 59 * 17, 4096, 10007]:
+        assert_same(compiled(signal(2, n)), fft.ifft(signal(2, n)))
+    assert compiled(np.zeros((0, 5), complex)).shape == (0, 5)
+    assert compiled.compile_count == 1
+    with pytest.raises(ValueError, match="number of FFT data points"):
+        compiled(np.zeros((2, 0), complex))
+
+
+def test_a_long_prime_length_is_not_quadratic():
+    z = signal(262147)  # As a matrix, its transform would take a terabyte.
+    agrees(lambda z: fft.fft(z), z)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int16])
+def test_lengths_axes_and_scaling(dtype):
+    def several(x):
+        return (
+            fft.fft(x, 4, 0, "ortho"),
+            fft.ifft(x, 9, norm="forward"),
+            fft.irfft(fft.rfft(x)),
+            fft.irfft(x * 1j + 1, 7),
+            fft.hfft(fft.ihfft(x, axis=0), 5, 0),
+        )
+
+    agrees(several, (10 * normal(5, 6)).astype(dtype))
+
+
+def test_several_axes():
+    def several(x):
+        return (
+            fft.fft2(x),
+            fft.ifftn(x, (4, -1), (0, 2)),
+            fft.irfftn(fft.rfftn(x)),
+            fft.irfft2(x, (2, 5)),
+        )
+
+    agrees(several, normal(3, 4, 6))
+
+
+def test_frequencies_and_shifts():
+    def several(x, d):
+        rows, columns = x.shape
+        shifted = fft.fftshift(x), fft.ifftshift(x, 0)
+        return td.fft.fftfreq(rows, d), td.fft.fftfreq(columns), td.fft.rfftfreq(rows, d), shifted
+
+    agrees(several, normal(5, 4), 0.1, dynamic=True)
+
+
+def test_whole_numbers_stay_exact_at_a_length_of_four():
+    assert td.jit(fft.fft)(np.arange(4)).tolist() == [6, -2 + 2j, -2, -2 - 2j]
+
+
+def test_scipy_names():
+    agrees(lambda x: scipy.fft.irfft(scipy.fft.rfft(x, 8, workers=2), norm="ortho"), normal(3, 6))
