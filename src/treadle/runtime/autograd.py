@@ -1,0 +1,195 @@
+"""A compiled function as one step of PyTorch's autograd. Imported only once PyTorch has been.
+
+The function's graph is split in two. The forward program also returns the values that the backward
+one reads, so nothing runs twice.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from treadle.errors import UnsupportedError, located
+from treadle.graph import ops
+from treadle.graph.build import building
+from treadle.graph.dtypes import INT64
+from treadle.graph.ir import Block, Node, Value, values_in
+from treadle.graph.rewrite import Rewriter
+from treadle.runtime.foreign import as_numpy, as_tensor, is_tensor
+from treadle.runtime.program import Options, Program
+from treadle.runtime.signature import Traced, is_passed_by_value
+from treadle.tracing import trees
+from treadle.transforms import flow
+from treadle.transforms.custom import alike
+from treadle.transforms.reverse import Pullback
+
+_FREE = (ops.VIEW, ops.RESHAPE, ops.SIZE, ops.IOTA, ops.EMPTY)  # Cheaper to redo than to save.
+
+
+def _runner(graph: Block, options: Options) -> Callable[[Sequence[Any]], list[Any]]:
+    """A graph as a function from tensors, arrays and numbers to tensors."""
+    bare = Traced(Rewriter().graph(graph), [], [], [], [], trees.flatten(None)[1])
+    run = Program(bare, options).run
+    by_value = [is_passed_by_value(x) for x in graph.inputs]
+
+    def passed(x: Any, as_number: bool) -> Any:
+        if isinstance(x, int | float):
+            return x
+        return x.item() if as_number else as_numpy(x)
+
+    return lambda given: [as_tensor(x) for x in run(*map(passed, given, by_value))]
+
+
+class _Step:
+    """A graph, to be differentiated with respect to the inputs at some positions."""
+
+    def __init__(self, graph: Block, wrt: tuple[int, ...], options: Options) -> None:
+        self.graph, self.options, self.count = graph, options, len(graph.results)
+        active = flow.active_values(graph, [graph.inputs[k] for k in wrt], graph.results)
+        self.wrt = [k for k in wrt if graph.inputs[k] in active]
+        self.tracked = [k for k, x in enumerate(graph.results) if x in active]
+        forward, backward = self._halves()
+        saved, redone = _needs(backward)
+        given = [x for x in saved if x in forward.inputs]
+        made = [x for x in saved if x not in given]
+        self.saved_inputs = [forward.inputs.index(x) for x in given]
+        # A graph's sizes must come before the inputs whose shapes use them.
+        arguments = [*given, *made, *backward.inputs]
+        self.order = sorted(range(len(arguments)), key=lambda k: _rank_in_inputs(arguments[k]))
+        nodes = [node for node in forward.nodes if node in redone] + backward.nodes
+        self.forward = _runner(
+            Block(forward.inputs, forward.nodes, forward.results + made), options
+        )
+        whole = Block([arguments[k] for k in self.order], nodes, backward.results)
+        self.backward = _runner(whole, options)
+
+    def _halves(self) -> tuple[Block, Block]:
+        """The forward block, and the backward one, which reads values of the first."""
+        graph = self.graph
+        order = self.tracked + [k for k in range(self.count) if k not in self.tracked]
+        tracked_first = Block(graph.inputs, graph.nodes, [graph.results[k] for k in order])
+        with building(Rewriter().fresh(graph.inputs), alone=True) as forward:
+            pullback = Pullback(tracked_first, forward.inputs, self.wrt, len(self.tracked))
+            forward.results = [pullback.results[order.index(k)] for k in range(self.count)]
+            with building([alike(forward.results[k]) for k in self.tracked]) as backward:
+                backward.results = pullback(backward.inputs)
+        return forward, backward
+
+    @functools.cached_property
+    def gradient(self) -> _Function:
+        """From the inputs and the cotangents to the gradients, whole, to differentiate again."""
+        forward, backward = self._halves()
+        if any(x not in forward.inputs for c in backward.inputs for x in values_in(c.shape)):
+            message = "second derivatives need results whose shapes do not depend on data"
+            raise UnsupportedError(located(message))
+        inputs, nodes = forward.inputs + backward.inputs, forward.nodes + backward.nodes
+        return _Function(Rewriter().graph(Block(inputs, nodes, backward.results)), self.options)
+
+
+def _needs(backward: Block) -> tuple[list[Value], set[Node]]:
+    """What the backward block must be given, and the forward nodes that it repeats."""
+    saved, redone, stack = dict[Value, None](), set[Node](), backward.captures()
+    while stack:
+        x = stack.pop()
+        if x.data is not None or x in saved or x.node in redone:
+            continue
+        if x.node is not None and x.node.op in _FREE:
+            redone.add(x.node)
+            stack += x.node.reads()
+        else:
+            saved[x] = None
+            stack += values_in([*x.shape, x.low or 0, x.high or 0])
+    return list(saved), redone
+
+
+def _rank_in_inputs(x: Value) -> Any:
+    return (x.dtype, x.shape) != (INT64, ()), x.key
+
+
+class _Function:
+    """A graph that autograd can go through."""
+
+    def __init__(self, graph: Block, options: Options) -> None:
+        self.graph, self.options = graph, options
+        self.steps: dict[tuple[int, ...], _Step] = {}
+
+    def __call__(self, given: Sequence[Any]) -> Sequence[Any]:
+        wrt = tuple(k for k, x in enumerate(given) if is_tensor(x) and x.requires_grad)
+        if wrt not in self.steps:
+            self.steps[wrt] = _Step(self.graph, wrt, self.options)
+        results: Sequence[Any] = Treadle.apply(self.steps[wrt], *given)  # type: ignore[no-untyped-call]
+        return results
+
+
+class Treadle(torch.autograd.Function):
+    """The name that autograd shows in `grad_fn`."""
+
+    @staticmethod
+    def forward(ctx: Any, step: _Step, *given: Any) -> tuple[Any, ...]:
+        outputs = step.forward(given)
+        results, made = outputs[: step.count], outputs[step.count :]
+        saved = [given[k] for k in step.saved_inputs]
+        ctx.save_for_backward(*(x if is_tensor(x) else None for x in saved), *made)
+        ctx.mark_non_differentiable(*(x for k, x in enumerate(results) if k not in step.tracked))
+        ctx.step, ctx.given, ctx.versions = step, given, _versions(given)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
+        step, saved = ctx.step, list(ctx.saved_tensors)
+        # PyTorch's complex gradients are the conjugates of ours.
+        cotangents = [incoming[k].conj() for k in step.tracked]
+        if torch.is_grad_enabled():
+            if _versions(ctx.given) != ctx.versions:
+                raise RuntimeError("an argument needed for a second derivative has been modified")
+            gradients = step.gradient([*ctx.given, *cotangents])
+        else:
+            for at, k in enumerate(step.saved_inputs):
+                saved[at] = ctx.given[k] if saved[at] is None else saved[at]
+            arguments = saved + cotangents
+            gradients = step.backward([arguments[k] for k in step.order])
+        found = {k: x.conj().resolve_conj() for k, x in zip(step.wrt, gradients)}
+        return None, *map(found.get, range(len(ctx.given)))
+
+
+def _versions(given: Sequence[Any]) -> list[int]:
+    return [x._version for x in given if is_tensor(x) and not x.is_inference()]
+
+
+_functions: weakref.WeakKeyDictionary[Program, _Function] = weakref.WeakKeyDictionary()
+
+
+def call_recorded(program: Program, options: Options, leaves: list[Any], arrays: list[Any]) -> Any:
+    """Call a program's function on tensors, for autograd. `arrays` has NumPy's view of each."""
+    traced = program.traced
+    if program not in _functions:
+        _functions[program] = _Function(traced.graph, options)
+    given = list(program.bind(arrays))
+    program.refuse_unsafe_writes(arrays)
+    for k, parameter in enumerate(traced.parameters):
+        leaf, at = leaves[parameter.leaf], len(traced.axes) + k
+        if is_tensor(leaf):  # The backward pass may read an argument as it was before a write.
+            given[at] = leaf.clone() if k in traced.written else leaf
+        elif isinstance(given[at], np.ndarray):
+            given[at] = given[at].copy()
+    results = list(_functions[program](given))
+    for k, new in zip(traced.written, results[program.returned :]):
+        _write(leaves[traced.parameters[k].leaf], arrays[traced.parameters[k].leaf], new)
+    results = results[: program.returned]
+    for position, leaf in traced.static_results.items():
+        results.insert(position, leaf)
+    return traced.structure.unflatten(results)
+
+
+def _write(target: Any, array: Any, new: Any) -> None:
+    if not is_tensor(target):
+        array[...] = as_numpy(new)
+    elif (target._base if target._is_view() else target).is_leaf and target.requires_grad:
+        target.detach().copy_(new.detach())  # As an optimiser changes a parameter.
+    else:
+        target.copy_(new)

@@ -1,0 +1,80 @@
+"""PyTorch's conventions for dtypes, axes and errors, which many converters share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from treadle.errors import TorchCheckError, UnsupportedError
+from treadle.graph import ops
+from treadle.graph.dtypes import FLOAT32, INT64, DType, kind
+from treadle.graph.ir import Value
+from treadle.graph.sizes import Size
+from treadle.torch._importer import as_array, result_dtype
+from treadle.tracing.operands import axes_of, axis_of, lift, require
+from treadle.tracing.tracer import Tracer
+
+
+def converted(x: Any, dtype: DType) -> Tracer:
+    """A tensor or a number in another dtype. Integers wrap, as they do in PyTorch."""
+    return as_array(ops.cast(lift(x).value, dtype=dtype))
+
+
+def working_dtype() -> DType:
+    """The dtype to compute the result in. Halves work in float32, and are rounded once."""
+    dtype = result_dtype()
+    return FLOAT32 if kind(dtype) == "f" and dtype.itemsize == 2 else dtype
+
+
+def working(x: Any) -> Any:
+    """An operand, which may be None, promoted to compute the result."""
+    if x is None:
+        return None
+    x = lift(x)
+    return converted(x if x.weak else converted(x, result_dtype()), working_dtype())
+
+
+def is_constant(x: Any, number: float) -> bool:
+    return not isinstance(x, Tracer) and x == number
+
+
+def scaled(x: Any, factor: Any) -> Any:
+    return working(x) if is_constant(factor, 1) else working(x) * working(factor)
+
+
+def with_axis(x: Tracer, dim: Any) -> tuple[Any, int]:
+    """A tensor and an axis of it. PyTorch lets a scalar pass for a vector."""
+    return (x, axis_of(dim, x.ndim)) if x.ndim else (x[None], 0)
+
+
+def reduced_axes(x: Tracer, dim: Any) -> tuple[int, ...]:
+    """The axes that a reduction's `dim` means. An empty list is all of them."""
+    everything = not x.ndim or dim is None or (isinstance(dim, Sequence) and not dim)
+    return axes_of(None if everything else dim, x.ndim)
+
+
+def along(axis: int, item: Any) -> tuple[Any, ...]:
+    """An index that applies `item` to one axis, and always gives an array."""
+    return (*[slice(None)] * axis, item, ...)
+
+
+def positions(index: Tracer, length: Size) -> Value:
+    """Indices, checked to be in range. Those of most operators do not count from the end."""
+    value, limit = ops.cast(index.value, dtype=INT64), ops.size_value(length)
+    low, high = ops.reduce(value, "minimum"), ops.reduce(value, "maximum")
+    failure = ops.Failure(IndexError, "index {} is out of range for a dimension of size {}")
+    inside = ops.bit_and(ops.le(0, low), ops.lt(high, limit))
+    zero = ops.require(inside, failure, ops.select(ops.le(0, low), high, low), limit)
+    return ops.add(value, ops.size_value(zero))
+
+
+def demand(holds: Any, message: str) -> None:
+    """One of PyTorch's own checks, at run time."""
+    truth = ops.cast(lift(holds).value, dtype=ops.constant(True).dtype)
+    require(truth, TorchCheckError, message.replace("{", "{{").replace("}", "}}"))
+
+
+def decline_if(condition: Any, what: str) -> None:
+    """Leave the node to a decomposition, or else to PyTorch."""
+    if condition:
+        raise UnsupportedError(f"{what} is not supported")

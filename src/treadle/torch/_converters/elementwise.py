@@ -1,0 +1,205 @@
+"""Operators that work element by element. Their gradients at kinks are PyTorch's."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+import treadle as td
+from treadle.graph import formula
+from treadle.graph.dtypes import BOOL, INT64, kind
+from treadle.library.nn import activations
+from treadle.torch._converters.arguments import (
+    converted,
+    decline_if,
+    demand,
+    scaled,
+    working,
+)
+from treadle.torch._importer import current_node
+from treadle.torch._metadata import aten, dtype_of, example
+from treadle.torch._registry import converts
+from treadle.tracing.dispatch import FUNCTIONS
+from treadle.tracing.tracer import Tracer
+
+prims: Any = torch.ops.prims
+Formula = Callable[..., Any]
+
+
+def _operators(names: str) -> list[Any]:
+    """These ATen operators, and the primitives of the same names that decompositions use."""
+    spaces = (aten, prims)
+    return [getattr(space, n) for n in names.split() for space in spaces if hasattr(space, n)]
+
+
+def _promoting(names: str, function: Formula) -> None:
+    """All operands take the result's dtype."""
+    converts(*_operators(names))(lambda *operands: function(*map(working, operands)))
+
+
+for _name in (
+    "acos acosh asin asinh atan atanh atan2 ceil floor trunc cos cosh sin sinh tan tanh exp exp2 "
+    "expm1 log log2 log10 log1p sqrt hypot copysign maximum minimum bitwise_and bitwise_or "
+    "bitwise_xor bitwise_not"
+).split():
+    _promoting(_name, getattr(td, _name))
+for _name in ("fmax", "fmin", "nextafter", "gcd", "lcm", "logaddexp", "logaddexp2"):
+    _promoting(_name, getattr(np, _name))
+_promoting("mul", td.multiply)
+_promoting("neg", td.negative)
+_promoting("__and__", td.bitwise_and)
+_promoting("__or__", td.bitwise_or)
+_promoting("__xor__", td.bitwise_xor)
+_promoting("__lshift__ bitwise_left_shift", td.left_shift)
+_promoting("__rshift__ bitwise_right_shift", td.right_shift)
+_promoting("reciprocal", lambda x: 1 / x)
+_promoting("rsqrt", lambda x: 1 / td.sqrt(x))
+_promoting("sigmoid", activations.sigmoid)
+_promoting("silu", activations.silu)
+_promoting("relu", activations.relu)
+_promoting("conj_physical _conj_physical", np.conjugate)
+for _name in ("erf", "erfc", "lgamma"):
+    _promoting(_name, lambda x, f=getattr(formula, _name): f(formula.Term(x.value)).value)
+converts("max.other")(lambda a, b: td.maximum(working(a), working(b)))
+converts("min.other")(lambda a, b: td.minimum(working(a), working(b)))
+converts("add")(lambda a, b, alpha=1: working(a) + scaled(b, alpha))
+converts("sub")(lambda a, b, alpha=1: working(a) - scaled(b, alpha))
+converts("rsub")(lambda a, b, alpha=1: working(b) - scaled(a, alpha))
+converts("round.default")(lambda x: x if kind(x.dtype) in "biu" else td.rint(x))
+converts("sign")(lambda x: converted(x > 0, INT64) - converted(x < 0, INT64))
+converts("gelu")(lambda x, approximate="none": activations.gelu(x, approximate))
+converts("isnan")(td.isnan)
+converts("isinf")(td.isinf)
+converts("isfinite")(td.isfinite)
+converts("signbit")(np.signbit)
+converts("angle")(lambda x: np.angle(x) if kind(x.dtype) == "c" else _real_angle(working(x)))
+converts("complex")(lambda a, b: formula.make_complex(*_terms(a, b)).value)
+for _name in ("logical_and", "logical_or", "logical_xor", "logical_not"):
+    converts(_name)(getattr(td, _name))
+
+
+def _terms(*operands: Tracer) -> list[formula.Term]:
+    return [formula.Term(x.value) for x in np.broadcast_arrays(*operands)]
+
+
+def _real_angle(x: Any) -> Any:
+    return td.where(td.isnan(x), x, td.where(x < 0, math.pi, 0.0))
+
+
+def _special(name: str, *operands: Any) -> Any:
+    import scipy.special
+
+    function = getattr(scipy.special, name)
+    decline_if(function not in FUNCTIONS, f"the function {name}")
+    return FUNCTIONS[function](*operands)
+
+
+for _name, _scipy in {
+    "digamma": "digamma",
+    "erfinv": "erfinv",
+    "i0": "i0",
+    "igamma": "gammainc",
+    "igammac": "gammaincc",
+    "special_erfcx": "erfcx",
+    "special_i0e": "i0e",
+    "special_i1": "i1",
+    "special_i1e": "i1e",
+    "special_log_ndtr": "log_ndtr",
+    "special_ndtri": "ndtri",
+}.items():
+    _promoting(_name, functools.partial(_special, _scipy))
+
+
+def _compare(function: Formula, a: Any, b: Any) -> Any:
+    first, second = (_stand_in(x) for x in example(current_node().args))
+    dtype = dtype_of(torch.result_type(first, second))
+    return function(converted(a, dtype), converted(b, dtype))
+
+
+def _stand_in(x: Any) -> Any:
+    """Something real that promotes as an example does."""
+    if isinstance(x, torch.Tensor):
+        with torch.utils._python_dispatch._disable_current_modes():
+            return torch.empty([0] * x.ndim, dtype=x.dtype)
+    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(x), x)
+
+
+for _name, _function in {
+    "eq": td.equal,
+    "ne": td.not_equal,
+    "lt": td.less,
+    "le": td.less_equal,
+    "gt": td.greater,
+    "ge": td.greater_equal,
+}.items():
+    converts(*_operators(_name))(functools.partial(_compare, _function))
+
+
+@converts(*_operators("abs"))
+def _abs(x: Any) -> Any:
+    return td.where(x == 0, 0, td.abs(x)) if kind(x.dtype) in "fc" else td.abs(x)
+
+
+def _divisor(b: Any) -> Any:
+    b = working(b)
+    if kind(b.dtype) in "iu":
+        demand(b != 0, "ZeroDivisionError")
+    return b
+
+
+@converts("div")
+def _div(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
+    a, b = working(a), _divisor(b)
+    if rounding_mode == "floor":
+        return a // b
+    if kind(a.dtype) in "iu":
+        return (a - td.fmod(a, b)) // b
+    return a / b if rounding_mode is None else td.trunc(a / b)
+
+
+converts("floor_divide")(lambda a, b: working(a) // _divisor(b))
+converts("remainder")(lambda a, b: working(a) % _divisor(b))
+converts("fmod")(lambda a, b: td.fmod(working(a), _divisor(b)))
+
+
+@converts("pow")
+def _pow(base: Any, exponent: Any) -> Any:
+    base, power = working(base), working(exponent)
+    if kind(base.dtype) == "i":  # A negative power truncates to 0, unless the base is 1 or -1.
+        result = base ** td.abs(power)
+        return td.where((power < 0) & (td.abs(base) != 1), 0, result)
+    if not isinstance(exponent, Tracer) and exponent in (-0.5, -2):
+        return 1 / base**-exponent
+    return base**power
+
+
+@converts("where.self where.Scalar where.ScalarSelf where.ScalarOther", prims.where)
+def _where(condition: Any, a: Any, b: Any) -> Any:
+    return td.where(converted(condition, BOOL), working(a), working(b))
+
+
+converts("masked_fill")(lambda x, mask, value: _where(mask, value, x))
+
+
+@converts("clamp clamp_min")
+def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
+    x = working(x)
+    for bound, beyond in ((working(min), td.less), (working(max), td.greater)):
+        if bound is not None:
+            x = td.where(beyond(x, bound) | td.isnan(bound), bound, x)
+    return x
+
+
+converts("clamp_max")(lambda x, max: _clamp(x, None, max))
+
+
+@converts("hardtanh")
+def _hardtanh(x: Any, min_val: Any = -1, max_val: Any = 1) -> Any:
+    x, low, high = map(working, (x, min_val, max_val))
+    x = td.where(x <= low, low, x)
+    return td.where(x >= high, high, x)

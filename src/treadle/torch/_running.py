@@ -1,0 +1,216 @@
+"""Running a lowered graph: its native parts as compiled functions, and the rest in PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from treadle.graph import ops
+from treadle.runtime import foreign
+from treadle.runtime.autograd import call_recorded
+from treadle.runtime.compiled import Compiled
+from treadle.runtime.program import Options
+from treadle.torch._draws import with_draws
+from treadle.torch._importer import Importer, as_array
+from treadle.torch._metadata import (
+    example,
+    inputs_of,
+    memory_order,
+    results_of,
+    written_in,
+)
+from treadle.torch._partition import Part, partition
+from treadle.torch._report import Report, report_on
+from treadle.torch._symbols import Symbols, expression, is_symbol
+from treadle.tracing.operands import lift
+from treadle.tracing.tracer import python_int
+
+Order = tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    options: Options
+    min_block_size: int
+    keep_sharing: bool  # Whether results that are views of inputs, or of each other, stay so.
+    check: Callable[[Symbols], None] | None = None  # Traced first, to refuse unfit sizes.
+
+
+def _order_of(node: fx.Node) -> Order:
+    """How to turn a tensor's axes so that it is dense in C order. None if there is no need."""
+    like = example(node)
+    order = memory_order(like) if isinstance(like, torch.Tensor) else None
+    return None if order is None or list(order) == sorted(order) else order
+
+
+def _inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(order.index(axis) for axis in range(len(order)))
+
+
+class NativePart:
+    """One native call. Tensors cross in the order of their memory, so that none is copied."""
+
+    def __init__(self, part: Part, settings: Settings) -> None:
+        self.part, self.check = part, settings.check
+        tensors = [x for x in part.inputs if isinstance(example(x), torch.Tensor)]
+        axes = {expression(n) for x in tensors for n in example(x).shape if is_symbol(n)}
+        # A number that is the length of an axis is read from the axis, which ties the two together.
+        self.inputs = [x for x in part.inputs if x in tensors or expression(example(x)) not in axes]
+        self.turned = [(k, order) for k, x in enumerate(self.inputs) if (order := _order_of(x))]
+        self.result_orders = [_order_of(x) for x in part.outputs]
+        self.finishers = [_finisher(*pair) for pair in zip(part.outputs, self.result_orders)]
+        written = written_in(part.nodes)
+        self.written = [k for k, x in enumerate(self.inputs) if x in written]
+        self.views = [_Viewer() if _is_resident(x) else _as_argument for x in self.inputs]
+
+        def run(*arguments: Any) -> list[Any]:
+            given = list(arguments)
+            for k, order in self.turned:
+                given[k] = given[k].transpose(_inverse(order))
+            pairs = zip(self.trace(dict(zip(self.inputs, given))), self.result_orders)
+            return [x if order is None else x.transpose(order) for x, order in pairs]
+
+        names = [x.name for x in self.inputs]
+        kind = inspect.Parameter.POSITIONAL_ONLY
+        signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+        vars(run)["__signature__"], run.__qualname__ = signature, "a PyTorch graph"
+        shapes = {x.name: _pattern(x) for x in tensors}
+        self.compiled = Compiled(run, settings.options, shapes)
+        # Autograd compiles two programs of its own from the graph, so this one needs only tracing.
+        self.traced = Compiled(run, Options("reference", optimize=False), shapes)
+
+    def trace(self, given: dict[fx.Node, Any]) -> list[Any]:
+        """The part's outputs, from tracers for its inputs."""
+        symbols = Symbols()
+        for node, x in given.items():
+            if isinstance(example(node), torch.Tensor):
+                symbols.bind(example(node).shape, lift(x).dims)
+        if self.check is not None:
+            self.check(symbols)
+        importer, values = Importer(symbols), {}
+        for node in self.part.inputs:
+            if node in given:
+                values[node] = importer.fitted(given[node], example(node), view=True)
+            else:
+                values[node] = python_int(symbols.size(example(node)) or 0)
+        importer.run(self.part.nodes, values)
+        return [_returned(values[x]) for x in self.part.outputs]
+
+    def __call__(self, values: dict[fx.Node, Any]) -> None:
+        given = self._arguments(values)
+        if foreign.needs_gradient(given):
+            program, arrays = self.traced._program_for(*given)
+            results = call_recorded(program, self.compiled._options, given, arrays)
+        else:
+            arrays = [view(x) for view, x in zip(self.views, given)]
+            results = map(foreign.as_tensor, self.compiled(*arrays))
+            if self.written:
+                foreign.note_writes([given[k] for k in self.written])
+        for node, finish, x in zip(self.part.outputs, self.finishers, results):
+            values[node] = finish(x)
+
+    def explain(self, values: dict[fx.Node, Any]) -> Any:
+        return self.compiled.explain(*self._arguments(values))
+
+    def _arguments(self, values: dict[fx.Node, Any]) -> list[Any]:
+        given = [values[x] for x in self.inputs]
+        for k, order in self.turned:
+            given[k] = given[k].permute(order)
+        return given
+
+
+def _returned(x: Any) -> Any:
+    """A result. A bool would be static in a compiled function's result, so it becomes an array."""
+    return as_array(ops.constant(x)) if isinstance(x, bool) else x
+
+
+def _finisher(node: fx.Node, order: Order) -> Callable[[torch.Tensor], Any]:
+    if not isinstance(example(node), torch.Tensor):
+        return torch.Tensor.item
+    if order is None:
+        return lambda x: x
+    back = _inverse(order)
+    return lambda x: x.permute(back)
+
+
+def _pattern(node: fx.Node) -> str:
+    """An input's entry in `shapes=`: what PyTorch holds fixed is fixed, and the rest is named."""
+    shape = example(node).shape
+    terms = [(axis, expression(shape[axis])) for axis in _order_of(node) or range(len(shape))]
+    return " ".join(
+        str(n) if isinstance(n, int) or is_symbol(n) else f"{node.name}_{axis}" for axis, n in terms
+    )
+
+
+def _is_resident(node: fx.Node) -> bool:
+    """Whether this input is a weight whose shape and strides are the same in every call."""
+    return bool(node.meta.get("resident")) and all(isinstance(n, int) for n in example(node).shape)
+
+
+def _as_argument(x: Any) -> Any:
+    return foreign.as_numpy(x) if isinstance(x, torch.Tensor) else x
+
+
+class _Viewer:
+    """Gives a weight as an array, and reuses that for as long as the weight does not move.
+
+    The array is made from the address alone, so that it does not keep a deleted model alive.
+    """
+
+    __slots__ = ("last",)
+
+    def __init__(self) -> None:
+        self.last: tuple[int, Any] = (-1, None)
+
+    def __call__(self, x: torch.Tensor) -> Any:
+        address, array = self.last
+        if x.data_ptr() != address:
+            array = _as_argument(x)
+            if array.size and array.ctypes.data == x.data_ptr() and array.dtype.kind != "V":
+                memory = type("Memory", (), {"__array_interface__": array.__array_interface__})
+                self.last = (x.data_ptr(), np.asarray(memory()))
+        return array
+
+
+class TorchPart:
+    """Nodes that run in PyTorch, one by one."""
+
+    def __init__(self, part: Part) -> None:
+        self.nodes = part.nodes
+
+    def __call__(self, values: dict[fx.Node, Any]) -> None:
+        for node in self.nodes:
+            if node.op != "call_function":
+                values[node] = node.meta["module" if "module" in node.meta else "constant"]
+                continue
+            target: Any = node.target
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            with torch.no_grad() if node.meta.get("no_grad") else contextlib.nullcontext():
+                values[node] = target(*args, **kwargs)
+
+
+class Plan:
+    """A lowered graph as a function from its inputs to its results."""
+
+    def __init__(self, graph: fx.Graph, settings: Settings) -> None:
+        self.graph, self.inputs, self.results = graph, inputs_of(graph), results_of(graph)
+        self.draws = any("draw" in node.meta for node in self.inputs)
+        parts = partition(graph, settings.min_block_size, settings.keep_sharing)
+        self.report: Report = report_on(graph, parts)
+        self.steps: list[NativePart | TorchPart] = [
+            NativePart(part, settings) if part.native else TorchPart(part) for part in parts
+        ]
+        self.native = [step for step in self.steps if isinstance(step, NativePart)]
+
+    def __call__(self, *given: Any) -> Any:
+        values = dict(zip(self.inputs, with_draws(self.graph, given) if self.draws else given))
+        for step in self.steps:
+            step(values)
+        return [values[x] if isinstance(x, fx.Node) else x for x in self.results]
