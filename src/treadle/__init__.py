@@ -1,5 +1,7 @@
 """Treadle compiles NumPy code, with its loops and branches, to one native function."""
 
+from typing import Any
+
 from numpy import (
     bool, complex64, complex128, e, float16, float32, float64, inf, int8, int16, int32, int64, nan,
     newaxis, pi, uint8, uint16, uint32, uint64,
@@ -102,18 +104,12 @@ from treadle.runtime.custom_rules import custom_vjp, stop_gradient
 from treadle.runtime.rewrites import rewrite
 from treadle.runtime.saving import load, save
 from treadle.runtime.transformations import (
-    grad,
-    hessian,
-    jacfwd,
-    jacobian,
-    jacrev,
-    jvp,
-    value_and_grad,
-    vjp,
-)
+    grad, hessian, jacfwd, jacobian, jacrev, jvp, value_and_grad, vjp,
+)  # fmt: skip
 from treadle.runtime.vectorising import vmap
 from treadle.tracing.control import associative_scan, cond, fori_loop, map, scan, switch, while_loop
-from treadle.tracing.effects import check, hook, hooks
+from treadle.tracing.effects import callback, check, hook, hooks
+from treadle.tracing.tiles import steps, tiles
 
 __all__ = [
     "CheckError", "FormatError", "ShapeError", "TraceError", "TreadleError", "UnsupportedError",
@@ -126,42 +122,57 @@ __all__ = [
     "atleast_3d", "average", "bartlett", "bincount", "bitwise_and", "bitwise_count",
     "bitwise_invert", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift",
     "bitwise_xor", "blackman", "block", "bool", "broadcast_arrays", "broadcast_shapes",
-    "broadcast_to", "c_", "can_cast", "cbrt", "ceil", "check", "choose", "clip", "column_stack",
+    "broadcast_to", "c_", "can_cast", "callback", "cbrt", "ceil", "check", "choose", "clip", "column_stack",
     "common_type", "complex64", "complex128", "compress", "concat", "concatenate", "cond", "conj",
     "conjugate", "convolve", "copy", "copysign", "copyto", "corrcoef", "correlate", "cos", "cosh",
     "count_nonzero", "cov", "cross", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum",
-    "deg2rad", "degrees", "delete", "diag", "diag_indices", "diag_indices_from", "diagflat",
-    "diagonal", "diff", "digitize", "divide", "divmod", "dot", "dsplit", "dstack", "e", "ediff1d",
-    "einsum", "empty", "empty_like", "equal", "exp", "exp2", "expand_dims", "expm1", "extract",
-    "eye", "fabs", "fill_diagonal", "finfo", "fix", "flatnonzero", "flip", "fliplr", "flipud",
-    "float16", "float32", "float64", "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod",
-    "fori_loop", "frexp", "from_dlpack", "fromfunction", "fromiter", "full", "full_like", "gcd",
-    "geomspace", "get_num_threads", "gradient", "greater", "greater_equal", "hamming", "hanning",
-    "heaviside", "histogram", "histogram2d", "histogram_bin_edges", "histogramdd", "hook", "hooks",
-    "hsplit", "hstack", "hypot", "i0", "identity", "iinfo", "imag", "indexed_add", "indexed_put",
-    "indices", "inf", "inner", "insert", "int8", "int16", "int32", "int64", "interp", "intersect1d",
-    "invert", "isclose", "iscomplex", "iscomplexobj", "isdtype", "isfinite", "isin", "isinf",
-    "isnan", "isneginf", "isposinf", "isreal", "isrealobj", "isscalar", "iterable", "ix_", "jit",
-    "kaiser", "kron", "lcm", "ldexp", "left_shift", "less", "less_equal", "lexsort", "linalg",
-    "linspace", "load", "log", "log1p", "log2", "log10", "logaddexp", "logaddexp2", "logical_and",
-    "logical_not", "logical_or", "logical_xor", "logspace", "map", "mask_indices", "matmul",
-    "matrix_transpose", "matvec", "max", "maximum", "mean", "median", "meshgrid", "mgrid", "min",
-    "minimum", "mod", "modf", "moveaxis", "multiply", "nan", "nan_to_num", "nanargmax", "nanargmin",
-    "nancumprod", "nancumsum", "nanmax", "nanmean", "nanmedian", "nanmin", "nanpercentile",
-    "nanprod", "nanquantile", "nanstd", "nansum", "nanvar", "ndim", "negative", "newaxis",
-    "nextafter", "nn", "nonzero", "not_equal", "ogrid", "ones", "ones_like", "outer", "packbits",
-    "pad", "partition", "percentile", "permute_dims", "pi", "piecewise", "place", "poly", "polyadd",
-    "polyder", "polydiv", "polyfit", "polyint", "polymul", "polysub", "polyval", "positive", "pow",
-    "power", "prod", "ptp", "put", "put_along_axis", "putmask", "quantile", "r_", "rad2deg",
-    "radians", "ravel", "ravel_multi_index", "real", "reciprocal", "remainder", "repeat", "reshape",
-    "resize", "result_type", "right_shift", "rint", "roll", "rollaxis", "rot90", "round", "save",
-    "scan", "searchsorted", "select", "set_num_threads", "setdiff1d", "setxor1d", "shape", "sign",
+    "custom_vjp", "deg2rad", "degrees", "delete", "diag", "diag_indices", "diag_indices_from",
+    "diagflat", "diagonal", "diff", "digitize", "divide", "divmod", "dot", "dsplit", "dstack", "e",
+    "ediff1d", "einsum", "empty", "empty_like", "equal", "erf", "exp", "exp2", "expand_dims",
+    "expm1", "extract", "eye", "fabs", "fft", "fill_diagonal", "finfo", "fix", "flatnonzero",
+    "flip", "fliplr", "flipud", "float16", "float32", "float64", "float_power", "floor",
+    "floor_divide", "fmax", "fmin", "fmod", "fori_loop", "frexp", "from_dlpack", "fromfunction",
+    "fromiter", "full", "full_like", "gcd", "geomspace", "get_num_threads", "grad", "gradient",
+    "greater", "greater_equal", "hamming", "hanning", "heaviside", "hessian", "histogram",
+    "histogram2d", "histogram_bin_edges", "histogramdd", "hook", "hooks", "hsplit", "hstack",
+    "hypot", "i0", "identity", "iinfo", "imag", "indexed_add", "indexed_put", "indices", "inf",
+    "inner", "insert", "int8", "int16", "int32", "int64", "interp", "intersect1d", "invert",
+    "isclose", "iscomplex", "iscomplexobj", "isdtype", "isfinite", "isin", "isinf", "isnan",
+    "isneginf", "isposinf", "isreal", "isrealobj", "isscalar", "iterable", "ix_", "jacfwd",
+    "jacobian", "jacrev", "jit", "jvp", "kaiser", "kron", "lcm", "ldexp", "left_shift", "less",
+    "less_equal", "lexsort", "linalg", "linspace", "load", "log", "log1p", "log2", "log10",
+    "logaddexp", "logaddexp2", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "logspace", "map", "mask_indices", "matmul", "matrix_transpose", "matvec", "max", "maximum",
+    "mean", "median", "meshgrid", "mgrid", "min", "minimum", "mod", "modf", "moveaxis", "multiply",
+    "nan", "nan_to_num", "nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean",
+    "nanmedian", "nanmin", "nanpercentile", "nanprod", "nanquantile", "nanstd", "nansum", "nanvar",
+    "ndim", "negative", "newaxis", "nextafter", "nn", "nonzero", "not_equal", "ogrid", "ones",
+    "ones_like", "outer", "packbits", "pad", "partition", "percentile", "permute_dims", "pi",
+    "piecewise", "place", "poly", "polyadd", "polyder", "polydiv", "polyfit", "polyint", "polymul",
+    "polysub", "polyval", "positive", "pow", "power", "prod", "ptp", "put", "put_along_axis",
+    "putmask", "quantile", "r_", "rad2deg", "radians", "random", "ravel", "ravel_multi_index",
+    "real", "reciprocal", "remainder", "repeat", "reshape", "resize", "result_type", "rewrite",
+    "right_shift", "rint", "roll", "rollaxis", "rot90", "round", "rsqrt", "save", "scan",
+    "searchsorted", "select", "set_num_threads", "setdiff1d", "setxor1d", "shape", "sign",
     "signbit", "sin", "sinc", "sinh", "size", "sliding_window_view", "sort", "sort_complex",
-    "spacing", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes",
-    "switch", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "trace", "transpose",
-    "trapezoid", "tri", "tril", "tril_indices", "tril_indices_from", "trim_zeros", "triu",
-    "triu_indices", "triu_indices_from", "true_divide", "trunc", "uint8", "uint16", "uint32",
-    "uint64", "union1d", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values",
-    "unpackbits", "unravel_index", "unstack", "unwrap", "vander", "var", "vdot", "vecdot", "vecmat",
-    "vsplit", "vstack", "where", "while_loop", "zeros", "zeros_like",
+    "spacing", "split", "sqrt", "square", "squeeze", "stack", "std", "steps", "stop_gradient", "subtract",
+    "sum", "swapaxes", "switch", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "tiles",
+    "trace", "transpose", "trapezoid", "tri", "tril", "tril_indices", "tril_indices_from",
+    "trim_zeros", "triu", "triu_indices", "triu_indices_from", "true_divide", "trunc", "uint8",
+    "uint16", "uint32", "uint64", "union1d", "unique", "unique_all", "unique_counts",
+    "unique_inverse", "unique_values", "unpackbits", "unravel_index", "unstack", "unwrap",
+    "value_and_grad", "vander", "var", "vdot", "vecdot", "vecmat", "vjp", "vmap", "vsplit",
+    "vstack", "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name != "bfloat16":  # It costs an import, so it is fetched when first asked for.
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+    import ml_dtypes
+
+    return ml_dtypes.bfloat16
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "bfloat16"]

@@ -176,4 +176,9 @@ def cond_of(index: Value, branches: Sequence[Block]) -> list[Value]:
                 with building() as extra:
                     branch.results.append(size_value(size))
                 branch.nodes += extra.nodes
-    return emit(COND, index, branches=tuple(branches))[:wanted]
+    outputs = emit(COND, index, branches=tuple(branches))[:wanted]
+    # Integers that are equal in every branch are one output, the one that the shapes name.
+    for k, row in enumerate(zip(*(branch.results[:wanted] for branch in branches))):
+        if (row[0].dtype, row[0].shape) == (INT64, ()):
+            outputs[k] = outputs[given[tuple(map(as_size, row))]]
+    return outputs

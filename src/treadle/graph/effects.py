@@ -24,17 +24,22 @@ class Failure:
     """The exception of a check. `message` is a format string for the check's other operands.
 
     Instead of a type, `error` may be any function from those operands to an exception; the
-    message is then None, and the graph cannot be saved.
+    message is then None, and the graph cannot be saved. A `verbatim` message is the user's own,
+    so the line goes in a note.
     """
 
     error: Callable[..., BaseException]
     message: str | None
+    verbatim: bool = False
 
     def exception(self, details: Sequence[Array], source: Source | None) -> BaseException:
         values = [x[()] for x in details]
-        if self.message is not None:
+        if self.message is None:
+            error = self.error(*values)
+        elif self.verbatim:
+            error = self.error(self.message.format(*values)) if self.message else self.error()
+        else:
             return self.error(located(self.message.format(*values), source))
-        error = self.error(*values)
         if source is not None:
             error.add_note(f"  at {source}")
         return error

@@ -10,11 +10,10 @@ import numpy as np
 
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, FLOAT64, INT64, kind
-from treadle.graph.ir import Value
 from treadle.graph.sizes import Expr, Size
 from treadle.library.registry import method
 from treadle.tracing.dispatch import FUNCTIONS
-from treadle.tracing.operands import PYTHON_TYPES, is_python_number, lift, only_element, require
+from treadle.tracing.operands import is_python_number, lift, only_element, python_number, require
 from treadle.tracing.tracer import Form, Tracer, python_int, wrap
 
 _BINARY: dict[str, np.ufunc] = {
@@ -48,14 +47,6 @@ _UNARY: dict[str, np.ufunc] = {
 }
 
 
-def python_number(value: Value) -> Any:
-    """A scalar as a Python number: a real one if it is known, else a weak tracer."""
-    if value.data is not None:
-        return value.data.item()
-    dtype = value.dtype if value.dtype == np.uint64 else np.dtype(PYTHON_TYPES[kind(value.dtype)])
-    return wrap(ops.cast(value, dtype=dtype), Form.PYTHON)
-
-
 def _is_modest(size: Size) -> bool:
     """Whether a polynomial is worth keeping as one. Hashes and the like are not."""
     terms = size.terms if isinstance(size, Expr) else (((), size),)
@@ -65,7 +56,9 @@ def _is_modest(size: Size) -> bool:
 def _size_arithmetic(name: str, a: Size, b: Size = 0) -> Size | None:
     """The result as a symbolic size, so that indices can be proved to be in range."""
     result: Size | None = None
-    if name in ("add", "sub", "mul") or (name in ("floordiv", "mod") and (sizes.at_least(b, 0) and b != 0)):
+    if name in ("add", "sub", "mul") or (
+        name in ("floordiv", "mod") and (sizes.at_least(b, 0) and b != 0)
+    ):
         result = getattr(operator, name)(a, b)
     elif name == "neg":
         result = -a
@@ -102,6 +95,8 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
         other = operands[-1]
         if other is None or isinstance(other, str | bytes | dict | slice | type | type(...)):
             return NotImplemented
+        if getattr(type(other), "__array_ufunc__", True) is None:
+            return NotImplemented  # NumPy's sign that the other operand wants to answer.
         if operands[0].weak and isinstance(other, list | tuple):
             return NotImplemented  # `n * [0]` and `n == (1, 2)` are the sequence's business.
         operands = operands[::-1] if reflected else operands

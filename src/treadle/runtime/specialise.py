@@ -24,7 +24,7 @@ from treadle.runtime.foreign import is_tensor
 from treadle.runtime.signature import Parameter, Traced
 from treadle.tracing import trees
 from treadle.tracing.operands import is_python_number, supported, value_of
-from treadle.tracing.source import convert
+from treadle.tracing.source import call_traced
 from treadle.tracing.trace import Trace, tracing
 from treadle.tracing.tracer import Box, Form, Tracer
 
@@ -81,7 +81,7 @@ class Specialiser:
                 box = Box(value, row_major=not np.isfortran(np.asarray(leaves[parameter.leaf])))
                 given[parameter.leaf] = Tracer(box, parameter.form)
             args, kwargs = arguments = structure.unflatten(given)
-            returned, returns = trees.flatten(convert(function)(*args, **kwargs))
+            returned, returns = trees.flatten(call_traced(function, args, kwargs))
             _refuse_changed_containers(arguments, given, structure, names)
             static = {k: x for k, x in enumerate(returned) if not _is_array_like(x)}
             graph.results = [value_of(x) for k, x in enumerate(returned) if k not in static]

@@ -10,7 +10,6 @@ from typing import Any, TypeVar, cast
 
 from treadle.errors import ShapeError, TraceError, located
 from treadle.graph import ops, sizes
-from treadle.graph.ir import values_in
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.tracing import trees
@@ -23,9 +22,10 @@ from treadle.tracing.operands import (
     truth,
     value_of,
 )
-from treadle.tracing.regions import Slot, trace_branches, trace_loop
+from treadle.tracing.regions import Slot, keep_tested_sizes_symbolic, trace_branches, trace_loop
+from treadle.tracing.regions import keep_symbolic as keep_symbolic
 from treadle.tracing.source import convert
-from treadle.tracing.trace import Outer, current, is_tracing
+from treadle.tracing.trace import Outer, is_tracing
 from treadle.tracing.tracer import Tracer, python_int, wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -41,24 +41,6 @@ def compiles_alone(function: F) -> F:
         return Outer.run_fresh(function, *args, **kwargs)
 
     return cast("F", call)
-
-
-def keep_symbolic(count: Size) -> None:
-    """Note that this is a loop's length, which must never cause a compile."""
-    current().loop_lengths.update(values_in([count]))
-
-
-def keep_tested_sizes_symbolic(condition: Any) -> None:
-    """The same, for the sizes that an exit test compares with."""
-    stack, seen = [value_of(condition)], set()
-    while stack:
-        value = stack.pop()
-        if value not in seen and not value.shape:
-            seen.add(value)
-            if value.node is None:
-                current().loop_lengths.add(value)
-            elif value.node.op.elementwise or value.node.op is ops.SIZE:
-                stack += value.node.reads()
 
 
 def _same_structure(structure: trees.Structure, tree: Any, what: str) -> list[Any]:
@@ -193,7 +175,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     def more(pieces: Sequence[Any]) -> Tracer:
         copies = (wrap(x.value, x.form) for x in builtins.map(lift, pieces))
         answer = wrap(truth(convert(cond)(state.unflatten(copies))))
-        keep_tested_sizes_symbolic(answer)
+        keep_tested_sizes_symbolic(answer.value)
         return answer
 
     def step(_: Size, carry: list[Tracer]) -> tuple[list[Any], list[Any]]:

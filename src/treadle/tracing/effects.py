@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 
-from treadle.errors import CheckError, located
+from treadle.errors import CheckError, ShapeError, Source, TraceError, located, user_source
 from treadle.graph import ops
-from treadle.graph.dtypes import BOOL
+from treadle.graph.dtypes import BOOL, Array, DType
 from treadle.graph.effects import BOUND_HOOKS, Hook
 from treadle.tracing import trees
-from treadle.tracing.operands import require, value_of
+from treadle.tracing.operands import lift, require, value_of
+from treadle.tracing.source.deferred import postpone, template
 from treadle.tracing.trace import is_tracing
+from treadle.tracing.tracer import wrap
 
 T = TypeVar("T")
 
@@ -22,7 +24,10 @@ T = TypeVar("T")
 def check(pred: Any, message: str = "a check failed") -> None:
     """Raise `CheckError` with `message` unless every element of `pred` is true."""
     if is_tracing():
-        require(value_of(pred, BOOL), CheckError, message.replace("{", "{{").replace("}", "}}"))
+        shown = template(message, details := [])
+        if shown is None:
+            raise TraceError(located("the message of a check can show only numbers and arrays"))
+        require(value_of(pred, BOOL), CheckError, shown, *details)
     elif not np.all(pred):
         raise CheckError(located(message))
 
@@ -36,6 +41,52 @@ def hook(name: str, value: T) -> T:
     else:
         target(*(np.array(leaf) for leaf in leaves))
     return value
+
+
+def callback(fn: Callable[..., Any], like: Any, *args: Any) -> Any:
+    """`fn(*args)`, called by the run on copies: the way out to code that cannot be traced.
+
+    The result must have the structure and shapes of `like`, and is converted to its dtypes.
+    """
+    examples, structure = trees.flatten(like)
+    source = user_source()
+
+    def run(arguments: Any, types: Sequence[tuple[DType, Any]]) -> list[Array]:
+        result = fn(*arguments)
+        leaves = trees.leaves_like(structure, result) if examples else []
+        if leaves is None and len(examples) == structure.num_nodes:
+            leaves = [result]  # A list is as good as an array.
+        if leaves is None:
+            message = f"the callback must return {trees.describe(structure)}, as `like` is"
+            raise TraceError(located(message, source))
+        return [_as_promised(x, *promised, source) for x, promised in zip(leaves, types)]
+
+    if not is_tracing():
+        arrays = run(args, [(np.asarray(x).dtype, np.shape(x)) for x in examples])
+        return structure.unflatten(x[()] if not x.ndim else x for x in arrays)
+    likes = [lift(x) for x in examples]
+    build = postpone((args, [x.shape for x in likes]), values := [])
+    dtypes = [x.dtype for x in likes]
+
+    def target(*arrays: Array) -> list[Array]:
+        arguments, shapes = build(iter(arrays))
+        return run(arguments, list(zip(dtypes, shapes)))
+
+    results = ops.callback(target, values, [(x.dtype, x.dims) for x in likes])
+    return structure.unflatten(wrap(value, x.form) for value, x in zip(results, likes))
+
+
+def _as_promised(x: Any, dtype: DType, shape: Any, source: Source | None) -> Array:
+    array = np.asarray(x)
+    if array.shape != shape:
+        message = f"the callback returned shape {array.shape}, but `like` has shape {shape}"
+        raise ShapeError(located(message, source))
+    if not np.can_cast(array.dtype, dtype, "same_kind") and not (
+        array.dtype.kind == "i" and dtype.kind == "u"
+    ):
+        message = f"the callback returned {array.dtype}, but `like` is {dtype}"
+        raise TraceError(located(message, source))
+    return array.astype(dtype)
 
 
 @contextmanager

@@ -33,9 +33,19 @@ def is_python_number(x: Any) -> bool:
     return isinstance(x, int | float | complex) and not isinstance(x, np.generic)
 
 
+def python_number(value: Value) -> Any:
+    """A scalar as a Python number: a real one if it is known, else a weak tracer."""
+    if value.data is not None:
+        return value.data.item()
+    dtype = value.dtype if value.dtype == np.uint64 else np.dtype(PYTHON_TYPES[kind(value.dtype)])
+    return wrap(ops.cast(value, dtype=dtype), Form.PYTHON)
+
+
 def holds_tracer(x: Any) -> bool:
-    """Whether `x` is a tracer, or nested lists and tuples with one inside."""
-    return isinstance(x, Tracer) or (isinstance(x, list | tuple) and any(map(holds_tracer, x)))
+    """Whether `x` is a tracer or a stand-in for one, or nested lists and tuples with one inside."""
+    if isinstance(x, list | tuple):
+        return any(map(holds_tracer, x))
+    return isinstance(x, Tracer) or hasattr(type(x), "__traced__") or hasattr(type(x), "__rows__")
 
 
 def lift(x: Any) -> Tracer:
@@ -47,9 +57,13 @@ def lift(x: Any) -> Tracer:
         if dtype == INT64 and not -(2**63) <= x < 2**63:
             dtype = dtypes.UINT64 if 0 <= x < 2**64 else FLOAT64
         return wrap(ops.constant(x, dtype), Form.PYTHON)
-    if hasattr(type(x), "__traced__"):  # A stand-in of our own, such as a run-time list.
+    if hasattr(type(x), "__traced__"):  # A stand-in of our own, such as a value that may be None.
         return lift(x.__traced__())
-    if holds_tracer(x):
+    if isinstance(x, list | tuple):
+        for row in x:
+            if hasattr(type(row), "__rows__"):  # The list has a length that the run decides.
+                return lift(row.__rows__(x))
+    if isinstance(x, list | tuple) and holds_tracer(x):
         rows = [lift(row) for row in x]
         dtype = np.result_type(*(row.dtype for row in rows))
         shape = rows[0].dims
@@ -104,6 +118,7 @@ def result_type(*operands: Any) -> DType:
 
 def size_of(x: Any) -> Size:
     """An integer from user code as a size, which stays symbolic if it is traced."""
+    x = x.__traced__() if hasattr(type(x), "__traced__") else x
     if not isinstance(x, Tracer):
         try:
             return operator.index(x)

@@ -63,6 +63,24 @@ class Slot:
         return conform(value, tuple(shape), f"{name} must keep one shape")
 
 
+def keep_symbolic(count: Size) -> None:
+    """Note that this is a loop's length, which must never cause a compile."""
+    current().loop_lengths.update(values_in([count]))
+
+
+def keep_tested_sizes_symbolic(condition: Value) -> None:
+    """The same, for the sizes that an exit test compares with."""
+    stack, seen = [condition], set()
+    while stack:
+        value = stack.pop()
+        if value not in seen and not value.shape:
+            seen.add(value)
+            if value.node is None:
+                current().loop_lengths.add(value)
+            elif value.node.op.elementwise or value.node.op is ops.SIZE:
+                stack += value.node.reads()
+
+
 def _is_local(shape: Shape, block: Block) -> bool:
     symbols = values_in(shape)
     made = {*block.inputs, *(x for node in block.nodes for x in node.outputs)} if symbols else set()

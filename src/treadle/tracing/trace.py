@@ -62,6 +62,9 @@ class Trace:
         self.loop_lengths: set[Value] = set()  # These are never specialised.
         self.functions: dict[Any, None] = {}  # The user's functions whose globals matter.
         self.journals: list[Any] = []  # See `tracer.journal`.
+        self.links: list[tuple[Any, Any]] = []  # The pairs of boxes that may be one array.
+        self.packages: set[str] = set()  # Installed ones that are the user's own.
+        self.statements: Any = None  # See `source.state.Context`.
         self.snapshots = snapshots or Snapshots()
 
     def resolve(self, size: Size) -> Size:
@@ -120,6 +123,24 @@ class Trace:
         elif (value.dtype, value.shape) == (BOOL, ()) and node and node.op.elementwise:
             return np.asarray(self._decide(node, needed))
         return self._evaluate(value, needed)
+
+    def can_decide(self, value: Value) -> bool:
+        """Whether `concrete` would have an answer."""
+        return self._sources(value) is not None
+
+    def rewind_point(self) -> Callable[[], None]:
+        """A function that forgets all that is assumed from now on."""
+        guards, links = len(self.guards), len(self.links)
+        equal, pinned = dict(self.equal), dict(self.pinned)
+
+        def rewind() -> None:
+            for a, b in self.links[links:]:
+                a.aliases.pop(b, None)
+                b.aliases.pop(a, None)
+            del self.guards[guards:], self.links[links:]
+            self.equal, self.pinned = equal, pinned
+
+        return rewind
 
     def _decide(self, node: Node, needed: list[Value]) -> bool:
         """A condition's truth, guarding the comparisons in it rather than their operands."""

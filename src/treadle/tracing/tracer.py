@@ -8,23 +8,20 @@ The library gives `Tracer` its operators and methods.
 from __future__ import annotations
 
 import enum
-import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from treadle.errors import TraceError, located
 from treadle.graph import ops, sizes
-from treadle.graph.build import open_blocks
 from treadle.graph.dtypes import Array, DType, kind
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
+from treadle.tracing.boxes import Box as Box
+from treadle.tracing.boxes import journal as journal
 from treadle.tracing.trace import active, current
-
-_serials = itertools.count()
 
 
 class Form(enum.IntEnum):
@@ -35,56 +32,8 @@ class Form(enum.IntEnum):
     ARRAY = 2  # An ndarray, the only form that can be written to.
 
 
-class Box:
-    """The memory of one array."""
-
-    __slots__ = ("block", "frozen", "row_major", "serial", "value")
-
-    def __init__(self, value: Value, frozen: str | None = None, row_major: bool = True) -> None:
-        self.value = value
-        self.frozen = frozen  # Why a write is refused, if it is.
-        self.row_major = row_major  # Whether NumPy would surely have laid it out in C order.
-        self.block = open_blocks()[-1]  # Where `value` can be seen.
-        self.serial = next(_serials)
-
-    def get(self) -> Value:
-        if self.value.data is None and self.block not in open_blocks():
-            raise TraceError(
-                located(
-                    "a traced value was used outside the loop, branch or function that made it. "
-                    "Return it from there instead of keeping it in a list or an attribute."
-                )
-            )
-        return self.value
-
-    def set(self, value: Value) -> None:
-        for log in current().journals[-1:]:
-            if self.serial < log.serial:
-                log.before.setdefault(self, (self.value, self.block))
-        self.value, self.block = value, open_blocks()[-1]
-
-
-class Journal:
-    """The writes made to older boxes while a loop's body or a branch was traced."""
-
-    def __init__(self) -> None:
-        self.serial = next(_serials)
-        self.before: dict[Box, Any] = {}
-        self.after: dict[Box, Value] = {}
-
-
-@contextmanager
-def journal() -> Iterator[Journal]:
-    """Undo, on leaving, all writes to boxes that already exist; `after` keeps their last values."""
-    log, journals = Journal(), current().journals
-    journals.append(log)
-    try:
-        yield log
-    finally:
-        journals.pop()
-        for box, before in log.before.items():
-            log.after[box] = box.value
-            box.value, box.block = before
+class UnknownValue(TraceError):
+    """Python needs the contents of a value that exists only at run time."""
 
 
 class Tracer:
@@ -107,9 +56,12 @@ class Tracer:
     @property
     def value(self) -> Value:
         """The contents at this point of the program."""
-        value = self.box.get()
-        if self.copied not in (None, value):
+        if self.copied not in (None, self.box.value):
             self._refuse_copy("reading it after the original has changed")
+        return self.seen_in(self.box.read())
+
+    def seen_in(self, value: Value) -> Value:
+        """This view's part of `value`, which stands for all that is in the box."""
         for step in self.path:
             value = ops.view(value, step) if isinstance(step, Window) else ops.reshape(value, step)
         return value
@@ -170,11 +122,9 @@ class Tracer:
         """`self[...] = new`, for a value of exactly this dtype and shape."""
         if self.form is not Form.ARRAY:
             raise TraceError(located("a scalar does not support item assignment"))
-        if self.box.frozen is not None:
-            raise TraceError(located(f"cannot write to this array: {self.box.frozen}"))
         if self.copied is not None:
             self._refuse_copy("writing to it")
-        self.box.set(_written(self.box.get(), self.path, new))
+        self.box.write(_written(self.box.read(), self.path, new) if self.path else new)
 
     def _refuse_copy(self, action: str) -> NoReturn:
         raise TraceError(
@@ -189,7 +139,7 @@ class Tracer:
         array = self.box.value.data if active.trace is None and not self.path else None
         array = current().concrete(self.value) if array is None else array
         if array is None:
-            raise TraceError(
+            raise UnknownValue(
                 located(
                     f"Python needs {wanted} here, but this value is known only at run time. "
                     "Use NumPy's functions on it, td.cond or td.while_loop to act on it, "
@@ -214,6 +164,10 @@ class Tracer:
 
     def __complex__(self) -> complex:
         return complex(self.concrete("a complex number"))
+
+    def __format__(self, spec: str) -> str:
+        array = self.concrete("text")
+        return format(array.item() if self.weak else array[()], spec)
 
     def __hash__(self) -> int:
         if self.form is Form.ARRAY:
@@ -240,6 +194,7 @@ class Tracer:
 
         def __getattr__(self, name: str) -> Any: ...
         def __getitem__(self, index: Any) -> Any: ...
+        def __setitem__(self, index: Any, value: Any) -> None: ...
 
 
 def _is_contiguous(window: Window, shape: Shape) -> bool:

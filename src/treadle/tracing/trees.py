@@ -20,6 +20,12 @@ _ordered = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
 _ordered.__enter__()
 
 
+def register(cls: type, take_apart: Callable[..., Any], rebuild: Callable[..., Any]) -> None:
+    """Make a class a node, with optree's pair of functions."""
+    kind: Any = cls
+    optree.register_pytree_node(kind, take_apart, rebuild, namespace=_NAMESPACE)
+
+
 def _register(cls: type) -> None:
     names = tuple(field.name for field in dataclasses.fields(cls))
 
@@ -34,8 +40,7 @@ def _register(cls: type) -> None:
 
     with _lock:
         if cls not in _registered:
-            kind: Any = cls
-            optree.register_pytree_node(kind, take_apart, rebuild, namespace=_NAMESPACE)
+            register(cls, take_apart, rebuild)
             _registered.add(cls)
 
 

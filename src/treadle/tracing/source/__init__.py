@@ -1,15 +1,9 @@
-"""Conversion of Python's own statements, so that they compile when they depend on traced values."""
+"""Conversion of Python's own statements, so that they compile when they depend on traced values.
 
-from __future__ import annotations
+`compiling`, `syntax`, `jumps` and `names` rewrite a function into calls of `runtime`. `branches`
+and `loops` trace blocks; `state`, `merging` and `layouts` turn what those do to Python's variables
+into graph values. The other modules give calls, subscripts and containers their traced meaning.
+"""
 
-from collections.abc import Callable
-from typing import Any
-
-from treadle.tracing.trace import current
-
-
-def convert(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The version of a user's function to call while tracing."""
-    if hasattr(function, "__code__"):
-        current().functions[getattr(function, "__func__", function)] = None
-    return function
+from treadle.tracing.source.entry import call_traced as call_traced
+from treadle.tracing.source.entry import convert as convert

@@ -1,0 +1,155 @@
+"""Boxes: the memory of arrays while tracing, and what is known of two being the same.
+
+After `x = a if c else b`, the box of `x` may be the memory of `a` or of `b`, and only the run knows
+which. So the boxes are linked by a run-time flag. A write to one outdates the other if the flag is
+set, and a read of an outdated box finds the contents in the box that was written. All of that is
+dead code unless the program really does read under the other name.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from treadle.errors import TraceError, located
+from treadle.graph import ops
+from treadle.graph.build import open_blocks
+from treadle.graph.ir import Block, Value
+from treadle.tracing.trace import current
+
+serials = itertools.count()
+NO, YES = ops.constant(False), ops.constant(True)
+
+_LOCKED = (
+    "cannot write to this array: it was made outside the compiled function, or is in a list that "
+    "grows at run time. Write to a copy, or append a copy."
+)
+_OUTDATED = (
+    "this array may share memory with one that was written to, and whether it does depends on a "
+    "loop or a branch. Use .copy() where one array is bound to the other's name."
+)
+
+
+class Alias(NamedTuple):
+    """How two boxes are linked."""
+
+    same: Value  # Whether they share memory.
+    whole: bool  # Whether each is then all of the other, element for element.
+
+
+class Box:
+    """The memory of one array."""
+
+    __slots__ = ("aliases", "block", "flags", "frozen", "row_major", "serial", "value")
+
+    def __init__(self, value: Value, frozen: str | None = None, row_major: bool = True) -> None:
+        self.value = value
+        self.frozen = frozen  # Why a write is refused, if it always is.
+        self.row_major = row_major  # Whether NumPy would surely have laid it out in C order.
+        self.block = open_blocks()[-1]  # Where `value` can be seen.
+        self.serial = next(serials)
+        self.aliases: dict[Box, Alias] = {}
+        # "outdated" and "locked". Each is a box, so that loops and branches carry it.
+        self.flags: dict[str, Box] = {}
+
+    def get(self) -> Value:
+        """What was last put in this box. See `read`."""
+        if self.value.data is None and self.block not in open_blocks():
+            raise TraceError(
+                located(
+                    "a traced value was used outside the loop, branch or function that made it. "
+                    "Return it from there instead of keeping it in a list or an attribute."
+                )
+            )
+        return self.value
+
+    def set(self, value: Value) -> None:
+        for log in current().journals[-1:]:
+            if self.serial < log.serial:
+                log.before.setdefault(self, (self.value, self.block))
+        self.value, self.block = value, open_blocks()[-1]
+
+    def flag(self, name: str) -> Value:
+        if name == "locked" and self.frozen is not None:
+            return YES
+        return self.flags[name].get() if name in self.flags else NO
+
+    def set_flag(self, name: str, value: Value) -> None:
+        if value is not self.flag(name):
+            if name not in self.flags:
+                self.flags[name] = Box(NO)
+                self.flags[name].serial = self.serial
+            self.flags[name].set(value)
+
+    def link(self, other: Box, alias: Alias) -> None:
+        self.aliases[other] = other.aliases[self] = alias
+        current().links.append((self, other))
+
+    def linked(self) -> dict[Box, Alias]:
+        """The aliases that have not gone out of scope."""
+        blocks = open_blocks() if self.aliases else []
+        return {box: alias for box, alias in self.aliases.items() if box.block in blocks}
+
+    def read(self) -> Value:
+        """The array's contents, after any writes under another name."""
+        value = self.get()
+        if not self.flags or (outdated := self.flag("outdated")) is NO:
+            return value
+        if outdated.data is None and current().can_decide(outdated):
+            outdated = ops.constant(current().concrete(outdated))
+        found = ops.invert(outdated)
+        for box, alias in self.linked().items():
+            theirs = box.get()
+            if alias.whole and (theirs.dtype, theirs.shape) == (value.dtype, value.shape):
+                holds = ops.bit_and(alias.same, ops.invert(box.flag("outdated")))
+                holds = ops.bit_and(holds, outdated)
+                value, found = _either(holds, theirs, value), ops.bit_or(found, holds)
+        _refuse_unless(found, _OUTDATED)
+        return value
+
+    def write(self, value: Value) -> None:
+        if self.frozen is not None:
+            raise TraceError(located(f"cannot write to this array: {self.frozen}"))
+        locked = self.flag("locked")
+        for box, alias in self.linked().items():
+            locked = ops.bit_or(locked, ops.bit_and(alias.same, box.flag("locked")))
+            box.set_flag("outdated", ops.bit_or(box.flag("outdated"), alias.same))
+        if locked is not NO:
+            _refuse_unless(ops.invert(locked), _LOCKED)
+        self.set_flag("outdated", NO)
+        self.set(value)
+
+
+def _either(condition: Value, a: Value, b: Value) -> Value:
+    return ops.cond(condition, [lambda: [b], lambda: [a]])[0]
+
+
+def _refuse_unless(holds: Value, message: str) -> None:
+    if holds is NO:
+        raise TraceError(located(message))
+    ops.check(holds, ops.Failure(TraceError, message))
+
+
+class Journal:
+    """The writes made to older boxes while a loop's body or a branch was traced."""
+
+    def __init__(self) -> None:
+        self.serial = next(serials)
+        self.before: dict[Box, tuple[Value, Block]] = {}
+        self.after: dict[Box, Value] = {}
+
+
+@contextmanager
+def journal() -> Iterator[Journal]:
+    """Undo, on leaving, all writes to boxes that already exist; `after` keeps their last values."""
+    log, journals = Journal(), current().journals
+    journals.append(log)
+    try:
+        yield log
+    finally:
+        journals.pop()
+        for box, before in log.before.items():
+            log.after[box] = box.value
+            box.value, box.block = before

@@ -1,0 +1,327 @@
+"""Subscripts, attributes and operators in converted code."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import TraceError, located
+from treadle.graph import ops, sizes
+from treadle.graph.dtypes import BOOL, kind
+from treadle.tracing.dispatch import FUNCTIONS
+from treadle.tracing.operands import holds_tracer, lift, python_number, size_of, value_of
+from treadle.tracing.source import (
+    branches,
+    builtin,
+    calls,
+    choices,
+    deferred,
+    lists,
+    origins,
+    state,
+)
+from treadle.tracing.source.choices import Choice, narrowed
+from treadle.tracing.source.functions import run_prelude
+from treadle.tracing.source.layouts import is_numeric
+from treadle.tracing.source.sequences import Indexed, Range, is_number
+from treadle.tracing.trace import current
+from treadle.tracing.tracer import Form, Tracer
+
+_MOST_BRANCHES = 64  # For picking from Python objects with an index from data.
+_GRIDS = (np.r_, np.c_, np.mgrid, np.ogrid)
+
+
+def _is_traced_index(index: Any) -> bool:
+    if isinstance(index, slice):
+        return holds_tracer((index.start, index.stop, index.step))
+    return any(map(_is_traced_index, index)) if type(index) is tuple else holds_tracer(index)
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and is_numeric(x)
+
+
+def _writable(x: Any) -> Any:
+    """`x`, about to be changed in place. A plain array is not the function's own, so it refuses."""
+    return lift(x) if _is_array(x) else x
+
+
+def _special(x: Any, name: str) -> Callable[..., Any] | None:
+    """The converted special method of a user's class."""
+    method = getattr(type(x), name, None) if origins.is_users_class(type(x)) else None
+    return calls.callee(method.__get__(x)) if hasattr(method, "__code__") else None  # type: ignore[union-attr]
+
+
+def _is_table(x: Any) -> bool:
+    return is_number(x) or (type(x) in (list, tuple) and all(map(_is_table, x)))
+
+
+def _from_data(index: Tracer) -> bool:
+    """Whether no guard, and no unrolling of the loops around, could make an index known."""
+    inputs = sizes.symbols_of([size_of(index)])
+    return not current().can_decide(index.value) and any(getattr(x, "node", None) for x in inputs)
+
+
+def get_item(x: Any, index: Any) -> Any:
+    if isinstance(x, Tracer):
+        return x[index]
+    if isinstance(x, Choice) or isinstance(index, Choice):
+        return choices.apply(
+            get_item, narrowed(x), index if isinstance(x, dict) else narrowed(index)
+        )
+    traced = _is_traced_index(index)
+    if _is_array(x):
+        if traced:
+            return lift(x)[index]
+        result = x[index]
+        return result if np.may_share_memory(x, result) else calls.new(result)
+    if isinstance(x, list | tuple) and (traced or lists.is_growing(x)):
+        return _sequence_item(x, index)
+    if isinstance(x, range) and traced:
+        return Range(x.start, x.stop, x.step)[index]
+    if isinstance(x, dict) and isinstance(index, Tracer) and kind(index.dtype) in "biu":
+        if _from_data(index) and all(isinstance(key, int) for key in x):
+            return _sequence_item(list(x.values()), _key_position(list(x), index))
+    if any(x is grid for grid in _GRIDS):
+        return FUNCTIONS[x](index) if traced else calls.new(x[index])
+    return method(index) if (method := _special(x, "__getitem__")) else x[index]
+
+
+def _key_position(keys: list[int], key: Tracer) -> Any:
+    place = ops.size_value(-1)
+    for k, candidate in enumerate(keys):
+        place = ops.select(value_of(key == candidate), ops.size_value(k), place)
+    ops.check(ops.le(0, place), ops.Failure(KeyError, "{}", verbatim=True), key.value)
+    return python_number(place)
+
+
+def _sequence_item(x: Any, index: Any) -> Any:
+    if isinstance(index, slice):
+        bounds = [y for y in (index.start, index.stop, index.step) if isinstance(y, Tracer)]
+        decided = all(current().can_decide(y.value) for y in bounds)
+        if lists.is_growing(x) or (x and not decided and all(map(_is_table, x))):
+            return lists.sliced(x, index)
+        return x[index]
+    if isinstance(index, Tracer) and (known := ops.known(index.value)) is not None:
+        index = operator.index(known)
+    if lists.is_growing(x) or not x or isinstance(index, int):
+        return lists.item_at(x, index)
+    # Integers may be axes or sizes that Python needs, so a guard is better for them, if it can be.
+    plain = current().can_decide(index.value) and not all(isinstance(y, float) for y in x)
+    if not plain and all(map(_is_table, x)):
+        return lists.item_at(x, index)
+    if _from_data(index) and len(x) <= _MOST_BRANCHES:
+        place = ops.size_value(lists.position(index, len(x)))
+        return x[0] if len(x) == 1 else branches.choose(place, [lambda y=y: y for y in x])
+    return lists.item_at(x, index) if _from_data(index) else x[index]
+
+
+def set_item(x: Any, index: Any, value: Any) -> None:
+    if isinstance(x := narrowed(x), Choice):
+        choices.apply(lambda option: set_item(option, index, value), x)
+    elif isinstance(x, Tracer) or _is_array(x):
+        lift(x)[index] = value
+    elif method := _special(x, "__setitem__"):
+        method(index, value)
+    else:
+        state.before_change(x)
+        if not isinstance(x, list):
+            x[str(index) if isinstance(index, deferred.Text) else index] = _kept(x, value)
+        elif isinstance(index, slice):
+            if lists.is_growing(x) and index != slice(None):
+                raise TraceError(
+                    located(
+                        "a slice of a list that grows at run time cannot be assigned. Join slices with +."
+                    )
+                )
+            x[index] = builtin.ALWAYS[list](value)
+        elif lists.is_growing(x) or _needs_table(x, index):
+            lists.set_item(x, narrowed(index), value)
+        else:
+            x[index] = value
+
+
+def _needs_table(x: list[Any], index: Any) -> bool:
+    if not isinstance(index := narrowed(index), Tracer) or ops.known(index.value) is not None:
+        return False
+    return _from_data(index) or all(map(is_number, x))
+
+
+def _kept(owner: Any, value: Any) -> Any:
+    """A value to store. A constant that outlives the trace, as in a cache, is a plain array."""
+    if isinstance(value, Tracer) and state.context().is_outside(owner):
+        if (known := ops.known(value.value)) is not None:
+            return deferred.as_form(np.array(known), value.form)
+    return value
+
+
+class _Items:
+    def __init__(self, x: Any) -> None:
+        self.x = x
+
+    def __getitem__(self, index: Any) -> Any:
+        return get_item(self.x, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        set_item(self.x, index, value)
+
+    def __delitem__(self, index: Any) -> None:
+        state.before_change(self.x)
+        if type(self.x) is list and (lists.is_growing(self.x) or isinstance(index, Tracer)):
+            lists.pop(self.x, index)
+        else:
+            del self.x[index]
+
+
+class Updated(_Items):
+    """The `x` of `x[index] += y`."""
+
+    def __getitem__(self, index: Any) -> Any:
+        item = get_item(_writable(self.x), index)
+        if type(item) is list:
+            state.before_change(item)
+        return _writable(item)
+
+
+def items(x: Any) -> Any:
+    """The `x` of `x[index]`."""
+    return x if isinstance(x, Tracer) else _Items(x)
+
+
+class _Properties:
+    """An object of a user's class, whose properties are converted."""
+
+    def __init__(self, x: Any) -> None:
+        object.__setattr__(self, "x", x)
+
+    def __getattribute__(self, name: str) -> Any:
+        x = object.__getattribute__(self, "x")
+        found = getattr(type(x), name, None)
+        return calls.callee(found.fget)(x) if type(found) is property else getattr(x, name)
+
+
+def attributes(x: Any) -> Any:
+    """The `x` of `x.name`."""
+    return _Properties(x) if not isinstance(x, Tracer) and origins.is_users_class(type(x)) else x
+
+
+class Fields(_Properties):
+    """The `x` of `x.name = y` and `x.name += y`."""
+
+    def __getattribute__(self, name: str) -> Any:
+        return _writable(_Properties.__getattribute__(self, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        x = narrowed(object.__getattribute__(self, "x"))
+        state.before_change(x)
+        choices.apply(lambda option: setattr(option, name, _kept(option, value)), x)
+
+
+def binary(name: str, a: Any, b: Any) -> Any:
+    if name == "mul":
+        for x, times in ((a, b), (b, a)):
+            if type(x) is list and isinstance(times, Tracer) and times.weak:
+                if x and all(isinstance(y, lists.Rows) or is_number(y) for y in x):
+                    return lists.repeated(x, size_of(times))
+    if name == "mod" and isinstance(a, str):
+        return deferred.formatted(operator.mod, a, b)
+    if not isinstance(a, Tracer) and (method := _special(a, f"__{name}__")):
+        if (result := method(b)) is not NotImplemented:
+            return result
+    return calls.new(getattr(operator, f"__{name}__")(*_operands(a, b)))
+
+
+def _operands(a: Any, b: Any) -> tuple[Any, Any]:
+    """NumPy cannot see traced values inside a list."""
+    if isinstance(a, np.ndarray | np.generic) and isinstance(b, list | tuple) and holds_tracer(b):
+        return lift(a), b
+    if isinstance(b, np.ndarray) and isinstance(a, list | tuple) and holds_tracer(a):
+        return a, lift(b)
+    return a, b
+
+
+def in_place(name: str, a: Any, b: Any) -> Any:
+    if type(a) is list:
+        state.before_change(a)
+        b = builtin.ALWAYS[list](b) if name == "add" else b
+    elif (method := _special(a, f"__i{name}__")) and (result := method(b)) is not NotImplemented:
+        return result
+    elif not hasattr(a, f"__i{name}__"):
+        return binary(name, a, b)
+    return getattr(operator, f"__i{name}__")(_writable(a), b)
+
+
+def _is(a: Any, b: Any) -> Any:
+    if isinstance(b, Choice | Tracer) and not isinstance(a, Choice | Tracer):
+        a, b = b, a
+    if isinstance(a, Choice):
+        return choices.apply(_is, a, b) if is_numeric(b) else choices.is_option(a, b)
+    if isinstance(a, Tracer) and a.weak and a.dtype == BOOL and isinstance(b, bool):
+        return a == b
+    if isinstance(a, Tracer) and isinstance(b, Tracer) and a.form is b.form is Form.ARRAY:
+        if (alias := a.box.linked().get(b.box)) and alias.whole and not a.path and not b.path:
+            return python_number(alias.same)
+    return a is b
+
+
+def _in(x: Any, container: Any) -> Any:
+    if isinstance(container, Choice) or isinstance(x, Choice):
+        return choices.apply(_in, x, narrowed(container))
+    if isinstance(container, Tracer) or (_is_array(container) and holds_tracer(x)):
+        return branches.truth((lift(container) == x).any())
+    if method := _special(container, "__contains__"):
+        return branches.truth(method(x))
+    if isinstance(container, Range | range) and isinstance(x, Tracer | int):
+        if isinstance(container, Range) or isinstance(x, Tracer):
+            start, stop, step = container.start, container.stop, container.step
+            steps = (x - start) // step
+            return (steps >= 0) & (steps < -((start - stop) // step)) & ((x - start) % step == 0)
+    if isinstance(container, set | frozenset | dict) and holds_tracer(x):
+        container = list(container)
+    if isinstance(container, list | tuple | Indexed) and builtin.is_dynamic((x, container)):
+        same = not lists.is_growing(container) and any(y is x for y in container)
+        return same or run_prelude("contains", container, x)
+    return (str(x) if isinstance(x, deferred.Text) else x) in container
+
+
+def _compare(a: Any, name: str, b: Any) -> Any:
+    if name in ("is", "is not", "in", "not in"):
+        holds = _is(a, b) if name.startswith("is") else _in(a, b)
+        return branches.not_(holds) if "not" in name else holds
+    if any(isinstance(a, t) and isinstance(b, t) for t in (list, tuple)) and holds_tracer((a, b)):
+        if name in ("eq", "ne"):
+            same = run_prelude("equal", a, b)
+            return same if name == "eq" else branches.not_(same)
+        a, b = run_prelude("order", a, b), 0
+    return calls.new(getattr(operator, name)(*_operands(a, b)))
+
+
+def compare(a: Any, name: str, b: Any, *rest: Any) -> Any:
+    """`a < b <= c ...`. The rest are pairs of an operator and a function that gives an operand."""
+    holds = _compare(a, name, b)
+    if not rest:
+        return holds
+    return branches.and_(holds, lambda: compare(b, rest[0], rest[1](), *rest[2:]))
+
+
+def spread(x: Any, length: int | None = None) -> Any:
+    """A value that Python is about to take apart, into `length` parts if that is given."""
+    x = narrowed(x)
+    if lists.is_growing(x):
+        return lists.expanded(x, length)
+    if (
+        length is not None
+        and isinstance(x, Tracer)
+        and x.ndim
+        and current().example(x.dims[0]) is None
+    ):
+        failure = ops.Failure(ValueError, f"expected {length} values to unpack, but got {{}}")
+        count = ops.size_value(x.dims[0])
+        ops.check(ops.eq(count, length), failure, count)
+        return [x[k] for k in range(length)]
+    if length is not None and isinstance(x, Choice):
+        return choices.apply(lambda option: tuple(spread(option, length)), x)
+    return x

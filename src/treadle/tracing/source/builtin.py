@@ -1,0 +1,250 @@
+"""Python's own functions and list methods, for arguments that are known only at run time."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle.graph import ops, sizes
+from treadle.graph.dtypes import COMPLEX128, INT64, kind
+from treadle.tracing.dispatch import FUNCTIONS
+from treadle.tracing.operands import PYTHON_TYPES, lift, python_number, result_type, value_of
+from treadle.tracing.source import (
+    branches,
+    choices,
+    deferred,
+    lists,
+    loops,
+    maths,
+    sequences,
+    state,
+)
+from treadle.tracing.source.functions import run_prelude
+from treadle.tracing.source.layouts import is_numeric
+from treadle.tracing.source.sequences import Generator, Indexed, Range
+from treadle.tracing.tracer import Form, Tracer, python_int, wrap
+
+
+def is_dynamic(x: Any) -> bool:
+    """Whether Python's own function could not be given `x`."""
+    if isinstance(x, list | tuple):
+        return any(map(is_dynamic, x))
+    return isinstance(x, Generator | Indexed | Range) or deferred.is_traced(x)
+
+
+def _len(x: Any) -> Any:
+    x = choices.narrowed(x)
+    if isinstance(x, Tracer) and x.ndim:
+        return python_int(x.dims[0])
+    if lists.is_growing(x):
+        return python_int(lists.length_of(x))
+    if isinstance(x, choices.Choice):
+        return choices.apply(_len, x)
+    return python_int(x.__length__()) if isinstance(x, Range) else len(x)
+
+
+def _stand_in(x: Any) -> Any:
+    """An object of the type that `x` would have in plain Python."""
+    if isinstance(x, Tracer):
+        if x.form is Form.ARRAY:
+            return np.empty((0,) * x.ndim, x.dtype)
+        return PYTHON_TYPES[kind(x.dtype)]() if x.weak else x.dtype.type()
+    return range(0) if isinstance(x, Range) else "" if isinstance(x, deferred.Text) else x
+
+
+def _isinstance(x: Any, classes: Any) -> Any:
+    return choices.apply(lambda y: isinstance(_stand_in(y), classes) or isinstance(y, classes), x)
+
+
+def _by_type(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, *rest: choices.apply(lambda y: function(_stand_in(y), *rest), x)
+
+
+def _complex(real: Any = 0.0, imag: Any = None) -> Any:
+    if imag is None:
+        return python_number(ops.cast(maths.scalar(real), dtype=COMPLEX128))
+    return python_number(ops.make_complex(maths.real(real), maths.real(imag)))
+
+
+def _pick(name: str, a: Any, b: Any) -> Any:
+    """`min(a, b)` or `max(a, b)`, of two numbers."""
+    if not isinstance(a, Tracer) and not isinstance(b, Tracer):
+        return min(a, b) if name == "min" else max(a, b)
+    x, y = lift(a), lift(b)
+    if x.weak and y.weak and x.dtype == y.dtype == INT64:
+        both = ops.as_size(x.value), ops.as_size(y.value)
+        if sum(len(getattr(n, "terms", ())) for n in both) <= 8:  # So that bounds can be proved.
+            return python_int((sizes.minimum if name == "min" else sizes.maximum)(*both))
+    dtype = x.dtype if x.dtype == y.dtype else result_type(x, y)
+    better = value_of(b < a if name == "min" else b > a)
+    # The loser need not fit the winner's type, as in `min(byte, 1000)`.
+    value = ops.select(better, *(ops.cast(z.value, dtype=dtype) for z in (y, x)))
+    return wrap(value, Form.PYTHON if x.weak and y.weak else Form.SCALAR)
+
+
+def _extreme(name: str, *args: Any, **options: Any) -> Any:
+    items = choices.narrowed(args[0]) if len(args) == 1 else tuple(map(choices.narrowed, args))
+    if type(items) in (list, tuple) and items and not options:
+        if all(is_numeric(x) and not getattr(x, "ndim", 0) for x in items):
+            return functools.reduce(functools.partial(_pick, name), items)
+    return run_prelude("extreme", name, items, **options)
+
+
+def _next(iterator: Any, *default: Any) -> Any:
+    if isinstance(iterator, Generator):
+        return run_prelude("first", iterator, *default)
+    state.before_advancing(iterator)
+    return next(iterator, *default)
+
+
+def _iter(x: Any, *sentinel: Any) -> Any:
+    found = None if sentinel or not is_dynamic(x) else sequences.indexed(x)
+    return iter(x, *sentinel) if found is None else found
+
+
+def _list(items: Any = ()) -> list[Any]:
+    items = choices.narrowed(items)
+    if isinstance(items, Generator | Indexed | Range | Tracer | choices.Choice):
+        return loops.collect(items)
+    state.before_advancing(items)
+    return list(items)
+
+
+def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
+    from treadle.tracing.source.calls import callee
+
+    items = _list(items)
+    score = (lambda x: x) if key is None else callee(key)
+    if lists.is_growing(items):
+        scores = loops.collect(
+            Indexed(lists.length_of(items), lambda k: score(lists.item_at(items, python_int(k))))
+        )
+    else:
+        scores = [score(x) for x in items]
+    if not deferred.is_traced(scores) or not items:
+        return [
+            items[k] for k in sorted(range(len(items)), key=scores.__getitem__, reverse=reverse)
+        ]
+    keys = lift(scores)[::-1] if reverse else lift(scores)
+    order = (
+        FUNCTIONS[np.lexsort](keys.T[::-1])
+        if keys.ndim > 1
+        else FUNCTIONS[np.argsort](keys, stable=True)
+    )
+    order = (keys.shape[0] - 1 - order)[::-1] if reverse else order
+    rows = [lists.as_rows(items)]
+    return loops.collect(
+        Indexed(order.dims[0], lambda k: lists.item_at(rows, order[python_int(k)]))
+    )
+
+
+def _map(function: Any, *iterables: Any) -> Any:
+    from treadle.tracing.source.calls import callee
+
+    rows = sequences.zip_(*iterables)
+    if not isinstance(rows, Indexed):
+        return itertools.starmap(callee(function), rows)
+    return Indexed(rows.length, lambda k: callee(function)(*rows.item(k)), rows.unrolls)
+
+
+def _filter(function: Any, items: Any) -> Any:
+    from treadle.tracing.source.calls import callee
+
+    test = branches.truth if function is None else lambda x: branches.truth(callee(function)(x))
+    kept = Generator(items, lambda x: [(lambda: x, lambda: test(x))], True)
+    return kept if is_dynamic(items) else iter(kept)
+
+
+def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
+    return base**exp if mod is None else run_prelude("modular_power", base, exp, mod)
+
+
+def _prelude(name: str) -> Callable[..., Any]:
+    return functools.partial(run_prelude, name)
+
+
+# These replace Python's own only if an argument is dynamic.
+ON_DYNAMIC: dict[Any, Callable[..., Any]] = {
+    len: _len,
+    bool: branches.truth,
+    int: maths.to_int,
+    float: lambda x: python_number(maths.real(x)),
+    complex: _complex,
+    round: maths.round_,
+    pow: _pow,
+    isinstance: _isinstance,
+    type: _by_type(type),
+    callable: _by_type(callable),
+    np.isscalar: _by_type(np.isscalar),
+    hasattr: _by_type(hasattr),
+    min: functools.partial(_extreme, "min"),
+    max: functools.partial(_extreme, "max"),
+    sum: _prelude("sum"),
+    any: _prelude("any"),
+    all: _prelude("all"),
+    range: sequences.range_,
+    str: functools.partial(deferred.formatted, str),
+    format: functools.partial(deferred.formatted, format),
+    bisect.bisect_left: _prelude("bisect_left"),
+    bisect.bisect_right: _prelude("bisect_right"),
+    np.fromiter: lambda items, dtype, count=-1: lift(_list(items)).astype(dtype),
+    **maths.MATH,
+}
+ALWAYS: dict[Any, Callable[..., Any]] = {
+    print: deferred.print_,
+    next: _next,
+    iter: _iter,
+    list: _list,
+    tuple: lambda items=(): tuple(_list(items)),
+    sorted: _sorted,
+    map: _map,
+    filter: _filter,
+    zip: sequences.zip_,
+    enumerate: sequences.enumerate_,
+    reversed: sequences.reversed_,
+    functools.reduce: _prelude("reduce"),
+    itertools.product: sequences.product,
+    itertools.count: sequences.count,
+    np.ndindex: sequences.ndindex,
+}
+_CHANGING = {"append", "extend", "insert", "pop", "remove", "reverse", "sort", "clear"}
+_CHANGING |= {"update", "setdefault", "popitem"}
+
+
+def container_method(owner: list[Any] | tuple[Any, ...] | dict[Any, Any], name: str) -> Any:
+    """A method of a list, a tuple or a dict."""
+    native = getattr(owner, name)
+    if name in _CHANGING:
+        state.before_change(owner)
+    if isinstance(owner, dict):
+        return native
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if name == "extend":
+            return native(_list(*args))
+        if name == "sort" and isinstance(owner, list):
+            owner[:] = _sorted(owner, **kwargs)
+            return None
+        if name in ("index", "count", "remove") and len(args) == 1 and is_dynamic((owner, args)):
+            return run_prelude(name, owner, *args)
+        dynamic = lists.is_growing(owner) or (bool(args) and isinstance(args[0], Tracer))
+        if dynamic and isinstance(owner, list):
+            if name == "pop":
+                return lists.pop(owner, *args)
+            if name == "reverse":
+                owner[:] = lists.sliced(owner, slice(None, None, -1))
+                return None
+            if name == "insert" and (isinstance(args[0], Tracer) or args[0] != 0):
+                before, after = (
+                    lists.sliced(owner, s) for s in (slice(args[0]), slice(args[0], None))
+                )
+                owner[:] = [*before, args[1], *after]
+                return None
+        return native(*args, **kwargs)
+
+    return call

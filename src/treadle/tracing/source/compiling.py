@@ -1,0 +1,157 @@
+"""Finding a function's source, and compiling its rewritten form under the same file and lines."""
+
+from __future__ import annotations
+
+import __future__
+
+import ast
+import copy
+import dis
+import functools
+import inspect
+import linecache
+import pickle
+import warnings
+import weakref
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from treadle.tracing.source.jumps import RUNTIME
+from treadle.tracing.source.syntax import PREFIX, Expressions, Statements, define, parameters
+
+BLOCK = ".<block>"  # How the qualified name of a block's function ends.
+_NAME = "treadle_converted"
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst}
+
+# By identity: code objects from different files can be equal.
+_converted: dict[int, tuple[Any, CodeType | None]] = {}
+
+
+def converted_code(code: CodeType, module: dict[str, Any]) -> CodeType | None:
+    """The rewritten code, with `RUNTIME` as one more free variable. None if there is no source."""
+    key = id(code)
+    if key not in _converted:
+        forget = weakref.ref(code, functools.partial(_converted.pop, key))
+        _converted[key] = forget, None if code.co_flags & _ASYNC else _convert(code, module)
+    return _converted[key][1]
+
+
+def _convert(code: CodeType, module: dict[str, Any]) -> CodeType | None:
+    found = _definition(code, module)
+    if found is None:
+        linecache.checkcache(code.co_filename)  # The module may have been edited and reloaded.
+        if (found := _definition(code, module)) is None:
+            return None
+    node: ast.FunctionDef = pickle.loads(pickle.dumps(found))  # Much faster than `deepcopy`.
+    is_method = "__class__" in code.co_freevars and code.co_argcount
+    first = code.co_varnames[0] if is_method else None
+    if code.co_flags & inspect.CO_GENERATOR:
+        node.body = [Expressions(first).visit(statement) for statement in node.body]
+    else:
+        node.body = Statements(first).function(node, code.co_freevars)
+    return _renamed(_compile(node, code), code, code.co_qualname)
+
+
+@functools.lru_cache(maxsize=32)
+def _definitions(source: str) -> dict[tuple[str, int], list[ast.FunctionDef]]:
+    """A file's functions and lambdas, by name and first line, without decorators or defaults."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return {}
+    found: dict[tuple[str, int], list[ast.FunctionDef]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Lambda):
+            body: list[ast.stmt] = [ast.copy_location(ast.Return(node.body), node.body)]
+            key = "<lambda>", node.lineno
+        elif isinstance(node, ast.FunctionDef):
+            body, key = node.body, (node.name, min(x.lineno for x in [node, *node.decorator_list]))
+        else:
+            continue
+        arguments = copy.copy(node.args)
+        arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
+        found.setdefault(key, []).append(ast.copy_location(define(_NAME, arguments, body), node))
+    return found
+
+
+def _definition(code: CodeType, module: dict[str, Any]) -> ast.FunctionDef | None:
+    """The text that `code` was compiled from. A file that has changed since does not have it."""
+    source = "".join(linecache.getlines(code.co_filename, module))
+    candidates = _definitions(source).get((code.co_name, code.co_firstlineno), [])
+    if candidates and any(name.startswith("@py") for name in _all_names(code)):
+        return candidates[0]  # pytest has rewritten its assertions.
+    for node in candidates:
+        try:
+            again = _compile(node, code)
+        except SyntaxError:
+            continue
+        if list(_essence(again)) == list(_essence(code)):
+            return node
+    return None
+
+
+def _all_names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _all_names(constant)
+
+
+def _essence(code: CodeType) -> Iterator[Any]:
+    """The names, constants and operators in order: what does not depend on the code around it."""
+    yield code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    for step in dis.get_instructions(code):
+        if isinstance(step.argval, CodeType):
+            yield from _essence(step.argval) if step.argval.co_flags & inspect.CO_OPTIMIZED else ()
+        elif step.opcode in _NAMED:
+            yield type(step.argval), step.argval if step.argval == step.argval else None
+        elif step.opname.endswith("_OP"):
+            yield step.opname, step.arg
+
+
+def _compile(node: ast.FunctionDef, like: CodeType) -> CodeType:
+    """Compile a function among the free variables of `like`, and in its class if it has one."""
+    inner: Any = node
+    path = like.co_qualname.split(".")
+    classes = [a for a, b in zip(path, path[1:]) if "<" not in a and b != "<locals>"]
+    if classes:  # Private names are mangled with the class's name, less its leading underscores.
+        inner = ast.parse(f"class ___{classes[-1]}: pass").body[0]
+        inner.body = [node]
+    outer = define("outer", parameters([RUNTIME, *like.co_freevars]), [inner])
+    module = ast.fix_missing_locations(ast.Module([outer], []))
+    flags = like.co_flags & __future__.annotations.compiler_flag
+    with warnings.catch_warnings(action="ignore"):
+        code: CodeType = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
+    while code.co_name != _NAME:
+        code = [x for x in code.co_consts if isinstance(x, CodeType)][-1]
+    return code
+
+
+def _renamed(code: CodeType, like: CodeType, qualname: str) -> CodeType:
+    """`code` and the functions made from its blocks, under the name of the user's function."""
+
+    def rename(x: Any) -> Any:
+        if not isinstance(x, CodeType):
+            return x
+        if x.co_name.startswith(PREFIX) or RUNTIME in x.co_freevars:
+            return _renamed(x, like, like.co_qualname + BLOCK)
+        return _moved(x, f"{like.co_qualname}.<locals>.")
+
+    constants = tuple(map(rename, code.co_consts))
+    return code.replace(co_name=like.co_name, co_qualname=qualname, co_consts=constants)
+
+
+def _moved(code: CodeType, prefix: str) -> CodeType:
+    """An inner function or class of the user's, with the qualified name that it had."""
+    name = prefix + code.co_name
+    inside = name + (".<locals>." if code.co_flags & inspect.CO_OPTIMIZED else ".")
+
+    def move(x: Any) -> Any:
+        return (
+            _moved(x, inside) if isinstance(x, CodeType) else name if x == code.co_qualname else x
+        )
+
+    return code.replace(co_qualname=name, co_consts=tuple(map(move, code.co_consts)))

@@ -1,0 +1,74 @@
+"""The two ways into converted code: a whole trace, and a function called during one."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from treadle.graph import sizes
+from treadle.tracing import trees
+from treadle.tracing.source import deferred, failures, lists, origins, state
+from treadle.tracing.source.calls import callee
+from treadle.tracing.source.compiling import BLOCK
+
+_MOST_LISTED = 256  # A list of a known length up to this is given back item by item.
+
+
+def convert(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The version of a user's function to call while tracing."""
+    inner: Any = function
+    while isinstance(inner, functools.partial | types.MethodType):
+        inner = inner.func if isinstance(inner, functools.partial) else inner.__func__
+    inner = inner if isinstance(inner, types.FunctionType) else type(inner).__call__
+    if isinstance(inner, types.FunctionType):
+        origins.adopt_package(inner)
+    return lambda *args, **kwargs: _listed(callee(function)(*args, **kwargs))
+
+
+def _listed(result: Any) -> Any:
+    """A result in which lists of a known length are pytrees again."""
+    leaves, structure = trees.flatten(result, lists.is_growing)
+    known = [
+        lists.is_growing(x)
+        and sizes.static([n := lists.length_of(x)])
+        and sizes.at_least(_MOST_LISTED, n)
+        for x in leaves
+    ]
+    if not any(known):
+        return result
+    return structure.unflatten(
+        type(x)(lists.expanded(x)) if k else x for x, k in zip(leaves, known)
+    )
+
+
+def call_traced(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Trace a whole call. The result is a pytree of arrays and of objects that never change."""
+    context = state.context()
+    context.roots += [function, *trees.flatten((args, kwargs))[0]]
+    try:
+        return deferred.exported(convert(function)(*args, **kwargs))
+    except (failures.Unreachable, failures.Pending) as error:
+        failures.defer(error)
+        return None
+    except Exception as error:
+        error.__traceback__ = _as_written(error.__traceback__)
+        raise
+
+
+def _as_written(traceback: types.TracebackType | None) -> types.TracebackType | None:
+    """A traceback with one frame for each of the user's calls, and none of the conversion's."""
+    kept: list[types.TracebackType] = []
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        if not code.co_filename.startswith(state.FOLDER):
+            if code.co_qualname.endswith(BLOCK):
+                owner = code.co_qualname.removesuffix(BLOCK)
+                names = [x.tb_frame.f_code.co_qualname.removesuffix(BLOCK) for x in kept]
+                del kept[max((k for k, x in enumerate(names) if x == owner), default=len(kept)) :]
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    for entry in reversed(kept):
+        traceback = types.TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback

@@ -1,0 +1,148 @@
+"""`raise`, `assert` and `try`.
+
+Converted code really raises. If the exception leaves a block that may never run, it becomes a
+check that always fails there, and nothing after it in the block is traced.
+"""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import Source, TraceError, TreadleError, is_library_file, located
+from treadle.graph import ops
+from treadle.graph.build import at_source, open_blocks
+from treadle.graph.ir import Value
+from treadle.tracing.boxes import NO
+from treadle.tracing.source import deferred, state
+
+# What Python's numbers and containers raise, given the wrong values.
+_FROM_VALUES = (ArithmeticError, LookupError, UnboundLocalError)
+
+
+class Unreachable(BaseException):
+    """Every path to this point has failed, through checks that are in the open block."""
+
+    def __init__(self) -> None:
+        self.block = open_blocks()[-1]
+
+
+class Pending(Exception):
+    """Stands for an exception whose arguments are known only at run time."""
+
+    def __init__(self, cls: type[BaseException], *args: Any, **kwargs: Any) -> None:
+        self.block, self.details = open_blocks()[-1], list[Value]()
+        plain = len(args) == 1 and not kwargs and isinstance(args[0], deferred.Text)
+        message = deferred.template(args[0], self.details) if plain else None
+        if message is not None:
+            self.failure = ops.Failure(cls, message, verbatim=True)
+            return
+        self.details.clear()
+        build = deferred.postpone((args, kwargs), self.details)
+
+        def make(*arrays: Any) -> BaseException:
+            given, options = build(map(np.asarray, arrays))
+            return cls(*given, **options)
+
+        self.failure = ops.Failure(make, None)
+
+
+def exception(cls: type[BaseException], *args: Any, **kwargs: Any) -> BaseException:
+    """`cls(*args, **kwargs)`."""
+    if deferred.is_traced((args, kwargs)):
+        return Pending(cls, *args, **kwargs)
+    return cls(*args, **kwargs)
+
+
+def raised(error: Any) -> Any:
+    """Mark an exception as the program's own, not a complaint about the program."""
+    state.context().raised = error = error() if isinstance(error, type) else error
+    return error
+
+
+def _failure(error: BaseException) -> tuple[ops.Failure, list[Value]]:
+    if isinstance(error, Pending):
+        return error.failure, error.details
+    cls, args, fields = type(error), error.args, dict(vars(error))
+    fields.pop("__notes__", None)
+    simple = all(isinstance(x, str) and x for x in args) and len(args) < 2 and not fields
+    if simple and not hasattr(cls.__init__, "__code__"):
+        return ops.Failure(cls, deferred.template("".join(args), []), verbatim=True), []
+
+    def again() -> BaseException:
+        made = cls.__new__(cls, *args)
+        made.args = args
+        vars(made).update(fields)
+        return made
+
+    return ops.Failure(again, None), []
+
+
+def _origin(error: BaseException) -> Source | None:
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [Source(frame.f_code.co_filename, line) for frame, line in frames]
+    return next((line for line in reversed(lines) if not is_library_file(line.file)), None)
+
+
+def defer(error: BaseException, also: tuple[type[Exception], ...] = ()) -> bool:
+    """Leave an exception to the run, unless it says that the code cannot be compiled."""
+    here = open_blocks()[-1]
+    if isinstance(error, Unreachable):
+        if error.block is not here:  # Its checks were in a block that has been abandoned.
+            raise TraceError(located("this function raises on every path")) from None
+        return True
+    if isinstance(error, Pending) and error.block not in open_blocks():
+        raise TraceError(located("this function raises on every path", _origin(error))) from None
+    natural = isinstance(error, _FROM_VALUES + also) and not isinstance(error, TreadleError)
+    if error is not state.context().raised and (
+        not natural or isinstance(error, np.exceptions.AxisError)
+    ):
+        return False
+    failure, details = _failure(error)
+    with at_source(_origin(error)):
+        ops.check(NO, failure, *details)
+    return True
+
+
+def assert_(holds: Any, message: Callable[[], Any] | None = None) -> None:
+    from treadle.tracing.source.branches import if_
+
+    def fail() -> None:
+        raise raised(exception(AssertionError, *([message()] if message else [])))
+
+    if holds is not True and holds is not False and message is None:
+        ops.check(holds.value, ops.Failure(AssertionError, "", verbatim=True))
+    else:
+        if_(holds, lambda: None, fail)
+
+
+class _Watch:
+    """Sees whether the body of a `try` adds to the graph."""
+
+    traced = False
+
+    def __enter__(self) -> None:
+        self.block = open_blocks()[-1]
+        self.count = len(self.block.nodes)
+
+    def __exit__(self, cls: Any, error: Any, _: Any) -> None:
+        added = self.block.nodes[self.count :]
+        self.traced = any(node.op not in (ops.SIZE, ops.VIEW, ops.EMPTY) for node in added)
+        self.traced |= isinstance(error, Pending | TraceError)
+
+
+@contextmanager
+def trying() -> Iterator[_Watch]:
+    refusal = located(
+        "`try` around traced work cannot be compiled, since the run cannot catch an exception. "
+        "Test for the problem with `if`, or move the `try` outside the compiled function."
+    )
+    try:
+        yield (watch := _Watch())
+    finally:
+        if watch.traced:
+            raise TraceError(refusal) from None

@@ -1,0 +1,397 @@
+"""Laying Python values out as graph values, so that a loop can carry them or a branch give them.
+
+A `Layout` is shown every value that one place can hold (`widen`). It then turns any of them into
+the same list of graph values (`pack`), and such a list back into a Python value (`unpack`). What
+is the same in every case is not packed at all.
+"""
+
+from __future__ import annotations
+
+import enum
+import types
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from treadle.errors import located
+from treadle.graph import dtypes, ops, sizes
+from treadle.graph.dtypes import INT64
+from treadle.graph.ir import Value
+from treadle.graph.sizes import Expr, Size, Symbol
+from treadle.graph.window import Window
+from treadle.tracing.boxes import YES, Box, serials
+from treadle.tracing.operands import describe, is_python_number, lift, python_number
+from treadle.tracing.regions import Slot
+from treadle.tracing.source import choices, state
+from treadle.tracing.source.state import NOTHING, Unmergeable
+from treadle.tracing.trace import current
+from treadle.tracing.tracer import Form, Tracer, wrap
+
+_BY_VALUE = (str, bytes, type(None), range, frozenset, np.dtype, types.BuiltinFunctionType)
+_LASTING = (*_BY_VALUE, state.Marker, enum.Enum, type, types.ModuleType, np.ufunc)
+IN_LIST = "it is an item of a list whose length or index is known only at run time. Use a copy."
+
+
+class Region:
+    """A loop or a set of branches, as far as layouts need to know it."""
+
+    def __init__(self, seen: dict[Any, Any], looping: bool = False) -> None:
+        self.seen, self.looping = seen, looping  # `seen` has the objects that are older than it.
+        self.serial, self.symbol = next(serials), Symbol().key
+        self.version = 0  # Counts the changes to its layouts.
+
+    def is_local(self, *shape: Size) -> bool:
+        return any(symbol.key > self.symbol for symbol in sizes.symbols_of(shape))
+
+    def outlasts(self, x: Any) -> bool:
+        """Whether `x` itself can stand for its value after the region, and in every trip."""
+        if isinstance(x, Tracer):
+            parts = (step.sizes() if isinstance(step, Window) else step for step in x.path)
+            return x.box.serial < self.serial and not any(self.is_local(*part) for part in parts)
+        if isinstance(x, types.FunctionType) and "<locals>" not in x.__qualname__:
+            return True
+        return is_python_number(x) or isinstance(x, (*_LASTING, np.generic)) or id(x) in self.seen
+
+    def update(self, owner: Any, name: str, value: Any) -> None:
+        if getattr(owner, name) != value:
+            setattr(owner, name, value)
+            self.version += 1
+
+    def joined(self, old: Size | None, new: Size, guarded: bool = False) -> Size | None:
+        """The size that two have in common, or None. If `guarded`, being equal now is enough."""
+        if old is None or self.is_local(new):
+            return None
+        return old if old == new or (guarded and current().example(old - new) == 0) else None
+
+
+@dataclass
+class Packed:
+    """Graph values, and what is known of the Python values that they came from or became."""
+
+    values: list[Value] = field(default_factory=list)
+    varying: list[tuple[int, int]] = field(default_factory=list)  # By position and axis.
+    naturals: list[int] = field(default_factory=list)  # Integers that are never negative.
+    arrays: list[tuple[Numeric, Tracer]] = field(default_factory=list)
+    containers: list[tuple[Option, Any]] = field(default_factory=list)
+
+    def add(self, value: Value, varying: Sequence[int] = ()) -> None:
+        self.varying += [(len(self.values), axis) for axis in varying]
+        self.values.append(value)
+
+
+class Option(Protocol):
+    """The layout of one kind of value. Packing NOTHING gives values of the right types."""
+
+    def widen(self, x: Any) -> None: ...
+    def pack(self, x: Any, out: Packed) -> None: ...
+    def unpack(self, values: Iterator[Value], out: Packed) -> Any: ...
+    def key(self) -> Any: ...
+
+
+def is_numeric(x: Any) -> bool:
+    if isinstance(x, np.ndarray | np.generic):
+        return dtypes.is_supported(x.dtype)
+    return isinstance(x, Tracer) or (is_python_number(x) and not isinstance(x, enum.Enum))
+
+
+def _identical(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, Tracer):
+        return (a.box, a.path, a.form, a.copied) == (b.box, b.path, b.form, b.copied)
+    return (is_python_number(a) or isinstance(a, str | np.generic)) and repr(a) == repr(b)
+
+
+class Layout:
+    """The values of one place. `listed` ones are the items of a run-time list."""
+
+    def __init__(self, region: Region, name: str, listed: bool = False) -> None:
+        self.region, self.name, self.listed = region, name, listed
+        self.only: Any = NOTHING  # The one value seen so far, while there is just one.
+        self.options: dict[Any, Option] = {}
+        self.scalar_first: bool | None = None
+
+    def child(self, suffix: str, listed: bool = False) -> Layout:
+        return Layout(self.region, self.name + suffix, self.listed or listed)
+
+    def widen(self, x: Any) -> None:
+        if x is NOTHING or (self.only is not NOTHING and _identical(self.only, x)):
+            return
+        if self.scalar_first is None:
+            self.scalar_first = is_numeric(x) and not getattr(x, "ndim", 0)
+            if not self.listed and self.region.outlasts(x):
+                self.only = x
+                self.region.version += 1
+                return
+        first, self.only = self.only, NOTHING
+        if isinstance(first, Tracer) or is_numeric(
+            first
+        ):  # Others are shown again, as they are then.
+            self.widen(first)
+        for option in choices.parts(x)[1]:
+            if (kind := self._kind(option)) not in self.options:
+                self.options[kind] = self._new_option(kind, option)
+                self.region.version += 1
+            self.options[kind].widen(option)
+        self._broadcast_scalar()
+
+    def _broadcast_scalar(self) -> None:
+        """State that starts as a number takes the shape that the loop gives it."""
+        shaped = [x for x in self.options.values() if isinstance(x, Numeric) and x.dims]
+        if self.region.looping and self.scalar_first and not self.listed and len(shaped) == 1:
+            if None not in shaped[0].dims and self.options.pop(("array", 0), None):
+                self.options = dict(sorted(self.options.items(), key=lambda kv: kv[1] != shaped[0]))
+                self.scalar_first = False
+                shaped[0].takes_scalars = True
+
+    def _kind(self, x: Any) -> Any:
+        if is_numeric(x):
+            first = next(iter(self.options.values()), None)
+            wide = isinstance(first, Numeric) and first.takes_scalars and not getattr(x, "ndim", 0)
+            return "array", len(first.dims) if wide else getattr(x, "ndim", 0)  # type: ignore[union-attr]
+        may_grow = self.region.looping and not self.listed
+        if type(x) is list or (type(x) is tuple and (may_grow or _has_rows(x))):
+            return "items", type(x)
+        if (children := children_of(x)) is not None:
+            return "parts", type(x), frozenset(children)
+        if self.region.looping and not self.region.outlasts(x):
+            return "object", id(choices.FORGOTTEN)
+        return ("value", type(x), x) if isinstance(x, _BY_VALUE) else ("object", id(x))
+
+    def _new_option(self, kind: Any, x: Any) -> Option:
+        from treadle.tracing.source.lists import Items
+
+        if len(self.options) >= (12 if self.region.looping else 256):
+            advice = "Keep arrays, numbers, or containers of them with fixed keys."
+            raise Unmergeable(located(f"{self.name} is a new Python value on every trip. {advice}"))
+        if kind[0] in ("object", "value"):
+            return Static(choices.FORGOTTEN if kind[1] == id(choices.FORGOTTEN) else x)
+        return (
+            Numeric(self, x)
+            if kind[0] == "array"
+            else Items(self, x)
+            if kind[0] == "items"
+            else Parts(self, x)
+        )
+
+    def pack(self, x: Any, out: Packed) -> None:
+        if self.only is not NOTHING:
+            return
+        tag, options = choices.parts(x)
+        kinds = [] if x is NOTHING else [self._kind(option) for option in options]
+        if len(self.options) > 1:
+            out.add(choices.renumbered(tag, [list(self.options).index(k) for k in kinds] or [0]))
+        for kind, option in self.options.items():
+            given = [options[k] for k, own in enumerate(kinds) if own == kind] or [NOTHING]
+            if len(given) > 1:  # A number or an array, in a loop that broadcasts the number.
+                assert isinstance(option, Numeric)
+                fitted = [option.fitted(lift(y)) for y in given]
+                first = ops.eq(tag, kinds.index(kind))
+                given = [wrap(ops.select(first, *fitted))]
+            option.pack(given[0], out)
+
+    def unpack(self, values: Iterator[Value], out: Packed) -> Any:
+        if not self.options:
+            return self.only
+        tag = next(values) if len(self.options) > 1 else ops.size_value(0)
+        return choices.choice(tag, [option.unpack(values, out) for option in self.options.values()])
+
+    def key(self) -> Any:
+        """Equal for two layouts of list items that pack alike."""
+        return tuple((kind, option.key()) for kind, option in self.options.items())
+
+
+def _has_rows(x: tuple[Any, ...]) -> bool:
+    return any(hasattr(type(item), "__rows__") for item in x)
+
+
+@dataclass(eq=False)
+class Static:
+    """A Python object, which has no run-time part."""
+
+    value: Any
+
+    def widen(self, x: Any) -> None:
+        pass
+
+    def pack(self, x: Any, out: Packed) -> None:
+        pass
+
+    def unpack(self, values: Iterator[Value], out: Packed) -> Any:
+        return self.value
+
+    def key(self) -> Any:
+        return None
+
+
+def children_of(x: Any) -> dict[Any, Any] | None:
+    """The parts of a container that has a fixed set of them, by key."""
+    if isinstance(x, tuple) and (type(x) is tuple or hasattr(x, "_make")):
+        return dict(enumerate(x))
+    if isinstance(x, slice):
+        return dict(enumerate((x.start, x.stop, x.step)))
+    if isinstance(x, dict):
+        return dict(x)
+    if hasattr(type(x), "__rebuild__"):
+        return dict(enumerate(x.__reaches__()))
+    if not state.has_fields(x) or isinstance(x, enum.Enum | list | BaseException):
+        return None
+    if not hasattr(x, "__dataclass_fields__") and state.context().is_outside(x):
+        return None
+    fields: dict[Any, Any] = state.contents(x)
+    return fields
+
+
+def rebuilt(like: Any, children: dict[Any, Any]) -> Any:
+    """The inverse of `children_of`."""
+    if isinstance(like, tuple):
+        return getattr(like, "_make", tuple)(children.values())
+    if isinstance(like, slice):
+        return slice(*children.values())
+    if hasattr(type(like), "__rebuild__"):
+        return like.__rebuild__(*children.values())
+    made = like.copy() if isinstance(like, dict) else type(like).__new__(type(like))
+    state.fill(made, children)
+    return made
+
+
+class Parts:
+    """A tuple, a dict or an object, part by part."""
+
+    def __init__(self, owner: Layout, like: Any) -> None:
+        self.like, self.listed = like, owner.listed
+        self.mutable = isinstance(like, dict) or state.has_fields(like)
+        spelled = ".{}" if self.mutable and not isinstance(like, dict) else "[{!r}]"
+        self.children = {key: owner.child(spelled.format(key)) for key in children_of(like) or ()}
+
+    def widen(self, x: Any) -> None:
+        for key, child in (children_of(x) or {}).items():
+            self.children[key].widen(child)
+
+    def pack(self, x: Any, out: Packed) -> None:
+        given = {} if x is NOTHING else children_of(x) or {}
+        for key, layout in self.children.items():
+            layout.pack(given.get(key, NOTHING), out)
+        if self.mutable and x is not NOTHING:
+            note_container(self, x, self.listed, out)
+
+    def unpack(self, values: Iterator[Value], out: Packed) -> Any:
+        made = rebuilt(self.like, {k: x.unpack(values, out) for k, x in self.children.items()})
+        if self.mutable:
+            note_container(self, made, self.listed, out)
+        return made
+
+    def key(self) -> Any:
+        return tuple((key, child.key()) for key, child in self.children.items())
+
+
+def note_container(option: Option, x: Any, listed: bool, out: Packed) -> None:
+    """A container is passed by value, so a change to it would not be seen under another name."""
+    if listed:
+        state.context().shared[id(x)] = x
+    else:
+        out.containers.append((option, x))
+
+
+class Numeric:
+    """A number or an array of one rank.
+
+    While every case is a view of one older array, with the same steps, only the place of the view
+    is packed: it is still a view afterwards. Otherwise the contents are.
+    """
+
+    def __init__(self, owner: Layout, first: Any) -> None:
+        self.owner, self.region, x = owner, owner.region, lift(first)
+        self.dtype, self.form, self.row_major = x.dtype, x.form, True
+        self.dims: tuple[Size | None, ...] = x.dims
+        self.natural, self.takes_scalars = not owner.listed, False
+        window = None if owner.listed else self._window(x)
+        self.base = None if window is None else (x.box, window.steps)
+        self.place: tuple[Size | None, ...] = (*window.starts, *window.shape) if window else ()
+
+    def _window(self, x: Tracer) -> Window | None:
+        window = x.path[0] if len(x.path) == 1 else None if x.path else Window.whole(x.dims)
+        if (
+            x.form is Form.ARRAY
+            and x.box.serial < self.region.serial
+            and isinstance(window, Window)
+        ):
+            return None if any(self.region.is_local(*step) for step in window.steps) else window
+        return None
+
+    def widen(self, value: Any) -> None:
+        x, region = lift(value), self.region
+        slot = Slot(self.dtype, (), self.form).join(Slot(x.dtype, (), x.form), "", False)
+        region.update(self, "dtype", slot.dtype)
+        region.update(self, "form", slot.form)
+        region.update(self, "row_major", self.row_major and x.is_row_major())
+        if x.ndim:
+            dims = tuple(region.joined(a, b, guarded=True) for a, b in zip(self.dims, x.dims))
+            if self.owner.listed and None in dims:
+                shapes = f"shape {describe(x.dims)}, which is not that of the others"
+                advice = "Write them into one array, and keep their lengths beside it."
+                raise Unmergeable(located(f"{self.owner.name} has {shapes}. {advice}"))
+            region.update(self, "dims", dims)
+        window = self._window(x) if self.base else None
+        if window is None or self.base != (x.box, window.steps):
+            region.update(self, "base", None)
+        else:
+            pairs = zip(self.place, (*window.starts, *window.shape))
+            region.update(self, "place", tuple(region.joined(a, b) for a, b in pairs))
+
+    def fitted(self, x: Tracer) -> Value:
+        # An outdated array is an error only if it is read, so its flag is passed on instead.
+        sure = self.owner.listed or x.copied is not None
+        value = x.value if sure else x.seen_in(x.box.get())
+        varying = frozenset(axis for axis, n in enumerate(self.dims) if n is None)
+        slot = Slot(self.dtype, tuple(n or 0 for n in self.dims), self.form, varying)
+        return slot.fit(wrap(value, x.form), self.owner.name)
+
+    def pack(self, value: Any, out: Packed) -> None:
+        if value is NOTHING:
+            self.region.update(self, "base", None)
+            packed = ops.empty([n or 0 for n in self.dims], self.dtype)
+        elif self.base is not None:
+            window = self._window(value)
+            assert window is not None
+            for old, new in zip(self.place, (*window.starts, *window.shape)):
+                out.values += [ops.size_value(new)] * (old is None)
+            return
+        else:
+            packed = self.fitted(x := lift(value))
+            if x.form is Form.ARRAY and self.owner.listed:
+                x.box.set_flag("locked", YES)
+            elif x.form is Form.ARRAY:
+                out.arrays.append((self, x))
+        if self.natural and (self.dtype, self.dims) == (INT64, ()):
+            self.region.update(self, "natural", _is_counter(ops.as_size(packed)))
+            out.naturals += [len(out.values)] * self.natural
+        out.add(packed, [axis for axis, n in enumerate(self.dims) if n is None])
+
+    def unpack(self, values: Iterator[Value], out: Packed) -> Any:
+        if self.base is not None:
+            box, steps = self.base
+            place = [ops.as_size(next(values)) if n is None else n for n in self.place]
+            starts, shape = place[: box.value.rank], place[box.value.rank :]
+            window = Window(tuple(map(sizes.positive, shape)), tuple(starts), steps)
+            return Tracer(box, Form.ARRAY, (window,))
+        value = next(values)
+        if self.form is Form.PYTHON:
+            return python_number(value)
+        x = Tracer(Box(value, IN_LIST if self.owner.listed else None, self.row_major), self.form)
+        out.arrays.append((self, x))
+        return x
+
+    def key(self) -> Any:
+        return self.dtype, self.dims
+
+
+def _is_counter(size: Size) -> bool:
+    """Whether a size is never negative, and is so near to one symbol that it cannot overflow."""
+    if isinstance(size, Expr):
+        rest = size - size.symbols[0].expr
+        if not isinstance(rest, int) or rest > 2**16:
+            return False
+    return sizes.at_least(size, 0) and (isinstance(size, Expr) or size < 2**60)

@@ -1,0 +1,316 @@
+"""Lists whose length or index is known only at run time.
+
+Such a list is still a Python list, so that all its names see it. A stretch of its items is
+replaced by one `Rows`, which holds them as arrays and never changes. Python's own `append`, `+`
+and `copy` therefore mean the right thing; converted code does the rest through this module.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from treadle.errors import TraceError, located
+from treadle.graph import ops, sizes
+from treadle.graph.ir import Value
+from treadle.graph.sizes import Size
+from treadle.graph.window import Window
+from treadle.tracing.operands import lift, size_of
+from treadle.tracing.source.layouts import Layout, Numeric, Packed, Region, note_container
+from treadle.tracing.source.state import NOTHING, Unmergeable
+from treadle.tracing.trace import current
+from treadle.tracing.tracer import Tracer, UnknownValue, python_int, wrap
+
+MOST_EXPANDED = 4096
+
+
+class Rows:
+    """`length` items, packed by `layout` into the first rows of some arrays."""
+
+    def __init__(self, layout: Layout, columns: Sequence[Value], length: Size) -> None:
+        self.layout, self._columns, self._length = layout, list(columns), length
+        self.is_read = False  # A loop that only appends need not carry the list.
+
+    @property
+    def columns(self) -> list[Value]:
+        self.is_read = True
+        return self._columns
+
+    @property
+    def length(self) -> Size:
+        self.is_read = True
+        return self._length
+
+    def item(self, index: Size) -> Any:
+        return self.layout.unpack((ops.pick(x, 0, index) for x in self.columns), Packed())
+
+    def sample(self) -> Any:
+        """A value with the type of an item."""
+        return self.layout.unpack(
+            (ops.empty(x.shape[1:], x.dtype) for x in self._columns), Packed()
+        )
+
+    def mapped(self, function: Callable[[Any], Sequence[Value]]) -> list[Value]:
+        """The graph values that `function` gives for each item, stacked."""
+        return ops.loop(self.length, [], lambda index, _: function(self.item(index)))
+
+    def narrowed(self, start: Size, length: Size, step: Size = 1) -> Rows:
+        columns = [ops.narrow(x, 0, start, length, step) for x in self.columns]
+        return Rows(self.layout, columns, length)
+
+    def __rows__(self, items: Sequence[Any]) -> Tracer:
+        """`np.array(items)`, for a list that holds these rows."""
+        rows = as_rows(items)
+        if [type(option) for option in rows.layout.options.values()] == [Numeric]:
+            return wrap(rows.narrowed(0, rows.length).columns[0])
+        return wrap(rows.mapped(lambda item: [lift(item).value])[0])
+
+    def __repr__(self) -> str:
+        return "<items made at run time>"
+
+
+def is_growing(x: Any) -> bool:
+    return type(x) in (list, tuple) and Rows in map(type, x)
+
+
+def length_of(items: Sequence[Any]) -> Size:
+    return sizes.total(x.length if isinstance(x, Rows) else 1 for x in items)
+
+
+def _widen(layout: Layout, items: Sequence[Any]) -> None:
+    for x in items:
+        layout.widen(x.sample() if isinstance(x, Rows) else x)
+
+
+def packed(layout: Layout, x: Any) -> list[Value]:
+    layout.pack(x, out := Packed())
+    return out.values
+
+
+def _gathered(layout: Layout, items: Sequence[Any], spare: bool) -> list[Value]:
+    """The columns of a list. With `spare` they may be longer than it, and grow in place."""
+    pieces: list[list[Value]] = []
+    for x in items:
+        if not isinstance(x, Rows):
+            pieces.append([ops.broadcast(y, (1, *y.shape)) for y in packed(layout, x)])
+        elif x.layout.key() != layout.key():
+            pieces.append(x.mapped(lambda item: packed(layout, item)))
+        else:
+            whole = spare and not pieces
+            pieces.append(x.columns if whole else x.narrowed(0, x.length).columns)
+    if not pieces:
+        return [ops.empty((0, *x.shape), x.dtype) for x in packed(layout, NOTHING)]
+    if not (spare and isinstance(items[0], Rows) and pieces[1:]):
+        return [ops.concat(column, 0) for column in zip(*pieces)]
+    used = items[0].length
+    return [_pushed(first, used, ops.concat(rest, 0)) for first, *rest in zip(*pieces)]
+
+
+def _pushed(buffer: Value, used: Size, new: Value) -> Value:
+    needed = used + new.shape[0]
+
+    def doubled() -> list[Value]:
+        larger = ops.empty((2 * needed + 8, *new.shape[1:]), new.dtype)
+        old = ops.narrow(buffer, 0, 0, used)
+        return [ops.update(larger, old, Window.whole(larger.shape).slice(0, 0, used))]
+
+    full = ops.lt(ops.size_value(buffer.shape[0]), ops.size_value(needed))
+    (roomy,) = ops.cond(full, [lambda: [buffer], doubled])
+    return ops.update(roomy, new, Window.whole(roomy.shape).slice(0, used, new.shape[0]))
+
+
+def as_rows(items: Sequence[Any], *others: Any, spare: bool = False) -> Rows:
+    """A whole list as one `Rows`, in a layout that can hold `others` too."""
+    if len(items) == 1 and isinstance(items[0], Rows) and not others:
+        return items[0]
+    region = Region({})
+    region.symbol = (float("inf"),)  # Nothing here is local to anything.
+    layout = Layout(region, "an item of this list", listed=True)
+    _widen(layout, [*items, *others])
+    return Rows(layout, _gathered(layout, items, spare), length_of(items))
+
+
+def position(index: Any, length: Size, message: str = "list index out of range") -> Size:
+    """An index as a checked position from the start."""
+    size = size_of(index)
+    value, limit = ops.size_value(size), ops.size_value(length)
+    size = ops.as_size(ops.select(ops.lt(value, 0), ops.size_value(size + length), value))
+    inside = ops.bit_and(ops.le(0, ops.size_value(size)), ops.lt(ops.size_value(size), limit))
+    if ops.uniform(inside) is False:
+        raise IndexError(message)
+    return size + ops.check(inside, ops.Failure(IndexError, message, verbatim=True))
+
+
+def item_at(items: Sequence[Any], index: Any) -> Any:
+    if isinstance(index, int):  # An item that is still itself is found from the nearer end.
+        passed = items[: index + 1] if index >= 0 else items[index:]
+        if not is_growing(passed):
+            return items[index]
+        if index < 0 and isinstance(items[-1], Rows) and len(items) > 1:
+            if sizes.at_least(items[-1].length, -index):
+                return item_at(items[-1:], index)
+    rows = as_rows(items, spare=True)
+    return rows.item(position(index, rows.length))
+
+
+def set_item(items: list[Any], index: Any, new: Any) -> None:
+    if isinstance(index, int) and not is_growing(
+        items[: index + 1] if index >= 0 else items[index:]
+    ):
+        items[index] = new
+        return
+    rows = as_rows(items, new, spare=True)
+    at = position(index, rows.length, "list assignment index out of range")
+    pairs = zip(rows.columns, packed(rows.layout, new))
+    columns = [ops.update(x, y, Window.whole(x.shape).pick(0, at)) for x, y in pairs]
+    items[:] = [Rows(rows.layout, columns, rows.length)]
+
+
+def sliced(items: Sequence[Any], which: slice) -> Any:
+    rows = as_rows(items)
+    like = wrap(ops.iota([rows.length]))[which]
+    (window,) = like.path
+    return type(items)([rows.narrowed(window.starts[0], window.shape[0], window.steps[0][0])])  # type: ignore[call-arg]
+
+
+def pop(items: list[Any], index: Any = -1) -> Any:
+    last = isinstance(index, int) and index == -1
+    if last and items and not isinstance(items[-1], Rows):
+        return items.pop()
+    rows = as_rows(items, spare=last)
+    at = position(index, rows.length, "pop from empty list" if last else "pop index out of range")
+    left = sizes.positive(rows.length - 1)
+    if last:
+        items[:] = [Rows(rows.layout, rows.columns, left)]
+    else:
+        before = (
+            [] if isinstance(index, int) and index == 0 else [rows.narrowed(0, sizes.positive(at))]
+        )
+        items[:] = [*before, rows.narrowed(at + 1, sizes.positive(left - at))]
+    # The list may be pushed to in place while the item is still in use.
+    return rows.layout.unpack((ops.copy(ops.pick(x, 0, at)) for x in rows.columns), Packed())
+
+
+def repeated(items: Sequence[Any], times: Size) -> Any:
+    """`items * times`."""
+    rows, times = as_rows(items), sizes.positive(times)
+    stacks = [ops.broadcast(x, (times, *x.shape)) for x in rows.narrowed(0, rows.length).columns]
+    columns = [ops.reshape(x, (times * rows.length, *x.shape[2:])) for x in stacks]
+    return type(items)([Rows(rows.layout, columns, times * rows.length)])  # type: ignore[call-arg]
+
+
+def expanded(items: Sequence[Any], length: int | None = None) -> list[Any]:
+    """The items one by one, for Python's sake. The arguments must decide how many there are."""
+    count = length_of(items)
+    if length is not None and current().example(count) is None:
+        failure = ops.Failure(ValueError, f"expected {length} values to unpack, but got {{}}")
+        zero = ops.check(ops.eq(ops.size_value(count), length), failure, ops.size_value(count))
+        rows = as_rows(items)
+        return [rows.item(k + zero) for k in range(length)]
+    if not current().can_decide(ops.size_value(count)) or python_int(count) > MOST_EXPANDED:
+        raise UnknownValue(
+            located(
+                "Python needs the items of this list one by one, but it grows at run time. "
+                "Loop over it with `for`, or make it an array with np.array."
+            )
+        )
+    parts = (
+        [x.item(k) for k in range(python_int(x.length))] if isinstance(x, Rows) else [x]
+        for x in items
+    )
+    return [item for part in parts for item in part]
+
+
+class Items:
+    """The layout of a list: item by item while its length is fixed, and else as columns."""
+
+    def __init__(self, owner: Layout, like: Sequence[Any]) -> None:
+        self.owner, self.region, self.type = owner, owner.region, type(like)
+        self.fixed: list[Layout] | None = [owner.child(f"[{k}]") for k in range(len(like))]
+        self.item = Layout(owner.region, f"an item of {owner.name}", listed=True)
+        self.length: Size | None = None
+        self.capacity: Size | None = None
+        self._fresh = {"length", "capacity"}
+
+    def _join(self, name: str, size: Size) -> None:
+        old = size if name in self._fresh else getattr(self, name)
+        self._fresh.discard(name)
+        self.region.update(self, name, self.region.joined(old, size))
+
+    def widen(self, items: Sequence[Any]) -> None:
+        if self.fixed is not None and (is_growing(items) or len(items) != len(self.fixed)):
+            self.region.update(self, "fixed", None)
+        self._join("length", sizes.total(x._length if isinstance(x, Rows) else 1 for x in items))
+        if self.fixed is None:
+            if self.owner.listed and self.length is None:
+                advice = "Keep one flat list, and the positions where its parts start."
+                raise Unmergeable(located(f"{self.owner.name} has no fixed length. {advice}"))
+            _widen(self.item, items)
+        for layout, x in zip(self.fixed or (), items):
+            layout.widen(x)
+
+    def pack(self, items: Any, out: Packed) -> None:
+        if items is not NOTHING and self.type is list:
+            note_container(self, items, self.owner.listed, out)
+        if self.fixed is not None:
+            for k, layout in enumerate(self.fixed):
+                layout.pack(items if items is NOTHING else items[k], out)
+            return
+        if items is NOTHING:
+            size = (self.length if self.owner.listed else self.capacity) or 0
+            columns = [ops.empty((size, *x.shape), x.dtype) for x in packed(self.item, NOTHING)]
+        else:
+            columns = _gathered(self.item, items, spare=not self.owner.listed)
+        for column in columns:
+            self._join("capacity", column.shape[0])
+        for column in columns:
+            out.add(column, [0] * (self.capacity is None))
+        if self.length is None:
+            out.naturals.append(len(out.values))
+            out.add(ops.size_value(0 if items is NOTHING else length_of(items)))
+
+    def unpack(self, values: Iterator[Value], out: Packed) -> Any:
+        if self.fixed is not None:
+            made = self.type([layout.unpack(values, out) for layout in self.fixed])  # type: ignore[call-arg]
+        else:
+            columns = [next(values) for _ in packed(self.item, NOTHING)]
+            length = (
+                sizes.positive(ops.as_size(next(values))) if self.length is None else self.length
+            )
+            made = self.type([Rows(self.item, columns, length)])  # type: ignore[call-arg]
+        if self.type is list:
+            note_container(self, made, self.owner.listed, out)
+        return made
+
+    def key(self) -> Any:
+        return (
+            [x.key() for x in self.fixed]
+            if self.fixed is not None
+            else (self.item.key(), self.length)
+        )
+
+
+def to_join(items: Sequence[Any], function: str) -> Any:
+    """A list as the argument of `np.stack`, `np.concatenate` or their kin: an array of rows."""
+    failure = ops.Failure(ValueError, f"need at least one array to {function}")
+    ops.check(ops.lt(0, ops.size_value(length_of(items))), failure)
+    if function not in ("concatenate", "concat", "hstack", "vstack"):
+        return lift(items)
+    pieces = [lift([x]) if isinstance(x, Rows) else lift(x)[None] for x in items]
+    same = len({tuple(map(current().resolve, x.dims[1:])) for x in pieces}) == 1
+    if same or any(x.ndim != 2 + (function == "vstack") for x in pieces):
+        return lift(items)
+    return [x.reshaped((x.dims[0] * x.dims[1], *x.dims[2:])) for x in pieces]  # Of unlike lengths.
+
+
+def refuse_growth() -> None:
+    advice = "Use `while`, with an index."
+    raise TraceError(
+        located(f"a list cannot change its length while a `for` runs over it. {advice}")
+    )
+
+
+def column(rows: Rows, k: int) -> Rows:
+    """Part `k` of every item."""
+    layout = as_rows([rows.sample()[k]]).layout
+    return Rows(layout, rows.mapped(lambda item: packed(layout, item[k])), rows.length)

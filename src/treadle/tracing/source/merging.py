@@ -1,0 +1,227 @@
+"""Merging what the branches of an `if`, or the start and the end of a trip, leave behind."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle.errors import located
+from treadle.graph.build import resuming
+from treadle.graph.ir import Block, Value
+from treadle.tracing.boxes import NO, YES, Alias, Box, journal
+from treadle.tracing.source import choices, state
+from treadle.tracing.source.layouts import Layout, Packed, Region
+from treadle.tracing.source.state import NOTHING, UNBOUND, SideEffect, Snapshot, Unmergeable
+
+
+@dataclass
+class Scope:
+    """What a block can reach, and which of its variables nothing will read afterwards."""
+
+    roots: list[Any]
+    dead: set[int] = field(default_factory=set)
+
+    @staticmethod
+    def of(blocks: Iterable[Any], needed: Callable[[], Any] | None) -> Scope:
+        """`needed` is a function that closes over the variables that are still needed."""
+        blocks = list(blocks)
+        if needed is None:
+            return Scope(blocks)
+        cells = {id(cell) for block in blocks for cell in block.__closure__ or ()}
+        return Scope([*blocks, needed], cells - set(map(id, needed.__closure__ or ())))
+
+    def with_roots(self, *roots: Any) -> Scope:
+        return Scope([*self.roots, *roots], self.dead)
+
+
+@dataclass
+class Outcome:
+    """What tracing one block did. It has been undone. With no block, it is the state as it is."""
+
+    block: Block | None = None
+    changes: dict[int, Any] = field(default_factory=dict)
+    written: dict[Box, Value] = field(default_factory=dict)
+    fails: bool = False  # The block never runs to its end.
+
+
+class Merge:
+    """The layout of everything that some outcomes disagree on."""
+
+    def __init__(self, scope: Scope, looping: bool = False) -> None:
+        self.scope, self.snapshot = scope, Snapshot(scope.roots)
+        self.region = Region(self.snapshot.seen, looping)
+        self.layouts: dict[int, Layout] = {}  # By place.
+        self.boxes: dict[Box, None] = {}  # Older arrays that are written to.
+        # Run-time facts about an array that is passed by value: one of its flags, or that it is
+        # the same memory as another such array or as an older box (and if so, all of it).
+        self.flags: dict[tuple[Any, Any], bool] = {}
+        self._shared: set[Any] = set()
+        self._dropped: set[int] = set()
+
+    @contextmanager
+    def recording(self, outcome: Outcome) -> Iterator[None]:
+        """Note in `outcome` what happens meanwhile, and undo it."""
+        regions = state.context().regions
+        regions.append(self.snapshot)
+        try:
+            with journal() as log:
+                yield
+        finally:
+            regions.pop()
+            outcome.changes = self.snapshot.restore()
+        outcome.written = log.after
+
+    @contextmanager
+    def entered(self, outcome: Outcome) -> Iterator[None]:
+        """Go back to the end of a block."""
+        if outcome.block is None:
+            yield
+            return
+        with resuming(outcome.block), self.recording(outcome):
+            self.snapshot.apply(outcome.changes)
+            for box, value in outcome.written.items():
+                box.set(value)
+            yield
+
+    def pack(self, outcomes: Sequence[Outcome]) -> list[Packed]:
+        """Widen the layouts until they hold every outcome, and pack each in its own block."""
+        for outcome in outcomes:
+            self._add_places(outcome)
+        version = None
+        while version != self.region.version:
+            while version != (version := self.region.version):
+                for outcome in outcomes:
+                    with self.entered(outcome):
+                        for key, layout in self.layouts.items():
+                            layout.widen(self._held(key, outcome))
+            packs = [self._pack_places(outcome) for outcome in outcomes]
+        for outcome in outcomes:
+            for box in () if outcome.fails else outcome.written:
+                if box.serial < self.region.serial and box not in self.boxes:
+                    self.boxes[box] = None
+                    self.region.version += 1
+        for outcome, (packed, flags) in zip(outcomes, packs):
+            packed.values += [flags.get(key, NO) for key in self.flags]
+            packed.values += [outcome.written.get(box, box.value) for box in self.boxes]
+        return [packed for packed, _ in packs]
+
+    def _held(self, key: int, outcome: Outcome) -> Any:
+        return NOTHING if outcome.fails else state.contents(self.snapshot.places[key][0])
+
+    def _add_places(self, outcome: Outcome) -> None:
+        for key, new in () if outcome.fails else outcome.changes.items():
+            place, old = self.snapshot.places[key]
+            if key in self.scope.dead:
+                self._dropped.add(key)
+            elif key not in self.layouts and not _only_cached(place, old, new):
+                name = self.snapshot.describe(key)
+                if isinstance(place, state.Global) or state.context().is_outside(place):
+                    raise SideEffect(
+                        located(
+                            f"a compiled loop or branch changes {name}, which was made outside the "
+                            "compiled function, so the change would happen only while tracing. "
+                            "Return the value instead, or pass it out with td.hook."
+                        )
+                    )
+                if isinstance(place, set | collections.deque):
+                    advice = "Use a list or an array."
+                    raise Unmergeable(
+                        located(f"a compiled loop or branch cannot change {name}. {advice}")
+                    )
+                self.layouts[key] = Layout(self.region, name)
+
+    def _pack_places(self, outcome: Outcome) -> tuple[Packed, dict[Any, Value]]:
+        packed = Packed()
+        with self.entered(outcome):
+            for key, layout in self.layouts.items():
+                if len(layout.options) > 1 and not state.is_variable(self.snapshot.places[key][0]):
+                    raise Unmergeable(
+                        located(
+                            f"a compiled loop or branch changes which keys or attributes "
+                            f"{layout.name} has. Give each a value beforehand, None if need be."
+                        )
+                    )
+                layout.pack(self._held(key, outcome), packed)
+            self._find_shared(packed)
+            return packed, self._flags(packed)
+
+    def _find_shared(self, packed: Packed) -> None:
+        """Note the containers that are passed by value while they have another name."""
+        counts = collections.Counter(id(x) for _, x in packed.containers)
+        self._shared.update(option for option, x in packed.containers if counts[id(x)] > 1)
+        older = [(option, x) for option, x in packed.containers if id(x) in self.snapshot.seen]
+        if older:
+            others = self._reached_otherwise()
+            for option, x in older:
+                if id(x) in others or state.context().is_outside(x):
+                    self._shared.add(option)
+                    state.context().shared[id(x)] = x
+
+    def _reached_otherwise(self) -> dict[Any, Any]:
+        """The objects that can be reached but for what is packed, and what is dead."""
+        hidden = {}
+        for key in {*self.layouts, *self.scope.dead} & self.snapshot.places.keys():
+            place = self.snapshot.places[key][0]
+            hidden[key] = state.contents(place)
+            state.fill(place, None if state.is_variable(place) else {})
+        kept = [layout.only for layout in self.layouts.values()]
+        seen = Snapshot([*self.scope.roots, *kept]).seen
+        self.snapshot.apply(hidden)
+        return seen
+
+    def _flags(self, packed: Packed) -> dict[Any, Value]:
+        found: dict[Any, Value] = {}
+
+        def note(key: tuple[Any, Any], value: Value, whole: bool = True) -> None:
+            if value is not NO:
+                found[key] = value
+                if self.flags.get(key) not in (whole, False):
+                    self.flags[key] = whole
+                    self.region.version += 1
+
+        for k, (option, x) in enumerate(packed.arrays):
+            for name in ("outdated", "locked"):
+                note((option, name), x.box.flag(name))
+            links = {x.box: Alias(YES, True), **x.box.linked()} if x.box.frozen is None else {}
+            for box, alias in links.items():
+                if box.serial < self.region.serial:
+                    note((option, box), alias.same, alias.whole and not x.path)
+            for other, y in packed.arrays[:k]:
+                if link := links.get(y.box):
+                    note((option, other), link.same, link.whole and not x.path and not y.path)
+        return found
+
+    def unpack(self, values: Sequence[Value]) -> None:
+        """Give every place and box its merged value."""
+        left, made = iter(values), Packed()
+        for key, layout in self.layouts.items():
+            state.fill(self.snapshot.places[key][0], layout.unpack(left, made))
+        boxes: dict[Any, Box] = {option: x.box for option, x in made.arrays}
+        for ((option, other), whole), value in zip(self.flags.items(), left):
+            if option not in boxes or value is NO:
+                continue
+            if isinstance(other, str):
+                boxes[option].set_flag(other, value)
+            elif isinstance(other, Box) or other in boxes:
+                boxes[option].link(boxes.get(other, other), Alias(value, whole))
+        for box, value in zip(self.boxes, left):
+            box.set(value)
+        state.context().shared.update((id(x), x) for o, x in made.containers if o in self._shared)
+
+    def finish(self, values: Sequence[Value]) -> None:
+        self.unpack(values)
+        self.snapshot.apply(dict.fromkeys(self._dropped, UNBOUND))
+
+
+def _only_cached(place: Any, old: Any, new: Any) -> bool:
+    """Whether all that changed in an object is that a cached property was first used."""
+    if state.is_variable(place) or not state.has_fields(place) or not isinstance(new, dict):
+        return False
+    changed = (name for name in old | new if old.get(name) is not new.get(name, choices.FORGOTTEN))
+    return all(
+        isinstance(getattr(type(place), x, None), functools.cached_property) for x in changed
+    )

@@ -1,0 +1,101 @@
+"""Which variables a statement binds, and which are still needed after it."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+
+from treadle.tracing.source.jumps import SCOPES, blocks_of
+
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """These nodes and all below them, but for the bodies of inner functions and classes."""
+    stack = list(nodes)
+    while stack:
+        node = stack.pop()
+        yield node
+        if not isinstance(node, SCOPES):
+            inner = ast.iter_child_nodes(node)
+            private = node.target if isinstance(node, ast.comprehension) else None
+            stack += (child for child in inner if child is not private)
+
+
+def bound_names(nodes: Iterable[ast.AST]) -> set[str]:
+    found: set[str] = set()
+    for node in own_nodes(nodes):
+        match node:
+            case ast.Name(name, ast.Store() | ast.Del()):
+                found.add(name)
+            case ast.alias(name, asname):
+                found.add(asname or name.partition(".")[0])
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                found.add(node.name)
+            case ast.ExceptHandler() | ast.MatchAs() | ast.MatchStar() if node.name:
+                found.add(node.name)
+            case ast.MatchMapping() if node.rest:
+                found.add(node.rest)
+    return found
+
+
+def _mentioned(node: ast.AST) -> set[str]:
+    """Every name that `node` could read."""
+    found: set[str] = set()
+    for part in ast.walk(node):
+        match part:
+            case ast.Name(name, ast.Load() | ast.Del()) | ast.AugAssign(ast.Name(name)):
+                found.add(name)
+            case ast.Nonlocal(names):
+                found.update(names)
+    return found
+
+
+class Liveness:
+    """For each `if` and loop, the variables whose values may be read once its blocks have run.
+
+    The others need not be merged or carried, so they can hold anything. Jumps are lowered already.
+    """
+
+    def __init__(self, body: list[ast.stmt], stops: dict[ast.stmt, str], always: set[str]) -> None:
+        self.needed: dict[ast.stmt, set[str]] = {}
+        self._stops = stops
+        # An inner function can read its variables at any time.
+        lazy = (n for n in own_nodes(body) if isinstance(n, (*SCOPES, ast.GeneratorExp)))
+        self._always = always.union(*map(_mentioned, lazy))
+        self._block(body, set())
+
+    def _block(self, block: list[ast.stmt], live: set[str]) -> set[str]:
+        for statement in reversed(block):
+            live = self._statement(statement, live)
+        return live
+
+    def _statement(self, node: ast.stmt, live: set[str]) -> set[str]:
+        if isinstance(node, ast.If):
+            self.needed[node] = live | self._always
+            arms = self._block(node.body, live) | self._block(node.orelse, live)
+            return arms | _mentioned(node.test)
+        if isinstance(node, ast.For | ast.While):
+            return self._loop(node, live)
+        if isinstance(node, ast.With):
+            return self._block(node.body, live).union(*map(_mentioned, node.items))
+        if blocks := blocks_of(node):  # Control may leave a `try` anywhere.
+            live = live | _mentioned(node)
+            outer, self._always = self._always, self._always | live
+            for block in blocks:
+                self._block(block, live)
+            self._always = outer
+            return live
+        sure: list[ast.expr] = node.targets if isinstance(node, ast.Assign) else []
+        if isinstance(node, ast.AnnAssign) and node.value:
+            sure = [node.target]
+        return live - bound_names(sure) | _mentioned(node)
+
+    def _loop(self, node: ast.For | ast.While, live: set[str]) -> set[str]:
+        head = live | ({self._stops[node]} if node in self._stops else set())
+        head |= _mentioned(node.test if isinstance(node, ast.While) else node.target)
+        targets = bound_names([node.target]) if isinstance(node, ast.For) else set()
+        while not (entry := self._block(node.body, head) - targets) <= head:
+            head |= entry
+        self.needed[node] = head | self._always
+        return head | _mentioned(node.iter) if isinstance(node, ast.For) else head

@@ -1,0 +1,53 @@
+"""Telling the user's code from that of libraries, which is never converted or looked into."""
+
+from __future__ import annotations
+
+import functools
+import site
+import sys
+import sysconfig
+from types import FunctionType
+from typing import Any
+
+from treadle.errors import is_library_file
+from treadle.tracing.trace import active
+
+_STANDARD = (sysconfig.get_path("stdlib"), "<frozen ")
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), *site.getsitepackages())
+_ARRAY_LIBRARIES = {"numpy", "scipy", "torch", "jax"}
+
+
+@functools.cache
+def _is_installed(file: str) -> bool:
+    return file.startswith(_INSTALLED) or "site-packages" in file
+
+
+def _is_users(file: str, module: str | None) -> bool:
+    if _is_installed(file):
+        return active.trace is not None and package_of(module) in active.trace.packages
+    return not file.startswith(_STANDARD) and not is_library_file(file)
+
+
+def package_of(module: str | None) -> str:
+    return (module or "").partition(".")[0]
+
+
+def adopt_package(function: FunctionType) -> None:
+    """A function that is handed to Treadle is the user's, even if pip installed its project."""
+    package, file = package_of(function.__globals__.get("__name__")), function.__code__.co_filename
+    if active.trace is not None and package not in _ARRAY_LIBRARIES and not is_library_file(file):
+        active.trace.packages.add(package)
+
+
+def is_users_function(function: FunctionType) -> bool:
+    return _is_users(function.__code__.co_filename, function.__globals__.get("__name__"))
+
+
+def is_users_module(name: str) -> bool:
+    if package_of(name) in sys.stdlib_module_names:
+        return False
+    return _is_users(getattr(sys.modules.get(name), "__file__", None) or "", name)
+
+
+def is_users_class(cls: Any) -> bool:
+    return isinstance(cls.__module__, str) and is_users_module(cls.__module__)

@@ -1,0 +1,167 @@
+"""Python's functions that are loops, written as loops. They are converted like a user's code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_MISSING: Any = ...
+
+
+def sum(items: Any, /, start: Any = 0) -> Any:
+    total = start
+    for item in items:
+        total = total + item
+    return total
+
+
+def prod(items: Any, /, *, start: Any = 1) -> Any:
+    total = start
+    for item in items:
+        total = total * item
+    return total
+
+
+def any(items: Any, /) -> bool:
+    for item in items:  # noqa: SIM110
+        if item:
+            return True
+    return False
+
+
+def all(items: Any, /) -> bool:
+    for item in items:  # noqa: SIM110
+        if not item:
+            return False
+    return True
+
+
+def first(items: Any, default: Any = _MISSING, /) -> Any:
+    for item in items:
+        return item
+    if default is _MISSING:
+        raise StopIteration
+    return default
+
+
+def extreme(name: str, items: Any, key: Any = None, default: Any = _MISSING) -> Any:
+    """`min` or `max`. The first of equal items wins, and so does a NaN that comes first."""
+    best = _MISSING
+    for item in items:
+        score = item if key is None else key(item)
+        if best is _MISSING or (score < best[0] if name == "min" else score > best[0]):
+            best = (score, item)
+    if best is not _MISSING:
+        return best[1]
+    if default is _MISSING:
+        raise ValueError(f"{name}() arg is an empty sequence")
+    return default
+
+
+def reduce(function: Any, items: Any, total: Any = _MISSING, /) -> Any:
+    for item in items:
+        total = item if total is _MISSING else function(total, item)
+    if total is _MISSING:
+        raise TypeError("reduce() of empty iterable with no initial value")
+    return total
+
+
+def contains(items: Any, wanted: Any) -> bool:
+    for item in items:  # noqa: SIM110
+        if item == wanted:
+            return True
+    return False
+
+
+def index(items: Any, wanted: Any) -> Any:
+    for k, item in enumerate(items):
+        if item == wanted:
+            return k
+    raise ValueError(f"{wanted} is not in list")
+
+
+def count(items: Any, wanted: Any) -> Any:
+    found = 0
+    for item in items:
+        if item == wanted:
+            found += 1
+    return found
+
+
+def remove(items: Any, wanted: Any) -> None:
+    items.pop(items.index(wanted))
+
+
+def order(a: Any, b: Any) -> Any:
+    """Zero if two sequences are equal, and else negative if `a` comes first."""
+    for x, y in zip(a, b):
+        if x != y:
+            return -1 if x < y else 1
+    return len(a) - len(b)
+
+
+def equal(a: Any, b: Any) -> Any:
+    if len(a) != len(b):
+        return False
+    for x, y in zip(a, b):  # noqa: SIM110
+        if x != y:
+            return False
+    return True
+
+
+def bisect_left(a: Any, x: Any, lo: Any = 0, hi: Any = None) -> Any:
+    hi = len(a) if hi is None else hi
+    while lo < hi:
+        middle = (lo + hi) // 2
+        lo, hi = (middle + 1, hi) if a[middle] < x else (lo, middle)
+    return lo
+
+
+def bisect_right(a: Any, x: Any, lo: Any = 0, hi: Any = None) -> Any:
+    hi = len(a) if hi is None else hi
+    while lo < hi:
+        middle = (lo + hi) // 2
+        lo, hi = (lo, middle) if x < a[middle] else (middle + 1, hi)
+    return lo
+
+
+def factorial(n: Any, /) -> Any:
+    if n < 0:
+        raise ValueError("factorial() not defined for negative values")
+    if n > 20:
+        raise OverflowError("the factorial does not fit in 64 bits")
+    total = 1
+    for k in range(2, n + 1):
+        total *= k
+    return total
+
+
+def gcd(*integers: Any) -> Any:
+    a = 0
+    for integer in integers:
+        b = abs(int(integer))
+        while b:
+            a, b = b, a % b
+    return a
+
+
+def comb(n: Any, k: Any, /) -> Any:
+    if n < 0 or k < 0:
+        raise ValueError("n and k must be non-negative integers")
+    total = 1 if k <= n else 0
+    for j in range(min(k, n - k)):
+        shared = gcd(total, j + 1)
+        factor = (n - j) // ((j + 1) // shared)
+        if total // shared > (2**63 - 1) // factor:
+            raise OverflowError("the result of comb() does not fit in 64 bits")
+        total = total // shared * factor
+    return total
+
+
+def modular_power(base: Any, exponent: Any, modulus: Any) -> Any:
+    if exponent < 0 or not 0 < modulus < 3_037_000_500:
+        raise ValueError("a compiled pow() needs exponent >= 0 and 0 < modulus ** 2 < 2 ** 63")
+    total, base = 1 % modulus, base % modulus
+    while exponent:
+        total = total * base % modulus if exponent & 1 else total
+        base, exponent = base * base % modulus, exponent >> 1
+    return total

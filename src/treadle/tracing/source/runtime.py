@@ -1,0 +1,15 @@
+"""The names that converted code calls. `syntax` says which construct becomes which."""
+
+# ruff: noqa: F401, I001
+
+from treadle.tracing.source.access import (
+    Fields, Updated, attributes, binary, compare, in_place, items, spread,
+)  # fmt: skip
+from treadle.tracing.source.branches import and_, if_, not_, or_, truth
+from treadle.tracing.source.calls import callee, new
+from treadle.tracing.source.choices import bound
+from treadle.tracing.source.deferred import f_string
+from treadle.tracing.source.failures import assert_, raised, trying
+from treadle.tracing.source.loops import collect, for_, while_
+from treadle.tracing.source.sequences import Generator
+from treadle.tracing.source.state import NOTHING, UNBOUND

@@ -1,0 +1,221 @@
+"""What a `for` can run over as a compiled loop: anything with a length and an item at each index."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import located
+from treadle.graph import ops, sizes
+from treadle.graph.sizes import Size
+from treadle.tracing.operands import lift, require, size_of
+from treadle.tracing.source import choices, lists
+from treadle.tracing.source.layouts import is_numeric
+from treadle.tracing.trace import current
+from treadle.tracing.tracer import Tracer, python_int, wrap
+
+_MANY = 16  # A list of more numbers than this is a table, not something to unroll.
+
+
+@dataclass(eq=False)
+class Indexed:
+    """An iterable, by index. Python can also iterate it, if the arguments decide its length."""
+
+    length: Size
+    item: Callable[[Size], Any]
+    unrolls: bool = False  # Its items are Python objects, which need a known index.
+    hints: ops.Hints | None = None  # If given, it is always a loop.
+    factors: Sequence[Indexed] = ()  # If given, it is their product, and a loop for each.
+    used: int = 0  # How many items `next` has taken.
+    sources: list[tuple[Any, Size]] = field(default_factory=list)  # Lists, with their lengths.
+
+    def __reaches__(self) -> list[Any]:
+        return [self.item]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.item(k) for k in range(self.used, python_int(self.length)))
+
+    def __next__(self) -> Any:
+        if self.used >= python_int(self.length):
+            raise StopIteration
+        self.used += 1
+        return self.item(self.used - 1)
+
+
+class Range:
+    """A `range` with a traced bound."""
+
+    def __init__(self, start: Size, stop: Size, step: Size) -> None:
+        self._bounds = start, stop, step
+
+    start = property(lambda self: python_int(self._bounds[0]))
+    stop = property(lambda self: python_int(self._bounds[1]))
+    step = property(lambda self: python_int(self._bounds[2]))
+
+    def __length__(self) -> Size:
+        start, stop, step = self._bounds
+        if sizes.at_least(step, 1):
+            return sizes.positive(sizes.ceildiv(stop - start, step))
+        return sizes.positive(-((start - stop) // step))
+
+    def at(self, index: Size) -> Any:
+        return python_int(self._bounds[0] + index * self._bounds[2])
+
+    def __len__(self) -> int:
+        return int(python_int(self.__length__()))
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self.start, self.stop, self.step))
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            return self.at(lists.position(index, self.__length__(), "range index out of range"))
+        (window,) = self.__traced__()[index].path
+        first, step = size_of(self.at(window.starts[0])), window.steps[0][0] * self._bounds[2] or 1
+        return Range(first, first + window.shape[0] * step, step)
+
+    def __traced__(self) -> Tracer:
+        start, _, step = map(ops.size_value, self._bounds)
+        return wrap(ops.add(ops.mul(ops.iota([self.__length__()]), step), start))
+
+
+def range_(*args: Any) -> Any:
+    bounds = [size_of(x) for x in args]
+    if (known := sizes.static(bounds)) is not None or not 0 < len(args) < 4:
+        return range(*known) if known is not None else range(*args)
+    start, stop, step = [0, *bounds, 1] if len(args) == 1 else [*bounds, 1][:3]
+    if step == 0:
+        raise ValueError(located("range() arg 3 must not be zero"))
+    require(ops.ne(ops.size_value(step), 0), ValueError, "range() arg 3 must not be zero")
+    trace = current()
+    if (trace.example(step) or 0) > 0 and not trace.is_negative(step - 1):
+        step = sizes.maximum(step, 1)  # The same number, but now the prover knows its sign.
+    return Range(start, stop, step)
+
+
+def indexed(x: Any) -> Indexed | None:
+    """`x` by index, if it can be."""
+    x = choices.narrowed(x)
+    if isinstance(x, Indexed):
+        if not x.used:
+            return x
+        return Indexed(sizes.positive(x.length - x.used), lambda k: x.item(k + x.used), x.unrolls)
+    if isinstance(x, range):
+        x = Range(x.start, x.stop, x.step)
+    if isinstance(x, Range):
+        return Indexed(x.__length__(), x.at)
+    if isinstance(x, Tracer | np.ndarray) and is_numeric(x):
+        if not x.ndim:
+            raise TypeError(located("iteration over a number or a 0-d array"))
+        length = x.dims[0] if isinstance(x, Tracer) else len(x)
+        return Indexed(length, lambda k: (x if isinstance(k, int) else lift(x))[python_int(k)])
+    if type(x) not in (list, tuple):
+        return None
+    table = lists.is_growing(x) or (len(x) > _MANY and all(map(is_number, x)))
+    length = lists.length_of(x)
+
+    def item(k: Size) -> Any:
+        return lists.item_at(x, python_int(k)) if table else x[python_int(k)]
+
+    return Indexed(length, item, unrolls=not table, sources=[(x, length)])
+
+
+def is_number(x: Any) -> bool:
+    """Whether `x` is a scalar, or a tuple of them."""
+    if isinstance(x, tuple):
+        return all(map(is_number, x))
+    return is_numeric(x) and not getattr(x, "ndim", 0)
+
+
+def _compilable(iterables: Sequence[Any]) -> list[Indexed] | None:
+    """All of them by index, unless Python may as well do the job."""
+    found = [indexed(x) for x in iterables]
+    parts = [x for x in found if x is not None]
+    return parts if len(parts) == len(found) and not all(x.unrolls for x in parts) else None
+
+
+def _plain(x: Any) -> Any:
+    return lists.expanded(x) if lists.is_growing(x) else x
+
+
+def _combined(parts: Sequence[Indexed], length: Size, item: Callable[[Size], Any]) -> Indexed:
+    hints = next((x.hints for x in parts if x.hints), None)
+    sources = [source for x in parts for source in x.sources]
+    return Indexed(length, item, any(x.unrolls for x in parts), hints, sources=sources)
+
+
+def zip_(*iterables: Any, strict: bool = False) -> Any:
+    if lists.is_growing(iterables):  # `zip(*pairs)` gives the columns.
+        rows = lists.as_rows(iterables)
+        return iter([(lists.column(rows, k),) for k in range(len(rows.sample()))])
+    if (parts := _compilable(iterables)) is None:
+        return zip(*map(_plain, iterables), strict=strict)
+    length = parts[0].length
+    for part in parts[1:]:
+        if strict:
+            same = ops.eq(ops.size_value(length), ops.size_value(part.length))
+            require(same, ValueError, "zip() was given lengths {} and {}", length, part.length)
+        length = sizes.minimum(length, part.length)
+    return _combined(parts, length, lambda k: tuple(x.item(k) for x in parts))
+
+
+def enumerate_(iterable: Any, start: Any = 0) -> Any:
+    if (parts := _compilable([iterable])) is None:
+        return enumerate(iterable, start)
+    (x,) = parts
+    return _combined(parts, x.length, lambda k: (python_int(size_of(start) + k), x.item(k)))
+
+
+def reversed_(sequence: Any) -> Any:
+    if (parts := _compilable([sequence])) is None:
+        return reversed(sequence)
+    (x,) = parts
+    return _combined(parts, x.length, lambda k: x.item(x.length - 1 - k))
+
+
+def product(*iterables: Any, repeat: int = 1) -> Any:
+    if (parts := _compilable(iterables * repeat)) is None:
+        return itertools.product(*map(_plain, iterables), repeat=repeat)
+
+    def item(k: Size) -> tuple[Any, ...]:
+        found = []
+        for part in reversed(parts):
+            found.append(part.item(k % part.length))
+            k = k // part.length
+        return tuple(found[::-1])
+
+    made = _combined(parts, sizes.product(x.length for x in parts), item)
+    made.factors = parts
+    return made
+
+
+def ndindex(*shape: Any) -> Any:
+    lengths = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
+    return product(*map(range_, lengths))
+
+
+def count(start: Any = 0, step: Any = 1) -> Any:
+    return Indexed(ops.FOREVER, lambda k: start + python_int(k) * step)
+
+
+@dataclass
+class Generator:
+    """One `for` clause of a comprehension. For an item, `step` gives `[(result, *tests)]`, all
+    as functions; the result is the next clause unless this one is the `innermost`."""
+
+    iterable: Any
+    step: Callable[[Any], list[tuple[Callable[[], Any], ...]]]
+    innermost: bool
+
+    def __reaches__(self) -> list[Any]:
+        return [self.iterable, self.step]
+
+    def __iter__(self) -> Iterator[Any]:
+        for item in _plain(self.iterable):
+            ((result, *tests),) = self.step(item)
+            if all(test() for test in tests):
+                yield from [result()] if self.innermost else result()

@@ -1,0 +1,255 @@
+"""The Python state that a compiled loop or branch can reach: finding it, and undoing changes.
+
+A place is a variable's cell, a container, or the attributes of an object. A snapshot holds a
+shallow copy of every place that some functions can reach, so that what a block changed is found
+afterwards, however it was changed and under whatever name.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import operator
+import os
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from treadle.errors import TraceError, located
+from treadle.tracing.source import origins
+from treadle.tracing.trace import current
+from treadle.tracing.tracer import Tracer
+
+FOLDER = os.path.dirname(__file__) + os.sep
+_LARGE = 2000  # The items of a container longer than this are not looked into.
+_ATOMS = {int, float, bool, str, type(None), types.ModuleType, type}
+
+
+class Marker:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+UNBOUND = Marker("<unbound>")  # The value of a variable that has none.
+NOTHING = Marker("<nothing>")  # A value that no run can read, such as a result not yet returned.
+
+
+class Unmergeable(TraceError):
+    """State differs between branches or trips in a way that no run-time value can express."""
+
+
+class SideEffect(TraceError):
+    """Python was asked for an effect that would happen once, while tracing, and never again."""
+
+
+@dataclasses.dataclass
+class Context:
+    """What the conversion of statements keeps during one trace."""
+
+    roots: list[Any] = dataclasses.field(default_factory=list)  # What the caller can reach.
+    regions: list[Snapshot] = dataclasses.field(default_factory=list)  # Those that are open.
+    excuses: list[list[Exception]] = dataclasses.field(default_factory=list)  # See `loops`.
+    sites: list[Any] = dataclasses.field(default_factory=list)  # The `if`s that are open.
+    shared: dict[int, Any] = dataclasses.field(default_factory=dict)  # These must not change.
+    raised: BaseException | None = None  # The last exception that the program itself raised.
+    copies: int = 1  # How many times the unrolled loops around this point repeat it.
+
+    @functools.cached_property
+    def _outside(self) -> Snapshot:
+        return Snapshot(self.roots)
+
+    def is_outside(self, x: Any) -> bool:
+        """Whether an object outlives the call."""
+        return id(x) in self._outside.seen
+
+
+def context() -> Context:
+    trace = current()
+    trace.statements = found = trace.statements or Context()
+    return found
+
+
+def before_change(container: Any) -> None:
+    if id(container) in context().shared:
+        raise Unmergeable(
+            located(
+                f"cannot change this {type(container).__name__}: it is in a list that grows at run "
+                "time, or has two names that a loop or a branch may have parted. Change a copy of "
+                "it; for a table of numbers, use an array."
+            )
+        )
+
+
+def before_advancing(iterator: Any) -> None:
+    if isinstance(iterator, Iterator) and any(id(iterator) in s.seen for s in context().regions):
+        raise Unmergeable(
+            located(
+                "a compiled loop or branch cannot advance an iterator that was made outside it. "
+                "Index an array or a list instead."
+            )
+        )
+
+
+@dataclasses.dataclass(eq=False)
+class Global:
+    """A global variable, as a place."""
+
+    space: dict[str, Any]
+    name: str
+
+
+def slot_names(cls: type) -> list[str]:
+    members = (item for base in cls.__mro__ for item in vars(base).items())
+    return [name for name, x in members if isinstance(x, types.MemberDescriptorType)]
+
+
+def has_fields(x: Any) -> bool:
+    """Whether `x` is an object whose attributes are state."""
+    cls = type(x)
+    plain = cls is types.SimpleNamespace or dataclasses.is_dataclass(cls)
+    return not isinstance(x, type | tuple) and (plain or origins.is_users_class(cls))
+
+
+def contents(place: Any) -> Any:
+    """The value of a variable, or a shallow copy of what is in any other place."""
+    if isinstance(place, types.CellType):
+        try:
+            return place.cell_contents
+        except ValueError:
+            return UNBOUND
+    if isinstance(place, Global):
+        return place.space.get(place.name, UNBOUND)
+    if isinstance(place, dict):
+        return dict(place)
+    if isinstance(place, list | set | collections.deque):
+        return list(place)
+    slots = {name: getattr(place, name) for name in slot_names(type(place)) if hasattr(place, name)}
+    slots.pop("__dict__", None)
+    return slots | getattr(place, "__dict__", {})
+
+
+def fill(place: Any, new: Any) -> None:
+    """The inverse of `contents`."""
+    if isinstance(place, types.CellType):
+        place.cell_contents = new
+    elif isinstance(place, Global):
+        place.space[place.name] = new
+        if new is UNBOUND:
+            del place.space[place.name]
+    elif isinstance(place, dict | list | set | collections.deque):
+        place.clear()
+        place.update(new) if isinstance(place, dict | set) else place.extend(new)
+    else:
+        for name in contents(place).keys() - new.keys():
+            object.__delattr__(place, name)
+        for name, value in new.items():
+            object.__setattr__(place, name, value)
+
+
+def is_variable(place: Any) -> bool:
+    return isinstance(place, types.CellType | Global)
+
+
+def _differs(place: Any, old: Any, new: Any) -> bool:
+    if is_variable(place):
+        return old is not new
+    if len(old) != len(new) or any(map(operator.is_not, old, new)):
+        return True
+    return isinstance(old, dict) and any(map(operator.is_not, old.values(), new.values()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType) -> frozenset[str]:
+    inner = (_names(x) for x in code.co_consts if isinstance(x, types.CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+class Snapshot:
+    """The places that can be reached from some objects, and what they hold now."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.seen: dict[Any, Any] = {}
+        self.places: dict[int, tuple[Any, Any]] = {}
+        self.names: dict[int, str] = {}  # Of variables, by their cell's id.
+        self.has_tracers = False
+        stack = list(roots)
+        while stack:
+            x = stack.pop()
+            if type(x) not in _ATOMS and id(x) not in self.seen:
+                self.seen[id(x)] = x
+                stack += self._visit(x)
+
+    def _visit(self, x: Any) -> Iterable[Any]:
+        if isinstance(x, Tracer):
+            self.has_tracers = True
+            return ()
+        if isinstance(x, types.FunctionType):
+            return self._function(x)
+        if isinstance(x, tuple):
+            return x[:_LARGE]
+        if isinstance(x, types.MethodType | types.BuiltinMethodType):
+            return x.__self__, getattr(x, "__func__", None)
+        if isinstance(x, functools.partial):
+            return x.func, *x.args, *x.keywords.values()
+        if hasattr(type(x), "__reaches__"):  # One of the runtime's own objects.
+            return list(x.__reaches__())
+        if hasattr(type(x), "compile_count"):
+            return [x.__wrapped__]
+        if is_variable(x) or isinstance(x, dict | list | set | collections.deque) or has_fields(x):
+            held = contents(x)
+            self.places[id(x)] = x, held
+            if is_variable(x):
+                return [held]
+            inner = [] if len(held) > _LARGE else held.values() if isinstance(held, dict) else held
+            methods = vars(type(x)).values() if has_fields(x) else ()
+            return [*inner, *(m for m in methods if isinstance(m, types.FunctionType))]
+        return ()
+
+    def _function(self, function: types.FunctionType) -> Iterator[Any]:
+        code = function.__code__
+        self.names.update(zip(map(id, function.__closure__ or ()), code.co_freevars))
+        yield from function.__closure__ or ()
+        yield function.__defaults__
+        if origins.is_users_function(function):
+            spaces, names = [function.__globals__], _names(code)
+            for space in spaces:
+                for name in sorted(names & space.keys()):
+                    if (id(space), name) not in self.seen:
+                        self.seen[id(space), name] = space
+                        yield Global(space, name)
+                    module = space[name]
+                    if type(module) is types.ModuleType and origins.is_users_module(
+                        module.__name__
+                    ):
+                        spaces += [vars(module)] * all(vars(module) is not s for s in spaces)
+
+    def changes(self) -> dict[int, Any]:
+        """What each place that has changed holds now."""
+        now = ((key, place, old, contents(place)) for key, (place, old) in self.places.items())
+        return {key: new for key, place, old, new in now if _differs(place, old, new)}
+
+    def apply(self, changes: dict[int, Any]) -> None:
+        for key, new in changes.items():
+            fill(self.places[key][0], new)
+
+    def restore(self) -> dict[int, Any]:
+        """Put every place back as it was, and return the changes that this undid."""
+        changes = self.changes()
+        self.apply({key: self.places[key][1] for key in changes})
+        return changes
+
+    def describe(self, key: int) -> str:
+        """A place as the user knows it."""
+        place = self.places[key][0]
+        if isinstance(place, Global):
+            return f"`{place.name}`"
+        if key in self.names:
+            return "the result" if self.names[key].startswith("_td_") else f"`{self.names[key]}`"
+        for other, (owner, held) in self.places.items():
+            if is_variable(owner) and held is place:
+                return self.describe(other)
+        return "the result" if is_variable(place) else f"a {type(place).__name__}"

@@ -1,0 +1,315 @@
+"""Rewriting a function's syntax tree so that `runtime` decides what each construct does.
+
+The blocks of `if`, `for` and `while` become inner functions that share the function's variables,
+so the tracer can run them any number of times. Inner functions and lambdas are left as they are:
+each is converted when it is called. Every new node takes the position of the one that it replaces.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from treadle.tracing.source.jumps import Lowering, assign, load, runtime
+from treadle.tracing.source.names import Liveness, bound_names, own_nodes
+
+PREFIX = "_td_"
+# These look at the frame that calls them.
+_INTROSPECTIVE = {"super", "locals", "globals", "vars", "eval", "exec", "dir"}
+# These use up a generator before they return, so it can be compiled as a loop.
+_CONSUMERS = {"sum", "min", "max", "any", "all", "next", "list", "tuple", "sorted", "fromiter"}
+_CONSUMERS |= {"extend", "prod", "fsum"}
+_OPERATORS = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv",
+    ast.Mod: "mod", ast.Pow: "pow", ast.MatMult: "matmul", ast.BitAnd: "and", ast.BitOr: "or",
+    ast.BitXor: "xor", ast.LShift: "lshift", ast.RShift: "rshift",
+    ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
+    ast.Is: "is", ast.IsNot: "is not", ast.In: "in", ast.NotIn: "not in",
+}  # fmt: skip
+
+
+def parameters(names: Iterable[str] = ()) -> ast.arguments:
+    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
+
+
+def define(name: str, arguments: ast.arguments, body: list[ast.stmt]) -> ast.FunctionDef:
+    node: Any = ast.parse("def f(): pass").body[0]  # The fields differ between versions of Python.
+    node.name, node.args, node.body = name, arguments, body
+    return node  # type: ignore[no-any-return]
+
+
+def _call(name: str, at: ast.AST, *args: ast.expr) -> ast.expr:
+    return ast.copy_location(ast.Call(runtime(name), list(args), []), at)
+
+
+def _later(body: ast.expr, *names: str) -> ast.expr:
+    return ast.Lambda(parameters(names), body)
+
+
+def _can_wait(nodes: Iterable[ast.AST]) -> bool:
+    """Whether these expressions mean the same inside a lambda."""
+    tied = (ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await)
+    return not any(isinstance(node, tied) for node in own_nodes(nodes))
+
+
+def _operator(op: ast.AST) -> ast.expr:
+    return ast.Constant(_OPERATORS[type(op)])
+
+
+class Expressions(ast.NodeTransformer):
+    """Rewrites expressions and simple statements. That is all that a generator function gets."""
+
+    def __init__(self, first_parameter: str | None) -> None:
+        self.first_parameter = first_parameter
+        self.unsure: set[str] = set()  # The variables that may be unbound at run time.
+
+    def _unchanged(self, node: ast.AST) -> ast.AST:
+        return node
+
+    visit_Lambda = visit_ClassDef = visit_FunctionDef = _unchanged  # type: ignore[assignment]
+    visit_AsyncFunctionDef = _unchanged
+
+    def expression(self, node: ast.expr) -> ast.expr:
+        rewritten: ast.expr = self.visit(node)
+        return rewritten
+
+    def test(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth matters."""
+        if isinstance(node, ast.BoolOp) and _can_wait(node.values[1:]):
+            return self._logic(node, [self.test(value) for value in node.values])
+        return _call("truth", node, self.expression(node))
+
+    def _logic(self, node: ast.BoolOp, values: list[ast.expr]) -> ast.expr:
+        result = values[-1]
+        for value in reversed(values[:-1]):
+            name = "and_" if isinstance(node.op, ast.And) else "or_"
+            result = _call(name, node, value, _later(result))
+        return result
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if isinstance(node.ctx, ast.Load) and node.id in self.unsure:
+            return _call("bound", node, node, ast.Constant(node.id))
+        return node
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        if not _can_wait(node.values[1:]):
+            return self.generic_visit(node)
+        return self._logic(node, [self.expression(value) for value in node.values])
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if isinstance(node.op, ast.Not):
+            return _call("not_", node, self.test(node.operand))
+        if isinstance(node.operand, ast.Constant):
+            return node
+        return _call("new", node, self.generic_visit(node))  # type: ignore[arg-type]
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        left, right = self.expression(node.left), self.expression(node.right)
+        return _call("binary", node, _operator(node.op), left, right)
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        if not _can_wait([node.body, node.orelse]):
+            return self.generic_visit(node)
+        arms = (_later(self.expression(arm)) for arm in (node.body, node.orelse))
+        return _call("if_", node, self.test(node.test), *arms)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if not _can_wait(node.comparators[1:]):
+            return self.generic_visit(node)
+        first, second, *rest = map(self.expression, [node.left, *node.comparators])
+        links = [x for op, y in zip(node.ops[1:], rest) for x in (_operator(op), _later(y))]
+        return _call("compare", node, first, _operator(node.ops[0]), second, *links)
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        self.generic_visit(node)
+        node.value = _call("items", node, node.value)
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Store):
+            node.value = _call("Fields", node, node.value)
+        elif isinstance(node.ctx, ast.Load):
+            node.value = _call("attributes", node, node.value)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
+        if isinstance(node.func, ast.Name) and name in _INTROSPECTIVE:
+            if name == "super" and not node.args and self.first_parameter:
+                node.args = [load("__class__"), load(self.first_parameter)]
+            return self.generic_visit(node)
+        for k, argument in enumerate(node.args):
+            if isinstance(argument, ast.GeneratorExp) and name in _CONSUMERS:
+                node.args[k] = self._generator(argument, [argument.elt]) or self.visit(argument)
+            elif isinstance(argument, ast.Starred) and name != "zip":
+                argument.value = _call("spread", argument, self.expression(argument.value))
+            else:
+                node.args[k] = self.expression(argument)
+        for keyword in node.keywords:
+            keyword.value = self.expression(keyword.value)
+        node.func = _call("callee", node, self.expression(node.func))
+        return node
+
+    def _generator(self, node: Any, elements: list[ast.expr]) -> ast.expr | None:
+        """A comprehension as a `Generator`: each `for` clause is a function of one item."""
+        if not _can_wait([node]) or any(clause.is_async for clause in node.generators):
+            return None
+        values = [self.expression(x) for x in elements]
+        result = values[0] if len(values) == 1 else ast.Tuple(values, ast.Load())
+        for clause in reversed(node.generators):
+            tests = [_later(self.test(test)) for test in clause.ifs]
+            pair = ast.Tuple([_later(result), *tests], ast.Load())
+            item = _unpacked(load(f"{PREFIX}item"), clause.target)
+            once = ast.comprehension(clause.target, ast.Tuple([item], ast.Load()), [], 0)
+            step = _later(ast.ListComp(pair, [once]), f"{PREFIX}item")
+            innermost = ast.Constant(clause is node.generators[-1])
+            result = _call("Generator", node, self.expression(clause.iter), step, innermost)
+        return result
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
+        generator = self._generator(node, [node.elt])
+        return _call("collect", node, generator) if generator else self.generic_visit(node)
+
+    def visit_comprehension(self, node: ast.comprehension | ast.For) -> Any:
+        """A loop that Python runs itself."""
+        self.generic_visit(node)
+        node.iter = _call("spread", node.iter, node.iter)
+        return node
+
+    def visit_For(self, node: ast.For) -> Any:
+        return self.visit_comprehension(node)
+
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
+        parts: list[ast.expr] = []
+        for part in node.values:
+            if isinstance(part, ast.FormattedValue):
+                spec = self.expression(part.format_spec or ast.Constant(""))
+                fields = [self.expression(part.value), ast.Constant(part.conversion), spec]
+                part = ast.Tuple(fields, ast.Load())
+            parts.append(part)
+        return _call("f_string", node, *parts)
+
+    def visit_Assign(self, node: ast.Assign) -> ast.stmt:
+        self.generic_visit(node)
+        if not isinstance(node.value, ast.Tuple):
+            node.value = _unpacked(node.value, node.targets[0])
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
+        if node.value is None:
+            return ast.copy_location(ast.Pass(), node)
+        return self.visit_Assign(ast.copy_location(ast.Assign([node.target], node.value), node))
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
+        target, value, op = node.target, self.expression(node.value), _operator(node.op)
+        if isinstance(target, ast.Name):
+            old = self.expression(ast.copy_location(load(target.id), node))
+            return assign([target.id], _call("in_place", node, op, old, value), node)
+        proxy = "Updated" if isinstance(target, ast.Subscript) else "Fields"
+        self.generic_visit(target)
+        target.value, node.value = _call(proxy, node, target.value), value
+        return node
+
+    def visit_Raise(self, node: ast.Raise) -> ast.stmt:
+        self.generic_visit(node)
+        node.exc = node.exc and _call("raised", node, node.exc)
+        return node
+
+    def visit_Assert(self, node: ast.Assert) -> ast.stmt:
+        if not __debug__:
+            return ast.copy_location(ast.Pass(), node)
+        message = [_later(self.expression(node.msg))] if node.msg and _can_wait([node.msg]) else []
+        check = _call("assert_", node, self.test(node.test), *message)
+        return ast.copy_location(ast.Expr(check), node)
+
+    def visit_Try(self, node: ast.Try) -> ast.stmt:
+        self.generic_visit(node)
+        if not node.handlers:
+            return node
+        # The refusal is raised from outside the statement, where its handlers cannot catch it.
+        name = f"{PREFIX}try{node.lineno}"
+        node.body = [ast.copy_location(ast.With([ast.withitem(load(name))], node.body), node)]
+        watch = ast.withitem(_call("trying", node), ast.Name(name, ast.Store()))
+        return ast.copy_location(ast.With([watch], [node]), node)
+
+
+def _unpacked(value: ast.expr, target: ast.expr) -> ast.expr:
+    if not isinstance(target, ast.Tuple | ast.List):
+        return value
+    starred = any(isinstance(part, ast.Starred) for part in target.elts)
+    return _call("spread", target, value, ast.Constant(None if starred else len(target.elts)))
+
+
+class Statements(Expressions):
+    """Rewrites compound statements too."""
+
+    def function(self, node: ast.FunctionDef, free: Iterable[str]) -> list[ast.stmt]:
+        """The new body of a function that has these free variables."""
+        declarations = [n for n in own_nodes(node.body) if isinstance(n, ast.Global | ast.Nonlocal)]
+        self._globals = {x for n in declarations if isinstance(n, ast.Global) for x in n.names}
+        given = {n.arg for n in ast.walk(node.args) if isinstance(n, ast.arg)} | set(free)
+        lowering = Lowering()
+        body = lowering.function(node.body)
+        self._variables = (bound_names(body) | given) - self._globals
+        self._stops, self._numbers = lowering.stops, itertools.count()
+        self._needed = Liveness(body, self._stops, set(free)).needed
+        unset = bound_names(self._needed) & self._variables - given
+        self.unsure = {name for name in unset | set(free) if not name.startswith(PREFIX)}
+        start = [assign(sorted(unset), runtime("UNBOUND"), node)] if unset else []
+        return [*map(copy.copy, declarations), *start, *self._statements(body)]
+
+    def visit_Global(self, node: ast.Global | ast.Nonlocal) -> ast.stmt:
+        return ast.copy_location(ast.Pass(), node)
+
+    visit_Nonlocal = visit_Global
+
+    def _statements(self, block: list[ast.stmt]) -> list[ast.stmt]:
+        holder = ast.Module(block, [])
+        self.generic_visit(holder)
+        return holder.body
+
+    def _part(self, at: ast.stmt, block: list[ast.stmt], *names: str) -> ast.FunctionDef:
+        """A block as a function that binds the variables of the function around it."""
+        bound = bound_names(block)
+        shared, outer = sorted(bound & self._variables), sorted(bound & self._globals)
+        body: list[ast.stmt] = [ast.Nonlocal(shared)] if shared else []
+        body += [ast.Global(outer)] if outer else []
+        body += self._statements(block) or [ast.Pass()]
+        part = define(f"{PREFIX}{next(self._numbers)}", parameters(names), body)
+        return ast.copy_location(part, at)
+
+    def _compound(
+        self, node: ast.stmt, name: str, head: list[ast.expr], parts: list[ast.FunctionDef]
+    ) -> list[ast.stmt]:
+        # The tracer finds the variables that are still needed in this function's closure.
+        needed = [load(x) for x in sorted(self._needed[node] & self._variables)]
+        scope = _later(ast.Tuple(needed, ast.Load()))
+        stop = [_later(load(self._stops[node]))] if node in self._stops else []
+        call = _call(name, node, *head, *(load(part.name) for part in parts), scope, *stop)
+        call.end_lineno, call.end_col_offset = call.lineno, call.col_offset + 2
+        return [*parts, ast.copy_location(ast.Expr(call), call)]
+
+    def visit_If(self, node: ast.If) -> list[ast.stmt]:
+        parts = [self._part(node, node.body), self._part(node, node.orelse)]
+        return self._compound(node, "if_", [self.test(node.test)], parts)
+
+    def visit_For(self, node: ast.For) -> list[ast.stmt]:
+        item = f"{PREFIX}item"
+        bind = ast.copy_location(ast.Assign([node.target], load(item)), node.target)
+        body = self._part(node, [bind, *node.body], item)
+        return self._compound(node, "for_", [self.expression(node.iter)], [body])
+
+    def visit_While(self, node: ast.While) -> list[ast.stmt]:
+        test = self._part(node, [ast.copy_location(_Test(node.test), node.test)])
+        return self._compound(node, "while_", [], [test, self._part(node, node.body)])
+
+    def visit__Test(self, node: _Test) -> ast.stmt:
+        return ast.copy_location(ast.Return(self.test(node.value)), node)
+
+
+class _Test(ast.Expr):
+    """The test of a `while`, as the only statement of a function that returns its truth."""
