@@ -1,6 +1,6 @@
 """Treadle compiles NumPy code, with its loops and branches, to one native function."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from numpy import (
     bool, complex64, complex128, e, float16, float32, float64, inf, int8, int16, int32, int64, nan,
@@ -166,12 +166,16 @@ __all__ = [
 ]  # fmt: skip
 
 
-def __getattr__(name: str) -> Any:
-    if name != "bfloat16":  # It costs an import, so it is fetched when first asked for.
-        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
-    import ml_dtypes
+if TYPE_CHECKING:
+    from ml_dtypes import bfloat16 as bfloat16
+else:
 
-    return ml_dtypes.bfloat16
+    def __getattr__(name):
+        if name != "bfloat16":  # It costs an import, so it is fetched when first asked for.
+            raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+        import ml_dtypes
+
+        return ml_dtypes.bfloat16
 
 
 def __dir__() -> list[str]:

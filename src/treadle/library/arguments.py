@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle.errors import ShapeError, TraceError, located
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import FLOAT64, INT64, DType, is_inexact, kind
+from treadle.graph.dtypes import FLOAT32, FLOAT64, INT64, DType, kind
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.tracing.operands import axis_of, lift, require, supported, value_of
@@ -37,9 +37,9 @@ def as_array(x: Any, dtype: Any = None) -> Any:
 
 
 def as_inexact(x: Any) -> Any:
-    """An array of floats or complex numbers: float64 if `x` holds neither."""
+    """An array of floats or complex numbers. As in NumPy, all else is float64, bfloat16 too."""
     x = as_array(x)
-    return x if is_inexact(x.dtype) else as_array(x, FLOAT64)
+    return x if x.dtype.kind in "fc" else as_array(x, FLOAT64)
 
 
 def as_vector(x: Any, name: str, dtype: Any = None) -> Any:
@@ -70,7 +70,16 @@ def as_sequence(x: Any) -> list[Any]:
 
 def common_type(*arrays: Any) -> DType:
     """The promotion of arguments that NumPy makes arrays of first, so that none is weak."""
-    return supported(np.result_type(*(lift(x).dtype for x in arrays)))
+    dtypes = [lift(x).dtype for x in arrays]
+    try:
+        return supported(np.result_type(*dtypes))
+    except np.exceptions.DTypePromotionError:
+        return supported(np.result_type(*map(ordinary, dtypes)))
+
+
+def ordinary(dtype: DType) -> DType:
+    """float32 for bfloat16, which NumPy's functions widen when they have no code for it."""
+    return FLOAT32 if dtype.kind == "V" else dtype
 
 
 def float_info(dtype: DType) -> Any:

@@ -11,7 +11,7 @@ from treadle.errors import TraceError
 from treadle.graph import ops
 from treadle.graph.dtypes import BOOL, FLOAT32, INT64, UINT64, kind
 from treadle.graph.ir import Value
-from treadle.library.arguments import as_array, on_cpu, refuse
+from treadle.library.arguments import as_array, on_cpu, ordinary, refuse
 from treadle.library.registry import implements, method
 from treadle.library.ufuncs import Ufunc, deliver, laid_out
 from treadle.tracing.operands import (
@@ -121,11 +121,10 @@ def _sign(x: Value) -> Value:
     if kind(x.dtype) == "c":
         return _direction(ops.real(x), ops.imag(x))
     steps = ops.sub(ops.cast(ops.lt(0, x), dtype=x.dtype), ops.cast(ops.lt(x, 0), dtype=x.dtype))
-    return (
-        ops.select(is_nan(x), ops.constant(np.nan, x.dtype), steps)
-        if kind(x.dtype) == "f"
-        else steps
-    )
+    if kind(x.dtype) != "f":
+        return steps
+    steps = ops.copysign(steps, x) if x.dtype.kind == "V" else steps  # bfloat16 keeps a -0.0.
+    return ops.select(is_nan(x), np.nan, steps)
 
 
 def _direction(re: Value, im: Value) -> Value:
@@ -307,7 +306,8 @@ def clip(
     low = _bound(a, min if a_min is None else a_min, True)
     high = _bound(a, max if a_max is None else a_max, False)
     bounds = [(f, lift(x)) for f, x in ((maximum, low), (minimum, high)) if x is not None]
-    dtype = result_type(a, *(x for _, x in bounds)) if dtype is None else supported(dtype)
+    own = ordinary(a.dtype) if len(bounds) == 2 else a.dtype
+    dtype = result_type(own, *(x for _, x in bounds)) if dtype is None else supported(dtype)
     value = value_of(a, dtype)
     for function, bound in bounds:
         value = function.build(*broadcast_all([value, value_of(bound, dtype)]))

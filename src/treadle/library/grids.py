@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import BOOL, FLOAT64, INT64, is_inexact, kind
+from treadle.graph.dtypes import BOOL, FLOAT64, INT64, kind
 from treadle.graph.sizes import Size
 from treadle.library.arguments import (
     as_array,
@@ -54,7 +54,7 @@ def linspace(
 ) -> Any:
     on_cpu(device)
     count, inner = length_of(num), result_type(start, stop)
-    inner = inner if is_inexact(inner) else FLOAT64
+    inner = inner if inner.kind in "fc" else FLOAT64
     first, last = broadcast_arrays(as_array(start, inner), as_array(stop, inner))
     index = _on_axis(wrap(ops.iota([count])), 0, first.ndim + 1)
     gaps = sizes.maximum(count - 1 if endpoint else count, 1)

@@ -32,7 +32,7 @@ def _conjugate(self: Tracer) -> Any:
 def angle(z: Any, deg: bool = False) -> Any:
     z = as_array(z)
     radians = arctan2(imag(z) if kind(z.dtype) == "c" else 0, real(z))
-    return radians * (180 / np.pi) if deg else radians
+    return (radians * (180 / np.pi)).astype(radians.dtype) if deg else radians
 
 
 @implements(np.iscomplex)

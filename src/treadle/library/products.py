@@ -12,7 +12,14 @@ from treadle.errors import TraceError
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, INT64, DType, kind
 from treadle.graph.ir import Value
-from treadle.library.arguments import as_array, as_sequence, common_type, refuse, with_axis
+from treadle.library.arguments import (
+    as_array,
+    as_sequence,
+    common_type,
+    ordinary,
+    refuse,
+    with_axis,
+)
 from treadle.library.elementwise import conjugate, multiply
 from treadle.library.registry import implements, method
 from treadle.library.shapes import moveaxis, ravel, stack, with_rank
@@ -76,7 +83,7 @@ def matmul(
     x1, x2 = lift(x1), lift(x2)
     if not (x1.ndim and x2.ndim):
         refuse("matmul does not take scalars; use * instead")
-    (a, b), dtype = factors([x1, x2], dtype)
+    (a, b), dtype = factors([x1, x2], ordinary(common_type(x1, x2)) if dtype is None else dtype)
     a = ops.reshape(a, (1, *a.shape)) if x1.ndim == 1 else a
     b = ops.reshape(b, (*b.shape, 1)) if x2.ndim == 1 else b
     what = f"cannot multiply matrices of shapes {describe(x1.dims)} and {describe(x2.dims)}"
@@ -119,6 +126,7 @@ def vecdot(
     keepdims: bool = False,
     dtype: Any = None,
 ) -> Any:
+    dtype = ordinary(common_type(x1, x2)) if dtype is None else dtype
     (a, b), dtype = factors([moveaxis(x, axis, -1) for x in (_conjugated(x1), x2)], dtype)
     b = conform(b, (*b.shape[:-1], a.shape[-1]), "the vectors of a dot product need one length")
     shape = (*broadcast_shapes(a.shape[:-1], b.shape[:-1]), a.shape[-1])

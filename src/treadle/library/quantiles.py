@@ -9,7 +9,7 @@ import numpy as np
 from treadle.errors import TraceError
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import FLOAT64, INT64, is_inexact, kind
-from treadle.library.arguments import as_array, as_inexact, one_of, refuse, with_axis
+from treadle.library.arguments import as_array, as_inexact, one_of, ordinary, refuse, with_axis
 from treadle.library.elementwise import clip, isnan, where
 from treadle.library.reductions import restore_axes
 from treadle.library.registry import implements
@@ -83,7 +83,8 @@ class _Samples:
 def _median(a: Any, axis: Any, out: Any, keepdims: bool, skip_nan: bool) -> Any:
     samples = _Samples(a, axis, skip_nan)
     low, high = (samples.at(k // 2) for k in (samples.count - 1, samples.count))
-    middle = where(samples.count % 2 == 1, as_inexact(low), stack([low, high]).mean(0))
+    mean = stack([low, high]).mean(0)
+    middle = where(samples.count % 2 == 1, as_array(low, mean.dtype), mean)
     return samples.finished(middle, out, keepdims)
 
 
@@ -148,7 +149,7 @@ def _quantile(
         refuse("quantiles need an array of real numbers", TraceError)
     samples, q = _Samples(a, axis, skip_nan), lift(q)
     dtype = samples.original.dtype
-    blend = dtype if q.weak and is_inexact(dtype) else as_inexact(q).dtype
+    blend = ordinary(dtype) if q.weak and is_inexact(dtype) else as_inexact(q).dtype
     is_whole = kind(q.dtype) in "biu" and whole == 1 and method == "linear"
     q = as_array(q, FLOAT64) / whole
     require(value_of((q >= 0) & (q <= 1)), ValueError, f"quantiles must be between 0 and {whole}")

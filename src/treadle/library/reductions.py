@@ -72,13 +72,17 @@ def reduction(
 
 
 def _complex_extreme(how: str, x: Value, axes: tuple[int, ...]) -> Value:
-    """Complex numbers are ordered by real part and then imaginary; one with a NaN wins."""
+    """Complex numbers are ordered by real part and then imaginary; the first NaN wins."""
 
     def spread(y: Value) -> Value:
         return ops.broadcast(restore_axes(y, axes, True), x.shape)
 
     worst = ops.constant(ops.identity(how, real_of(x.dtype)))
-    chosen = ops.eq(is_nan(x), spread(ops.reduce(is_nan(x), "bit_or", axes)))
+    place = ops.full(x.shape, 0, INT64)
+    for k in axes:
+        place = ops.add(ops.mul(place, ops.size_value(x.shape[k])), ops.iota(x.shape, k))
+    place = ops.select(is_nan(x), place, 2**62)
+    chosen = ops.eq(place, spread(ops.reduce(place, "minimum", axes)))
     re = ops.reduce(ops.select(chosen, ops.real(x), worst), how, axes)
     chosen = ops.bit_and(chosen, ops.bit_or(ops.eq(ops.real(x), spread(re)), is_nan(ops.real(x))))
     return ops.make_complex(re, ops.reduce(ops.select(chosen, ops.imag(x), worst), how, axes))
