@@ -78,9 +78,9 @@ def _pack(b: Value, width: int) -> Value:
     everything, steps = Window.whole(packed.shape), Window.whole(b.shape).steps
     across = tuple(width * d for d in steps[-1])
     panels = Window((*batch, whole, k, width), (0,) * rank, (*steps[:-2], across, *steps[-2:]))
-    packed = ops.update(packed, ops.view(b, panels), everything.slice(rank - 2, 0, whole))
     if rest == 0:
-        return packed
+        return ops.copy(ops.view(b, panels))
+    packed = ops.update(packed, ops.view(b, panels), everything.slice(rank - 2, 0, whole))
     last = everything.pick(rank - 2, whole)
     packed = ops.update(packed, ops.full(last.shape, 0, b.dtype), last)
     return ops.update(

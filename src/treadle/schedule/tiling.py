@@ -39,7 +39,7 @@ def _first_axis(shape: sizes.Shape, limit: int) -> int | None:
 
 def _seed(node: Node, machine: Machine) -> tuple[int, int] | None:
     """If a group may start at this node: the axis of its output to tile, and the tile's size."""
-    if node.op is ops.REDUCE and _bytes(node.inputs[0]) > 2 * machine.l1_bytes:
+    if node.op is ops.REDUCE and _bytes(node.inputs[0]) > machine.l2_bytes // 4:
         axis = _first_axis(node.output.shape, node.params["axes"][0])
         if axis is not None and (length := cost.guess(node.output.shape[axis], _UNKNOWN)) > 1:
             return axis, max(1, _ROW_TILE_BYTES * length // _bytes(node.inputs[0]))
