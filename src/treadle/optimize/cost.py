@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 from treadle.graph import ops, sizes
-from treadle.graph.ir import Block, Node, Value
+from treadle.graph.ir import Block, Node, Value, values_in
 from treadle.graph.sizes import Size
 
 TYPICAL = 256  # The stand-in for a size that is not known.
@@ -75,7 +75,10 @@ def product_cycles(m: int, k: int, n: int, itemsize: int, packed: bool = False) 
 
 
 def is_constant(x: Value) -> bool:
-    return ops.unview(x)[0].data is not None if x.made_by(ops.VIEW) else x.data is not None
+    """Whether `x` is a constant, or a view of one at a fixed place."""
+    if (view := x.made_by(ops.VIEW)) is None:
+        return x.data is not None
+    return view.inputs[0].data is not None and not values_in(view.params["window"].starts)
 
 
 def cycles(node: Node, estimates: Estimates, batched: int = 1) -> float:

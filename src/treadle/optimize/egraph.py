@@ -85,6 +85,10 @@ class EGraph:
             self._classes[value] = eclass
         return eclass
 
+    def classes(self) -> list[EClass]:
+        """All of them, oldest first."""
+        return list(dict.fromkeys(map(self.find, list(self._classes))))
+
     def same(self, a: Value, b: Value) -> bool:
         return a is b or (a in self and b in self and self.find(a) is self.find(b))
 

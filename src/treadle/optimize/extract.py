@@ -7,8 +7,9 @@ loses alone (one of three products joins a merged one) is tried with the moves t
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import TypeAlias
 
 from treadle.graph import ops
 from treadle.graph.ir import Block, Node, Value
@@ -17,99 +18,138 @@ from treadle.optimize.egraph import EClass, ENode
 from treadle.optimize.region import Region
 
 _TIE = 1e-4  # Cycles.
-_LOOKAHEAD = 8  # Moves that may lose in a row.
-_TRIES = 48  # Moves that may be tried in support of one.
+_LOOKAHEAD = 6  # Moves that may lose in a row.
+_TRIES = 40  # Moves that may be tried in support of one.
+_FAILURES = 2  # After this many, a move is tried only by itself.
 _FEW_USERS = 8  # A class with more will not be freed by moving them all.
-_NEARBY = 256  # Classes searched for a cycle. `Extraction.block` catches any longer one.
+
+Move: TypeAlias = tuple[EClass, ENode]
+
+
+def _cyclic_groups(operands: dict[EClass, list[EClass]]) -> dict[EClass, EClass]:
+    """For each class, one that stands for its strongly connected component (Kosaraju)."""
+    order, seen = [], set()
+    users: defaultdict[EClass, list[EClass]] = defaultdict(list)
+    stack = [(eclass, False) for eclass in operands]
+    while stack:
+        eclass, finished = stack.pop()
+        if finished:
+            order.append(eclass)
+        elif eclass not in seen:
+            seen.add(eclass)
+            stack.append((eclass, True))
+            for operand in operands[eclass]:
+                users[operand].append(eclass)
+                stack.append((operand, False))
+    groups: dict[EClass, EClass] = {}
+    for leader in reversed(order):
+        todo = [leader]
+        while todo:
+            if (eclass := todo.pop()) not in groups:
+                groups[eclass] = leader
+                todo += users[eclass]
+    return groups
 
 
 class Extraction:
     def __init__(self, region: Region) -> None:
         self.region = region
-        self.choices: dict[EClass, ENode] = {}
-        self.references: Counter[EClass] = Counter()
-        self.moves: list[tuple[EClass, ENode]] = []  # With the choice before, to undo them.
+        classes = region.classes()
+        self.choices = {eclass: eclass.members[0] for eclass in classes}
+        self.operands = {m: [region.find(x) for x in m.inputs] for c in classes for m in c.members}
+        self.groups = _cyclic_groups(
+            {c: [x for member in c.members for x in self.operands[member]] for c in classes}
+        )
+        self.references = dict.fromkeys(classes, 0)
+        self.moves: dict[EClass, ENode] = {}  # Those being tried, with the choice before.
         self.tries = 0
         self._count([region.find(x) for x in region.roots], 1, [])
-        pending = deque(eclass for eclass in self.references if len(eclass.members) > 1)
-        while pending:
-            eclass = pending.popleft()
-            for member in eclass.members:
-                self.tries, self.moves = _TRIES, []
-                opened: list[EClass] = []
-                if self._attempt(eclass, member, opened):
-                    pending += opened
-
-    def choice(self, eclass: EClass) -> ENode:
-        return self.choices.get(eclass) or eclass.members[0]
+        used = (eclass for eclass in classes if self.references[eclass])
+        self._improve({move: None for eclass in used for move in self._alternatives(eclass)})
 
     def chosen(self) -> list[ENode]:
-        return [self.choice(eclass) for eclass, count in self.references.items() if count]
+        return [self.choices[eclass] for eclass, count in self.references.items() if count]
 
-    def _operands(self, member: ENode) -> list[EClass]:
-        return [self.region.find(x) for x in member.inputs]
+    def _improve(self, pending: dict[Move, None]) -> None:
+        failures: Counter[Move] = Counter()
+        while pending:
+            move, _ = pending.popitem()  # The last is nearest to the results, where slices start.
+            self.tries, self.moves = _TRIES * (failures[move] < _FAILURES), {}
+            opened: list[Move] = []
+            if self._attempt(*move, opened):
+                pending.update(dict.fromkeys(opened))
+            elif self.references[move[0]]:
+                failures[move] += 1
 
-    def _count(self, classes: list[EClass], step: int, touched: list[EClass]) -> float:
+    def _alternatives(self, eclass: EClass) -> list[Move]:
+        return [(eclass, member) for member in eclass.members if member is not self.choices[eclass]]
+
+    def _count(self, classes: list[EClass], step: int, touched: list[tuple[EClass, int]]) -> float:
         """Add or drop a reference to each class. Returns the change in cost."""
-        change = 0.0
-        while classes:
-            eclass = classes.pop()
+        change, stack = 0.0, list(classes)
+        while stack:
+            eclass = stack.pop()
             self.references[eclass] += step
-            if self.references[eclass] == (step > 0):
-                member = self.choice(eclass)
-                change += step * self.region.cost(member)
-                classes += self._operands(member)
-                if step > 0:
-                    touched.append(eclass)
-            elif step < 0 and self.references[eclass] <= _FEW_USERS:
-                touched.append(eclass)
+            flipped = self.references[eclass] == (step > 0)
+            if flipped:
+                change += step * self.region.cost(self.choices[eclass])
+                stack += self.operands[self.choices[eclass]]
+            if flipped == (step > 0):
+                touched.append((eclass, step))
         return change
 
-    def _switch(self, eclass: EClass, new: ENode, touched: list[EClass]) -> float:
-        old, self.choices[eclass] = self.choice(eclass), new
+    def _switch(self, eclass: EClass, new: ENode, touched: list[tuple[EClass, int]]) -> float:
+        old, self.choices[eclass] = self.choices[eclass], new
         change = self.region.cost(new) - self.region.cost(old)
-        change += self._count(self._operands(new), 1, touched)
-        return change + self._count(self._operands(old), -1, touched)
+        change += self._count(self.operands[new], 1, touched)
+        return change + self._count(self.operands[old], -1, touched)
 
-    def _attempt(self, eclass: EClass, new: ENode, opened: list[EClass], depth: int = 0) -> float:
+    def _attempt(self, eclass: EClass, new: ENode, opened: list[Move], depth: int = 0) -> float:
         """Make a move, and those that it opens up, if together they gain. Returns the gain."""
-        old, start = self.choice(eclass), len(self.moves)
-        if new is old or not self.references[eclass] or self._needs(new, eclass):
+        old, start = self.choices[eclass], len(self.moves)
+        if new is old or eclass in self.moves or not self.references[eclass]:
+            return 0
+        if self._needs(new, eclass):
             return 0
         self.tries -= 1
-        self.moves.append((eclass, old))
-        touched: list[EClass] = []
+        self.moves[eclass] = old
+        touched: list[tuple[EClass, int]] = []
         gain = -self._switch(eclass, new, touched)
-        around = list(dict.fromkeys(self._around(touched)))
-        for other in around if depth < _LOOKAHEAD else ():
-            for member in other.members:
-                moved = any(other is earlier for earlier, _ in self.moves)
-                if gain <= _TIE and self.tries > 0 and not moved:
-                    gain += self._attempt(other, member, opened, depth + 1)
+        hopeful = depth < _LOOKAHEAD and self.tries > 0 and new.number > old.number
+        around = list(self._opened(touched)) if hopeful or gain > _TIE else []
+        for move in around:
+            if gain > _TIE or self.tries <= 0:
+                break
+            gain += self._attempt(*move, opened, depth + 1)
         if gain > _TIE:
             opened += around
             return gain
         while len(self.moves) > start:
-            self._switch(*self.moves.pop(), [])
+            self._switch(*self.moves.popitem(), [])
         return 0
 
-    def _around(self, touched: list[EClass]) -> Iterator[EClass]:
-        """The classes with a choice to make among those that came into use or lost a user."""
-        for eclass in touched:
-            users = eclass.users if len(eclass.users) <= _TRIES else []
-            for near in (eclass, *(self.region.find(user.value) for user in users)):
-                if len(near.members) > 1 and self.references[near]:
-                    yield near
+    def _opened(self, touched: list[tuple[EClass, int]]) -> Iterator[Move]:
+        """Moves that share or improve what came into use, or that leave what lost a user."""
+        for eclass, step in touched:
+            if step > 0:
+                yield from self._alternatives(eclass)
+            elif not 0 < self.references[eclass] <= _FEW_USERS:
+                continue
+            if self.choices[eclass].node is None or len(eclass.users) > _TRIES:
+                continue
+            for user in eclass.users:
+                above = self.region.find(user.value)
+                if self.references[above] and (self.choices[above] is user) == (step < 0):
+                    yield from [(above, user)] if step > 0 else self._alternatives(above)
 
     def _needs(self, member: ENode, target: EClass) -> bool:
-        queue = self._operands(member)
-        seen = set(queue)
-        for eclass in queue:
-            if target in seen or len(seen) > _NEARBY:
-                break
-            new = [x for x in self._operands(self.choice(eclass)) if x not in seen]
-            seen.update(new)
-            queue += new
+        """Whether choosing `member` for `target` would make a cycle."""
+        stack, seen = list(self.operands[member]), set()
+        while stack:
+            eclass = stack.pop()
+            if eclass not in seen and self.groups[eclass] is self.groups[target]:
+                seen.add(eclass)
+                stack += self.operands[self.choices[eclass]]
         return target in seen
 
     def block(self) -> Block | None:
@@ -153,7 +193,7 @@ class Extraction:
 
     def _definition(self, x: Value) -> Node | None:
         eclass = self.region.find(x)
-        member = self.choice(eclass)
+        member = self.choices[eclass]
         if member.value is x or any(m.value is x and m.node is None for m in eclass.members):
             return member.node if member.value is x else None
         return Node(ops.VIEW, (member.value,), {"window": Window.whole(x.shape)}, [x], None)

@@ -95,9 +95,10 @@ class Rule:
     build: Callable[..., Outcome]
     exact: bool = True  # It changes no rounding.
     simplifies: bool = False  # The outcome is never worse, so it takes the place of the match.
+    late: bool = False  # It looks deeper than its pattern, so it waits until the others are done.
 
 
 def rule(
-    name: str, pattern: str, *, exact: bool = True, simplifies: bool = False
+    name: str, pattern: str, *, exact: bool = True, simplifies: bool = False, late: bool = False
 ) -> Callable[[Callable[..., Outcome]], Rule]:
-    return lambda build: Rule(name, parse(pattern), build, exact, simplifies)
+    return lambda build: Rule(name, parse(pattern), build, exact, simplifies, late)

@@ -29,7 +29,7 @@ def overwritten(graph: Block) -> set[Value]:
             targets = node.inputs if node.op is ops.LOOP else node.inputs[:1]
             found.update(x for x in targets if x.data is None and ops.splat(x) is None)
     for node in graph.walk() if found else ():
-        if node.op in (ops.VIEW, ops.RESHAPE) and node.inputs[0] in found:
+        if node.op in (ops.VIEW, ops.RESHAPE) and node.output.shape and node.inputs[0] in found:
             found.add(node.output)
     return found
 
@@ -80,6 +80,7 @@ class Region(EGraph):
 
     def _facts(self, node: Node, reads: list[Value]) -> Facts:
         stage, ready, checks, depth = Facts(Stage.CONSTANT)
+        constant = node.op is ops.VIEW and cost.is_constant(node.output)  # To any size.
         for x in reads:
             facts = self.find(x).facts
             stage, ready = max(stage, facts.stage), max(ready, facts.ready)
@@ -87,6 +88,7 @@ class Region(EGraph):
         for x in values_in(node.params["window"].starts) if node.op is ops.VIEW else ():
             if x.node is not None:
                 checks |= self._bits.setdefault(x, 1 << len(self._bits))
+        stage = Stage.CONSTANT if constant else stage
         return Facts(stage, ready, checks, depth + (node.op is ops.MATMUL))
 
     def enter(self, value: Value, built: set[Node], rule: str) -> bool:
@@ -120,9 +122,10 @@ class Region(EGraph):
     def stage(self, value: Value) -> Stage:
         if value in self:
             return self.find(value).facts.stage
-        if value.node is not None and value.node.op is ops.VIEW:
-            return max(map(self.stage, value.node.reads()))
-        return Stage.CONSTANT if value.data is not None else Stage.INVARIANT
+        if cost.is_constant(value):
+            return Stage.CONSTANT
+        node = value.made_by(ops.VIEW)
+        return max(map(self.stage, node.reads())) if node else Stage.INVARIANT
 
     def sole_reader(self, value: Value) -> Node | None:
         """The node that reads a value in the program as given, if nothing else needs the value."""

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from treadle.graph import ops
 from treadle.graph.build import at_source, building
 from treadle.graph.dtypes import is_inexact, real_of
 from treadle.graph.ir import Block, Node, Primitive, Value
@@ -76,6 +77,7 @@ class Runner:
 
     def __init__(self, rules: Sequence[Rule], exact: bool, limits: Limits) -> None:
         self.exact, self.limits, self.report = exact, limits, Report()
+        self.late = [rule for rule in rules if rule.late]
         self.depth = max((rule.pattern.depth for rule in rules), default=1)
         self.rules: defaultdict[Primitive, list[Rule]] = defaultdict(list)
         for rule in rules:
@@ -104,7 +106,7 @@ class _Search:
         self.seen: set[Any] = set()
         self.waiting: defaultdict[Rule, list[tuple[ENode, Bound]]] = defaultdict(list)
         self.bans: Counter[Rule] = Counter()
-        self.banned_until: Counter[Rule] = Counter()
+        self.banned_until = Counter({rule: runner.limits.rounds for rule in runner.late})
         self.ceiling = region.added + max(runner.limits.nodes, region.added)
         self.growth = [Round(region.node_count, region.class_count)]
         self.changed = False
@@ -167,7 +169,9 @@ class _Search:
         region, count = self.region, 0
         if root.subsumed or root.node is None:
             return 0
-        with at_source(root.node.source):
+        # What a view is moved into still does the work of its own line.
+        under = next(iter(bound.values())).node if root.node.op is ops.VIEW and bound else None
+        with at_source((under or root.node).source):
             outcome = rule.build(region, root.value, **bound)
         if outcome is None:
             return 0

@@ -79,16 +79,18 @@ def _channel_axis(node: Node, axis: int) -> int | None:
     return walked[0] if alone and x.shape[walked[0]] == out.shape[axis] else None
 
 
-@rule("fold-into-weights", "(add|sub|mul|div)", exact=False)
+@rule("fold-into-weights", "(add|sub|mul|div)", exact=False, late=True)
 def fold_into_weights(g: Region, root: Value) -> Value | None:
     """Scales and shifts after `x @ W`, as in batch norm, become a new `W` and one shift."""
     assert root.node is not None
     reader = g.sole_reader(root)
     if root.dtype.kind != "f" or root.rank < 1 or _constant_step(root.node) is None:
         return None
-    if reader is not None and _constant_step(reader) is not None:
+    following = _constant_step(reader) if reader else None
+    if following and any(_along(following[1], k) is not None for k in range(root.rank)):
         return None  # The last of a run folds it all.
-    path, x = [], root
+    path: list[Node] = []
+    x = root
     while (product := g.made_by(x, ops.MATMUL)) is None or x is root:
         node = g.made_by(x, x.node.op) if x.node and x is not root else root.node
         if node is None or len(path) == _DEEPEST or (x is not root and g.is_shared(x)):

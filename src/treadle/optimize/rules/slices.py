@@ -31,8 +31,10 @@ def _sources(node: Node, axis: int) -> list[int | None] | None:
         return [[k for k in range(node.inputs[0].rank) if k not in node.params["axes"]][axis]]
     if node.op is ops.RESHAPE:
         old, before = node.inputs[0].shape, sizes.product(out.shape[:axis])
-        same = (k for k, n in enumerate(old) if n == out.shape[axis])
-        return next(([k] for k in same if sizes.product(old[:k]) == before), None)
+        for k, n in enumerate(old):
+            if n == out.shape[axis] and sizes.product(old[:k]) == before:
+                return [k]
+        return None
     return [axis] * len(node.inputs)
 
 
