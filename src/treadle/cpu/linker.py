@@ -14,7 +14,7 @@ from treadle.cpu import cache
 from treadle.cpu.module import Module
 from treadle.cpu.target import Target, host, llvm
 
-_PIPELINE = "1"  # Part of the cache's key: change it with the passes below.
+_PASSES = ("sroa", "aggressive_dce", "simplify_cfg")
 
 
 def _target_machine(target: Target) -> Any:
@@ -25,15 +25,17 @@ def _target_machine(target: Target) -> Any:
 
 
 def _optimized(module: Module) -> tuple[Any, Any]:
-    """Vectors and unrolling are the scheduler's decisions, so LLVM is asked for neither."""
+    """The scheduler has already fused, hoisted, unrolled and vectorised. LLVM's full pipeline
+    doubles the compile time and gains nothing on that, so it only puts variables in registers."""
     binding, machine = llvm(), _target_machine(module.target)
     parsed = binding.parse_assembly(module.text, binding.create_context())
     parsed.data_layout = str(machine.target_data)
-    options = binding.create_pipeline_tuning_options(speed_level=2)
-    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
-    options.loop_unrolling = False
-    builder = binding.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(parsed, builder)
+    passes = binding.create_new_module_pass_manager()
+    for name in _PASSES + ("loop_unroll",) * bool(module.loop_hints):
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(
+        parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
+    )
     return parsed, machine
 
 
@@ -45,7 +47,7 @@ def assembly(module: Module) -> str:
 def object_code(module: Module) -> bytes:
     """From the disk cache if it is there. The key holds all that LLVM is given."""
     target = module.target
-    given = (_PIPELINE, llvm().llvm_version_info, target.cpu, target.features, module.text)
+    given = (_PASSES, llvm().llvm_version_info, target.cpu, target.features, module.text)
     key = hashlib.sha256(repr(given).encode()).hexdigest()
     code = cache.fetch(key)
     if code is None:

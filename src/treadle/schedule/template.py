@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from treadle.graph import sizes
-from treadle.graph.dtypes import INT64, DType
+from treadle.graph.dtypes import INT64, UINT8, DType
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
@@ -26,6 +26,8 @@ from treadle.schedule.nest import Nest
 from treadle.schedule.products import panel_width, tile_rows
 
 _BLOCK_COLUMNS = 256
+_UNROLL = 4
+_PREFETCH_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -89,12 +91,12 @@ class _Matrix:
     def _block_columns(self) -> Size:
         column = sizes.total(p.depth * p.result.dtype.itemsize for p in self.products)
         panels = (self.context.machine.l2_bytes // 2 // self.width) // sizes.maximum(column, 1)
-        few_rows = sizes.at_least(self.strip, self.nest.shape[0])  # Nothing is read twice.
-        most = _BLOCK_COLUMNS // self.width
-        panels = most if few_rows else sizes.minimum(sizes.maximum(panels, 1), most)
         if isinstance(panels, int) and panels > 4:
             panels -= panels % 4
-        return panels * self.width
+        size, most = self.context.size, _BLOCK_COLUMNS // self.width
+        cached = code.minimum(code.maximum(size(panels), 1), most)
+        read_once = size(self.nest.shape[0]) <= self.strip
+        return self.context.symbol(code.select(read_once, most, cached), 1, most) * self.width
 
     def run(self) -> None:
         context, (rows, columns) = self.context, self.nest.shape
@@ -109,7 +111,15 @@ class _Matrix:
                 a = context.address(inputs.pop(product.left))
                 b = context.address(inputs.pop(product.right))
                 b = b + context.size((self.first_column + column) * product.depth)
-                operands = (a, context.size(left.strides[0]), context.size(product.step), b, buffer)
+                # Each strip fetches its share of the next block, which is then cached in time.
+                size, each = context.size, self.width * product.result.dtype.itemsize
+                strips = size(sizes.ceildiv(rows, self.strip))
+                pace = (strips + (each - 1)) / code.maximum(strips, 1)
+                ahead = code.pointer_to(b + size(block * product.depth), UINT8)
+                ahead = (
+                    ahead + size(row // self.strip * (block // self.width) * product.depth) * pace
+                )
+                operands = (a, size(left.strides[0]), size(product.step), b, buffer, ahead, pace)
                 self._multiply(product, down, across, operands)
                 inputs[product.result] = Ref(buffer, tile.shape, (_BLOCK_COLUMNS, 1))
             epilogue = replace(tile, inputs=inputs)
@@ -155,37 +165,47 @@ def _strip(
     """A function that multiplies `rows` rows by some panels, with every sum in a register."""
     pointer, word = Type(dtype, 1, True), Type(INT64)
     width = panel_width(machine, dtype)
-    with code.function(name, pointer, word, word, pointer, pointer, word, word) as (made, given):
-        a, down, along, b, c, depth, panels = given
+    with code.function(
+        name, pointer, word, word, pointer, pointer, Type(UINT8, 1, True), word, word, word
+    ) as (made, given):
+        a, down, along, b, c, ahead, pace, depth, panels = given
         along = code.const(1) if dense else along
 
-        def tile(first: Reg, count: int) -> None:
+        # With few rows, several panels at once give enough independent sums to hide the latency.
+        # Past the last panel they repeat it, into spare room in the buffer.
+        together = min(tile_rows(machine) // rows, 4 if rows == 1 else 2)
+        lines = [a + down * r for r in range(rows)]
+        with code.loop(0, panels, together) as first:
             zero = code.const(0, dtype, width)
-            sums = [[code.Variable(zero) for _ in range(count)] for _ in range(rows)]
-            starts = [b + (first + p) * depth * width for p in range(count)]
-            with code.loop(0, depth, unroll=4 if rows > 2 else 2) as k:
-                right = [code.load(start + k * width, width) for start in starts]
-                for r, row in enumerate(sums):
-                    left = (a + down * r)[k * along]
+            sums = [[code.Variable(zero) for _ in range(together)] for _ in range(rows)]
+            chosen = [code.minimum(first + p, panels - 1) for p in range(together)]
+            starts = [b + panel * depth * width for panel in chosen]
+
+            def advance(k: Reg, offset: int) -> None:
+                places = [start + k * width + offset * width for start in starts]
+                right = [code.load(place, width) for place in places]
+                for line, row in zip(lines, sums):
+                    left = (line + k * along)[along * offset]
                     for x, total in zip(right, row):
-                        total.set(left * x + total.get() if exact else _fused(left, x, total.get()))
-                for start in starts:
-                    code.prefetch(start + (k * width + 1024 // dtype.itemsize))
+                        total.set(_multiply_add(left, x, total.get(), exact))
+                for place in places * (rows < 4):  # These are bound by reading the panels.
+                    code.prefetch(place + _PREFETCH_BYTES // dtype.itemsize)
+
+            done = code.const(0)
+            if rows == tile_rows(machine):
+                done = depth & -_UNROLL
+                upcoming = ahead + first * depth * pace
+                with code.loop(0, done, _UNROLL) as k:
+                    for offset in range(_UNROLL):
+                        advance(k, offset)
+                    code.prefetch(upcoming + k * pace)
+            with code.loop(done, depth) as k:
+                advance(k, 0)
             for r, row in enumerate(sums):
                 for p, total in enumerate(row):
-                    code.store(c + ((first + p) * width + r * _BLOCK_COLUMNS), total.get())
-
-        # With few rows, several panels at once give enough independent sums to hide the latency.
-        together = min(tile_rows(machine) // rows, 4 if rows == 1 else 2)
-        main = panels - panels % together
-        with code.loop(0, main, together) as first:
-            tile(first, together)
-        if together > 1:
-            with code.loop(main, panels) as first:
-                tile(first, 1)
+                    code.store(c + first * width + (p * width + r * _BLOCK_COLUMNS), total.get())
     return made
 
 
-def _fused(a: Reg, b: Reg, c: Reg) -> Reg:
-    """One instruction where the processor has it, and two where it does not."""
-    return code.apply("add", code.apply("mul", a, b, contract=True), c, contract=True)
+def _multiply_add(a: Reg, b: Reg, c: Reg, exact: bool) -> Reg:
+    return code.apply("add", code.apply("mul", a, b, contract=not exact), c, contract=not exact)

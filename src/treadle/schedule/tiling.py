@@ -234,6 +234,11 @@ class _Tiler(Rewriter):
         compute: Callable[[Size, Size], Iterable[Value]],
     ) -> list[Value]:
         total = self.size(outputs[0].shape[axes[0]])
+        if isinstance(total, int):  # Tiles that are all alike have sizes that are known.
+            near = sorted(
+                range(tile - tile // 3, tile + tile // 3 + 1), key=lambda n: abs(n - tile)
+            )
+            tile = next((n for n in near if total % n == 0), tile)
 
         def step(index: Size, wholes: list[Value]) -> list[Value]:
             start = index * tile
