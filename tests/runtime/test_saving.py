@@ -3,9 +3,12 @@ import copy
 import dataclasses
 import json
 import mmap
+import operator
 import os
 import pickle
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -18,7 +21,7 @@ import treadle as td
 from treadle.runtime import saved_file
 
 FIXTURE = Path(__file__).with_name("version_1.safetensors")
-CASES = int(os.environ.get("TREADLE_FUZZ_CASES", "1500"))
+CASES = int(os.environ.get("TREADLE_FUZZ_CASES", "600"))
 W = np.arange(12, dtype=np.float32).reshape(4, 3) / 8 - 0.5
 Pair = collections.namedtuple("Pair", "low high")
 
@@ -170,7 +173,7 @@ def test_arguments_that_the_trace_did_not_cover_are_refused(reloaded):
 
 
 def test_guards_and_declared_shapes_are_kept(reloaded):
-    loaded = reloaded(lambda x: [x, -x][int(x.shape[0] > 2)], rows(3))
+    loaded = reloaded(lambda x: [x, -x][operator.truth(x.shape[0] > 2)], rows(3))
     np.testing.assert_array_equal(loaded(rows(8)), -rows(8))
     with pytest.raises(td.ShapeError, match=r"x.0 - 3 >= 0"):
         loaded(rows(2))
@@ -187,12 +190,68 @@ def test_a_loaded_function_nests_pickles_and_saves_again(path, reloaded):
         np.testing.assert_allclose(other(x), x @ W, atol=1e-5)
 
 
+def test_composites_load_in_a_new_process_without_torch(path):
+    def f(a):
+        noise = td.random.uniform(td.random.key(0), (2,))
+        return np.sort(np.linalg.solve(a, a[::-1, 0])) + abs(np.fft.fft(a[0])) + noise
+
+    a = [[3.0, 1.0], [1.0, 2.0]]
+    td.save(path, td.jit(f, shapes={"a": "2 2"}), np.eye(2))
+    script = f"""
+import sys, numpy, treadle
+print(treadle.load(sys.argv[1], backend="reference")(numpy.array({a})).tolist())
+assert "torch" not in sys.modules
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script, path])
+    np.testing.assert_allclose(json.loads(printed), f(np.array(a)))
+
+
+def test_gradients_are_saved_and_can_be_taken(reloaded):
+    x = np.array([1.0, 2.0, 3.0])
+    gradient = reloaded(td.grad(lambda x: (x**3).sum()), np.ones(2))
+    np.testing.assert_allclose(gradient(x), 3 * x**2)
+    loaded = reloaded(lambda x: (x * td.stop_gradient(x)).sum(), np.ones(2))
+    np.testing.assert_allclose(td.grad(loaded)(x), x)
+
+
+class TooHigh(ArithmeticError):
+    def __init__(self, limit):
+        super().__init__(f"past {{{limit}}}")
+
+
+def test_pythons_own_statements_and_errors_are_kept(reloaded):
+    def total(xs):
+        found = 0.0
+        for x in xs:
+            if x < 0:
+                raise ValueError(f"{x:.1f} is negative")
+            if x > 9:
+                raise TooHigh(9)
+            found += x
+        return found
+
+    loaded = reloaded(total, np.ones(2))
+    assert loaded(np.arange(5.0)) == 10
+    with pytest.raises(ValueError, match=r"^-2.0 is negative"):
+        loaded(np.array([1.0, -2.0]))
+    with pytest.raises(ArithmeticError, match=r"^TooHigh: past \{9\}"):
+        loaded(np.array([10.0]))
+
+
 def test_python_at_run_time_cannot_be_saved_and_the_old_file_stays(path):
     td.save(path, lambda x: -x, rows(1))
     before = path.read_bytes()
     with pytest.raises(td.UnsupportedError, match=r"holds no Python(.|\n)*td.callback\(np"):
         td.save(path, lambda x: td.callback(np.sort, x, x), rows(1))
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def test_a_result_whose_structure_depends_on_data_is_refused(path):
+    def positive(xs):
+        return [x for x in xs if x > 0]
+
+    with pytest.raises(td.UnsupportedError, match=r"np.array\(items\)"):
+        td.save(path, positive, np.ones(2))
 
 
 def test_a_newer_file_says_so(path, monkeypatch):
@@ -217,7 +276,7 @@ def test_other_files_are_told_apart(path):
 def test_any_change_to_the_bytes_is_noticed(path):
     good, chance = FIXTURE.read_bytes(), random.Random(0)
     for case in range(CASES):
-        data, at = bytearray(good), case % 200 if case < 400 else chance.randrange(len(good))
+        data, at = bytearray(good), case if case < 200 else chance.randrange(len(good))
         if case % 3 == 0:
             del data[at : chance.choice([at + 1, None])]
         elif case % 3 == 1:

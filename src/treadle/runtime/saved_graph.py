@@ -21,6 +21,7 @@ from treadle import errors
 from treadle.errors import Source, UnsupportedError, located
 from treadle.graph import ops, sizes
 from treadle.graph.build import building, constant
+from treadle.graph.control import NO_HINTS, Hints
 from treadle.graph.dtypes import INT64, Array, is_supported, real_of
 from treadle.graph.effects import Hook
 from treadle.graph.ir import PRIMITIVES, Block, Node, Value
@@ -37,11 +38,12 @@ _ERRORS: dict[str, type[BaseException]] = {
     if isinstance(kind, type) and issubclass(kind, BaseException)
 }
 _PLAIN = (type(None), bool, int, str)
-_WRITABLE = (*_PLAIN, float, complex, np.dtype, Expr, Window, Block)
+# A composite with only such parameters keeps its name, and so its derivative.
+_KEPT = (*_PLAIN, float, complex, np.dtype, Expr, Window)
 
 
 def portable(graph: Block) -> Block:
-    """The graph with each composite that holds a Python object replaced by its definition."""
+    """The graph with the composites that hold a block or a Python object expanded."""
     with building(graph.inputs, alone=True) as copy:  # The same inputs, which the guards name.
         copy.results = _Portable().inline(graph, graph.inputs)
     return prune(copy)
@@ -50,7 +52,7 @@ def portable(graph: Block) -> Block:
 class _Portable(Rewriter):
     def node(self, node: Node) -> Sequence[Value]:
         expand = node.op.expand
-        if expand is None or _is_writable(tuple(node.params.values())):
+        if expand is None or _is_kept(tuple(node.params.values())):
             return super().node(node)
         with building() as parts:
             made = expand(*map(self, node.inputs), **self.params(node))
@@ -58,8 +60,8 @@ class _Portable(Rewriter):
         return _Portable().inline(parts)
 
 
-def _is_writable(param: Any) -> bool:
-    return all(map(_is_writable, param)) if type(param) is tuple else isinstance(param, _WRITABLE)
+def _is_kept(param: Any) -> bool:
+    return all(map(_is_kept, param)) if type(param) is tuple else isinstance(param, _KEPT)
 
 
 class Writer:
@@ -87,7 +89,11 @@ class Writer:
         match x:
             case None | bool() | int() | str():
                 return x
-            case tuple():
+            case Hints():  # Defaults are left out, so that a later release may add more.
+                return {
+                    "hints": {k: v for k, v in x._asdict().items() if v != getattr(NO_HINTS, k)}
+                }
+            case tuple() if type(x) is tuple:
                 return [self.param(part) for part in x]
             case float():
                 return {"float": x.hex()}
@@ -106,7 +112,7 @@ class Writer:
             case ops.Failure(error=type() as error, message=str() as message):
                 base = next(kind for kind in error.__mro__ if _ERRORS.get(kind.__name__) is kind)
                 prefix = "" if base is error else f"{error.__name__}: "
-                return {"failure": [base.__name__, prefix + message]}
+                return {"failure": [base.__name__, prefix + message, x.verbatim]}
         raise _NeedsPython
 
     def tree(self, structure: trees.Structure) -> Any:
@@ -123,18 +129,28 @@ class Writer:
         if dataclasses.is_dataclass(kind):
             return {"dataclass": children, "name": kind.__name__, "keys": structure.entries()}
         raise UnsupportedError(
-            located(f"cannot save {trees.describe(structure)}; use a dict with strings for keys")
+            located(
+                "a saved function takes and returns only tuples, lists, records and dicts with "
+                "plain keys, of a structure that is fixed. For a list that grows at run time, "
+                "return np.array(items)."
+            )
         )
 
     def _node(self, node: Node) -> dict[str, Any]:
         written: dict[str, Any] = {"op": node.op.name, "in": list(map(self._value, node.inputs))}
+        params = node.params
+        if "failure" in params and params["failure"].message is None and len(node.inputs) == 1:
+            error = params["failure"].error()  # It depends on nothing, so its text can be kept.
+            text = str(error).replace("{", "{{").replace("}", "}}")
+            params = {"failure": ops.Failure(type(error), text, verbatim=True)}
         try:
-            if node.params:
-                written["params"] = {name: self.param(x) for name, x in node.params.items()}
+            if params:
+                written["params"] = {name: self.param(x) for name, x in params.items()}
         except _NeedsPython:
             message = (
                 "a saved file holds no Python, and this line needs some at run time. "
-                "td.hook and td.check can be saved, but not td.callback or print."
+                "td.callback, print and exceptions that hold traced values cannot be saved; "
+                "td.hook, td.check and exceptions with an f-string can."
             )
             raise UnsupportedError(located(message, node.source)) from None
         if node.effect and node.source:  # Only these nodes ever report their line.
@@ -223,15 +239,19 @@ class Reader:
             case {"window": [shape, starts, steps]}:
                 expect(list(map(len, steps)) == [len(starts)] * len(shape), "a window")
                 return Window(self.shape(shape), self.shape(starts), tuple(map(self.shape, steps)))
+            case {"hints": dict() as given}:
+                hints = Hints(**given)
+                expect(list(map(type, hints)) == list(map(type, NO_HINTS)), "a loop's hints")
+                return hints
             case {"block": block}:
                 return self.block(block)
             case {"hook": [str() as name, structure]}:
                 return Hook(name, self.tree(structure))
-            case {"failure": [name, str() as message]}:
+            case {"failure": [name, str() as message, bool() as verbatim]}:
                 # A field such as {0.x} would read attributes of the check's operands.
                 fields = [field for _, field, _, _ in string.Formatter().parse(message) if field]
                 expect(all(field.isdigit() for field in fields), "a check's message")
-                return ops.Failure(_ERRORS[name], message)
+                return ops.Failure(_ERRORS[name], message, verbatim)
         raise ValueError("a parameter is of no known kind")
 
     def size(self, x: Any) -> Size:
@@ -251,6 +271,8 @@ class Reader:
             raise ValueError(f"there is no operation {written['op']!r} in this release")
         inputs = tuple(map(self._value, written["in"]))
         params = {name: self.param(x) for name, x in written.get("params", {}).items()}
+        for name, kind in {"hints": Hints, "failure": ops.Failure, "target": Hook}.items():
+            expect(name not in params or isinstance(params[name], kind), f"a node's {name}")
         made = op.infer(*inputs, **params)
         outputs = made if isinstance(made, list) else [made]
         first = len(self._values)
