@@ -67,9 +67,9 @@ def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Any:
     return concatenate(parts, None, dtype=later.dtype)
 
 
-def _slope(f: Any, spacing: Any, edge_order: int) -> Any:
-    """The derivative along the last axis, with samples at one distance or at coordinates."""
-    last = f.ndim - 1
+def _slope(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
+    """The derivative along an axis, with samples at one distance or at coordinates."""
+    f, last = moveaxis(f, axis, -1), f.ndim - 1
     message = "gradient needs at least edge_order + 1 elements along each axis"
     f = wrap(long_enough(f.value, last, edge_order + 1, message))
     before, here, after = _neighbours(f, last, 3)
@@ -96,8 +96,8 @@ def _slope(f: Any, spacing: Any, edge_order: int) -> Any:
         return sign * (weights[0] * a + weights[1] * b + weights[2] * c)
 
     parts = [at_edge((0, 1, 2), 1)[..., None], middle, at_edge((-1, -2, -3), -1)[..., None]]
-    joined = concatenate(parts, last, dtype=f.dtype, casting="unsafe").value
-    return wrap(ops.narrow(joined, last, 0, f.dims[-1]))
+    joined = concatenate([moveaxis(x, -1, axis).astype(f.dtype) for x in parts], axis).value
+    return wrap(ops.narrow(joined, axis, 0, f.dims[-1]))
 
 
 @implements(np.gradient)
@@ -110,10 +110,7 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> An
         spacings *= len(axes)
     if len(spacings) != len(axes):
         refuse("gradient takes one spacing, or one for each axis", TraceError)
-    slopes = [
-        moveaxis(_slope(moveaxis(x, k, -1), spacing, int(edge_order)), -1, k)
-        for k, spacing in zip(axes, spacings)
-    ]
+    slopes = [_slope(x, k, spacing, int(edge_order)) for k, spacing in zip(axes, spacings)]
     return slopes[0] if len(slopes) == 1 else tuple(slopes)
 
 
