@@ -14,6 +14,7 @@ from treadle.graph import ops, sizes
 from treadle.graph.build import building
 from treadle.graph.dtypes import is_inexact, kind
 from treadle.graph.ir import Block, Value, values_in
+from treadle.graph.rewrite import prune
 from treadle.graph.sizes import Size
 from treadle.runtime.compiled import Compiled
 from treadle.runtime.program import Options
@@ -26,7 +27,7 @@ from treadle.tracing.tracer import Tracer, wrap
 from treadle.transforms import deferred
 from treadle.transforms.custom import alike
 from treadle.transforms.editing import Copier, zeros_like
-from treadle.transforms.halves import backward_graph
+from treadle.transforms.halves import standing_alone
 from treadle.transforms.reverse import Pullback
 
 Function: TypeAlias = Callable[..., Any]
@@ -245,7 +246,9 @@ def _vjp_alone(fun: Function, primals: Sequence[Any], has_aux: bool) -> Any:
 
     def forward(*primals: Any) -> Any:
         call, pullback, values, aux = _forward(lambda args: convert(fun)(*args), primals, has_aux)
-        graph, residuals = backward_graph(pullback, call.count)
+        with building([alike(x) for x in pullback.results[: call.count]]) as block:
+            block.results = pullback(block.inputs)
+        graph, residuals = standing_alone(prune(block))
         traced.append((call, graph))
         zeros = [x for k, x in enumerate(call.primals.values) if k not in call.wrt]
         kept = ([wrap(x) for x in part] for part in (residuals, map(zeros_like, zeros)))

@@ -11,6 +11,7 @@ from treadle.graph.dtypes import is_inexact
 from treadle.graph.ir import Block, Node, Value
 from treadle.transforms.custom import READ, WITH_PULLBACK
 from treadle.transforms.partials import FLAT
+from treadle.transforms.shifts import cancelling
 from treadle.transforms.windows import shows_all
 
 Edge: TypeAlias = tuple[Value, Value]
@@ -41,12 +42,13 @@ def passing(node: Node) -> Iterator[Edge]:
 
 
 def _derivative_edges(block: Block) -> Iterator[Edge]:
+    idle = cancelling(block)
     for node in block.nodes:
         if node.op in (ops.LOOP, ops.COND):
             yield from passing(node)
             for inner in node.blocks:
                 yield from _derivative_edges(inner)
-        elif node.op not in FLAT:
+        elif node.op not in FLAT and node not in idle:
             sources: Sequence[Value] = node.reads() if node.blocks else node.inputs
             if node.op is WITH_PULLBACK:
                 sources = node.inputs[: len(node.blocks[0].results)]

@@ -105,8 +105,8 @@ PARTIALS: dict[Primitive, Sequence[Partial | None]] = {
     ops.sqrt: [lambda g, out, x: g * 0.5 / out],
     ops.cbrt: [lambda g, out, x: g / (3 * out * out)],
     ops.hypot: [
-        lambda g, out, a, b: g * (a / where(out.eq(0), 1, out)),
-        lambda g, out, a, b: g * (b / where(out.eq(0), 1, out)),
+        lambda g, out, a, b: g * where(out.eq(0), 0.5, a / out),
+        lambda g, out, a, b: g * where(out.eq(0), 0.5, b / out),
     ],
     ops.exp: [lambda g, out, x: g * out],
     ops.exp2: [lambda g, out, x: g * out * _LN2],
@@ -190,6 +190,9 @@ def _parts_back(inputs: Any, outputs: Any, cts: Sequence[Value]) -> Tangents:
 
 @jvp_rule(ops.absolute)
 def _modulus(inputs: Sequence[Value], outputs: Sequence[Value], ts: Sequence[Value]) -> Tangents:
-    """Complex numbers only. The modulus is a `hypot`, and has its derivative."""
-    parts = [ops.real(inputs[0]), ops.imag(inputs[0])]
-    return elementwise_jvp(ops.hypot, parts, outputs[0], [ops.real(ts[0]), ops.imag(ts[0])])
+    """Complex numbers only."""
+    z, modulus, t = Term(inputs[0]), Term(outputs[0]), Term(ts[0])
+    modulus = where(modulus.eq(0), 1, modulus)
+    pairs = ((t.real, z.real), (t.imag, z.imag))
+    terms = (ops.emit(UNLESS_ZERO, d.value, (d * (x / modulus)).value)[0] for d, x in pairs)
+    return [sum_of(*terms)]

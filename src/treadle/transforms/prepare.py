@@ -49,12 +49,14 @@ class Preparer(Copier):
         body, reverse, hints = node.blocks[0], node.params["reverse"], node.params["hints"]
         count, carried = sizes.positive(self.size(node.params["count"])), len(node.inputs)
         root = ops.ceil(ops.sqrt(ops.cast(ops.size_value(count), dtype=FLOAT64)))
-        length = sizes.maximum(ops.as_size(ops.cast(root, dtype=INT64)), 1)
+        # These are values, not sizes: nothing is proved about them, and trying to would be slow.
+        length = ops.maximum(ops.cast(root, dtype=INT64), 1)
+        chunks = ops.floordiv(ops.add(ops.size_value(count - 1), length), length)
         varying = varying_places(body)
 
         def chunk(index: Size, state: list[Value]) -> list[Value]:
-            start = index * length
-            trips = sizes.positive(sizes.minimum(length, count - start))
+            start = ops.as_size(ops.mul(ops.size_value(index), length))
+            trips = sizes.positive(ops.as_size(ops.minimum(length, ops.size_value(count - start))))
             outputs = ops.loop(
                 trips,
                 state[:carried],
@@ -70,8 +72,10 @@ class Preparer(Copier):
 
         init = [self(x) for x in node.inputs]
         init += [ops.empty((count, *self.shape(y.shape)), y.dtype) for y in body.results[carried:]]
-        chunks, outer = sizes.ceildiv(count, length), ops.Hints(checkpoint=True)
-        return ops.loop(chunks, init, chunk, reverse=reverse, varying=varying, hints=outer)
+        outer = ops.Hints(checkpoint=True)
+        return ops.loop(
+            ops.as_size(chunks), init, chunk, reverse=reverse, varying=varying, hints=outer
+        )
 
 
 def tidied(block: Block) -> Block:

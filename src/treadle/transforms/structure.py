@@ -51,9 +51,12 @@ def _unreduced(y: Value, x: Value, axes: Sequence[int]) -> Value:
     return ops.broadcast(y, x.shape, [a for a in range(x.rank) if a not in axes])
 
 
-def _extremes(x: Value, out: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    """Which elements are the maximum or minimum, and how many of them share it."""
-    hits = ops.eq(x, _unreduced(out, x, axes))
+def _extremes(x: Value, how: str, axes: Sequence[int]) -> tuple[Value, Value]:
+    """Which elements are the maximum or minimum, and how many of them share it.
+
+    The extreme is found again: an `x` that was computed again may round differently.
+    """
+    hits = ops.eq(x, _unreduced(ops.reduce(x, how, axes), x, axes))
     return hits, ops.reduce(ops.select(hits, 1, zeros_like(x)), "add", axes)
 
 
@@ -63,7 +66,7 @@ def _reduce(
 ) -> Tangents:
     if how == "add":
         return [ops.reduce(ts[0], "add", axes)]
-    hits, count = _extremes(inputs[0], outputs[0], axes)
+    hits, count = _extremes(inputs[0], how, axes)
     return [ops.div(ops.reduce(ops.select(hits, ts[0], 0), "add", axes), ops.maximum(count, 1))]
 
 
@@ -73,14 +76,15 @@ def _reduce_back(
 ) -> Tangents:
     if how == "add":
         return [_unreduced(cts[0], inputs[0], axes)]
-    hits, count = _extremes(inputs[0], outputs[0], axes)
+    hits, count = _extremes(inputs[0], how, axes)
     share = ops.div(cts[0], ops.maximum(count, 1))
     return [ops.select(hits, _unreduced(share, inputs[0], axes), 0)]
 
 
-def _scattered_extremes(inputs: Values, out: Value) -> tuple[Value, Value, Value]:
+def _scattered_extremes(inputs: Values, how: str) -> tuple[Value, Value, Value]:
     """Which old and which new elements are the result, and how many share each of its places."""
     x, new, *indices = inputs
+    out = ops.scatter(x, new, indices, how)
     old_hits, new_hits = ops.eq(x, out), ops.eq(new, ops.gather(out, indices))
     old, more = (ops.cast(hits, dtype=x.dtype) for hits in (old_hits, new_hits))
     return old_hits, new_hits, ops.maximum(ops.scatter(old, more, indices, "add"), 1)
@@ -91,7 +95,7 @@ def _scatter(inputs: Values, outputs: Values, tangents: Tangents, *, how: str) -
     dx, dnew = map(or_zeros, tangents[:2], inputs[:2])
     if how in ("set", "add"):
         return [ops.scatter(dx, dnew, inputs[2:], how)]
-    old_hits, new_hits, count = _scattered_extremes(inputs, outputs[0])
+    old_hits, new_hits, count = _scattered_extremes(inputs, how)
     dx, dnew = ops.select(old_hits, dx, 0), ops.select(new_hits, dnew, 0)
     return [ops.div(ops.scatter(dx, dnew, inputs[2:], "add"), count)]
 
@@ -100,7 +104,7 @@ def _scatter(inputs: Values, outputs: Values, tangents: Tangents, *, how: str) -
 def _scatter_back(inputs: Values, outputs: Values, cts: Values, *, how: str) -> Tangents:
     ct, indices = cts[0], inputs[2:]
     if how not in ("set", "add"):
-        old_hits, new_hits, count = _scattered_extremes(inputs, outputs[0])
+        old_hits, new_hits, count = _scattered_extremes(inputs, how)
         share = ops.div(resized(ct, count.shape), count)
         return [ops.select(old_hits, share, 0), ops.select(new_hits, ops.gather(share, indices), 0)]
     written = ops.gather(ct, indices)

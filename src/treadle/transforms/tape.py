@@ -12,6 +12,7 @@ import numpy as np
 
 from treadle.graph import ops, sizes
 from treadle.graph.build import at_source, building
+from treadle.graph.dtypes import kind
 from treadle.graph.ir import Block, Node, Value, values_in
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
@@ -67,16 +68,14 @@ class Tape:
             else:
                 saved.add(x)
                 stack += values_in(x.shape)
-        # Oldest first, but a node's sizes before the arrays that have them.
-        groups = [forward.inputs, *(node.outputs for node in forward.nodes)]
-        self.saved = [x for xs in groups for x in sorted(xs, key=lambda x: x.rank) if x in saved]
+        self.saved = dict.fromkeys(sorted(saved, key=lambda x: x.key))
 
     def is_ragged(self, x: Value) -> bool:
         return mentions(x.shape, self.local)
 
     def is_cheap(self, node: Node) -> bool:
         if node.op.elementwise:
-            return True
+            return not _is_decision(node)
         from_buffer = any(x in self.buffers for x in node.reads())
         if node.op is ops.VIEW:
             return not from_buffer or bool(node.output.shape)
@@ -88,9 +87,8 @@ class Tape:
     def recording(self) -> Block:
         """The forward block, in which the slices to save are copied as they are read."""
         nodes = list(self.forward.nodes)
-        saved = set(self.saved)
         for k, node in enumerate(nodes):
-            if node.op is READ and node.output in saved:
+            if node.op is READ and node.output in self.saved:
                 nodes[k] = node.output.node = Node(
                     ops.copy, node.inputs, {}, node.outputs, node.source
                 )
@@ -101,18 +99,32 @@ class Tape:
     ) -> list[Value]:
         """Emit the backward block. `read` gives a saved value, in the shape that it has there."""
         replay = Replay(known | dict.fromkeys(self.passed, ops.size_value(0)))
-        waiting: dict[Node | None, list[Value]] = {}
-        for x in self.saved:
-            waiting.setdefault(x.node, []).append(x)
-        for node in [None, *self.forward.nodes]:
-            if node in self.replayed:
-                replay.run([node])
-            for x in waiting.get(node, ()):
+
+        def restore(values: Sequence[Value]) -> None:
+            for x in sorted((x for x in values if x in self.saved), key=lambda x: x.rank):
                 value = read(x, replay.shape(x.shape))
                 if isinstance(x.low, int):  # What was known of a size must hold for its copy.
                     value = ops.size_value(sizes.maximum(ops.as_size(value), x.low))
                 replay.replaced[x] = value
+
+        restore(self.forward.inputs)
+        for node in self.forward.nodes:
+            replay.run([node] if node in self.replayed else [])
+            restore(node.outputs)
         return Copier(replay.replaced).inline(self.backward, arguments)
+
+
+def _is_decision(node: Node) -> bool:
+    """Whether a node makes a jump from a float, which may end up as a branch or an index.
+
+    Computed again it might round the other way, and the reverse must follow the path taken.
+    """
+    out, kinds = node.output, {kind(x.dtype) for x in node.inputs}
+    if kind(out.dtype) == "b":
+        return not out.shape and not kinds.isdisjoint("fc")
+    if kind(out.dtype) in "iu":
+        return "f" in kinds or ("b" in kinds and bool(out.shape))
+    return node.op in (ops.floor, ops.ceil, ops.trunc, ops.rint, ops.floordiv, ops.mod, ops.fmod)
 
 
 class LoopRecord:
