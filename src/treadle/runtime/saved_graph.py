@@ -28,6 +28,7 @@ from treadle.graph.ir import PRIMITIVES, Block, Node, Value
 from treadle.graph.rewrite import Rewriter, prune
 from treadle.graph.sizes import Atom, Compound, Expr, Shape, Size
 from treadle.graph.window import Window
+from treadle.transforms.custom import CUSTOM_VJP, WITH_PULLBACK
 from treadle.runtime.saved_file import dtype_named
 from treadle.tracing import trees
 
@@ -52,10 +53,11 @@ def portable(graph: Block) -> Block:
 class _Portable(Rewriter):
     def node(self, node: Node) -> Sequence[Value]:
         expand = node.op.expand
-        if expand is None or _is_kept(tuple(node.params.values())):
+        is_rule = node.op in (CUSTOM_VJP, WITH_PULLBACK)  # Their blocks are the derivative.
+        if expand is None or is_rule or _is_kept(tuple(node.params.values())):
             return super().node(node)
-        with building() as parts:
-            made = expand(*map(self, node.inputs), **self.params(node))
+        with building() as parts:  # A gradient needs the composites in its block whole.
+            made = expand(*map(self, node.inputs), **Rewriter(self.replaced).params(node))
             parts.results = made if isinstance(made, list) else [made]
         return _Portable().inline(parts)
 
