@@ -52,8 +52,12 @@ def keep(key: str, code: bytes) -> None:
         folder = directory()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=folder, suffix=_SUFFIX, delete=False) as file:
-            file.write(_digest(key, code) + code)
-        os.replace(file.name, folder / (key + _SUFFIX))
+            try:
+                file.write(_digest(key, code) + code)
+                file.flush()
+                os.replace(file.name, folder / (key + _SUFFIX))
+            finally:
+                Path(file.name).unlink(missing_ok=True)
         if key.startswith("0") or len(code) > LIMIT_BYTES >> 8:  # Listing the folder is slow.
             trim(LIMIT_BYTES)
 

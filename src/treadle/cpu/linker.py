@@ -7,6 +7,7 @@ import ctypes.util
 import functools
 import hashlib
 import itertools
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,12 +71,18 @@ def c_address(name: str) -> int:
     return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
 
 
-@functools.cache
-def _loader() -> Any:
-    """JITLink keeps a module's sections together, within reach of 32-bit offsets."""
-    loader = llvm().create_lljit_compiler(_target_machine(host()), use_jit_link=True)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loader))  # Workers may outlive the interpreter.
-    return loader
+@functools.lru_cache(1)
+def _loader(generation: int) -> Any:
+    """JITLink keeps a module's sections together, within reach of 32-bit offsets.
+
+    A loader holds on to about 10 KB for every module that it has had, so each serves only a few.
+    """
+    return llvm().create_lljit_compiler(_target_machine(host()), use_jit_link=True)
+
+
+def _unload(loaded: Any, loader: Any) -> None:
+    """`loader` is here to outlive what it loaded."""
+    loaded.close()
 
 
 class Library:
@@ -91,7 +98,11 @@ class Library:
             builder.export_symbol(name)
         # LLVM itself may call the C library, for an operation that the processor lacks.
         builder.add_current_process()
-        self._loaded = builder.link(_loader(), f"treadle{next(self._serials)}")
+        serial = next(self._serials)
+        loader = _loader(serial // 32)
+        self._loaded = builder.link(loader, f"treadle{serial}")
+        # Never at exit, when other threads may still be running the code.
+        weakref.finalize(self, _unload, self._loaded, loader).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._loaded[name])

@@ -28,6 +28,11 @@ def llvm() -> Any:
 
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    # A child forked while another thread was inside LLVM would wait for this lock for ever.
+    lock = binding.ffi.lib._lock._lock
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
     return binding
 
 

@@ -6,7 +6,7 @@ import ctypes
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -86,9 +86,11 @@ class Hook:
 
     name: str
     structure: Any
+    # For when the context binds none: the `hooks=` of a compiled function that was inlined.
+    default: Callable[[Any], Any] | None = field(default=None, hash=False)
 
     def __call__(self, *arrays: Array) -> list[Array]:
-        if (function := (BOUND_HOOKS.get() or {}).get(self.name)) is not None:
+        if (function := (BOUND_HOOKS.get() or {}).get(self.name, self.default)) is not None:
             function(self.structure.unflatten(x if x.ndim else x[()] for x in arrays))
         return []
 

@@ -114,11 +114,22 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if active.trace is not None:
-            return convert(self._function)(*args, **kwargs)
+            return self._inline(active.trace, args, kwargs)
         if self._hooks is not None:
             with effects.hooks({**self._hooks, **(BOUND_HOOKS.get() or {})}):
                 return self._call(args, kwargs)
         return self._call(args, kwargs)
+
+    def _inline(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._shapes:
+            leaves, structure = self._flatten(args, kwargs)
+            self._declared.check_traced(dict(zip(self._leaf_names(structure), leaves)))
+        outer = trace.hooks
+        trace.hooks = {**(self._hooks or {}), **outer}
+        try:
+            return convert(self._function)(*args, **kwargs)
+        finally:
+            trace.hooks = outer
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not kwargs:  # The usual call, of arrays and floats alone, needs no binding.

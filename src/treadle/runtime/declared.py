@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from treadle.errors import ShapeError, located
+from treadle.graph.sizes import Shape, Size
+from treadle.tracing.operands import equate, lift
 
 
 class DeclaredShapes:
@@ -18,7 +21,7 @@ class DeclaredShapes:
                     rule = "names and numbers between spaces, after an optional '...'"
                     raise ValueError(located(f"shapes[{name!r}] has {word!r}; write {rule}"))
 
-    def axes(self, name: str, shape: tuple[int, ...]) -> list[str | None]:
+    def axes(self, name: str, shape: Shape) -> list[str | None]:
         """The word for each axis of an argument: None if undeclared, "..." for a leading one."""
         words = self.patterns.get(name)
         if words is None:
@@ -28,6 +31,19 @@ class DeclaredShapes:
         if extra < 0 or (extra and not open_ended):
             raise ShapeError(located(f"{name} has shape {shape}, not ({' '.join(words)})"))
         return [*["..."] * extra, *words[open_ended:]]
+
+    def check_traced(self, leaves: Mapping[str, Any]) -> None:
+        """`check`, for a function that is called while another is being traced."""
+        seen: dict[str, Size] = {}
+        for name in (name for name in leaves if name in self.patterns and leaves[name] is not None):
+            shape = lift(leaves[name]).dims
+            wanted = list(shape)
+            for k, word in enumerate(self.axes(name, shape)):
+                if word is not None and word != "...":
+                    wanted[k] = int(word) if word.isdigit() else seen.setdefault(word, shape[k])
+            equate(
+                shape, tuple(wanted), f"{name} must have shape ({' '.join(self.patterns[name])})"
+            )
 
     def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         seen: dict[str, tuple[int, str]] = {}

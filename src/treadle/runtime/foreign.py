@@ -26,6 +26,11 @@ def as_numpy(x: Any) -> Array | None:
         return _tensor_as_numpy(x)
     if isinstance(x, np.generic | str | bytes | type):
         return None
+    if isinstance(x, np.matrix | getattr(sys.modules.get("numpy.ma"), "MaskedArray", np.matrix)):
+        message = (
+            f"a {type(x).__name__} computes differently from an ndarray, and cannot be compiled"
+        )
+        raise UnsupportedError(located(f"{message}. Pass plain arrays, such as its data and mask."))
     if hasattr(x, "__array__") or hasattr(x, "__array_interface__"):
         return np.asarray(x)
     if hasattr(x, "__dlpack__"):

@@ -15,7 +15,7 @@ from treadle.graph.effects import BOUND_HOOKS, Hook
 from treadle.tracing import trees
 from treadle.tracing.operands import lift, require, value_of
 from treadle.tracing.source.deferred import postpone, template
-from treadle.tracing.trace import is_tracing
+from treadle.tracing.trace import current, is_tracing
 from treadle.tracing.tracer import wrap
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ def check(pred: Any, message: str = "a check failed") -> None:
 def hook(name: str, value: T) -> T:
     """Return `value`, after passing a copy of it to the hook of this name, if one is bound."""
     leaves, structure = trees.flatten(value)
-    target = Hook(name, structure)
+    target = Hook(name, structure, current().hooks.get(name) if is_tracing() else None)
     if is_tracing():
         ops.callback(target, [value_of(leaf) for leaf in leaves])
     else:

@@ -63,6 +63,7 @@ class Trace:
         self.functions: dict[Any, None] = {}  # The user's functions whose globals matter.
         self.journals: list[Any] = []  # See `tracer.journal`.
         self.links: list[tuple[Any, Any]] = []  # The pairs of boxes that may be one array.
+        self.hooks: dict[str, Any] = {}  # The `hooks=` of the compiled functions being inlined.
         self.packages: set[str] = set()  # Installed ones that are the user's own.
         self.statements: Any = None  # See `source.state.Context`.
         self.snapshots = snapshots or Snapshots()
