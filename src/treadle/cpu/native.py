@@ -25,7 +25,7 @@ from treadle.schedule.pipeline import is_early, is_number, schedule
 
 def _array_at(address: int, shape: list[int], dtype: DType) -> Array:
     size = int(np.prod(shape)) * dtype.itemsize
-    memory = (ctypes.c_char * size).from_address(address) if size else b""
+    memory: Any = (ctypes.c_char * size).from_address(address) if size else b""
     return np.frombuffer(memory, dtype).reshape(shape)
 
 
@@ -76,7 +76,7 @@ class _Handler:
 
 
 class Native:
-    """`run(*inputs)` gives the graph's results. `in_place` maps results to the inputs they replace."""
+    """`run(*inputs)` gives the graph's results. `in_place` maps some to inputs that they replace."""
 
     def __init__(
         self, graph: Block, exact: bool, in_place: Mapping[int, int], *, timed: bool = False
@@ -125,6 +125,7 @@ class Native:
                 results.append(f"r{k}")
             else:
                 results.append(f"handler.late[space.address][{k}]")
+        has_late = not all(is_early(x, graph) for x in graph.results)
         parameters = [*names.values(), *["timers"] * timed]
         fixed = (
             f"{self._library.address('main')}, space.address, handler, {self._table.ctypes.data}"
@@ -139,7 +140,7 @@ class Native:
             "    if status: handler.raise_for(space.address, status)",
             f"    return [{', '.join(results)}]",
             "finally:",
-            f"    if status or {any('late' in text for text in results)}: handler.forget(space.address)",
+            f"    if status or {has_late}: handler.forget(space.address)",
             f"    if status < {state.TOO_LARGE_TO_KEEP}: idle.append(space)",
         ]
         exec(f"def run({', '.join(parameters)}):\n    " + "\n    ".join(lines), scope)

@@ -58,14 +58,15 @@ class Workspace:
         self.address = self._blocks.ctypes.data
         pool = runtime().pool
         pool.start(threads)
-        for word, value in {
+        words: dict[int, Any] = {
             state.THREADS: [threads] + [1] * (threads - 1),
             state.STRIDE: stride,
             state.PART: np.arange(threads),
             state.ROOT: self.address,
             state.POOL: pool.address,
             state.ARGUMENTS: self._arguments.ctypes.data,
-        }.items():
+        }
+        for word, value in words.items():
             self._blocks[:, word] = value
         self._free: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", c_library()))
         self._slots = self._blocks[:, state.SLOTS :: 2]

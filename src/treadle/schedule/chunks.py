@@ -21,7 +21,7 @@ _CHUNK_BYTES = 48 << 10
 
 
 def _by_step(body: Block) -> set[Value]:
-    """The arrays that are a window sliding with the index over something fixed, or made of those."""
+    """The arrays that are a window sliding with the index over a fixed one, or made of those."""
     index = body.inputs[0]
     local = {*body.inputs, *(x for node in body.nodes for x in node.outputs)}
     found: set[Value] = set()

@@ -48,8 +48,8 @@ class Frame:
         self.filled: set[int] = set()  # Homes that a kernel wrote as an extra copy.
         self.wanted: dict[Value, list[int]] = {}
         self._shadowed: dict[Value, Ref | None] = {}
-        for value, ref in occupants.items():
-            self.bind(value, ref)
+        for occupant, ref in occupants.items():
+            self.bind(occupant, ref)
         for k, (result, home) in enumerate(zip(plan.block.results, homes)):
             value: Value | None = result
             while home is not None and value is not None and value.shape:
@@ -176,7 +176,7 @@ class Frame:
         return (self._window_for(value) if is_loops else None) or self.places(value)[0]
 
     def _window_for(self, value: Value) -> Ref | None:
-        """The part of a larger array that `value` is about to be copied to, if it can start there."""
+        """The part of a larger array that `value` will be copied to, if it can start there."""
         plan, context = self.plan, self.context
         readers = [step for step in (*plan.steps, plan.end) if value in step.reads]
         node = readers[0].nodes[0] if len(readers) == 1 and len(readers[0].nodes) == 1 else None

@@ -61,7 +61,8 @@ def _trace(block: Block, array: Value, windows: list[Window]) -> set[Value] | No
 
 def _is_one_line(block: Block, first: Value, last: Value, versions: set[Value]) -> bool:
     """Whether each version is made from the one before, which is then dead, so none is copied."""
-    current, views = first, {}
+    current = first
+    views: dict[Value, Value] = {}
     for node in block.nodes:
         if any(views.get(x, x if x in versions else current) is not current for x in node.reads()):
             return False
@@ -84,7 +85,7 @@ def _in_bands(windows: list[Window], axis: int, body: Block) -> bool:
             continue
         first = start + width * index.expr
         last = first + (width if sizes.at_least(width, 0) else -width) - 1
-        if sizes.at_least(width, 0) or sizes.at_least(0, width):
-            if all(sizes.at_least(a, first) and sizes.at_least(last, b) for a, b in spans):
-                return True
+        signed = sizes.at_least(width, 0) or sizes.at_least(0, width)
+        if signed and all(sizes.at_least(a, first) and sizes.at_least(last, b) for a, b in spans):
+            return True
     return not windows

@@ -70,7 +70,7 @@ class Nest:
         return self.through(Window.whole(self.shape).slice(axis, start, length))
 
     def merged(self, kept: int = 0) -> Nest:
-        """With axes of size 1 dropped and neighbours joined where all refs allow, but the last few."""
+        """With axes of 1 dropped and neighbours joined where all refs allow, but the last few."""
         rank, refs = len(self.shape), list(self.refs())
         groups: list[list[int]] = []
         for axis, n in enumerate(self.shape):

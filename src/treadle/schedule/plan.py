@@ -69,7 +69,7 @@ def source(value: Value) -> Value | None:
     if node.op is ops.LOOP and k < len(node.inputs):
         return node.inputs[k]
     if node.op is ops.LAPACK:
-        return node.inputs[node.params["writes"][k]]
+        return node.inputs[int(node.params["writes"][k])]
     if node.op is ops.COND and value.shape:
         found = [origin(branch.results[k], branch) for branch in node.blocks]
         changed = [x for x, b in zip(found, node.blocks) if x is not b.results[k]]

@@ -7,7 +7,7 @@ nodes, so it is hoisted out of loops like anything else; a constant is packed on
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -114,7 +114,8 @@ class _Products(Rewriter):
     def node(self, node: Node) -> Sequence[Value]:
         if node.op is ops.MATMUL:
             reused = [self.changing is not None and x not in self.changing for x in node.inputs]
-            return [self._multiply(*map(self, node.inputs), *reused)]
+            a, b = map(self, node.inputs)
+            return [self._multiply(a, b, *reused)]
         outer = self.changing
         if node.blocks:
             self.changing = _changing(node.blocks[0]) if node.op is ops.LOOP else None
@@ -124,6 +125,7 @@ class _Products(Rewriter):
 
     def _multiply(self, a: Value, b: Value, a_reused: bool, b_reused: bool) -> Value:
         k = a.shape[-1]
+        options: list[tuple[float, Callable[[], Value]]]
         options = [(self._reduction_time(a, b), lambda: self._reduction(a, b))]
         if a.dtype.kind == "f":
             left, right = _flipped(b), _flipped(a)

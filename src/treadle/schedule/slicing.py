@@ -127,7 +127,7 @@ class Slicer(Rewriter):
         return emit(node.op, *map(self.slice_of, node.inputs, operands), **params)
 
     def loop(self, node: Node, axes: Sequence[int]) -> list[Value]:
-        """A loop over one slice of its channels, given the sliced axis of each result of its body."""
+        """A loop over one slice of its channels, given the axis of each result of its body."""
         body, count = node.blocks[0], self.size(node.params["count"])
         init = list(map(self.slice_of, node.inputs, axes))
         with building([ops.loop_index(count), *ops.carry_inputs(init)]) as copy:

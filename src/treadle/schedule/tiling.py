@@ -149,7 +149,7 @@ def _has_weights(product: Node) -> bool:
 
 
 def _channels(loop: Node, machine: Machine) -> tuple[list[int], dict[Value, int], int] | None:
-    """If a loop has independent channels: their axis in each result, what to slice, and how many."""
+    """For a loop with independent channels: their axis in each result, what to slice, the tile."""
     body, carries = loop.blocks[0], loop.blocks[0].inputs[1:]
     if loop.params["exits"] or loop.effect is Effect.CALLS or loop.params["hints"].tiles:
         return None
@@ -165,14 +165,12 @@ def _channels(loop: Node, machine: Machine) -> tuple[list[int], dict[Value, int]
     lead = max(state, key=_bytes)
     for axis, length in enumerate(lead.shape):
         # Axes are matched from the end, as in broadcasting, or else from the start.
-        for pick in (lambda x, a=axis: a + x.rank - lead.rank, lambda x, a=axis: a):
+        for from_end in (True, False):
             options = [[k for k, n in enumerate(x.shape) if n == length] for x in body.results]
             if not all(options):
                 break
-            axes = [
-                pick(x) if pick(x) in found else found[-1]
-                for x, found in zip(body.results, options)
-            ]
+            likely = [axis + (x.rank - lead.rank) * from_end for x in body.results]
+            axes = [k if k in found else found[-1] for k, found in zip(likely, options)]
             if (sliced := body_axes(body, axes)) is None:
                 continue
             count = cost.guess(length, _UNKNOWN)

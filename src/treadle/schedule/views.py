@@ -10,9 +10,11 @@ from treadle.graph.build import emit
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.rewrite import Rewriter
 from treadle.graph.window import Window
+from treadle.schedule import cost, scalar
 from treadle.schedule.plan import harmless, overwritten
 
 _DEEPEST = 40
+_LARGE = 1 << 16
 _MOST_FUSED_PIECES = 3
 
 
@@ -60,6 +62,18 @@ def _sinkable(block: Block, volatile: set[Value]) -> set[Node]:
     return set(seen)
 
 
+def _generated(graph: Block, volatile: set[Value]) -> set[Node]:
+    """Large, cheap elementwise nodes whose operands only repeat smaller arrays, as masks do."""
+    costs: dict[Node | None, int] = {}
+    for node in graph.walk():
+        if node.op.elementwise and cost.elements(node.output) >= _LARGE:
+            leaves = [ops.unview(x) for x in node.inputs if x.node not in costs]
+            total = scalar.cost(node.op.name) + sum(costs.get(x.node, 0) for x in node.inputs)
+            if total <= 4 and all(w.repeated_axes() and x not in volatile for x, w in leaves):
+                costs[node] = total
+    return {node for node in costs if node is not None}
+
+
 def _is_fused(concat: Node, readers: list[Node | None]) -> bool:
     """Whether its readers should pick from the pieces, rather than have them copied together."""
     computed = any(x.node is not None and x.node.op.elementwise for x in concat.inputs)
@@ -74,6 +88,7 @@ class _Views(Rewriter):
         volatile = {x for node in graph.walk() for x in overwritten(node)}
         self.sunk: set[Node] = set()
         self.copied: set[Node] = set()
+        self.generated = _generated(graph, volatile)
         for block in blocks_of(graph):
             self.sunk |= _sinkable(block, volatile)
             concats = [node for node in block.nodes if node.op is ops.CONCAT]
@@ -81,7 +96,10 @@ class _Views(Rewriter):
             self.copied.update(n for n in concats if not _is_fused(n, readers[n.output]))
 
     def node(self, node: Node) -> Sequence[Value]:
-        if node.op is ops.VIEW and node.inputs[0].node in self.sunk:
+        maker = node.inputs[0].node if node.op is ops.VIEW else None
+        # A tile of a mask is computed where it is needed, and the whole is never stored.
+        is_tile = maker in self.generated and node.params["window"].is_injective()
+        if maker in self.sunk or is_tile:
             return [self._seen(node.inputs[0], node.params["window"].map(self.size), {})]
         if node in self.copied:
             return [self._written([self(x) for x in node.inputs], node.params["axis"])]
@@ -89,7 +107,7 @@ class _Views(Rewriter):
 
     def _seen(self, value: Value, window: Window, made: dict[Value, Value]) -> Value:
         node = value.node
-        if node is None or node not in self.sunk:
+        if node is None or not (node in self.sunk or node in self.generated):
             return ops.view(self(value), window)
         if value not in made:
             operands = [self._seen(x, window, made) for x in node.inputs]
@@ -110,7 +128,8 @@ class _Views(Rewriter):
 def resolve_views(graph: Block) -> Block:
     """Push views down to what is in memory, and turn most concatenations into updates."""
     rewriter = _Views(graph)
-    return rewriter.graph(graph) if rewriter.sunk or rewriter.copied else graph
+    has_work = rewriter.sunk or rewriter.copied or rewriter.generated
+    return rewriter.graph(graph) if has_work else graph
 
 
 def _endangered(block: Block) -> set[Node]:

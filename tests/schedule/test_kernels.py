@@ -1,0 +1,70 @@
+"""Fused kernels against NumPy, at sizes that reach every kind of loop, tail and thread split."""
+
+import numpy as np
+import pytest
+from support import agrees, assert_same, normal
+
+import treadle as td
+
+SHAPES = [(1, 1), (3, 5), (2, 67), (33, 8), (130, 3), (701, 257)]
+
+
+def mixed(x, y):
+    rows, columns = x.sum(axis=1), (x * y).max(axis=0)
+    return (
+        np.tanh(x) * rows[:, None] - columns,
+        x.T + y.T[::-1],
+        x[::2, ::-1] * y[::2],
+        (x * x).sum(),
+        (x > y).sum(axis=0),
+        np.argmin(x * y, axis=1),
+        np.concatenate([x[:, 1:], y[:, :1]], axis=1) - np.concatenate([y[:1], x[:-1]]),
+        np.concatenate([y[:, :1], x, y[:, :1]], axis=1).min(axis=1),
+        (100 * x).astype(np.int8) // 3,
+    )
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_fixed_sizes(shape):
+    agrees(mixed, normal(*shape), normal(*shape, seed=1))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_one_program_for_every_size(dtype):
+    compiled = td.jit(mixed, dynamic=True)
+    for shape in [(4, 4), *SHAPES, *((2, n) for n in range(1, 70))]:
+        x, y = normal(*shape, dtype=dtype), normal(*shape, seed=1, dtype=dtype)
+        assert_same(compiled(x, y), mixed(x, y))
+    assert compiled.compile_count == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_gathers_and_scatters(dynamic):
+    def indexed(table, rows, columns):
+        total = np.zeros_like(table)
+        np.add.at(total, rows, table[rows] ** 2)
+        last = table.copy()
+        last[rows, columns] = np.arange(len(rows))
+        return table[rows], table[:, columns], table[rows, columns], total, last
+
+    rng = np.random.default_rng(0)
+    rows, columns = rng.integers(-9, 9, 43), rng.integers(-21, 21, 43)
+    agrees(indexed, normal(9, 21), rows, columns, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("axes", [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2), (0, 1, 2)])
+def test_reductions_over_any_axes(axes):
+    def reduce(x):
+        turned = x.transpose(2, 0, 1)
+        return x.sum(axes), turned.max(axes), (x > 2).any(axes), (turned * 3).astype(int).sum(axes)
+
+    agrees(reduce, normal(37, 50, 70))
+
+
+def test_elementwise_chains_and_their_reductions_share_a_kernel():
+    def chain(x, y):
+        z = np.exp(x) * y + 1
+        return z, (z * z).sum(), x - y
+
+    program, _ = td.jit(chain)._program_for(normal(100), normal(100))
+    assert len(program.native.kernels) == 1

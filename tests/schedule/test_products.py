@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+from support import agrees, assert_same, normal
+
+import treadle as td
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 70, 130), (2, 3, 4), (40, 33, 1), (131, 67, 301)])
+def test_every_layout(m, k, n, dtype):
+    weights = normal(k, n, seed=2, dtype=dtype)
+
+    def products(a, b, at, bt):
+        return a @ b, at.T @ b, a @ bt.T, np.tanh(at.T @ weights + 1) * (a @ weights)
+
+    a, b = normal(m, k, dtype=dtype), normal(k, n, seed=1, dtype=dtype)
+    agrees(products, a, b, a.T.copy(), b.T.copy(), tolerance=1e3 * np.finfo(dtype).eps)
+
+
+def test_symbolic_sizes_leave_every_remainder():
+    compiled = td.jit(lambda a, b, bias: np.maximum(a @ b + bias, 0), dynamic=True)
+    sizes = [(m, 9, 17 * m) for m in range(2, 15)] + [
+        (0, 3, 4),
+        (3, 0, 4),
+        (3, 4, 0),
+        (1, 900, 700),
+    ]
+    for m, k, n in sizes:
+        a, b, bias = normal(2, m, k), normal(2, k, n, seed=1), normal(n, seed=2)
+        assert_same(compiled(a, b, bias), np.maximum(a @ b + bias, 0))
+    assert compiled.compile_count == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_batches_that_broadcast(dynamic):
+    def products(a, b, w):
+        return a @ b, a @ w, w.T @ a.mT, a[:, :, :1] @ w
+
+    agrees(products, normal(3, 5, 20, 40), normal(5, 40, 33), normal(40, 50), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_long_inner_axis(dynamic):
+    agrees(lambda a, b: a.T @ b, normal(5000, 20), normal(5000, 40, seed=1), dynamic=dynamic)
+
+
+def test_integers_wrap():
+    a = np.random.default_rng(0).integers(-128, 127, (30, 50)).astype(np.int8)
+    agrees(lambda a: a @ a.T, a)
+
+
+def test_a_nan_in_one_column_stays_there():
+    a, b = normal(20, 30), normal(30, 41)
+    b[3, 40], a[19, 0] = np.nan, np.inf
+    agrees(lambda a, b: a @ b, a, b)
+
+
+def test_the_epilogue_is_in_the_products_kernel():
+    w, v = normal(64, 96), normal(64, 96, seed=1)
+    program, _ = td.jit(lambda x: np.tanh(x @ w) * (x @ v))._program_for(normal(100, 64))
+    assert [kernel.kind for kernel in program.native.kernels] == ["matmul"]
