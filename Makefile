@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test ulps lint format bench bench-serving clean
+.PHONY: demo test ulps lint format bench bench-serving torch-operators torch-models clean
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
@@ -35,6 +35,13 @@ bench-serving: .venv/dev $(PEERS)/bin/mosec
 $(PEERS)/bin/mosec:
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install -q mosec litserve numpy
+
+# These two take minutes, and the second downloads 1.4 GB of weights.
+torch-operators: .venv/dev
+	$(BIN)/python tests/operator_database.py $(ARGS)
+
+torch-models: .venv/dev
+	$(BIN)/python tests/pretrained.py $(ARGS)
 
 clean:
 	rm -rf .venv build dist .*_cache .hypothesis
