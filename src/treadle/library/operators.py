@@ -14,6 +14,7 @@ from treadle.graph.sizes import Expr, Size
 from treadle.library.registry import method
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import is_python_number, lift, only_element, python_number, require
+from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, python_int, wrap
 
 _BINARY: dict[str, np.ufunc] = {
@@ -65,6 +66,13 @@ def _size_arithmetic(name: str, a: Size, b: Size = 0) -> Size | None:
     return result if result is not None and _is_modest(result) else None
 
 
+def _may_be_negative(exponent: Size) -> bool:
+    """Whether a power of integers is a float. If only the run can tell, it is taken not to be."""
+    if current().example(exponent) is not None:
+        return current().is_negative(exponent)
+    return sizes.at_least(0, exponent)
+
+
 def _python_arithmetic(name: str, ufunc: np.ufunc, *operands: Tracer) -> Any:
     values = [x.value for x in operands]
     if name not in _COMPARISONS and name not in ("and", "or", "xor"):
@@ -81,7 +89,7 @@ def _python_arithmetic(name: str, ufunc: np.ufunc, *operands: Tracer) -> Any:
             whole = ops.bit_or(ops.eq(ops.floor(last), last), ops.ne(last, last))
             message = "a negative number to a fractional power is complex; convert it first"
             require(ops.bit_or(ops.invert(ops.lt(first, 0)), whole), ValueError, message)
-        elif (ops.uniform(last) or 0) < 0:
+        elif last.dtype == INT64 and _may_be_negative(ops.as_size(last)):
             values = [ops.cast(x, dtype=FLOAT64) for x in values]
     if all(x.dtype == INT64 for x in values):
         size = _size_arithmetic(name, *map(ops.as_size, values))

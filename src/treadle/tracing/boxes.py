@@ -13,10 +13,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from treadle.errors import TraceError, located
+from treadle.errors import Source, TraceError, located
 from treadle.graph import ops
-from treadle.graph.build import open_blocks
+from treadle.graph.build import at_source, current_source, open_blocks
 from treadle.graph.ir import Block, Value
+from treadle.graph.window import Window
 from treadle.tracing.trace import current
 
 serials = itertools.count()
@@ -27,8 +28,8 @@ _LOCKED = (
     "grows at run time. Write to a copy, or append a copy."
 )
 _OUTDATED = (
-    "this array may share memory with one that was written to, and whether it does depends on a "
-    "loop or a branch. Use .copy() where one array is bound to the other's name."
+    "a write changed an array that may share memory with another, depending on a loop or a "
+    "branch, and the other is used afterwards. Use .copy() where one is bound to the other's name."
 )
 
 
@@ -42,7 +43,16 @@ class Alias(NamedTuple):
 class Box:
     """The memory of one array."""
 
-    __slots__ = ("aliases", "block", "flags", "frozen", "row_major", "serial", "value")
+    __slots__ = (
+        "aliases",
+        "block",
+        "flags",
+        "frozen",
+        "outdated_at",
+        "row_major",
+        "serial",
+        "value",
+    )
 
     def __init__(self, value: Value, frozen: str | None = None, row_major: bool = True) -> None:
         self.value = value
@@ -53,6 +63,7 @@ class Box:
         self.aliases: dict[Box, Alias] = {}
         # "outdated" and "locked". Each is a box, so that loops and branches carry it.
         self.flags: dict[str, Box] = {}
+        self.outdated_at: Source | None = None
 
     def get(self) -> Value:
         """What was last put in this box. See `read`."""
@@ -92,21 +103,30 @@ class Box:
         blocks = open_blocks() if self.aliases else []
         return {box: alias for box, alias in self.aliases.items() if box.block in blocks}
 
-    def read(self) -> Value:
-        """The array's contents, after any writes under another name."""
+    def recovered(self) -> tuple[Value, Value]:
+        """The contents after any writes under another name, and whether they could be found."""
         value = self.get()
         if not self.flags or (outdated := self.flag("outdated")) is NO:
-            return value
-        if outdated.data is None and current().can_decide(outdated):
-            outdated = ops.constant(current().concrete(outdated))
+            return value, YES
         found = ops.invert(outdated)
         for box, alias in self.linked().items():
             theirs = box.get()
-            if alias.whole and (theirs.dtype, theirs.shape) == (value.dtype, value.shape):
+            if alias.whole and (theirs.dtype, theirs.rank) == (value.dtype, value.rank):
                 holds = ops.bit_and(alias.same, ops.invert(box.flag("outdated")))
                 holds = ops.bit_and(holds, outdated)
                 value, found = _either(holds, theirs, value), ops.bit_or(found, holds)
-        _refuse_unless(found, _OUTDATED)
+        return value, found
+
+    def read(self) -> Value:
+        """The array's contents."""
+        if not self.flags:
+            return self.get()
+        outdated = self.flag("outdated")
+        if outdated is NO or (current().can_decide(outdated) and not current().concrete(outdated)):
+            return self.get()
+        value, found = self.recovered()
+        with at_source(self.outdated_at):
+            _refuse_unless(found, _OUTDATED)
         return value
 
     def write(self, value: Value) -> None:
@@ -114,8 +134,10 @@ class Box:
             raise TraceError(located(f"cannot write to this array: {self.frozen}"))
         locked = self.flag("locked")
         for box, alias in self.linked().items():
-            locked = ops.bit_or(locked, ops.bit_and(alias.same, box.flag("locked")))
+            if box.frozen is None:
+                locked = ops.bit_or(locked, ops.bit_and(alias.same, box.flag("locked")))
             box.set_flag("outdated", ops.bit_or(box.flag("outdated"), alias.same))
+            box.outdated_at = current_source()
         if locked is not NO:
             _refuse_unless(ops.invert(locked), _LOCKED)
         self.set_flag("outdated", NO)
@@ -123,12 +145,13 @@ class Box:
 
 
 def _either(condition: Value, a: Value, b: Value) -> Value:
-    return ops.cond(condition, [lambda: [b], lambda: [a]])[0]
+    """`a` if the condition holds, in which case it has the shape of `b`."""
+    return ops.cond(condition, [lambda: [b], lambda: [ops.view(a, Window.whole(b.shape))]])[0]
 
 
 def _refuse_unless(holds: Value, message: str) -> None:
     if holds is NO:
-        raise TraceError(located(message))
+        raise TraceError(located(message, current_source()))
     ops.check(holds, ops.Failure(TraceError, message))
 
 

@@ -12,7 +12,7 @@ from treadle.errors import ShapeError, TraceError, located
 from treadle.graph import ops, sizes
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
-from treadle.tracing import trees
+from treadle.tracing import plain, trees
 from treadle.tracing.operands import (
     axis_of,
     conforming,
@@ -24,7 +24,7 @@ from treadle.tracing.operands import (
 )
 from treadle.tracing.regions import Slot, keep_tested_sizes_symbolic, trace_branches, trace_loop
 from treadle.tracing.regions import keep_symbolic as keep_symbolic
-from treadle.tracing.source import convert
+from treadle.tracing.source import convert, failures
 from treadle.tracing.trace import Outer, is_tracing
 from treadle.tracing.tracer import Tracer, python_int, wrap
 
@@ -38,6 +38,9 @@ def compiles_alone(function: F) -> F:
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return function(*args, **kwargs)
+        python = getattr(plain, function.__name__, None) if plain.is_disabled() else None
+        if python is not None and (result := python(*args, **kwargs)) is not NotImplemented:
+            return result
         return Outer.run_fresh(function, *args, **kwargs)
 
     return cast("F", call)
@@ -210,16 +213,23 @@ def fori_loop(
 def _choose(index: Any, branches: Sequence[Callable[..., Any]], operands: Sequence[Any]) -> Any:
     structures: list[trees.Structure] = []
 
-    def traced(branch: Callable[..., Any]) -> list[Any]:
-        result = convert(branch)(*operands)
+    def traced(branch: Callable[..., Any]) -> list[Any] | None:
+        try:
+            result = convert(branch)(*operands)
+        except (Exception, failures.Unreachable) as error:
+            if not failures.defer(error):
+                raise
+            return None
         structures.append(trees.flatten(result)[1])
         return _same_structure(structures[0], result, "the result of the branches")
 
     results = trace_branches(
         index,
         [functools.partial(traced, branch) for branch in branches],
-        lambda: trees.leaf_names(structures[0], "the branches' result"),
+        lambda: trees.leaf_names(structures[0], "the branches' result") if structures else [],
     )
+    if not structures:
+        raise failures.Unreachable
     return structures[0].unflatten(results)
 
 

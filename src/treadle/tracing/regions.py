@@ -14,10 +14,11 @@ import numpy as np
 
 from treadle.errors import ShapeError, located
 from treadle.graph import ops
-from treadle.graph.build import building, emit
-from treadle.graph.dtypes import DType, kind
+from treadle.graph.build import building, emit, resuming
+from treadle.graph.dtypes import INT64, DType, kind
 from treadle.graph.ir import Block, Value, values_in
 from treadle.graph.sizes import Shape, Size
+from treadle.tracing.boxes import NO, Alias, serials
 from treadle.tracing.operands import PYTHON_TYPES, conform, describe, lift, value_of
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Box, Form, Tracer, journal, wrap
@@ -53,6 +54,11 @@ class Slot:
             raise ShapeError(located(f"{name} must keep one shape, but has {shapes}"))
         changing = {axis for axis, gap in enumerate(gaps) if gap != 0 and resizable}
         return replace(joined, varying=self.varying | changing)
+
+    def blank(self) -> Value:
+        """A value of this type that nothing will read."""
+        known = (0 if current().example(n) is None else n for n in self.shape)
+        return ops.empty(tuple(known), self.dtype)
 
     def fit(self, x: Tracer, name: str) -> Value:
         """`x` as a value of this type."""
@@ -143,36 +149,47 @@ def trace_loop(
 
 def trace_branches(
     index: Value,
-    branches: Sequence[Callable[[], Sequence[Any]]],
+    branches: Sequence[Callable[[], Sequence[Any] | None]],
     names: Callable[[], Sequence[str]],
     *,
     resizable: bool = False,
 ) -> list[Tracer]:
     """Trace each branch once, and give the results of the one that `index` picks at run time.
 
-    Sizes from data may differ between the branches; others only if `resizable`.
+    Sizes from data may differ between the branches; others only if `resizable`. A branch that
+    always fails returns None.
     """
-    traced = []
+    traced, serial = [], next(serials)
     for branch in branches:
         with building() as block, journal() as log:
-            results = [(x.value, x.form) for x in map(lift, branch())]
+            given = branch()
+            results = None if given is None else [(x, x.value) for x in map(lift, given)]
         traced.append((block, results, log.after))
     slots = []
-    for name, *options in zip(names(), *(results for _, results, _ in traced)):
-        slot, *others = (Slot(value.dtype, value.shape, form) for value, form in options)
+    for name, *options in zip(names(), *(results for _, results, _ in traced if results)):
+        slot, *others = (Slot.of(x) for x, _ in options)
         for other in others:
-            shapes = slot.shape + other.shape
-            from_data = any(current().example(n) is None for n in shapes)
+            from_data = any(current().example(n) is None for n in slot.shape + other.shape)
             slot = slot.join(other, name, resizable or (from_data and bool(other.shape)))
         slots.append(slot)
     boxes = list({box: None for _, _, written in traced for box in written})
     for block, results, written in traced:
-        with building() as ending:
-            fitted = zip(slots, results, names())
-            block.results = [slot.fit(wrap(*result), name) for slot, result, name in fitted]
+        with resuming(block):
+            fitted = zip(slots, results or (), names())
+            block.results = [
+                slot.fit(wrap(value, x.form), name) for slot, (x, value), name in fitted
+            ]
+            block.results += [slot.blank() for slot in slots if results is None]
             block.results += [written.get(box, box.value) for box in boxes]
-        block.nodes += ending.nodes
     outputs = ops.cond_of(index, [block for block, _, _ in traced])
     for box, value in zip(boxes, outputs[len(slots) :]):
         box.set(value)
-    return [wrap(x, slot.form) for x, slot in zip(outputs, slots)]
+    merged = [wrap(x, slot.form) for x, slot in zip(outputs, slots)]
+    for k, (_, results, _) in enumerate(traced):
+        for made, (x, _) in zip(merged, results or ()):
+            if x.form is Form.ARRAY and x.box.serial < serial:
+                made.box.frozen = "whether it is another array depends on a branch. Copy it first."
+                before = made.box.aliases.get(x.box, Alias(NO, True))
+                same = ops.bit_or(before.same, ops.eq(ops.cast(index, dtype=INT64), k))
+                made.box.link(x.box, Alias(same, before.whole and not x.path))
+    return merged

@@ -170,8 +170,6 @@ def choose(
         is_older = given[0].key < merge.region.symbol or given[0].data is not None
         if len(set(given)) == 1 and is_older and given[0].shape == output.shape:
             outputs[k] = given[0]
-        elif k in live[0].naturals and output.key > merge.region.symbol:
-            output.low = 0
     merge.finish(outputs)
     return result.cell_contents
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import __future__
 
 import ast
+import bisect
 import copy
 import dis
 import functools
@@ -23,7 +24,7 @@ from treadle.tracing.source.syntax import PREFIX, Expressions, Statements, defin
 BLOCK = ".<block>"  # How the qualified name of a block's function ends.
 _NAME = "treadle_converted"
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst}
+_INCIDENTAL = {"PUSH_NULL", "EXTENDED_ARG", "NOP", "COPY_FREE_VARS"}
 
 # By identity: code objects from different files can be equal.
 _converted: dict[int, tuple[Any, CodeType | None]] = {}
@@ -101,15 +102,18 @@ def _all_names(code: CodeType) -> Iterator[str]:
 
 
 def _essence(code: CodeType) -> Iterator[Any]:
-    """The names, constants and operators in order: what does not depend on the code around it."""
+    """The instructions, but for what depends on the code around the function."""
     yield code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    for step in dis.get_instructions(code):
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _INCIDENTAL]
+    offsets = [step.offset for step in steps]
+    for step in steps:
+        yield step.opname.replace("LOAD_METHOD", "LOAD_ATTR")
         if isinstance(step.argval, CodeType):
             yield from _essence(step.argval) if step.argval.co_flags & inspect.CO_OPTIMIZED else ()
-        elif step.opcode in _NAMED:
-            yield type(step.argval), step.argval if step.argval == step.argval else None
-        elif step.opname.endswith("_OP"):
-            yield step.opname, step.arg
+        elif step.opcode in dis.hasjrel:
+            yield bisect.bisect_left(offsets, step.argval)
+        else:
+            yield step.argval if isinstance(step.argval, frozenset) else repr(step.argval)
 
 
 def _compile(node: ast.FunctionDef, like: CodeType) -> CodeType:

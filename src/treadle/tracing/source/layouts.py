@@ -17,9 +17,8 @@ import numpy as np
 
 from treadle.errors import located
 from treadle.graph import dtypes, ops, sizes
-from treadle.graph.dtypes import INT64
 from treadle.graph.ir import Value
-from treadle.graph.sizes import Expr, Size, Symbol
+from treadle.graph.sizes import Size, Symbol
 from treadle.graph.window import Window
 from treadle.tracing.boxes import YES, Box, serials
 from treadle.tracing.operands import describe, is_python_number, lift, python_number
@@ -72,7 +71,6 @@ class Packed:
 
     values: list[Value] = field(default_factory=list)
     varying: list[tuple[int, int]] = field(default_factory=list)  # By position and axis.
-    naturals: list[int] = field(default_factory=list)  # Integers that are never negative.
     arrays: list[tuple[Numeric, Tracer]] = field(default_factory=list)
     containers: list[tuple[Option, Any]] = field(default_factory=list)
 
@@ -306,7 +304,7 @@ class Numeric:
         self.owner, self.region, x = owner, owner.region, lift(first)
         self.dtype, self.form, self.row_major = x.dtype, x.form, True
         self.dims: tuple[Size | None, ...] = x.dims
-        self.natural, self.takes_scalars = not owner.listed, False
+        self.takes_scalars = False
         window = None if owner.listed else self._window(x)
         self.base = None if window is None else (x.box, window.steps)
         self.place: tuple[Size | None, ...] = (*window.starts, *window.shape) if window else ()
@@ -344,7 +342,7 @@ class Numeric:
     def fitted(self, x: Tracer) -> Value:
         # An outdated array is an error only if it is read, so its flag is passed on instead.
         sure = self.owner.listed or x.copied is not None
-        value = x.value if sure else x.seen_in(x.box.get())
+        value = x.value if sure else x.seen_in(x.box.recovered()[0])
         varying = frozenset(axis for axis, n in enumerate(self.dims) if n is None)
         slot = Slot(self.dtype, tuple(n or 0 for n in self.dims), self.form, varying)
         return slot.fit(wrap(value, x.form), self.owner.name)
@@ -365,9 +363,6 @@ class Numeric:
                 x.box.set_flag("locked", YES)
             elif x.form is Form.ARRAY:
                 out.arrays.append((self, x))
-        if self.natural and (self.dtype, self.dims) == (INT64, ()):
-            self.region.update(self, "natural", _is_counter(ops.as_size(packed)))
-            out.naturals += [len(out.values)] * self.natural
         out.add(packed, [axis for axis, n in enumerate(self.dims) if n is None])
 
     def unpack(self, values: Iterator[Value], out: Packed) -> Any:
@@ -386,12 +381,3 @@ class Numeric:
 
     def key(self) -> Any:
         return self.dtype, self.dims
-
-
-def _is_counter(size: Size) -> bool:
-    """Whether a size is never negative, and is so near to one symbol that it cannot overflow."""
-    if isinstance(size, Expr):
-        rest = size - size.symbols[0].expr
-        if not isinstance(rest, int) or rest > 2**16:
-            return False
-    return sizes.at_least(size, 0) and (isinstance(size, Expr) or size < 2**60)

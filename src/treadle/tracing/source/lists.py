@@ -266,7 +266,6 @@ class Items:
         for column in columns:
             out.add(column, [0] * (self.capacity is None))
         if self.length is None:
-            out.naturals.append(len(out.values))
             out.add(ops.size_value(0 if items is NOTHING else length_of(items)))
 
     def unpack(self, values: Iterator[Value], out: Packed) -> Any:

@@ -219,8 +219,6 @@ def _compile(
         varying = [(k + 1, axis, len(init) + j) for j, (k, axis) in enumerate(start.varying)]
         init += [ops.size_value(init[k].shape[axis]) for k, axis, _ in varying]
         index, carries, end = ops.loop_index(count), ops.carry_inputs(init, varying), Outcome()
-        for k in start.naturals:
-            carries[k + 1].low = 0
         # An error in a branch may come from state that the first trips have not widened yet, such
         # as a None that stays only until the next trip. It counts only if it outlasts the widening.
         context.excuses.append([])
@@ -251,8 +249,6 @@ def _compile(
         del init[0], body.inputs[1], body.results[0]
     outputs = emit(ops.LOOP, *init, count=count, body=body, reverse=False, exits=exits, hints=hints)
     finals = outputs[exits : len(init)]
-    for k in start.naturals:
-        finals[k].low = 0
     for k, (before, after) in enumerate(zip(start.values, last.values)):
         if after.data is not None and not after.shape:  # So flags stay known, and decidable.
             finals[k] = ops.select(ran, after, before)

@@ -118,6 +118,11 @@ def _gamma(x: Value) -> Value:
     return value
 
 
+def _power(x: Value, y: Value) -> Value:
+    # NumPy's power takes a square root for 0.5, which C's does not at minus infinity.
+    return ops.power(ops.select(ops.bit_and(ops.eq(y, 0.5), _is_infinite(x)), np.inf, x), y)
+
+
 def _bad_power(x: Value, y: Value) -> Value:
     complex_result = ops.bit_and(ops.bit_and(ops.lt(x, 0), _is_finite(x)), ops.lt(ops.floor(y), y))
     return ops.bit_or(
@@ -180,9 +185,9 @@ MATH: dict[Any, Callable[..., Any]] = {
     math.acos: _function(ops.acos, lambda x: ops.lt(1, ops.absolute(x))),
     math.acosh: _function(ops.acosh, lambda x: ops.lt(x, 1)),
     math.atanh: _function(ops.atanh, lambda x: ops.le(1, ops.absolute(x))),
-    math.pow: _function(ops.power, _bad_power, grows=True),
-    math.fmod: _function(ops.fmod, lambda x, y: ops.bit_or(_is_infinite(x), ops.eq(y, 0))),
-    math.lgamma: _function(ops.lgamma, lambda x: ops.bit_and(_is_pole(x), _is_finite(x)), True),
+    math.pow: _function(_power, _bad_power, grows=True),
+    math.fmod: _function(ops.fmod, lambda x, y: ops.bit_and(ops.bit_or(_is_infinite(x), ops.eq(y, 0)), ops.bit_and(ops.eq(x, x), ops.eq(y, y)))),
+    math.lgamma: _function(lambda x: ops.select(_is_infinite(x), np.inf, ops.lgamma(x)), lambda x: ops.bit_and(_is_pole(x), _is_finite(x)), True),
     math.gamma: _function(_gamma, _is_pole, grows=True),
     math.hypot: _function(_hypot),
     math.dist: lambda p, q: MATH[math.hypot](*(a - b for a, b in zip(p, q, strict=True))),

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.errors import located
+from treadle.graph import ops
 from treadle.graph.build import resuming
 from treadle.graph.ir import Block, Value
 from treadle.tracing.boxes import NO, YES, Alias, Box, journal
@@ -184,8 +185,8 @@ class Merge:
                     self.region.version += 1
 
         for k, (option, x) in enumerate(packed.arrays):
-            for name in ("outdated", "locked"):
-                note((option, name), x.box.flag(name))
+            note((option, "outdated"), ops.invert(x.box.recovered()[1]))
+            note((option, "locked"), x.box.flag("locked"))
             links = {x.box: Alias(YES, True), **x.box.linked()} if x.box.frozen is None else {}
             for box, alias in links.items():
                 if box.serial < self.region.serial:

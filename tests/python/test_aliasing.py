@@ -1,0 +1,205 @@
+"""Writes reach every name that NumPy would reach, or are refused."""
+
+import numpy as np
+import pytest
+from support import normal
+
+import treadle as td
+
+X = np.array([0.5, -1.0, 2.0, -0.25])
+TABLE = np.arange(4.0)
+
+
+def test_swapped_arguments_get_the_right_contents(same):
+    def f(a, b, n):
+        for i in range(n):
+            b[:] = a[::-1] + i
+            a, b = b, a
+        a[0] = 100
+        return a, b
+
+    assert same(f, *[(X, X * 2, n) for n in range(4)]).compile_count == 1
+
+
+def test_a_swap_under_a_condition(same):
+    def f(a, b, flags):
+        first = a
+        for flag in flags:
+            a += 1
+            if flag:
+                a, b = b, a
+            b[0] = first[1]
+        return a is first, a
+
+    same(f, *[(X, X * 2, np.array(flags)) for flags in ([1, 0, 1], [0, 0, 1], [0, 0, 0])])
+
+
+def test_swapped_views_of_one_buffer(same):
+    def f(x, n):
+        buffer = np.stack([x, x])
+        old, new = buffer
+        for _ in range(n):
+            new[1:] = old[:-1] + old[1:]
+            old, new = new, old
+        return buffer, old
+
+    same(f, (X, 3), (X, 2), (X, 0))
+
+
+def test_a_view_that_moves_is_still_a_view(same):
+    def f(x):
+        row, rest = x[0], x[:, 0]
+        for i in range(1, len(x)):
+            row *= 2
+            if x[i, 0] > 0:
+                row = x[i]
+            rest = rest[1:]
+            rest += 1
+        return row, rest
+
+    same(f, normal(6, 3), normal(1, 3))
+
+
+def test_a_write_to_what_may_be_either_array(same):
+    def f(a, b):
+        chosen = a if a[0] > 0 else b
+        chosen += 1
+        a[1] = 7
+        return chosen * 1
+
+    same(f, (X, X * 2), (-X, X * 2))
+
+
+def test_rebinding_in_a_loop_leaves_the_argument_alone(same):
+    def f(x, n):
+        for _ in range(n):
+            x = np.sin(x)
+        x /= x.sum()
+        return x
+
+    compiled = same(f, (X, 2), (X, 0))
+    frozen = X.copy()
+    frozen.flags.writeable = False
+    np.testing.assert_allclose(compiled(frozen, 3), f(X, 3))
+
+
+def test_only_the_first_trip_writes_to_the_argument():
+    def f(x, n):
+        for _ in range(n):
+            x += 1
+            x = x * 2
+        return x
+
+    with pytest.raises(td.TraceError, match="share memory"):
+        td.jit(f)(X.copy(), 2)
+    np.testing.assert_array_equal(td.jit(lambda x: f(x.copy(), len(x)))(X), f(X.copy(), 4))
+
+
+def test_two_names_for_one_new_array(same):
+    def f(x):
+        a = b = x * 1
+        for value in x:
+            if value > 0:
+                a = b = a * value
+            else:
+                a = a * 2
+            a += 1
+        return a, b
+
+    same(f, X, -X)
+
+
+def test_writes_through_helpers_and_out(same):
+    def clip_rows(rows, limit):
+        for row in rows:
+            if row.max() > limit:
+                np.minimum(row, limit, out=row)
+
+    def f(x):
+        clip_rows(x.T[1:], 0.3)
+        x[0, 0], x[1, 1] = x[1, 1], x[0, 0]
+
+    same(f, normal(4, 5))
+
+
+def test_arrays_made_from_constants_can_be_written(same):
+    def f(x):
+        made = [TABLE.copy(), TABLE * 2, -TABLE, TABLE[[0, 1]], np.hanning(4), np.array([1.0, 2])]
+        for array in made:
+            for i in range(len(x) // 2):
+                array[i] += x[i]
+        return made
+
+    same(f, X)
+    np.testing.assert_array_equal(TABLE, np.arange(4.0))
+
+
+def set_item(x):
+    TABLE[0] = x[0]
+
+
+def set_constant(x):
+    TABLE[1:][0] = 5
+
+
+def add_in_place(x):
+    state = {"table": TABLE}
+    state["table"] += 1
+
+
+def fill(x):
+    TABLE.fill(1)
+
+
+def after_a_branch(x):
+    y = TABLE if x[0] > 0 else x * 2
+    y[0] = 1
+
+
+def after_appending(x):
+    out, y = [], x * 1
+    for value in x:
+        y += value
+        out.append(y)
+    return np.array(out)
+
+
+def through_a_list(x):
+    out = [x * value for value in x]
+    out[0][0] = 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [set_item, set_constant, add_in_place, fill, after_a_branch, after_appending, through_a_list],
+)
+def test_a_write_that_cannot_keep_its_meaning_is_refused(function):
+    with pytest.raises(td.TraceError, match=r"(?s)cannot write.*test_aliasing\.py"):
+        td.jit(function, backend="reference")(X)
+    np.testing.assert_array_equal(TABLE, np.arange(4.0))
+
+
+def test_a_container_with_two_names_is_not_quietly_parted():
+    def f(x):
+        best = path = [0.0]
+        for value in x:
+            path.append(value)
+            if value > 1:
+                best = path
+            else:
+                best = [value]
+        path.append(1.0)
+        return best
+
+    with pytest.raises(td.TraceError, match="two names"):
+        td.jit(f)(X)
+
+
+def test_a_write_after_td_cond_is_seen_in_its_result(same):
+    def f(x):
+        y = td.cond(x[0] > 0, lambda: x, lambda: x + 1)
+        x[1] = 9
+        return y
+
+    np.testing.assert_array_equal(td.jit(f)(X.copy())[:2], [0.5, 9])
+    np.testing.assert_array_equal(td.jit(f)(-X)[:2], [0.5, 2])

@@ -1,0 +1,206 @@
+"""`raise` and `assert` at run time, and what is refused while tracing."""
+
+import heapq
+import random
+import traceback
+
+import numpy as np
+import pytest
+
+import treadle as td
+
+X = np.array([0.5, -1.5, 2.5, -0.25])
+
+
+class Diverged(ArithmeticError):
+    def __init__(self, step, size):
+        super().__init__(f"step {step} reached {size}")
+        self.step = step
+
+
+def validated(x, case):
+    for i, value in enumerate(x):
+        if case == 0:
+            assert value > 0, f"x[{i}] of {x.shape} is {value:.3f} {{!}}"
+        elif case == 1 and value < 0:
+            message = "bad value %r at %d" % (float(value), i)  # noqa: UP031
+            raise ValueError(message)
+        elif case == 2 and value > 1:
+            raise Diverged(i, value)
+        elif case == 3:
+            raise Diverged(0, "nothing")
+        elif case == 4:
+            raise NotImplementedError
+    if case == 5:
+        raise KeyError("five")
+    return x.sum()
+
+
+def test_exceptions_keep_their_type_and_message():
+    compiled = td.jit(validated)
+    for case in range(6):
+        with pytest.raises(Exception) as want:  # noqa: PT011
+            validated(X, case)
+        with pytest.raises(want.type) as got:
+            compiled(X, case)
+        assert str(got.value) == str(want.value).split("\n")[0]
+        assert getattr(got.value, "step", None) == getattr(want.value, "step", None)
+        assert "test_failing.py" in got.value.__notes__[0]
+    assert compiled(X, 9) == X.sum()
+    assert compiled.compile_count == 1
+
+
+def test_a_function_that_always_raises():
+    def f(x):
+        if x[0] > 0:
+            raise ValueError("positive")
+        raise TypeError(f"not positive: {x[0]}")
+
+    with pytest.raises(ValueError, match="positive"):
+        td.jit(f)(X)
+    with pytest.raises(TypeError, match=r"not positive: -0\.5"):
+        td.jit(f)(-X)
+
+
+def test_a_branch_of_td_cond_may_raise():
+    def refuse(x):
+        raise ValueError(f"{x[0]} is too large")
+
+    compiled = td.jit(lambda x: td.cond(x[0] > 0, refuse, lambda x: x * 2, x))
+    np.testing.assert_array_equal(compiled(-X), -2 * X)
+    with pytest.raises(ValueError, match=r"0\.5 is too large"):
+        compiled(X)
+
+
+def test_a_saved_function_keeps_its_assertions(tmp_path):
+    def f(x):
+        assert x[0] > 0, f"starts at {x[0]:.1f}"
+        return x
+
+    td.save(tmp_path / "f.safetensors", td.jit(f), X)
+    with pytest.raises(AssertionError, match=r"starts at -0\.5"):
+        td.load(tmp_path / "f.safetensors")(-X)
+
+
+def test_a_traceback_shows_the_lines_as_written():
+    def helper(x):
+        for value in x:
+            if value > 0:
+                x = x @ np.ones((3, 3))
+        return x
+
+    def f(x):
+        while x[0] > 0:
+            x = helper(x)
+
+    with pytest.raises(td.ShapeError) as caught:
+        td.jit(f)(X)
+    frames = traceback.extract_tb(caught.value.__traceback__)
+    mine = [(frame.name, frame.line) for frame in frames if frame.filename == __file__]
+    assert mine[1:] == [("f", "x = helper(x)"), ("helper", "x = x @ np.ones((3, 3))")]
+
+
+LOG = []
+COUNT = 0
+
+
+def appends_to_a_global(x):
+    for value in x:
+        LOG.append(value)
+
+
+def counts_in_a_global(x):
+    global COUNT
+    if x[0] > 0:
+        COUNT += 1
+
+
+def draws(x):
+    return x + np.random.default_rng(0).normal()
+
+
+def draws_from_the_global_state(x):
+    return x + np.random.rand()
+
+
+def draws_in_python(x):
+    return [value + random.random() for value in x]
+
+
+def catches(x):
+    try:
+        return np.linalg.inv(np.outer(x, x))
+    except Exception:
+        return x
+
+
+def fills_a_set(x):
+    seen = set()
+    for _ in x:
+        seen.add(len(seen))
+
+
+def adds_a_key(x):
+    found = {}
+    if x[0] > 0:
+        found["first"] = x[0]
+    return found
+
+
+def advances(x):
+    supply = (k for k in range(9))
+    return [value * next(supply) for value in x]
+
+
+def uses_a_heap(x):
+    heap = []
+    for value in x[x > 0]:
+        heapq.heappush(heap, value)
+    return heap
+
+
+def recurses(x):
+    return x if x[0] < 0.1 else recurses(x / 2)
+
+
+def grows_while_iterating(x):
+    queue = [value for value in x if value > 0]
+    for value in queue:
+        if value > 1:
+            queue.append(value / 2)
+
+
+def keeps_a_function(x):
+    for value in x:
+        scale = lambda y, by=value: y * by  # noqa: E731
+    return scale(x)
+
+
+def keys_by_data(x):
+    return {x[0]: 1}
+
+
+@pytest.mark.parametrize(
+    ("function", "reason", "line"),
+    [
+        (appends_to_a_global, "`LOG`.*td.hook", "for value in x"),
+        (counts_in_a_global, "`COUNT`", "if x"),
+        (draws, "td.random", "normal"),
+        (draws_from_the_global_state, "td.random", "rand"),
+        (draws_in_python, "td.random", "random.random"),
+        (catches, "`try`.*`if`", "try:"),
+        (fills_a_set, "`seen`.*a list or an array", "for _ in x"),
+        (adds_a_key, "keys.*`found`.*beforehand", "if x"),
+        (advances, "iterator", "next"),
+        (uses_a_heap, "one by one", "heappush"),
+        (recurses, "recursion.*loop", "recurses"),
+        (grows_while_iterating, "`while`", "for value in queue"),
+        (keeps_a_function, "`scale`", "return scale"),
+        (keys_by_data, "td.callback", "return {x"),
+    ],
+)
+def test_a_refusal_names_the_construct_the_line_and_a_way_out(function, reason, line):
+    with pytest.raises(td.TraceError, match=reason) as caught:
+        td.jit(function)(X)
+    assert line in str(caught.value).split("test_failing.py:")[1]
+    assert (LOG, COUNT) == ([], 0)
