@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test ulps lint format bench bench-serving torch-operators torch-models clean
+.PHONY: docs test-library demo test ulps lint format bench bench-serving torch-operators torch-models clean
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/pytest -n auto
+
+# Compiles every case of the library's differential tests, in every dtype.
+test-library: .venv/dev
+	TREADLE_TEST_ALL=1 $(BIN)/pytest -n auto tests/library/test_numpy_table.py tests/library/test_numpy_ufuncs.py
+
+docs: .venv/dev
+	$(BIN)/python tools/list_functions.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .
