@@ -3,17 +3,43 @@
 from numpy.linalg import LinAlgError
 
 from treadle.library.linalg.decompositions import (
-    cholesky, eig, eigh, eigvals, eigvalsh, lu, qr, svd, svdvals,
-)  # fmt: skip
+    cholesky,
+    eig,
+    eigh,
+    eigvals,
+    eigvalsh,
+    lu,
+    qr,
+    svd,
+    svdvals,
+)
 from treadle.library.linalg.norms import cond, matrix_norm, matrix_rank, norm, vector_norm
 from treadle.library.linalg.products import (
-    adjoint, cross, diagonal, matmul, matrix_transpose, multi_dot, outer, tensordot, trace, vecdot,
-)  # fmt: skip
+    adjoint,
+    cross,
+    diagonal,
+    matmul,
+    matrix_transpose,
+    multi_dot,
+    outer,
+    tensordot,
+    trace,
+    vecdot,
+)
 from treadle.library.linalg.scipy_names import expm
 from treadle.library.linalg.systems import (
-    cho_solve, det, inv, lstsq, matrix_power, pinv, slogdet, solve, solve_triangular, tensorinv,
+    cho_solve,
+    det,
+    inv,
+    lstsq,
+    matrix_power,
+    pinv,
+    slogdet,
+    solve,
+    solve_triangular,
+    tensorinv,
     tensorsolve,
-)  # fmt: skip
+)
 
 __all__ = [
     "LinAlgError", "adjoint", "cho_solve", "cholesky", "cond", "cross", "det", "diagonal", "eig",

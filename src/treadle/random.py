@@ -1,8 +1,14 @@
 """Random numbers from explicit keys, with JAX's signatures and JAX's bits."""
 
 from treadle.library.random.continuous import (
-    exponential, gumbel, laplace, multivariate_normal, normal, truncated_normal, uniform,
-)  # fmt: skip
+    exponential,
+    gumbel,
+    laplace,
+    multivariate_normal,
+    normal,
+    truncated_normal,
+    uniform,
+)
 from treadle.library.random.discrete import bernoulli, categorical, choice, permutation, randint
 from treadle.library.random.keys import bits, fold_in, key, split
 

@@ -81,13 +81,13 @@ def test_every_half_converts_and_rounds_as_numpy_does(dtype):
 @pytest.mark.parametrize("dtype", HALVES)
 def test_sums_and_products_of_halves_round_once(dtype):
     ones = np.ones(5000, dtype)
-    total, dot = td.jit(lambda x: (x.sum(), td.matmul(x, x)))(ones)
+    total, dot = td.jit(lambda x: (x.sum(), np.dot(x, x)))(ones)
     assert total == dot == dtype.type(5000)
 
 
 EDGES = [0.0, 1e-40, 1e-20, 0.5, 1.0, 2.0, 30.0, 89.0, 1e20, 3e38, np.inf]
-FUNCTIONS = "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh".split()
-FUNCTIONS += "arcsin arccos arctan arcsinh arccosh arctanh absolute".split()
+FUNCTIONS = """sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh
+arcsin arccos arctan arcsinh arccosh arctanh absolute"""
 
 
 def grid(numbers, dtype):
@@ -108,13 +108,15 @@ def assert_close_with_special_values(got, want, inputs, ulps=8):
 
 
 @pytest.mark.parametrize("dtype", COMPLEXES)
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", FUNCTIONS.split())
 @np.errstate(all="ignore")
 def test_complex_functions(name, dtype):
     extremes = [5e-324, 1e-200, 710.0, 1e200, 1.7e308] if dtype == np.complex128 else []
     z = np.concatenate([grid(EDGES + extremes, dtype), 3 * sample(300, dtype=dtype)])
     function = getattr(np, name)
-    assert_close_with_special_values(td.jit(lambda z: function(z))(z), function(z), [z])
+    # A fused multiply-add keeps the sign of a product that underflows, which NumPy's expm1 loses.
+    compiled = td.jit(lambda z: function(z), exact=name == "expm1")
+    assert_close_with_special_values(compiled(z), function(z), [z])
 
 
 @pytest.mark.parametrize("dtype", COMPLEXES)

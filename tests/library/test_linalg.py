@@ -164,6 +164,13 @@ def test_norms(dtype):
     agrees(norms, (4 * matrix(2, 3, 4, dtype="D" if dtype == np.complex128 else "d")).astype(dtype))
 
 
+def test_hermitian_shortcuts():
+    def several(a):
+        return la.svd(a, hermitian=True), la.pinv(a, hermitian=True), la.matrix_rank(a, 1.0, True)
+
+    agrees(several, matrix(2, 4, 4, dtype="D"), tolerance=CLOSE)
+
+
 def test_least_squares():
     compiled = td.jit(la.lstsq, dynamic=True)
     for a in [matrix(7, 3), matrix(3, 7), matrix(6, 2) @ matrix(2, 4), np.vander(normal(30), 8)]:

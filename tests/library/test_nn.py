@@ -9,6 +9,7 @@ from support import assert_same, normal
 
 import treadle as td
 from treadle import nn
+from treadle.library.registry import compiled
 
 INF = np.inf
 
@@ -143,14 +144,14 @@ def test_windows_at_any_size_from_one_compile():
     def net(x, conv=nn.conv, pool=nn.max_pool):
         return pool(conv(x, w, None, 2, 1), 3, 2, 1, ceil_mode=True)
 
-    compiled = td.jit(net, dynamic=True)
+    any_size = td.jit(net, dynamic=True)
     for shape in [(2, 2, 9, 12), (1, 2, 1, 7), (3, 2, 16, 4)]:
         x = normal(*shape)
         want = by_torch(
             net, x, lambda x, w, *rest: F.conv2d(x, torch.tensor(w), *rest), F.max_pool2d
         )
-        assert_same(compiled(x), want)
-    assert compiled.compile_count == 1
+        assert_same(any_size(x), want)
+    assert any_size.compile_count == 1
 
 
 @pytest.mark.parametrize("ceil_mode", [False, True])
@@ -205,3 +206,9 @@ def test_recurrent_layers(name):
         batch_first=True,
     )
     assert_same(resumed, outputs[:, 3:])
+
+
+def test_these_still_run_when_compiling_is_disabled(monkeypatch):
+    monkeypatch.setenv("TREADLE_DISABLE", "1")
+    first_call = compiled(nn.relu.__wrapped__)
+    assert_same(first_call(np.array([-1, 2])), np.array([0, 2]))

@@ -14,8 +14,8 @@ SIZES = np.r_[
     np.geomspace(1e-300, 1e-3, 12), np.linspace(0.01, 3, 41), 4:25, 26.4, 60.5, 170.2, 1e5 + 0.5
 ]
 LINE = np.r_[SIZES, -SIZES, 1 - 1e-12, 2 - 1e-9, 0.5, 1, -1, 0, np.inf, -np.inf, np.nan]
-UNARY = """cbrt digamma entr erf erfc erfcinv erfcx erfinv exp10 exp2 expit expm1 exprel gamma gammaln
-gammasgn log1p log_expit log_ndtr loggamma logit ndtr ndtri rgamma""".split()
+UNARY = """cbrt digamma entr erf erfc erfcinv erfcx erfinv exp10 exp2 expit expm1 exprel gamma
+gammaln gammasgn log1p log_expit log_ndtr loggamma logit ndtr ndtri rgamma"""
 
 
 def assert_close(got, want, relative, absolute=0):
@@ -23,7 +23,7 @@ def assert_close(got, want, relative, absolute=0):
     np.testing.assert_allclose(got, want, relative, tiny, strict=True)
 
 
-@pytest.mark.parametrize("name", UNARY)
+@pytest.mark.parametrize("name", UNARY.split())
 def test_functions_of_one_number(name):
     function = getattr(special, name)
     wide, narrow = td.jit(lambda x, y: (function(x), function(y)))(LINE, LINE.astype(np.float32))

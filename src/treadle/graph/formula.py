@@ -165,6 +165,15 @@ def take(x: Term, indices: Term, axis: int) -> Term:
     return Term(ops.gather(x.value, [place.value for place in places]))
 
 
+def iterate(count: Size, state: Sequence[Term], step: Callable[..., Sequence[Term]]) -> list[Term]:
+    """`state = step(index, *state)`, `count` times."""
+
+    def body(index: Size, carries: list[Value]) -> list[Value]:
+        return [x.value for x in step(index, *map(Term, carries))]
+
+    return [Term(x) for x in ops.loop(count, [x.value for x in state], body)]
+
+
 def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     """Horner's rule; the highest power's coefficient comes first."""
     result = x.like(coefficients[0])

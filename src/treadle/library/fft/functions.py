@@ -85,8 +85,9 @@ def _to_real(a: Any, n: Any, axis: Any, norm: Any, out: Any, inverse: bool) -> A
     index = f.iota([count // 2 + 1])
     is_end = index.eq(0) | (index * 2).eq(f.size_term(count))
     x = f.make_complex(f.where(is_end, x.real, x.real * 2), f.where(is_end, 0, x.imag * 2))
-    y = _transformed(_resized(x, count), inverse).real
-    return deliver(_scaled(y, count, norm, inverse).moved(-1, axis).value, out)
+    y = _scaled(_transformed(_resized(x, count), inverse).real, count, norm, inverse)
+    y = y.cast(lift(a).dtype) if kind(lift(a).dtype) == "f" else y
+    return deliver(y.moved(-1, axis).value, out)
 
 
 @implements(np.fft.fft)

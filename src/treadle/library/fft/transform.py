@@ -1,180 +1,190 @@
 """The transform along the last axis, in O(n log n) for every length, fixed or symbolic.
 
-Cooley and Tukey's splitting, with radices large enough that each stage is a matrix product, which
-runs on the tuned template. A length with a large prime factor goes through Bluestein's
-convolution at a power of two.
+Stockham's form of the Cooley-Tukey splitting, with radices large enough that a stage is one matrix
+product, on the tuned template, and one elementwise pass. A length with a large prime factor goes
+through Bluestein's convolution at a power of two.
+
+Signals are real arrays `[rows, 2, n]`, which hold the real and then the imaginary parts.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from treadle.graph import formula as f
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import FLOAT64, INT64, DType, real_of
+from treadle.graph.dtypes import FLOAT64, INT64, DType
 from treadle.graph.formula import Term
 from treadle.graph.ir import Primitive, Value
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.transforms.rules import batches_leading_axes, jvp_rule, vjp_rule
 
-_RADIX = 16  # A stage costs its radix in multiplications an element, and one pass over memory.
-_LARGEST_PRIME = 61  # Past this, three transforms of two to four times the length cost less.
+# The radices, in the order that they are tried. A stage costs its radix in multiplications an
+# element; past the last of these, Bluestein's three longer transforms cost less.
+_RADICES = [*range(16, 1, -1), 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61]
 
 
-def _roots(steps: Term, n: Size, sign: int, dtype: DType) -> Term:
-    """`exp(sign * 2 pi i * steps / n)`, exact at the quarter turns."""
+def _roots(steps: Term, n: Size, dtype: DType) -> tuple[Term, Term]:
+    """The parts of `exp(-2 pi i * steps / n)`, exact at the quarter turns."""
     whole = f.size_term(n)
     steps = f.where(steps * 2 > whole, steps - whole, steps)
-    angle = steps.cast(FLOAT64) * (sign * 2 * math.pi / whole.cast(FLOAT64))
-    parts = (
-        f.where(abs(x) < 1e-15, 0, x).cast(real_of(dtype)) for x in (f.cos(angle), f.sin(angle))
-    )
-    return f.make_complex(*parts)
+    angle = steps.cast(FLOAT64) * (-2 * math.pi / whole.cast(FLOAT64))
+    real, imag = (f.where(abs(x) < 1e-15, 0, x).cast(dtype) for x in (f.cos(angle), f.sin(angle)))
+    return real, imag
 
 
-def _table(rows: Size, columns: Size, n: Size, sign: int, dtype: DType) -> Term:
-    """The roots for the products of a row's and a column's index."""
+def _products(rows: Size, columns: Size) -> Term:
+    """Each element's row times its column. As a constant, it makes the roots constants too."""
     if isinstance(rows, int) and isinstance(columns, int):
-        steps = Term(ops.constant(np.outer(np.arange(rows), np.arange(columns))))
-    else:
-        steps = f.iota((rows, columns), 0) * f.iota((rows, columns), 1)
-    return _roots(steps % f.size_term(n) if rows == n else steps, n, sign, dtype)
+        return Term(ops.constant(np.outer(np.arange(rows), np.arange(columns))))
+    return f.iota((rows, columns), 0) * f.iota((rows, columns), 1)
 
 
-def _radices(n: int) -> list[int] | None:
-    """Few factors of `n`, of like size; None if a prime among them is too large."""
-    primes = []
-    for prime in range(2, _LARGEST_PRIME + 1):
-        while n > 1 and n % prime == 0:
-            primes.append(prime)
-            n //= prime
-    if n > 1:
-        return None
-    for count in range(1, len(primes) + 1):
-        radices = [1] * count
-        for prime in reversed(primes):
-            radices[radices.index(min(radices))] *= prime
-        if all(radix <= 2 * _RADIX or radix in primes for radix in radices):
-            return sorted(radices)
-    return []
+def _signs(x: Term) -> Term:
+    """1 for the real parts of a signal and -1 for the others, so that it conjugates."""
+    return f.number([1, -1], x.dtype).reshape(2, *[1] * (x.rank - 2))
 
 
-def _product(a: Term, b: Term) -> Term:
-    """`a @ b`, at half the cost if the signal in it was real."""
-
-    def real(x: Term) -> Term | None:
-        base, window = ops.unview(x.value)
-        source = base.node.inputs[0] if base.node and base.node.op is ops.cast else base
-        return Term(ops.view(source, window)) if source.dtype == real_of(x.dtype) else None
-
-    if (signal := real(a)) is not None:
-        return f.make_complex(signal @ b.real, signal @ b.imag)
-    if (signal := real(b)) is not None:
-        return f.make_complex(a.real @ signal, a.imag @ signal)
-    return a @ b
-
-
-def _fixed(x: Term, radices: Sequence[int], sign: int) -> Term:
-    """Each stage splits one more digit off the last axis. At the end the digits are reversed."""
-    *lead, n = x.shape
-    left = n
-    for radix in radices[:-1]:
-        left //= radix
-        x = _product(
-            _table(radix, radix, radix, sign, x.dtype), x.reshape(*x.shape[:-1], radix, left)
-        )
-        x = x * _table(radix, left, radix * left, sign, x.dtype)
-    rows = x.reshape(sizes.product(x.shape[:-1]), left)
-    x = _product(rows, _table(left, left, left, sign, x.dtype)).reshape(*x.shape)
-    digits = range(len(lead), x.rank)
-    return Term(ops.transpose(x.value, [*range(len(lead)), *digits[::-1]])).reshape(*lead, n)
-
-
-def _radix(left: Term) -> Term:
-    """The factor to take next at run time: the largest modest one, or else the smallest prime."""
-    options = f.iota([_LARGEST_PRIME - 1]) + 2
-    divides = (left % options).eq(0)
-    modest = f.where(divides & (options <= _RADIX), options, 1).reduce("maximum", 0)
-    prime = f.where(divides, options, _LARGEST_PRIME + 1).reduce("minimum", 0)
-    return f.where((modest > 1) | (prime > _LARGEST_PRIME), modest, prime)
-
-
-def _stages(n: Size) -> tuple[Size, Term]:
-    """How many factors can be taken out of `n`, and whether that leaves none."""
-
-    def step(_: Size, state: list[Value]) -> list[Value]:
-        left = Term(state[1]) // _radix(Term(state[1]))
-        return [(_radix(left) > 1).value, left.value]
-
-    first = f.size_term(sizes.maximum(n, 1))
-    _, left, trips = ops.loop(63, [(_radix(first) > 1).value, first.value], step, exits=True)
-    return ops.as_size(trips), Term(left).eq(1)
+def _times(x: Term, real: Term, imag: Term) -> Term:
+    return x * real - x.narrow(1, 1, 2, -1) * _signs(x) * imag
 
 
 def _regrouped(x: Term, *shape: Size) -> Term:
-    """Rows split into axes whose product is their length, though no proof says so."""
-    steps = [(0, sizes.product(shape[k + 1 :])) for k in range(len(shape))]
-    return Term(ops.view(x.value, Window((x.shape[0], *shape), (0, 0), ((1, 0), *steps))))
+    """The last axis split into axes whose product is its length, though no proof says so."""
+    *kept, along = Window.whole(x.shape).steps
+    steps = [tuple(d * sizes.product(shape[k + 1 :]) for d in along) for k in range(len(shape))]
+    window = Window((*x.shape[:-1], *shape), (0,) * x.rank, (*kept, *steps))
+    return Term(ops.view(x.value, window))
 
 
-def _varying(x: Term, sign: int) -> Term:
-    """Stockham's ordering, in which every stage has one form, so that a loop can run them."""
-    rows, n = x.shape
+def _stage(x: Term, radix: Size, done: Size) -> Term:
+    """One more digit, after those whose product is `done`. `x` may lack its imaginary parts."""
+    rows, parts, n = x.shape
+    left = n // done // radix
+    real, imag = _roots(_products(radix, radix) % f.size_term(radix), radix, x.dtype)
+    matrix = f.concat([f.concat([real, -imag], 1), f.concat([imag, real], 1)], 0)
+    columns = _regrouped(x.reshape(rows, parts * n), parts * radix, left * done)
+    y = (matrix.narrow(1, 0, parts * radix) @ columns).reshape(rows, 2, radix, left, done)
+    if left != 1:
+        turns = _roots(_products(radix, left), radix * left, x.dtype)
+        y = _times(y, *(part.new_axis(-1) for part in turns))
+    return _regrouped(y.moved(2, 3).reshape(rows, 2 * left * radix * done), 2, n)
+
+
+def _chirp(n: Size, dtype: DType) -> tuple[Term, Term]:
+    return _roots(f.iota([n]) * f.iota([n]) % f.size_term(2 * n), 2 * n, dtype)
+
+
+def _chirped(x: Term, length: Size) -> Term:
+    """Bluestein's two sequences to convolve: the signals, then one more row for their kernel."""
+    rows, _, n = x.shape
+    real, imag = _chirp(n, x.dtype)
+    kernel = f.stack([real, -imag], 0)
+    result = ops.full((rows + 1, 2, length), 0, x.dtype)
+    last = Window.whole(result.shape).pick(0, rows)
+    result = ops.update(result, _times(x, real, imag).value, Window.whole(x.shape))
+    result = ops.update(result, kernel.value, last.slice(1, 0, n))
+    later = sizes.positive(n - 1)
+    mirrored = last.slice(1, length - 1, later, -1)
+    return Term(ops.update(result, kernel.narrow(1, 1, later).value, mirrored))
+
+
+def _convolved(spectra: Term, rows: Size) -> Term:
+    """Each spectrum times the kernel's, conjugated so that a forward transform inverts it."""
+    kernel = spectra.pick(0, rows)
+    return _times(spectra, kernel.pick(0, 0), kernel.pick(0, 1)) * _signs(spectra)
+
+
+def _unchirped(y: Term, rows: Size, n: Size) -> Term:
+    scale = _signs(y) / f.size_term(y.shape[2]).cast(y.dtype)
+    return _times(y.narrow(0, 0, rows).narrow(2, 0, n) * scale, *_chirp(n, y.dtype))
+
+
+def _fixed(x: Term, n: int) -> Term:
+    radices, left = [], n
+    for radix in _RADICES:
+        while left % radix == 0:
+            radices.append(radix)
+            left //= radix
+    if left > 1:
+        rows, length = x.shape[0], 1 << (2 * n - 2).bit_length()
+        spectra = _fixed(_chirped(_with_both_parts(x), length), length)
+        return _unchirped(_fixed(_convolved(spectra, rows), length), rows, n)
+    for k, radix in enumerate(radices):
+        x = _stage(x, radix, math.prod(radices[:k]))
+    return x
+
+
+def _with_both_parts(x: Term) -> Term:
+    return x if x.shape[1] == 2 else f.concat([x, x.like(0)], 1)
+
+
+def _factors(n: Size) -> tuple[Term, Size, Term]:
+    """The same radices, found at run time: an array, how many of it count, and what is left."""
 
     def step(_: Size, state: list[Value]) -> list[Value]:
-        done = sizes.maximum(ops.as_size(state[1]), 1)
-        radix = sizes.maximum(ops.as_size(_radix(f.size_term(n // done)).value), 1)
-        left = n // done // radix
-        mixed = _table(radix, radix, radix, sign, x.dtype) @ _regrouped(
-            Term(state[0]), radix, left * done
+        found, count, tried, left = map(Term, state[1:])
+        radix = f.number(_RADICES, INT64).pick(0, ops.as_size(tried.value))
+        divides = (left % radix).eq(0)
+        place = Window.whole(found.shape).pick(0, ops.as_size(count.value))
+        found = Term(ops.update(found.value, radix.value, place))
+        count, tried = count + divides.cast(INT64), tried + (~divides).cast(INT64)
+        left = f.where(divides, left // radix, left)
+        return [x.value for x in (tried < len(_RADICES), found, count, tried, left)]
+
+    first = [ops.constant(True), ops.empty([64], INT64), *map(ops.size_value, (0, 0, n))]
+    _, found, count, _, left, _ = ops.loop(ops.FOREVER, first, step, exits=True)
+    return Term(found), sizes.positive(ops.as_size(count)), Term(left)
+
+
+def _varying(x: Term) -> Term:
+    """One loop of stages serves both methods, as it is most of the time spent compiling."""
+    rows, _, n = x.shape
+    rough = _factors(sizes.maximum(n, 1))[2] > 1
+    bits = ops.ceil(ops.log2(f.size_term(sizes.maximum(2 * n - 1, 1)).cast(FLOAT64).value))
+    power = f.number(1, INT64) << Term(bits).cast(INT64)
+    length = sizes.maximum(ops.as_size(f.where(rough, power, f.size_term(n)).value), n)
+    extra = sizes.positive(ops.as_size(rough.cast(INT64).value))
+    radices, count, _ = _factors(sizes.maximum(length, 1))
+
+    def sized(y: Term, *shape: Size) -> list[Value]:
+        """`y` with the shape that it is known to have on this branch."""
+        return [ops.view(y.value, Window.whole(shape))]
+
+    def stage(k: Size, state: list[Value]) -> list[Value]:
+        radix, done = (
+            sizes.maximum(ops.as_size(v), 1) for v in (radices.pick(0, k).value, state[1])
         )
-        turns = _table(radix, left, radix * left, sign, x.dtype).new_axis(-1)
-        turned = (mixed.reshape(rows, radix, left, done) * turns).moved(1, 2)
-        flat = turned.reshape(rows, left * radix * done)
-        return [_regrouped(flat, n).value, ops.size_value(done * radix)]
+        return [_stage(Term(state[0]), radix, done).value, ops.size_value(done * radix)]
 
-    return Term(ops.loop(_stages(n)[0], [x.value, ops.size_value(1)], step)[0])
+    def transform(k: Size, state: list[Value]) -> list[Value]:
+        choices = [lambda: state, lambda: [_convolved(Term(state[0]), rows).value]]
+        (y,) = ops.cond(ops.lt(0, ops.size_value(k)), choices)
+        return ops.loop(count, [y, ops.size_value(1)], stage)[:1]
 
-
-def _bluestein(x: Term, length: Size, sign: int, transform: Callable[[Term, int], Term]) -> Term:
-    """The transform as a convolution with a chirp, at a `length` of at least `2n - 1`."""
-    rows, n = x.shape
-    chirp = _roots(f.iota([n]) * f.iota([n]) % f.size_term(2 * n), 2 * n, sign, x.dtype)
-    lags = f.minimum(f.iota([length]), f.size_term(length) - f.iota([length]))
-    kernel = f.where(
-        lags < f.size_term(n), f.take(chirp, f.minimum(lags, f.size_term(n - 1)), 0), 0
+    shape = (rows + extra, 2, length)
+    first = ops.cond(
+        rough.value, [lambda: sized(x, *shape), lambda: sized(_chirped(x, length), *shape)]
     )
-    corner = Window.whole((rows, n))
-    signal = Term(ops.update(ops.full((rows, length), 0, x.dtype), (x * chirp).value, corner))
-    both = transform(f.concat([signal, kernel.conj().new_axis(0)], 0), -1)
-    product = transform(both.narrow(0, 0, rows) * both.narrow(0, rows, 1), 1)
-    return Term(ops.view(product.value, corner)) * (chirp * (1 / f.size_term(length).cast(x.dtype)))
+    y = Term(ops.loop(1 + extra, first, transform)[0])
+    endings = [lambda: sized(y, *x.shape), lambda: [_unchirped(y, rows, n).value]]
+    return Term(ops.cond(rough.value, endings)[0])
 
 
 def _expand(value: Value, *, inverse: bool) -> Value:
     *lead, n = value.shape
-    sign = 1 if inverse else -1
     if n in (0, 1):
         return value
-    if isinstance(n, int) and (radices := _radices(n)):
-        return _fixed(Term(value), radices, sign).value
-    x = Term(value).reshape(sizes.product(lead), n)
-    if isinstance(n, int):
-        length = 1 << (2 * n - 2).bit_length()
-        result = _bluestein(x, length, sign, lambda y, s: _fixed(y, _radices(length) or [], s))
-        return ops.reshape(result.value, value.shape)
-
-    def convolved() -> list[Value]:
-        powers = f.number(1, INT64) << f.iota([62])
-        least = f.where(powers >= f.size_term(2 * n - 1), powers, 1 << 62).reduce("minimum", 0)
-        return [_bluestein(x, sizes.maximum(ops.as_size(least.value), n), sign, _varying).value]
-
-    (result,) = ops.cond(_stages(n)[1].value, [convolved, lambda: [_varying(x, sign).value]])
-    return ops.reshape(result, value.shape)
+    z, cast = Term(value), value.made_by(ops.cast)
+    is_real = cast is not None and cast.inputs[0].dtype == z.real.dtype
+    parts = [z.real] if is_real else [z.real, -z.imag if inverse else z.imag]
+    x = f.stack(parts, -2).reshape(sizes.product(lead), len(parts), n)
+    y = (_fixed(x, n) if isinstance(n, int) else _varying(_with_both_parts(x))).reshape(*lead, 2, n)
+    return f.make_complex(y.pick(-2, 0), 0 - y.pick(-2, 1) if inverse else y.pick(-2, 1)).value
 
 
 # Of complex numbers, along the last axis, with no scaling in either direction.

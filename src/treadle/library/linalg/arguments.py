@@ -19,7 +19,7 @@ from treadle.tracing.operands import (
     value_of,
 )
 from treadle.tracing.trace import current
-from treadle.tracing.tracer import Tracer, wrap
+from treadle.tracing.tracer import wrap
 
 
 class Precision:
@@ -70,12 +70,12 @@ class Precision:
         """A number for each matrix of a stack."""
         return Term(broadcast_to(value_of(x, real_of(self.working)), like.shape[:-2]))
 
-    def give(self, x: Term) -> Tracer:
+    def give(self, x: Term) -> Any:
         """A result, which stays real, complex or integer."""
         if x.is_complex:
             return wrap(x.cast(np.result_type(self.result, np.complex64)).value)
         return wrap((x.cast(real_of(self.result)) if kind(x.dtype) == "f" else x).value)
 
-    def solution(self, x: Term, b: Any) -> Tracer:
+    def solution(self, x: Term, b: Any) -> Any:
         """A result that is a vector if the right-hand side was."""
         return self.give(x.pick(-1, 0) if lift(b).ndim == 1 else x)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.linalg import _linalg  # type: ignore[attr-defined]
+from numpy.linalg import _linalg
 
 from treadle.errors import located
 from treadle.graph import formula as f
@@ -16,6 +16,7 @@ from treadle.library.linalg import matrices
 from treadle.library.linalg import primitives as p
 from treadle.library.linalg.arguments import Precision
 from treadle.library.registry import compiled, implements, unsupported
+from treadle.library.sorting import stable_order
 
 
 def cholesky_factor(a: Term, upper: bool) -> Term:
@@ -66,13 +67,26 @@ def singular_factors(types: Precision, a: Term, full_matrices: bool, compute_uv:
     return u, s, vh
 
 
+def _hermitian_factors(types: Precision, a: Term, compute_uv: bool) -> Any:
+    w, *vectors = p.eigh(a, lower=True, vectors=bool(compute_uv))
+    n = w.shape[-1]
+    order = Term(stable_order(abs(w).value, w.rank - 1)).narrow(-1, n - 1, n, -1)
+    w = f.take(w, order, -1)
+    if not compute_uv:
+        return types.give(abs(w))
+    u = f.take(vectors[0], order.new_axis(-2), -1)
+    return tuple(map(types.give, (u, abs(w), f.where((w < 0).new_axis(-2), -u, u).mH)))
+
+
 @implements(np.linalg.svd)
 def svd(
     a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Any:
     types = Precision(a)
-    matrix = matrices.hermitian(types.square(a)) if hermitian else types.matrix(a)
-    result = singular_factors(types, matrix, full_matrices, compute_uv)
+    if hermitian:
+        result = _hermitian_factors(types, types.square(a), compute_uv)
+    else:
+        result = singular_factors(types, types.matrix(a), full_matrices, compute_uv)
     return _linalg.SVDResult(*result) if compute_uv else result
 
 

@@ -24,6 +24,10 @@ def eye(rows: Size, columns: Size, dtype: DType) -> Term:
     return _offsets(rows, columns).eq(0).cast(dtype)
 
 
+def identity(like: Term) -> Term:
+    return eye(like.shape[-2], like.shape[-1], like.dtype).broadcast(*like.shape)
+
+
 def triangle(a: Term, lower: bool, strict: bool = False) -> Term:
     """`a` with zeros outside a triangle, which holds the diagonal unless it is `strict`."""
     offsets = _offsets(*a.shape[-2:])

@@ -12,12 +12,13 @@ from treadle.graph import formula as f
 from treadle.graph import ops
 from treadle.graph.dtypes import FLOAT32, FLOAT64, INT64, kind, real_of
 from treadle.graph.formula import Term
-from treadle.library.linalg import primitives as p
+from treadle.library.linalg import primitives
 from treadle.library.linalg.arguments import Precision
 from treadle.library.linalg.decompositions import svd
 from treadle.library.linalg.systems import default_tolerance
 from treadle.library.reductions import reduction
 from treadle.library.registry import implements
+from treadle.library.shapes import moveaxis
 from treadle.tracing.operands import axes_of, lift, value_of
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, wrap
@@ -57,7 +58,7 @@ def _matrix_norm(x: Term, ord: Any, rows: int, columns: int) -> Term:
         return _extreme(abs(x).reduce("add", summed, keep=True), (other,), ord > 0)
     if ord not in (2, -2, "nuc"):
         raise ValueError(located(f"Invalid norm order {ord!r} for matrices"))
-    stack = np.moveaxis(wrap(x.value), (rows, columns), (-2, -1))
+    stack = moveaxis(wrap(x.value), (rows, columns), (-2, -1))
     s = Term(value_of(svd(stack, compute_uv=False)))
     found = s.reduce("add", -1) if ord == "nuc" else _extreme(s, (s.rank - 1,), ord > 0)
     return found.reshape(*(1 if k in (rows, columns) else n for k, n in enumerate(x.shape)))
@@ -92,21 +93,17 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
 
 @implements(np.linalg.cond)
 def cond(x: Any, p: Any = None) -> Any:
-    return _condition(x, _order(p))
-
-
-def _condition(x: Any, ord: Any) -> Any:
-    types = Precision(x)
+    types, ord = Precision(x), _order(p)
     a = types.matrix(x)
     if 0 in map(current().example, a.shape[-2:]):
         raise LinAlgError(located("cond is not defined on empty arrays"))
     if ord in (None, 2, -2):
-        (s,) = p.svd(a, mode="values")
+        (s,) = primitives.svd(a, mode="values")
         high, low = (_extreme(s, (s.rank - 1,), top).pick(-1, 0) for top in (True, False))
         ratio = low / high if ord == -2 else high / low
     else:
         a = types.square(x)
-        first, second = (matrix_norm(wrap(m.value), ord=ord) for m in (a, p.inverse(a)))
+        first, second = (matrix_norm(wrap(m.value), ord=ord) for m in (a, primitives.inverse(a)))
         ratio = Term(value_of(first * second))
     # A singular matrix gives no number above; only one that holds a NaN should.
     return types.give(

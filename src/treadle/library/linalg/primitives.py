@@ -6,6 +6,7 @@ Operands have one dtype, which LAPACK has, and equal leading axes. Calling one e
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -18,7 +19,7 @@ from treadle.graph.formula import Term
 from treadle.graph.ir import Effect, Primitive, Value
 from treadle.graph.sizes import Shape, Size
 from treadle.library.linalg import lapack, unrolled
-from treadle.library.linalg.matrices import demand, diagonal, each, eye
+from treadle.library.linalg.matrices import demand, diagonal, each, identity, with_diagonal
 from treadle.transforms.rules import batches_leading_axes
 
 # From a matrix's dtype and shape, and the parameters, to the type of each result for one matrix.
@@ -69,12 +70,15 @@ def _systems(solver: Callable[[Term, Term], list[Term]], a: Term, b: Term) -> li
 @_composite(_same, like=1, effect=Effect.MAY_FAIL)
 def solve(a: Term, b: Term, *, checked: bool) -> list[Term]:
     """`x` such that `a @ x == b`. A singular `a` raises if `checked`, and else gives no number."""
-    x, fine = unrolled.solve(a, b) if unrolled.is_small(a) else _systems(lapack.solve, a, b)
-    if checked:
-        demand(fine, "Singular matrix")
-    elif not unrolled.is_small(a):
+    if unrolled.is_small(a):
+        x, fine = unrolled.solve(a, b)
+    elif checked:
+        x, fine = _systems(lapack.solve, a, b)
+    else:
         x, fine = each(lapack.solve, a, b)
         x = f.where(fine.new_axis(-1).new_axis(-1), x, np.nan)
+    if checked:
+        demand(fine, "Singular matrix")
     return [x]
 
 
@@ -94,35 +98,33 @@ def cholesky(a: Term) -> list[Term]:
     return [factor]
 
 
+def _unrolls_lu(a: Term) -> bool:
+    # Only LAPACK's own arithmetic gives the zeros in a complex determinant NumPy's signs.
+    return unrolled.is_small(a) and not a.is_complex
+
+
 @_composite(lambda dtype, m, n: [(dtype, (m, n)), (INT64, (sizes.minimum(m, n),))])
 def lu(a: Term) -> Sequence[Term]:
     """Both factors in one matrix, and the row that each row was swapped with in turn."""
-    # Only LAPACK's own arithmetic gives the zeros in a complex determinant NumPy's signs.
-    return unrolled.lu(a) if unrolled.is_small(a) and not a.is_complex else each(lapack.lu, a)
-
-
-def _signed_diagonal(a: Term) -> tuple[Term, Term]:
-    """The sign of the row swaps, and the numbers whose product with it is the determinant."""
-    packed, pivots = lu(a)
-    odd = pivots.ne(f.iota(pivots.shape, -1)).reduce("bit_xor", -1)
-    wide = COMPLEX128 if a.is_complex else FLOAT64
-    return f.where(odd, f.number(-1, wide), 1), diagonal(packed).cast(wide)
-
-
-def _ordered_product(first: Term, factors: Term) -> Term:
-    def step(index: Size, carries: list[Value]) -> list[Value]:
-        return [(Term(carries[0]) * factors.pick(-1, index)).value]
-
-    return Term(ops.loop(factors.shape[-1], [first.value], step)[0])
+    return unrolled.lu(a) if _unrolls_lu(a) else each(lapack.lu, a)
 
 
 def _sign_and_logarithm(a: Term) -> tuple[Term, Term]:
-    sign, factors = _signed_diagonal(a)
+    """Of the determinant, in double precision."""
+    wide = COMPLEX128 if a.is_complex else FLOAT64
+    if _unrolls_lu(a):
+        pivots = [x.cast(wide) for x in unrolled.determinant_factors(a)]
+        sign = functools.reduce(operator.mul, [f.where(x < 0, -1, x.like(1)) for x in pivots])
+        logarithm = functools.reduce(operator.add, [f.log(abs(x)) for x in pivots])
+        return f.where(logarithm.eq(-np.inf), 0, sign), logarithm
+    packed, swaps = lu(a)
+    factors, odd = diagonal(packed).cast(wide), swaps.ne(f.iota(swaps.shape, -1))
     size = abs(factors)
+    flips = odd if a.is_complex else odd ^ (factors < 0)
+    sign = f.where(flips.reduce("bit_xor", -1), f.number(-1, wide), 1)
     if a.is_complex:  # The order of a complex product decides the signs of its zeros.
-        sign = _ordered_product(sign, f.make_complex(factors.real / size, factors.imag / size))
-    else:
-        sign = f.where((factors < 0).reduce("bit_xor", -1), -sign, sign)
+        phases = f.make_complex(factors.real / size, factors.imag / size)
+        (sign,) = f.iterate(a.shape[-1], [sign], lambda k, x: [x * phases.pick(-1, k)])
     singular = factors.eq(0).reduce("bit_or", -1)
     return f.where(singular, 0, sign), f.where(singular, -np.inf, f.log(size).reduce("add", -1))
 
@@ -135,16 +137,16 @@ def slogdet(a: Term) -> list[Term]:
 
 @_composite(lambda dtype, m, n: [(dtype, ())])
 def det(a: Term) -> list[Term]:
-    if unrolled.is_small(a) and not a.is_complex:
-        sign, factors = _signed_diagonal(a)
-        product = f.where(factors.eq(0).reduce("bit_or", -1), 0, sign * factors.reduce("mul", -1))
-        return [product.cast(a.dtype)]
+    if _unrolls_lu(a):
+        pivots = [x.cast(FLOAT64) for x in unrolled.determinant_factors(a)]
+        product = functools.reduce(operator.mul, pivots)
+        return [(product + 0).cast(a.dtype)]  # A singular matrix gives +0.
     sign, logarithm = _sign_and_logarithm(a)  # A long product could overflow on its way.
     return [(sign * f.exp(logarithm).cast(sign.dtype)).cast(a.dtype)]
 
 
 def inverse(a: Term, checked: bool = False) -> Term:
-    return solve(a, eye(*a.shape[-2:], a.dtype).broadcast(*a.shape), checked=checked)[0]
+    return solve(a, identity(a), checked=checked)[0]
 
 
 @_composite(_same)
@@ -158,7 +160,7 @@ def cofactors(a: Term) -> list[Term]:
 
     def by_singular_values() -> list[Value]:
         s, u, vh = svd(f.where(singular, a, 0), mode="reduced")
-        others = f.where(eye(*a.shape[-2:], INT64).eq(1), 1, s.new_axis(-2)).reduce("mul", -1)
+        others = with_diagonal(s.new_axis(-2).broadcast(*a.shape), 1).reduce("mul", -1)
         turn = (det(u)[0] * det(vh)[0]).new_axis(-1).new_axis(-1)
         found = turn * ((u * others.cast(a.dtype).new_axis(-2)) @ vh).conj()
         return [f.where(singular, found, regular).value]

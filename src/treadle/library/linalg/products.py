@@ -12,6 +12,7 @@ from treadle.errors import ShapeError, located
 from treadle.graph.formula import Term
 from treadle.library.linalg.arguments import Precision
 from treadle.library.registry import compiled, implements
+from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import axis_of, conform, describe, lift
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import wrap
@@ -51,7 +52,7 @@ def tensordot(x1: Any, x2: Any, /, *, axes: Any = 2) -> Any:
 
 @implements(np.linalg.vecdot)
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
-    return np.vecdot(lift(x1), x2, axis=axis)
+    return FUNCTIONS[np.vecdot](x1, x2, axis=axis)
 
 
 @implements(np.linalg.outer)
@@ -75,11 +76,11 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
 
 @implements(np.linalg.multi_dot)
 def multi_dot(arrays: Sequence[Any], *, out: Any = None) -> Any:
-    chain = [lift(x) for x in arrays]
+    chain: list[Any] = [lift(x) for x in arrays]
     if len(chain) < 2:
         raise ShapeError(located("multi_dot needs at least two arrays"))
     if len(chain) == 2:
-        return np.dot(*chain, out=out)
+        return np.dot(chain[0], chain[1], out=out)
     if any(x.ndim != 2 for x in chain[1:-1]) or not {chain[0].ndim, chain[-1].ndim} <= {1, 2}:
         raise np.linalg.LinAlgError(located("multi_dot takes matrices, or vectors at the ends"))
     edges = [x.dims[0] if x.ndim == 2 else 1 for x in chain[:1]] + [x.dims[-1] for x in chain[:-1]]

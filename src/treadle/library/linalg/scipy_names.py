@@ -15,6 +15,7 @@ from treadle.graph import formula as f
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import INT32, INT64, kind
 from treadle.graph.formula import Term
+from treadle.graph.ir import Value
 from treadle.library.linalg import decompositions, matrices, norms, systems
 from treadle.library.linalg import primitives as p
 from treadle.library.linalg.arguments import Precision
@@ -53,8 +54,7 @@ def _solve(
 def _inv(a: Any, assume_a: str | None = None, lower: bool = False) -> Any:
     types = _single(a)
     matrix = types.square(a)
-    identity = matrices.eye(*matrix.shape[-2:], matrix.dtype)
-    return _solve(wrap(matrix.value), wrap(identity.value), lower, assume_a)
+    return _solve(wrap(matrix.value), wrap(matrices.identity(matrix).value), lower, assume_a)
 
 
 def _det(a: Any) -> Any:
@@ -117,7 +117,7 @@ def _eigh(
         (results[1],) = p.solve_triangular(factor.mH, results[1], lower=False, unit=False)
     arrays = [types.give(x) for x in results]
     if subset_by_index is not None:
-        low, high = map(lift, subset_by_index)
+        low, high = subset_by_index
         inside = (low >= 0) & (low <= high) & (high < arrays[0].shape[-1])
         require(value_of(inside), ValueError, "the requested eigenvalue indices are not valid")
         arrays = [x[..., low : high + 1] for x in arrays]
@@ -163,9 +163,19 @@ def _lstsq(a: Any, b: Any, cond: Any = None, lapack_driver: str | None = None) -
     x, residuals, rank, s = systems.least_squares(
         types, a, b, types.epsilon if cond is None else cond
     )
-    if lift(b).ndim == 1 and x.ndim == 1:  # SciPy gives a scalar, or nothing; the rank is fixed.
+    if x.ndim == 1 and lift(a).shape[0] > lift(a).shape[1]:
+        # SciPy gives a scalar here, or an empty array if `a` lacks full rank. We must choose one.
         residuals = (abs(lift(b) - lift(a) @ x) ** 2).sum()
     return x, residuals, rank.astype(np.int64), s
+
+
+def _norm(a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    """NumPy's, but a Python float in the cases that SciPy hands to BLAS or LAPACK."""
+    found, rank = norms.norm(a, ord, axis, keepdims), lift(a).ndim
+    direct = {1: (None, 2), 2: (1, np.inf, "fro")}.get(rank, ())
+    if axis is None and not keepdims and kind(lift(a).dtype) in "fc" and ord in direct:
+        return found.item()
+    return found
 
 
 # The Padé approximant of degree 13 is accurate to double precision up to this norm (Higham, 2005).
@@ -182,7 +192,7 @@ def expm(A: Any) -> Any:
     halvings = f.where(f.is_finite(size) & (size > _PADE_REACH), size / _PADE_REACH, 1)
     halvings = Term(ops.ceil(ops.log2(halvings.value))).cast(INT64)
     a = a * Term(ops.exp2(ops.cast((-halvings).value, dtype=size.dtype))).cast(a.dtype)
-    powers = [matrices.eye(*a.shape[-2:], a.dtype), a @ a]
+    powers = [matrices.identity(a), a @ a]
     powers.append(powers[1] @ powers[1])
     powers.append(powers[1] @ powers[2])
 
@@ -193,21 +203,21 @@ def expm(A: Any) -> Any:
 
     even, odd = series(_PADE[::2]), a @ series(_PADE[1::2])
     most = ops.as_size(ops.reduce(halvings.value, "maximum"))
-    (result,) = systems.iterated(
+    (result,) = f.iterate(
         sizes.positive(most),
         p.solve(even - odd, even + odd, checked=False),
-        lambda index, x: [f.where(index < halvings, x @ x, x)],
+        lambda index, x: [f.where(f.size_term(index) < halvings, x @ x, x)],
     )
     return types.give(result)
 
 
 def _block_diag(*arrs: Any) -> Any:
-    blocks = [lift(x).reshaped((1,) * (2 - lift(x).ndim) + lift(x).dims) for x in arrs or [[]]]
+    blocks = [x.reshaped((1,) * (2 - x.ndim) + x.dims) for x in map(lift, arrs or (np.zeros(0),))]
     if any(x.ndim > 2 for x in blocks):
         unsupported("scipy.linalg.block_diag of stacks of matrices")
     dtype = np.result_type(*(x.dtype for x in blocks))
     starts = ops.offsets([x.value for x in blocks], 1)
-    rows = []
+    rows: list[Value] = []
     for x, start, end in zip(blocks, starts, starts[1:]):
         before, after = (ops.full((x.dims[0], n), 0, dtype) for n in (start, starts[-1] - end))
         rows.append(ops.concat([before, value_of(x, dtype), after], 1))
@@ -270,7 +280,7 @@ def _register() -> None:
         "lu": decompositions.lu,
         "lu_factor": _lu_factor,
         "lu_solve": _lu_solve,
-        "norm": norms.norm,
+        "norm": _norm,
         "pinv": _pinv,
         "qr": _qr,
         "solve": _solve,

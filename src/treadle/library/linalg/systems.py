@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.linalg import _linalg  # type: ignore[attr-defined]
+from numpy.linalg import _linalg
 
 from treadle.errors import located
 from treadle.graph import formula as f
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import INT32, INT64
 from treadle.graph.formula import Term
-from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.library.linalg import primitives as p
 from treadle.library.linalg.arguments import Precision
-from treadle.library.linalg.matrices import demand, diagonal, eye
+from treadle.library.linalg.matrices import demand, diagonal, identity
 from treadle.library.linalg.matrices import hermitian as from_lower
 from treadle.library.registry import compiled, implements
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import lift, size_of, value_of
-from treadle.tracing.tracer import wrap
+from treadle.tracing.tracer import python_int, wrap
 
 
 @implements(np.linalg.solve)
@@ -94,7 +92,7 @@ def cho_solve(c_and_lower: tuple[Any, bool], b: Any) -> Any:
 
 def default_tolerance(a: Term, types: Precision) -> Any:
     """How far below the largest a singular value must be to count as zero."""
-    return wrap(ops.size_value(sizes.maximum(*a.shape[-2:]))) * types.epsilon
+    return python_int(sizes.maximum(*a.shape[-2:])) * types.epsilon
 
 
 @implements(np.linalg.pinv)
@@ -126,7 +124,7 @@ def least_squares(types: Precision, a: Any, b: Any, rcond: Any) -> tuple[Any, An
 
 @compiled
 def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Any, Any, Any, Any]:
-    """The least-squares solution of `a @ x = b`, its squared residuals, `a`'s rank and singular values.
+    """The best `x` for `a @ x = b`, the squared residuals, and `a`'s rank and singular values.
 
     For one matrix the residuals are empty, as in NumPy, unless it is tall and of full rank. For a
     stack they are always given.
@@ -137,15 +135,6 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Any, Any, Any, Any]:
 
 
 FUNCTIONS[np.linalg.lstsq] = lstsq
-
-
-def iterated(count: Size, state: list[Term], step: Callable[..., list[Term]]) -> list[Term]:
-    """`state = step(index, *state)`, `count` times."""
-
-    def body(index: Size, carries: list[Value]) -> list[Value]:
-        return [x.value for x in step(f.size_term(index), *map(Term, carries))]
-
-    return [Term(x) for x in ops.loop(count, [x.value for x in state], body)]
 
 
 @implements(np.linalg.matrix_power)
@@ -162,21 +151,20 @@ def matrix_power(a: Any, n: Any) -> Any:
     elif not sizes.at_least(exponent, 0) and wrap((count < 0).value):
         base = Term(value_of(inv(a)))  # The sign decides the dtype, so it must be known by now.
 
-    def step(bit: Term, result: Term, square: Term) -> list[Term]:
+    def step(bit: Size, result: Term, square: Term) -> list[Term]:
         def times(x: Term, y: Term) -> Term:
             return Term(value_of(np.matmul(wrap(x.value), wrap(y.value))))
 
-        wanted = ((abs(count) >> bit) & 1).eq(1)
+        wanted = ((abs(count) >> f.size_term(bit)) & 1).eq(1)
         return [f.where(wanted, times(result, square), result), times(square, square)]
 
     bits = ((abs(count) >> f.iota([63])) > 0).cast(INT64).reduce("add", 0)
-    identity = eye(*base.shape[-2:], base.dtype).broadcast(*base.shape)
-    return wrap(iterated(ops.as_size(bits.value), [identity, base], step)[0].value)
+    return wrap(f.iterate(ops.as_size(bits.value), [identity(base), base], step)[0].value)
 
 
 def _fixed_power(a: Any, n: int) -> Any:
     if n == 0:
-        return wrap(eye(*a.dims[-2:], a.dtype).broadcast(*a.dims).value)
+        return wrap(identity(Term(a.value)).value)
     if n == 1:
         return a
     half = _fixed_power(a, n // 2)

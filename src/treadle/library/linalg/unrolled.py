@@ -92,12 +92,23 @@ def _substitute(a: Rows, sides: Rows, lower: bool, unit: bool) -> Rows:
     return sides
 
 
-def lu(a: Term) -> tuple[Term, Term]:
+def _factored(a: Term) -> tuple[Rows, list[Term]]:
     rows, pivots = _elements(a), []
     for k in range(min(len(rows), len(rows[0]))):
         pivots.append(_pivot(rows, k))
         _eliminate(rows, k, 1 / f.where(rows[k][k].eq(0), 1, rows[k][k]))
+    return rows, pivots
+
+
+def lu(a: Term) -> tuple[Term, Term]:
+    rows, pivots = _factored(a)
     return _matrix(rows), f.stack(pivots, -1)
+
+
+def determinant_factors(a: Term) -> list[Term]:
+    """The pivots, each negated if it took a swap."""
+    rows, pivots = _factored(a)
+    return [f.where(pivot.eq(k), rows[k][k], -rows[k][k]) for k, pivot in enumerate(pivots)]
 
 
 def solve(a: Term, b: Term) -> tuple[Term, Term]:

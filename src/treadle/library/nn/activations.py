@@ -64,7 +64,10 @@ def sigmoid(x: Any) -> Any:
 @compiled
 def softplus(x: Any, beta: Any = None) -> Any:
     """`log(1 + exp(beta * x)) / beta`, without overflow. `beta` is 1 by default."""
-    return _applied(log1p_exp, x) if beta is None else softplus(lift(x) * beta) / beta
+    if beta is None:
+        return _applied(log1p_exp, x)
+    sharpness = working(beta, float_type(x))
+    return _applied(lambda y: log1p_exp(y * sharpness) / sharpness, x)
 
 
 @compiled
@@ -134,12 +137,17 @@ def ffn(
             names = ", ".join(_ACTIVATIONS)
             raise ValueError(located(f"activation must be one of {names}, not {activation!r}"))
         activation = _ACTIVATIONS[activation]
-    x = lift(x)
-    hidden = x @ w_in if b_in is None else x @ w_in + b_in
+    dtype = float_type(x, w_in, w_out, w_gate, b_in, b_out)
+
+    def dense(x: Any, weight: Any, bias: Any = None) -> Any:
+        product = lift(x) @ weight
+        return (product if bias is None else product + bias).astype(dtype, copy=False)
+
+    hidden = dense(x, w_in, b_in)
     if w_gate is None:
         hidden = activation(hidden)
     elif activation in (swiglu, geglu):
-        hidden = activation(x @ w_gate, hidden)  # type: ignore[call-arg]
+        hidden = activation(dense(x, w_gate), hidden)
     else:
-        hidden = activation(x @ w_gate) * hidden
-    return hidden @ w_out if b_out is None else hidden @ w_out + b_out
+        hidden = activation(dense(x, w_gate)) * hidden
+    return dense(hidden, w_out, b_out)

@@ -94,7 +94,7 @@ def gru(
     batch_first: bool = False,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """One GRU layer from the state `h` (None for zeros). Returns every step's state, and the last."""
+    """One GRU layer from the state `h` (None for zeros). Returns every state, and the last."""
     weights = (w_ih, w_hh, b_ih, b_hh)
     outputs, h = _layer(_gru_cell, 3, x, [h], weights, batch_first, reverse)
     return outputs, h
@@ -112,7 +112,7 @@ def lstm(
     batch_first: bool = False,
     reverse: bool = False,
 ) -> tuple[Any, tuple[Any, Any]]:
-    """One LSTM layer from `state = (h, c)` (None for zeros). Returns every `h`, and the last state."""
+    """One LSTM layer from `(h, c)` (None for zeros). Returns every `h`, and the last state."""
     if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
         raise TypeError(located("the state of an LSTM is a pair (h, c), or None"))
     weights = (w_ih, w_hh, b_ih, b_hh)

@@ -75,7 +75,7 @@ def logsumexp(
     return_sign: bool = False,
     where: Any = None,
 ) -> Any:
-    """`log(sum(b * exp(a)))` without overflow; with `return_sign`, of the sum's size, and its sign."""
+    """`log(sum(b * exp(a)))` without overflow. `return_sign` takes the sum's sign apart."""
     dtype = float_type(a, b)
     x = working(a, dtype)
     weights = x.like(1)

@@ -127,7 +127,7 @@ def truncated_normal(key: Any, lower: Any, upper: Any, shape: Any = None, dtype:
     drawn = _quantile(
         _between(checked(key), shape, *(f.erf(x / math.sqrt(2)) for x in (low, high)))
     )
-    ends = [wrap(stop_gradient(x.value)) for x in (low, high)]
+    ends: list[Any] = [wrap(stop_gradient(x.value)) for x in (low, high)]
     return np.clip(wrap(drawn.value), np.nextafter(*ends), np.nextafter(*ends[::-1]))
 
 
@@ -186,7 +186,7 @@ def _root(cov: Term, method: str) -> Term:
 def multivariate_normal(
     key: Any, mean: Any, cov: Any, shape: Any = None, dtype: Any = None, method: str = "cholesky"
 ) -> Any:
-    """Normal vectors with `mean[..., n]` and covariance `cov[..., n, n]`, in an array `(*shape, n)`.
+    """An array `(*shape, n)` of normal vectors with `mean[..., n]` and `cov[..., n, n]`.
 
     `method` is how `cov` is factored: "cholesky", or "eigh" or "svd", which take a singular one.
     """

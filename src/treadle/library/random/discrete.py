@@ -12,7 +12,6 @@ from treadle.graph import formula as f
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import FLOAT64, INT32, INT64, UINT32, UINT64, DType, kind
 from treadle.graph.formula import Term
-from treadle.graph.ir import Value
 from treadle.graph.sizes import Shape, Size
 from treadle.library.random.continuous import (
     drawing_type,
@@ -40,7 +39,7 @@ from treadle.tracing.tracer import Tracer, python_int, wrap
 
 
 def _below(key: Term, span: Term) -> Term:
-    """Integers below an unsigned `span`, from twice its bits to lessen the bias. 0 spans them all."""
+    """Integers below an unsigned `span` (0 for all), from twice its bits to lessen the bias."""
     high, low = (raw_bits(k, span.shape, span.dtype) for k in pair(key))
     carry = span.like(1 << 4 * span.dtype.itemsize) % span
     return f.where(span.eq(0), low, (high % span * (carry * carry % span) + low % span) % span)
@@ -121,13 +120,11 @@ def _shuffled(key: Term, shape: Shape, axis: int) -> Term:
     count = f.size_term(sizes.maximum(sizes.product(shape), 1)).cast(FLOAT64)
     rounds = ops.cast(ops.ceil((3 * f.log(count) / math.log(2**32 - 1)).value), dtype=INT64)
 
-    def step(_: Size, state: list[Value]) -> list[Value]:
-        later, now = pair(Term(state[0]))
-        order = _order(raw_bits(now, shape, UINT32), axis)
-        return [later.value, f.take(Term(state[1]), order, axis).value]
+    def step(_: Size, key: Term, positions: Term) -> list[Term]:
+        later, now = pair(key)
+        return [later, f.take(positions, _order(raw_bits(now, shape, UINT32), axis), axis)]
 
-    first = [key.value, ops.iota(shape, axis)]
-    return Term(ops.loop(sizes.positive(ops.as_size(rounds)), first, step)[1])
+    return f.iterate(sizes.positive(ops.as_size(rounds)), [key, f.iota(shape, axis)], step)[1]
 
 
 def _population(x: Tracer, axis: Any) -> tuple[Size, int]:
@@ -144,7 +141,7 @@ def _members(x: Tracer, positions: Term, axis: int) -> Any:
 
 @compiled
 def permutation(key: Any, x: Any, axis: int = 0, independent: bool = False) -> Any:
-    """`x` shuffled along `axis`, each line by itself if `independent`. An int stands for a range."""
+    """`x` (or a range, for an int) shuffled along `axis`; each line alone if `independent`."""
     x = lift(x)
     count, axis = _population(x, axis)
     if independent and x.ndim:

@@ -148,7 +148,7 @@ def binom(n: Term, k: Term) -> Term:
 
 def incomplete_gamma(a: Term, x: Term) -> tuple[Term, Term]:
     """The regularised lower and upper functions: a series on the left of `a + 1`, and Legendre's
-    continued fraction, by Lentz's method, on the right. Both run until every element has settled."""
+    continued fraction, by Lentz's method, on the right. Both run until every element settles."""
     valid = (a > 0) & (x > 0) & (a < INF) & (x < INF)
     left = x < a + 1
     p, low = where(valid & left, a, 1), where(valid & left, x, 0)

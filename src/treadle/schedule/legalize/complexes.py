@@ -6,6 +6,7 @@ The parts are interleaved only where memory is shared with the outside.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -124,7 +125,7 @@ class Complexes(Retyper):
         if op is ops.LOOP:
             return self.loop(node)
         if op is ops.COND:
-            return ops.cond(parts[0], [lambda b=b: self.contents(b) for b in node.blocks])  # type: ignore[misc]
+            return ops.cond(parts[0], [partial(self.contents, b) for b in node.blocks])
         if op in OUTSIDE:
             return self.unpacked(node.outputs, self.outside(node, [*map(self.packed, node.inputs)]))
         if op in complex_math.FUNCTIONS:
