@@ -30,6 +30,10 @@ format: .venv/dev
 ulps: .venv/dev
 	$(BIN)/python tests/ulps.py $(ARGS)
 
+# Random programs against NumPy. Each fault is shrunk and printed.
+fuzz: .venv/dev
+	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
+
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 

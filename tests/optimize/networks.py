@@ -9,12 +9,11 @@ def weights(seed, *shape):
     return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(np.float32)
 
 
-def reshapes(x, count=200):
-    """`x` has 120 elements, and ends in the shape that it started with."""
-    start, shapes = x.shape, [(4, 30), (2, 3, 20), (10, 12), (5, 2, 3, 4), (60, 2)]
-    for k in range(count // 2 - 1):
-        x = x.flatten().reshape(shapes[k % len(shapes)])
-    return x.flatten().reshape(start)
+def reshapes(x):
+    """200 steps, which leave an 8 by 15 matrix as it was."""
+    for shape in [(4, 30), (2, 3, 20), (5, 2, 3, 4), (60, 2), (8, 15)] * 20:
+        x = x.flatten().reshape(shape)
+    return x
 
 
 def padded(x, axis):
@@ -22,22 +21,26 @@ def padded(x, axis):
     return np.concatenate([edge, x, edge], axis=axis)
 
 
-def convolutions(x, layers=10, channels=16):
+def convolutions(layers=10, channels=16):
     """Each layer is two groups, cut out by slices and joined by a concat, with batch norm."""
     half = channels // 2
-    for layer in range(layers):
-        batch, height, width, _ = x.shape
-        wide, groups = padded(padded(x, 1), 2), []
-        for k in range(2):
-            windows = sliding_window_view(wide[..., k * half : (k + 1) * half], (3, 3), axis=(1, 2))
-            patches = windows.reshape(batch, height, width, -1).reshape(batch, -1, 9 * half)
-            kernel = weights(2 * layer + k, 9 * half, half)
-            y = (patches.reshape(-1, 9 * half)[:, :, None] * kernel).sum(axis=1)
-            y = (y - weights(layer, half)) * (1 + weights(k, half) ** 2) + 0.1
-            groups.append(y.flatten().reshape(batch, height, width, half))
-        x = np.maximum(np.concatenate(groups, axis=-1), 0)
-        x = np.concatenate([x[..., :4], x[..., 4:half], x[..., half:]], axis=-1)
-    return x[:, 1:-1, 1:-1]
+    kernels = [[weights(2 * n + k, 9 * half, half) for k in range(2)] for n in range(layers)]
+    mean, gain = weights(0, half), 1 + weights(1, half) ** 2
+
+    def group(x, kernel):
+        windows = sliding_window_view(padded(padded(x, 1), 2), (3, 3), axis=(1, 2))
+        patches = windows.reshape(*x.shape[:3], -1).reshape(x.shape[0], -1, 9 * half)
+        y = (patches.reshape(-1, 9 * half)[:, :, None] * kernel).sum(axis=1)
+        return ((y - mean) * gain + 0.1).ravel().reshape(x.shape)
+
+    def run(x):
+        for low, high in kernels:
+            y = np.concatenate([group(x[..., :half], low), group(x[..., half:], high)], axis=-1)
+            y = np.maximum(y, 0)
+            x = np.concatenate([y[..., :4], y[..., 4:half], y[..., half:]], axis=-1)
+        return x[:, 1:-1, 1:-1]
+
+    return run
 
 
 def softmax(x):

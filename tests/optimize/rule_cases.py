@@ -108,6 +108,8 @@ CASES = [
     ("factor-products", lambda a, b, c: a @ b + a @ c, ["m k", "k n", "k n"]),
     ("factor-products", lambda a, b, c: b @ a - c @ a, ["k n", "m k", "m k"]),
     ("factor-products", lambda x: x @ W - x @ DOWN @ UP, ["b n 24"]),
+    ("factor-vectors", lambda a, u, v: a.T @ a @ u - a.T @ v, ["30 20", "20", "30"]),
+    ("factor-vectors", lambda a, u, v: u @ a + v @ a, ["k n", "k", "k"]),
     ("sum-before-product", lambda a, b: (a @ b).sum(), ["4 k", "k 5"]),
     ("sum-before-product", lambda a, b: (a @ b).sum(axis=(0, 2)), ["b m k", "b k 3"]),
     ("merge-shared-left", lambda x: (x @ W, x @ W2, x @ W3), ["n 24"]),

@@ -23,6 +23,7 @@ REORDERING = {
     "reuse-right-product",
     "reuse-left-product",
     "factor-products",
+    "factor-vectors",
     "sum-before-product",
 }
 

@@ -14,11 +14,18 @@ from typing import NamedTuple
 from treadle.graph import ops
 from treadle.graph.ir import Value, values_in
 from treadle.graph.sizes import Size
-from treadle.optimize.cost import Estimates, product_cycles
+from treadle.optimize.cost import Estimates, is_constant, product_cycles
 from treadle.optimize.egraph import Stage
 from treadle.optimize.patterns import Outcome, rule
 from treadle.optimize.region import Region
-from treadle.optimize.rules.layout import can_squeeze, param, remake, repeated_axes, squeeze
+from treadle.optimize.rules.layout import (
+    can_squeeze,
+    operands,
+    param,
+    remake,
+    repeated_axes,
+    squeeze,
+)
 
 _LONGEST = 16  # Factors regrouped at once. A longer chain takes another round.
 _FOLDED = 2**31  # The most multiplications spent on two constants while compiling.
@@ -205,24 +212,36 @@ def reuse_left_product(g: Region, root: Value, a: Value, b: Value, c: Value) -> 
     return ops.matmul(left, c) if left is not None and g.is_original(left) else None
 
 
-@rule("factor-products", "(add|sub (matmul a b) (matmul c d))", exact=False)
-def factor_products(g: Region, root: Value, a: Value, b: Value, c: Value, d: Value) -> Value | None:
-    """`x @ W + x @ A @ B` is `x @ (W + A @ B)`, and likewise with the shared factor last."""
-    assert root.node is not None
-    if not g.same(root.node.inputs[0], _existing_product(g, a, b) or root):
-        return None  # The same match, with the operands of `add` exchanged.
-    first, second = chain_of(g, a, b).factors, chain_of(g, c, d).factors
+def _factor(g: Region, root: Value, left: Value, right: Value) -> Value | None:
+    """The sum or difference, as `root` says, of two products, with a shared factor taken out."""
+    first, second = (chain_of(g, *operands(x)).factors for x in (left, right))
     for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
         if not g.same(first[end], second[end]):
             continue
         others = [first[rest], second[rest]]
-        size = g.estimates.count(_dimensions(others[0])[:: len(others[0])])
-        if size > LARGEST_WEIGHT and any(x.data is not None for x in others[0] + others[1]):
+        size = g.estimates.count((others[0][0].shape[-2], others[0][-1].shape[-1]))
+        if size > LARGEST_WEIGHT and any(map(is_constant, others[0] + others[1])):
             return None
         terms = (best_grouping(g, factors).build(0, len(factors)) for factors in others)
         total = once(lambda *terms: remake(root, list(terms)), *terms)
         return ops.matmul(first[0], total) if end == 0 else ops.matmul(total, first[-1])
     return None
+
+
+@rule("factor-products", "(add|sub left:(matmul) right:(matmul))", exact=False)
+def factor_products(g: Region, root: Value, left: Value, right: Value) -> Value | None:
+    """`x @ W + x @ A @ B` is `x @ (W + A @ B)`, and likewise with the shared factor last."""
+    return _factor(g, root, left, right) if g.same(operands(root)[0], left) else None
+
+
+@rule("factor-vectors", "(add|sub a:(view left:(matmul)) b:(view right:(matmul)))", exact=False)
+def factor_vectors(
+    g: Region, root: Value, a: Value, left: Value, b: Value, right: Value
+) -> Value | None:
+    """The same, for products with a vector, whose results are views that drop an axis."""
+    alike = left.shape == right.shape and param(a, "window") == param(b, "window")
+    total = _factor(g, root, left, right) if alike and g.same(operands(root)[0], a) else None
+    return None if total is None else remake(a, [total])
 
 
 @rule("factor-integers", "(add (mul a b) (mul a c))")
@@ -252,6 +271,7 @@ RULES = [
     reuse_right_product,
     reuse_left_product,
     factor_products,
+    factor_vectors,
     factor_integers,
     sum_before_product,
 ]
