@@ -106,7 +106,7 @@ def usual(workload):
 
 
 def compare(function, inputs):
-    """Milliseconds without and with the e-graph, its share of compile time, and the rules it kept."""
+    """Milliseconds without and with the e-graph, its share of compile time, and what it kept."""
     on, off = td.jit(function), td.jit(function, optimize=False)
     start = time.perf_counter()
     search = on.explain(*inputs).egraph

@@ -1,5 +1,7 @@
 """Programs large enough to show whether the e-graph stays small. The benchmark runs them too."""
 
+import functools
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -10,10 +12,9 @@ def weights(seed, *shape):
 
 
 def reshapes(x):
-    """200 steps, which leave an 8 by 15 matrix as it was."""
-    for shape in [(4, 30), (2, 3, 20), (5, 2, 3, 4), (60, 2), (8, 15)] * 20:
-        x = x.flatten().reshape(shape)
-    return x
+    """200 steps, not in a loop, which leave an 8 by 15 matrix as it was."""
+    shapes = [(4, 30), (2, 3, 20), (5, 2, 3, 4), (60, 2), (8, 15)] * 20
+    return functools.reduce(lambda x, shape: x.ravel().reshape(shape), shapes, x)
 
 
 def padded(x, axis):

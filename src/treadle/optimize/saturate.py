@@ -106,7 +106,7 @@ class _Search:
         self.seen: set[Any] = set()
         self.waiting: defaultdict[Rule, list[tuple[ENode, Bound]]] = defaultdict(list)
         self.bans: Counter[Rule] = Counter()
-        self.banned_until = Counter({rule: runner.limits.rounds for rule in runner.late})
+        self.banned_until = Counter(dict.fromkeys(runner.late, runner.limits.rounds))
         self.ceiling = region.added + max(runner.limits.nodes, region.added)
         self.growth = [Round(region.node_count, region.class_count)]
         self.changed = False
