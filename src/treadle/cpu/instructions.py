@@ -223,6 +223,7 @@ class Writer:
         stored = in_memory(kind)
         name = f"llvm.masked.{what}.{_suffix(stored)}." + "p0"
         name = name if where[0] == "ptr" else name.replace(".p0", f".v{kind.lanes}p0")
+        where = (where[0], f"align 1 {where[1]}")
         lanes = type_name(Type(BOOL, kind.lanes))
         active = (lanes, "splat (i1 1)" if mask is None else self.name(mask))
         if value:
@@ -230,18 +231,20 @@ class Writer:
         zeros = (type_name(stored), "zeroinitializer")
         return self._from_memory(kind, self.call(name, zeros[0], where, active, zeros))
 
+    # No alignment is assumed: it costs nothing, and mapped weight files often have none.
+
     def _load(self, kind: Type, _: None, pointer: Register, mask: Register | None = None) -> str:
         if mask is not None:
             return self._masked("load", kind, ("ptr", self.name(pointer)), mask)
         text = f"load {type_name(in_memory(kind))}, {self.typed(pointer)}"
-        return self._from_memory(kind, self.put(f"{text}, align {kind.dtype.itemsize}"))
+        return self._from_memory(kind, self.put(f"{text}, align 1"))
 
     def _store(self, _: None, __: None, pointer: Register, x: Register, mask: Any = None) -> None:
         if mask is not None:
             self._masked("store", x.type, ("ptr", self.name(pointer)), mask, x)
             return
         value = " ".join(self._to_memory(x))
-        self.lines.append(f"  store {value}, {self.typed(pointer)}, align {x.dtype.itemsize}")
+        self.lines.append(f"  store {value}, {self.typed(pointer)}, align 1")
 
     def _places(self, base: Register, offsets: Register) -> tuple[str, str]:
         return f"<{offsets.lanes} x ptr>", self._offset(None, None, base, offsets)

@@ -112,7 +112,7 @@ class Native:
         for x, name in names.items():
             if not is_number(x):
                 scope[f"{name}_type"] = x.dtype
-                unfit = f"{name}.flags.num & 257 != 257 or {name}.dtype != {name}_type"
+                unfit = f"not {name}.flags.c_contiguous or {name}.dtype != {name}_type"
                 lines.append(f"if {unfit}: {name} = np.array({name}, {name}_type, order='C')")
         for k, x in enumerate(graph.results):
             if k in self._in_place:

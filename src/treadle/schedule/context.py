@@ -124,8 +124,8 @@ class Context:
             self.slot_count += 1
         return self._free_slots.pop()
 
-    def release(self, memory: Memory) -> None:
-        if memory.slot is not None:
+    def release(self, memory: Memory | None) -> None:
+        if memory is not None and memory.slot is not None:
             self._free_slots.append(memory.slot)
             memory.slot = None
 

@@ -194,13 +194,18 @@ def _gather_nest(frame: Frame, step: Step) -> tuple[Nest, list[Product], dict[Va
 
 def _product(frame: Frame, node: Node, nest: Nest) -> Product:
     a, b = map(frame.in_memory, node.inputs)
-    inner = dense_strides(b.shape[-3:])
-    if any(n != 1 and have != want for n, have, want in zip(b.shape[-3:], b.strides[-3:], inner)):
+    depth, batch = a.shape[-1], len(a.shape) - 2
+    is_packed = len(b.shape) > len(a.shape)
+    panels = replace(b, shape=b.shape[batch:], strides=b.strides[batch:])
+    if is_packed and not panels.is_dense:
         b = frame.in_memory(node.inputs[1], dense=True)
     left, right = (Value(node.output.dtype) for _ in range(2))
+    across = depth if is_packed else b.strides[-1]  # For the first column of a panel.
     nest.inputs[left] = replace(a, shape=nest.shape, strides=(*a.strides[:-1], 0))
-    nest.inputs[right] = replace(b, shape=nest.shape, strides=(*b.strides[:-3], 0, 0))
-    return Product(node.output, left, right, a.shape[-1], a.strides[-1])
+    nest.inputs[right] = replace(b, shape=nest.shape, strides=(*b.strides[:batch], 0, across))
+    return Product(
+        node.output, left, right, depth, a.strides[-1], None if is_packed else b.strides[-2]
+    )
 
 
 def _pieces(frame: Frame, node: Node) -> list[Ref]:

@@ -1,7 +1,7 @@
 """Choosing how to multiply matrices: by the register-tiled template, or as a plain reduction.
 
-The template wants its right operand packed in panels of a few columns. Packing is ordinary graph
-nodes, so it is hoisted out of loops like anything else; a constant is packed once, here.
+The template packs its right operand into panels as it goes. One that is used again and again is
+packed ahead instead: a constant here, and a loop's invariant by nodes that are then hoisted.
 """
 
 from __future__ import annotations
@@ -22,32 +22,25 @@ from treadle.loops.ir import Machine
 from treadle.schedule import cost
 from treadle.schedule.context import aligned_empty
 from treadle.schedule.memory import Ref, dense_strides
+from treadle.schedule.microkernels import panel_width
 
 _LONGEST_SUM = 4096  # A longer inner axis is cut into pieces of _PIECE, whose operands stay cached.
 _PIECE = 512
 _UNKNOWN = 96
 
 
-def _product(a: Array, packed: Array, *, columns: int) -> Array:
-    b = np.moveaxis(packed, -3, -2).reshape(*packed.shape[:-3], packed.shape[-2], -1)
+def _infer_product(a: Value, b: Value, *, columns: Size) -> Value:
+    return Value(a.dtype, (*a.shape[:-1], columns))
+
+
+def _product(a: Array, b: Array, *, columns: int) -> Array:
+    if b.ndim > a.ndim:
+        b = np.moveaxis(b, -3, -2).reshape(*b.shape[:-3], b.shape[-2], b.shape[-3] * b.shape[-1])
     return np.asarray(a @ b[..., :columns])
 
 
-# `a[..., m, k]` times a matrix of `columns` columns that is packed as `[..., panels, k, width]`.
-PRODUCT = Primitive(
-    "product", lambda a, packed, *, columns: Value(a.dtype, (*a.shape[:-1], columns)), _product
-)
-
-
-def panel_width(machine: Machine, dtype: DType) -> int:
-    return machine.lanes(dtype) * (
-        2 if machine.vector_bytes >= 32 else machine.vector_registers // 8
-    )
-
-
-def tile_rows(machine: Machine) -> int:
-    """The most rows whose sums fit in three quarters of the registers."""
-    return 12 if machine.vector_bytes == 64 else 6
+# A `matmul` for the template. With one more axis, `b` is packed as `[..., panels, k, width]`.
+PRODUCT = Primitive("product", _infer_product, _product)
 
 
 _packed: weakref.WeakKeyDictionary[Value, dict[int, Value]] = weakref.WeakKeyDictionary()
@@ -133,10 +126,10 @@ class _Products(Rewriter):
                 1 not in (a.shape[-2], b.shape[-1])
             )
             options += [
-                (self._tiled_time(a, b, b_reused), lambda: self._tiled(a, b)),
+                (self._tiled_time(a, b, b_reused), lambda: self._tiled(a, b, b_reused)),
                 (
-                    self._tiled_time(left, right, a_reused) + 1.5 * turning,
-                    lambda: _flipped(self._tiled(left, right)),
+                    self._tiled_time(left, right, a_reused) + 3 * turning,
+                    lambda: _flipped(self._tiled(left, right, a_reused)),
                 ),
             ]
         _, build = min(options, key=lambda option: option[0])
@@ -159,10 +152,14 @@ class _Products(Rewriter):
         zeros = ops.full((*a.shape[:-1], b.shape[-1]), 0, a.dtype)
         return ops.loop(sizes.ceildiv(k, _PIECE), [zeros], step)[0]
 
-    def _tiled(self, a: Value, b: Value) -> Value:
-        packed = _pack(_unrepeated(b), panel_width(self.machine, b.dtype))
-        packed = ops.broadcast(packed, (*a.shape[:-2], *packed.shape[-3:]))
-        return emit(PRODUCT, a, packed, columns=b.shape[-1])[0]
+    def _tiled(self, a: Value, b: Value, reused: bool) -> Value:
+        columns, alone = b.shape[-1], _unrepeated(b)
+        if _strides(a)[-1] != 1 and cost.guess(columns) > 256:  # It is read for every block.
+            a = ops.broadcast(ops.copy(_unrepeated(a)), a.shape)
+        if reused or alone.data is not None:
+            packed = _pack(alone, panel_width(self.machine, b.dtype))
+            b = ops.broadcast(packed, (*a.shape[:-2], *packed.shape[-3:]))
+        return emit(PRODUCT, a, b, columns=columns)[0]
 
     def _reduction(self, a: Value, b: Value) -> Value:
         *batch, m, k = a.shape
@@ -183,8 +180,10 @@ class _Products(Rewriter):
         alone = _unrepeated(b)
         sharing = max(cost.elements(b, _UNKNOWN), 1) / max(cost.elements(alone, _UNKNOWN), 1)
         free = reused or alone.data is not None
-        packing = 0 if free else k * vectors * (2 if _strides(b)[-1] == 1 else 10) + 50
-        return (max(m / 2, 0.9) * k + 2 * m) * vectors + (packing + 60) / sharing
+        down, across = _strides(b)[-2:]
+        packing = 0 if free else k * vectors * (2 if across == 1 else 4 if down == 1 else 10) + 50
+        scattered = 0 if _strides(a)[-1] == 1 or m * k < 8192 else 2 * m * k
+        return (max(m / 2, 0.9) * k + 2 * m) * vectors + scattered + (packing + 60) / sharing
 
     def _reduction_time(self, a: Value, b: Value) -> float:
         m, k, n = self._sizes(a, b)

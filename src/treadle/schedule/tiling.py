@@ -219,7 +219,9 @@ class _Tiler(Rewriter):
             with building() as tile:
                 slicer.run(members)
                 tile.results = [slicer(x) for x in group.outputs]
-            return _Tiler(self.machine).inline(tile)
+            # A tile of a product's rows already fits in cache. Any other may have more axes.
+            is_final = group.tile == _PRODUCT_TILE_ROWS
+            return (Rewriter() if is_final else _Tiler(self.machine)).inline(tile)
 
         self._tiled(group.outputs, [group.axes[x] for x in group.outputs], group.tile, one_tile)
         self.run(n for n in members if n.op is ops.VIEW and n.inputs[0] in group.outputs)

@@ -1,0 +1,122 @@
+"""The two innermost functions of a matrix product: packing panels, and multiplying by them.
+
+A panel is a few columns of the right operand, stored row after row. Each function is written once
+for a program, however many products use it.
+"""
+
+from __future__ import annotations
+
+from treadle.graph.dtypes import INT32, INT64, UINT8, DType
+from treadle.loops import code
+from treadle.loops.code import Reg
+from treadle.loops.ir import Function, Machine, Type
+
+BLOCK_COLUMNS = 256  # The length of a row in the buffer that a strip's results go to.
+_UNROLL = 4
+_PREFETCH_BYTES = 1024
+_WORD = Type(INT64)
+
+
+def panel_width(machine: Machine, dtype: DType) -> int:
+    vectors = 2 if machine.vector_bytes >= 32 else machine.vector_registers // 8
+    return machine.lanes(dtype) * vectors
+
+
+def tile_rows(machine: Machine) -> int:
+    """The most rows whose sums fit in three quarters of the registers."""
+    return 12 if machine.vector_bytes == 64 else 6
+
+
+def strip(
+    name: str, machine: Machine, dtype: DType, rows: int, dense: bool, exact: bool
+) -> Function:
+    """Multiplies `rows` rows by some panels, with every sum in a register.
+
+    Meanwhile it prefetches from `ahead`, moving on `pace` bytes for each row of a panel.
+    """
+    pointer, width = Type(dtype, 1, True), panel_width(machine, dtype)
+    types = (pointer, _WORD, _WORD, pointer, pointer, Type(UINT8, 1, True), _WORD, _WORD, _WORD)
+    with code.function(name, *types) as (made, given):
+        a, down, along, b, c, ahead, pace, depth, panels = given
+        along = code.const(1) if dense else along
+        # With few rows, several panels at once give enough independent sums to hide the latency.
+        # Past the last panel they repeat it, into spare room in the buffer.
+        together = min(tile_rows(machine) // rows, 4 if rows == 1 else 2)
+        lines = [a + down * r for r in range(rows)]
+        with code.loop(0, panels, together) as first:
+            zero = code.const(0, dtype, width)
+            sums = [[code.Variable(zero) for _ in range(together)] for _ in range(rows)]
+            chosen = [code.minimum(first + p, panels - 1) for p in range(together)]
+            starts = [b + panel * depth * width for panel in chosen]
+
+            def advance(k: Reg, offset: int) -> None:
+                places = [start + k * width + offset * width for start in starts]
+                right = [code.load(place, width) for place in places]
+                for line, row in zip(lines, sums):
+                    left = (line + k * along)[along * offset]
+                    for x, total in zip(right, row):
+                        term = code.apply("mul", left, x, contract=not exact)
+                        total.set(code.apply("add", term, total.get(), contract=not exact))
+                for place in places if rows < 4 else ():  # These are bound by reading the panels.
+                    code.prefetch(place + _PREFETCH_BYTES // dtype.itemsize)
+
+            done = code.const(0)
+            if rows == tile_rows(machine):
+                done = depth & -_UNROLL
+                upcoming = ahead + first * depth * pace
+                with code.loop(0, done, _UNROLL) as k:
+                    for offset in range(_UNROLL):
+                        advance(k, offset)
+                        if offset % 2:
+                            code.prefetch(upcoming + (k + offset) * pace)
+            with code.loop(done, depth) as k:
+                advance(k, 0)
+            for r, row in enumerate(sums):
+                for p, total in enumerate(row):
+                    code.store(c + first * width + (p * width + r * BLOCK_COLUMNS), total.get())
+    return made
+
+
+def packer(name: str, machine: Machine, dtype: DType, unit: str) -> Function:
+    """Copies a `depth` by `columns` matrix into panels. `unit` says which of its strides is 1:
+    "across" a row, "down" a column, or neither. Spare columns get zeros or repeat the last."""
+    pointer, width, lanes = Type(dtype, 1, True), panel_width(machine, dtype), machine.lanes(dtype)
+    with code.function(name, pointer, _WORD, _WORD, pointer, _WORD, _WORD) as (made, given):
+        b, down, across, packed, depth, columns = given
+        if unit == "across":
+            whole = columns & -width
+            rest = code.ramp(width, INT32) < code.cast(columns - whole, INT32)
+            with code.loop(0, depth) as k:
+                row, target = b + k * down, packed + k * width
+                with code.loop(0, whole, width) as j:
+                    code.prefetch(row + 8 * down + j)
+                    code.store(target + j * depth, code.load(row + j, width))
+                with code.when(whole < columns):
+                    code.store(target + whole * depth, code.load(row + whole, width, rest))
+            return made
+        with code.loop(0, (columns + (width - 1)) & -width, lanes) as j:
+            lines = [b + code.minimum(j + lane, columns - 1) * across for lane in range(lanes)]
+            target = packed + (j & -width) * depth + (j & (width - 1))
+            done = depth & -lanes if unit == "down" else code.const(0)
+            with code.loop(0, done, lanes) as k:
+                for row_number, x in enumerate(
+                    _transposed([code.load(p + k, lanes) for p in lines])
+                ):
+                    code.store(target + k * width + row_number * width, x)
+                    code.prefetch(lines[row_number] + lanes * across + k)
+            with code.loop(done, depth) as k:
+                code.store(target + k * width, code.vector([line[k * down] for line in lines]))
+    return made
+
+
+def _transposed(rows: list[Reg]) -> list[Reg]:
+    """Swap ever larger blocks across the diagonal, which keeps most shuffles within 128 bits."""
+    count, rows, size = len(rows), list(rows), 1
+    while size < count:
+        low = [k if k & size == 0 else count + k - size for k in range(count)]
+        high = [k + size if k & size == 0 else count + k for k in range(count)]
+        for r in (r for r in range(count) if r & size == 0):
+            a, b = rows[r], rows[r + size]
+            rows[r], rows[r + size] = code.shuffle(a, b, low), code.shuffle(a, b, high)
+        size *= 2
+    return rows
