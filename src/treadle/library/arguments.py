@@ -12,7 +12,7 @@ from treadle.graph import ops, sizes
 from treadle.graph.dtypes import FLOAT32, FLOAT64, INT64, DType, kind
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
-from treadle.tracing.operands import axis_of, lift, require, supported, value_of
+from treadle.tracing.operands import axis_of, conform, lift, require, supported, value_of
 from treadle.tracing.tracer import Form, wrap
 
 
@@ -87,7 +87,7 @@ def float_info(dtype: DType) -> Any:
         return np.finfo(dtype)
     import ml_dtypes
 
-    return ml_dtypes.finfo(dtype)
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def flat(x: Value) -> Value:
@@ -104,6 +104,11 @@ def along(a: Any, axis: Any, dtype: DType | None = None) -> tuple[Value, int]:
 def with_axis(shape: sizes.Shape, axis: int, *lengths: Size) -> sizes.Shape:
     """`shape` with one axis replaced by any number of others."""
     return (*shape[:axis], *lengths, *shape[axis + 1 :])
+
+
+def with_shape(x: Any, shape: sizes.Shape, what: str) -> Any:
+    """`x`, which must have this shape; `what` begins the error if it has not."""
+    return wrap(conform(value_of(x), shape, what))
 
 
 def require_at_least(a: Size, b: Size, message: str, error: type[Exception] = ShapeError) -> Size:

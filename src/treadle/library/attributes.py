@@ -81,7 +81,7 @@ class _Flat:
         return int(self.base.size)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.__traced__())
+        yield from self.__traced__()
 
 
 attribute("flat", _Flat, lambda x, new: _Flat(x).__setitem__(slice(None), new))

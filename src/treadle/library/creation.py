@@ -134,11 +134,14 @@ def array(
     order: Any = "K",
     subok: bool = False,
     ndmin: int = 0,
+    ndmax: int = 0,
     like: Any = None,
 ) -> Any:
     plain = isinstance(object, list | tuple | range) and not holds_tracer(object)
     x = lift(np.array(object, dtype) if plain else object)
     dtype = x.dtype if dtype is None else supported(dtype)
+    if ndmax and x.ndim > ndmax:
+        refuse(f"the array would have more than {ndmax} dimensions")
     must_copy = plain or x.dtype != dtype or x.form is not Form.ARRAY
     if order == "C":
         must_copy = must_copy or not x.is_row_major(whole=True)

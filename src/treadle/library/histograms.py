@@ -31,12 +31,13 @@ from treadle.tracing.operands import (
     conform,
     length_of,
     lift,
+    python_number,
     require,
     result_type,
     size_of,
     value_of,
 )
-from treadle.tracing.tracer import Form, python_int, wrap
+from treadle.tracing.tracer import python_int, wrap
 
 
 def _tally(shape: Shape, places: Sequence[Value], weights: Value | None) -> Value:
@@ -69,7 +70,7 @@ def _limits(x: Any, given: Any) -> tuple[Any, Any]:
         require(value_of(~np.greater(low, high)), ValueError, "the range must not run backwards")
     message = "the range of a histogram must be finite"
     require(value_of(np.isfinite(low) & np.isfinite(high)), ValueError, message)
-    margin = wrap(ops.cast(value_of(low == high), dtype=FLOAT64), Form.PYTHON) / 2
+    margin = python_number(value_of(low == high, FLOAT64)) / 2
     return low - margin, high + margin
 
 

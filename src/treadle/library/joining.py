@@ -24,6 +24,7 @@ from treadle.library.arguments import (
     is_listed,
     refuse,
     with_axis,
+    with_shape,
 )
 from treadle.library.creation import arange, ones
 from treadle.library.indexing import checked_index, checked_indices, slice_range
@@ -36,7 +37,6 @@ from treadle.library.taking import taken
 from treadle.tracing.operands import (
     axis_of,
     broadcast_to,
-    conform,
     length_of,
     lift,
     require,
@@ -239,7 +239,7 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     if isinstance(obj, slice) or lift(obj).dtype != BOOL:
         kept[obj if isinstance(obj, slice) else wrap(as_integers(obj))] = False
     else:
-        kept = ~as_array(wrap(conform(value_of(obj), (length,), "the mask must match the axis")))
+        kept = ~with_shape(obj, (length,), "the mask must match the axis")
     places = true_positions(kept.value)
     if isinstance(obj, slice):  # The length is then no matter of data.
         places = ops.narrow(places, 0, 0, length - slice_range(obj, length)[1])

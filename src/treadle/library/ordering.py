@@ -14,6 +14,7 @@ from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.library.reductions import running
 from treadle.library.searching import bit_length, true_positions
+from treadle.transforms.rules import batches_leading_axes
 
 _SHORT = 64  # Up to this length, comparing every pair in vectors is the quickest way.
 _LONG = 1 << 13  # From this length on, wide digits pay for their larger table.
@@ -168,3 +169,4 @@ def _simplify(keys: Value) -> Value | None:
 
 # The keys are int32 or int64.
 ARGSORT = Primitive("argsort", lambda keys: Value(INT64, keys.shape), _evaluate, _simplify, _expand)
+batches_leading_axes(ARGSORT)

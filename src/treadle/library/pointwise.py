@@ -147,7 +147,7 @@ def i0(x: Any) -> Any:
 @implements(np.isclose)
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
     x: Any = lift(a)
-    y: Any = lift(b) * 1.0 if lift(b).weak else as_inexact(b)
+    y: Any = b * 1.0 if lift(b).weak else as_inexact(b)
     close = (abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y) | (x == y)
     return deliver(close | (isnan(x) & isnan(y)) if equal_nan else close)
 

@@ -22,6 +22,7 @@ from treadle.library.arguments import (
     long_enough,
     refuse,
     require_at_least,
+    with_shape,
 )
 from treadle.library.creation import arange, zeros
 from treadle.library.reductions import running
@@ -30,7 +31,6 @@ from treadle.library.shapes import concatenate
 from treadle.library.signals import convolve
 from treadle.tracing.operands import (
     broadcast_shapes,
-    conform,
     length_of,
     lift,
     size_of,
@@ -175,7 +175,7 @@ def polyfit(
     x, y, order = as_inexact(x), as_inexact(y), operator.index(deg) + 1
     if order < 1 or x.ndim != 1 or y.ndim not in (1, 2):
         refuse("polyfit needs a degree of at least 0, a vector x, and a vector or matrix y")
-    y = wrap(conform(y.value, (*x.dims, *y.dims[1:]), "x and y must be of one length"))
+    y = with_shape(y, (*x.dims, *y.dims[1:]), "x and y must be of one length")
     rcond = x.shape[0] * float(float_info(x.dtype).eps) if rcond is None else rcond
     matrix, per_row = vander(x, order), (..., *[None] * (y.ndim - 1))
     if w is not None:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn, TypeVar, cast
+
+import numpy as np
 
 from treadle.errors import UnsupportedError, located
 from treadle.tracing.dispatch import FUNCTIONS
@@ -12,6 +15,21 @@ from treadle.tracing.trace import Outer, is_tracing
 from treadle.tracing.tracer import Tracer
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_NOT_GIVEN = inspect.signature(np.sum).parameters["initial"].default
+
+
+def _in_place_of(original: Callable[..., Any], function: F) -> F:
+    """`function`, for callers that spell out NumPy's placeholder for an argument not given."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = next((k for k, x in enumerate(args) if x is _NOT_GIVEN), None)
+        if given is not None:
+            kwargs.update(list(zip(inspect.signature(original).parameters, args))[given:])
+        return function(*args[:given], **{k: x for k, x in kwargs.items() if x is not _NOT_GIVEN})
+
+    return cast("F", call)
 
 
 def implements(*originals: Callable[..., Any], extra: Collection[str] = ()) -> Callable[[F], F]:
@@ -23,7 +41,7 @@ def implements(*originals: Callable[..., Any], extra: Collection[str] = ()) -> C
 
     def register(function: F) -> F:
         for original in originals:
-            FUNCTIONS[original] = function
+            FUNCTIONS[original] = _in_place_of(original, function)
         alone = compiled(function)
 
         @functools.wraps(function)

@@ -24,7 +24,7 @@ _FEW = 16  # Up to this many candidates, `isin` compares with each instead of se
 
 # NumPy does not export the named tuples that it returns, and ours must be the very same.
 _ALL, _COUNTS, _INVERSE = (
-    getattr(np.lib._arraysetops_impl, f"Unique{name}Result")  # type: ignore[attr-defined]
+    getattr(np.lib._arraysetops_impl, f"Unique{name}Result")
     for name in ("All", "Counts", "Inverse")
 )
 

@@ -22,6 +22,7 @@ from treadle.library.arguments import (
     one_of,
     refuse,
     with_axis,
+    with_shape,
 )
 from treadle.library.creation import arange
 from treadle.library.elementwise import clip, isnan, where
@@ -30,7 +31,7 @@ from treadle.library.products import factors
 from treadle.library.registry import implements
 from treadle.library.searching import insertion_points
 from treadle.library.shapes import concatenate, moveaxis, ravel
-from treadle.tracing.operands import axes_of, axis_of, conform, lift, require, value_of
+from treadle.tracing.operands import axes_of, axis_of, lift, require, value_of
 from treadle.tracing.tracer import wrap
 
 
@@ -74,9 +75,9 @@ def _slope(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
     f = wrap(long_enough(f.value, last, edge_order + 1, message))
     before, here, after = _neighbours(f, last, 3)
     if lift(spacing).ndim:
-        places = as_inexact(as_vector(spacing, "the coordinates of gradient")).value
-        steps = diff(wrap(conform(places, f.dims[-1:], "the coordinates must match the axis")))
-        p, q = (wrap(conform(h.value, here.dims[-1:], message)) for h in _neighbours(steps, 0))
+        places = as_inexact(as_vector(spacing, "the coordinates of gradient"))
+        steps = diff(with_shape(places, f.dims[-1:], "the coordinates must match the axis"))
+        p, q = (with_shape(h, here.dims[-1:], message) for h in _neighbours(steps, 0))
         middle = (
             (-q / (p * (p + q))) * before + (q - p) / (p * q) * here + p / (q * (p + q)) * after
         )
@@ -201,7 +202,7 @@ def interp(
 ) -> Any:
     dtype = COMPLEX128 if kind(lift(fp).dtype) == "c" else FLOAT64
     x, xp, fp = as_array(x, FLOAT64), as_vector(xp, "xp", FLOAT64), as_vector(fp, "fp", dtype)
-    fp = wrap(conform(fp.value, xp.dims, "fp and xp must be of one length"))
+    fp = with_shape(fp, xp.dims, "fp and xp must be of one length")
     if period is not None:
         require(value_of(period != 0), ValueError, "period must be a non-zero value")
         period, left, right = abs(period), None, None

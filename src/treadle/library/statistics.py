@@ -9,7 +9,7 @@ import numpy as np
 from treadle.errors import TraceError
 from treadle.graph import ops
 from treadle.graph.dtypes import FLOAT64, is_inexact, kind
-from treadle.library.arguments import as_array, as_vector, common_type, refuse
+from treadle.library.arguments import as_array, as_vector, common_type, refuse, with_shape
 from treadle.library.creation import full_like
 from treadle.library.elementwise import clip, maximum
 from treadle.library.registry import implements
@@ -59,7 +59,7 @@ def _covariance(
     def checked(weights: Any, name: str) -> Any:
         shares = as_vector(weights, name, FLOAT64)
         require(value_of(shares >= 0), ValueError, f"{name} cannot be negative")
-        return wrap(conform(shares.value, x.dims[1:], f"{name} must have one for each sample"))
+        return with_shape(shares, x.dims[1:], f"{name} must have one for each sample")
 
     if fweights is None and aweights is None:
         centred = weighted = x - x.mean(1, keepdims=True)

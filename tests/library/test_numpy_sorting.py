@@ -1,0 +1,69 @@
+"""The sorting and searching algorithms, on lengths and distributions that reach all their paths."""
+
+import numpy as np
+import pytest
+from library.numpy_operands import BFLOAT16
+from support import agrees
+
+import treadle as td
+
+LENGTHS = [0, 1, 2, 7, 64, 65, 300, 8191, 8192, 70_000]
+
+
+def distributions(rng, n):
+    uniform = rng.random(n)
+    yield rng.standard_normal(n)
+    yield np.full(n, 3.5)
+    yield np.arange(n)[::-1] * 1.0
+    yield np.round(rng.standard_normal(n), 1)
+    # Clusters that only the last bits part: a few in each, and then too many to insert.
+    yield rng.integers(-n // 2 - 1, n // 2 + 1, n) * (1 + 1e-15 * rng.integers(0, 9, n))
+    yield np.where(uniform < 0.01, -1e300, 1 + uniform * 1e-9)
+    odd = rng.choice([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 5e-324], n)
+    yield np.where(uniform < 0.5, odd, rng.standard_normal(n))
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i8", "u8", "i1", "?"])
+def test_argsort_is_stable_at_every_length(dtype):
+    rng = np.random.default_rng(0)
+    compiled = td.jit(lambda x: np.argsort(x), dynamic=True)
+    for n in LENGTHS:
+        for x in distributions(rng, n):
+            with np.errstate(all="ignore"):
+                x = x.view(dtype) if dtype in ("i8", "u8") else x.astype(dtype)
+            np.testing.assert_array_equal(compiled(x), np.argsort(x, stable=True))
+    assert compiled.compile_count == 1
+
+
+def test_the_extremes_of_int64():
+    x = np.random.default_rng(0).choice([-(2**63), 2**63 - 1, 0, -1, 2**63 - 2], 200)
+    agrees(lambda x: (np.argsort(x, stable=True), np.argsort(x[:50], stable=True)), x)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float16, BFLOAT16])
+def test_nan_sorts_last_whatever_its_sign(dtype):
+    x = np.array([2, -np.nan, -np.inf, np.nan, 1], dtype)
+    values, order = td.jit(lambda x: (np.sort(x), np.argsort(x)))(x)
+    np.testing.assert_array_equal(values.astype(float), [-np.inf, 1, 2, np.nan, np.nan])
+    assert order.tolist() == [2, 4, 0, 1, 3]
+
+
+def test_descending_is_stable_too():
+    x = np.array([1.0, 3, 1, np.nan, 3])
+    assert td.argsort(x, descending=True).tolist() == [3, 1, 4, 0, 2]
+    np.testing.assert_array_equal(td.sort(x, descending=True), [np.nan, 3, 3, 1, 1])
+
+
+def test_many_rows_on_many_threads():
+    x = np.random.default_rng(0).standard_normal((500, 3, 100))
+    agrees(lambda x: (np.sort(x), np.sort(x, 1), np.median(x, 0)), x)
+
+
+def test_searchsorted_at_every_length():
+    def both(table, x):
+        return np.searchsorted(table, x), np.searchsorted(table, x, "right")
+
+    compiled, x = td.jit(both, dynamic=True), np.arange(-1, 19, 0.5)
+    for n in range(35):
+        table = np.arange(n) // 2 * 1.0
+        np.testing.assert_array_equal(compiled(table, x), both(table, x))
