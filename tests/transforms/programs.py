@@ -247,6 +247,27 @@ def lists(x, w):
 
 
 @program
+def rarely_rescaled(x, w):
+    out = np.ones_like(x)
+    for t in range(1, len(x)):
+        out[t] = np.sin(out[t - 1] * x[t]) + w[t, 0]
+        if t % 3 == 0:
+            out /= np.sqrt(out @ out)
+        elif x[t] > 1:
+            out[t] *= out[::-1] @ out
+    return out @ x
+
+
+@program
+def softmaxes(x, w):
+    e = np.exp(w - w.max(0))
+    top = w.max(1, keepdims=True)
+    spread = top[:, 0] + np.log(np.exp(w - top).sum(1))
+    crossed = np.exp(w[:3] - w[:3].max(1))  # These maxima line up with the wrong axis, and stay.
+    return x @ (e / e.sum(0))[:, 0] + spread @ x + (crossed / crossed.sum(1, keepdims=True))[0, 1]
+
+
+@program
 def tiled(x, w):
     out = np.empty_like(w)
     for r in td.tiles(len(w), 4):

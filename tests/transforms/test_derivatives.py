@@ -289,6 +289,8 @@ def test_a_tape_holds_what_was_read_and_never_the_buffer():
             for j in range(td.stop_gradient(xs[t, 0] > -99) + 1):
                 if xs[t, 1] > 0:
                     out[t] += np.tanh(out[t - 1 - j] * xs[t])
+            if t % 500 == 0:
+                out /= 1 + (out**2).sum()
         return (out**2).sum()
 
     for loop in loops_of(td.grad(loss), normal(1000, 3)):

@@ -76,7 +76,8 @@ class Watch:
                 continue
             seen.add(id(x))
             if (array := _contents(x)) is not None:
-                self.arrays.append((x, array.copy()))
+                if array.flags.writeable or isinstance(array.base, np.ndarray):
+                    self.arrays.append((x, array.copy()))
             elif (parts := _parts(x)) is not None:
                 self.holders.append((x, parts))
                 stack += parts

@@ -57,7 +57,7 @@ class Cotangents:
         """Add the cotangent of a gather from `x`."""
         base, window = ops.unview(x)
         if base is not x and base.shape:
-            x, indices = base, indices_under(window, indices, ct.shape, ops.size_value)
+            x, indices = base, indices_under(window, base.shape, indices, ct.shape)
         self.terms[x].append(Addend(ct, tuple(indices)))
 
     def products_apart(self, x: Value) -> list[Addend]:

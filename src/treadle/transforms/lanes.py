@@ -18,7 +18,7 @@ from treadle.transforms.editing import Copier, mentions
 from treadle.transforms.products import product
 from treadle.transforms.rows import Plan
 from treadle.transforms.rules import BATCHERS
-from treadle.transforms.windows import compact, indices_under, with_axis
+from treadle.transforms.windows import affine, compact, indices_under, with_axis
 
 _NARROW = 8  # A last axis shorter than this would leave most of a vector empty.
 _SMALL = 512  # The most elements in a row, or terms in a product, that are laid out batch last.
@@ -182,8 +182,8 @@ class LaneBatcher(Copier):
         """A running row reads the same array, so that array has an element 0."""
         return self.where(self.mask, index, ops.size_value(0))
 
-    def window_indices(self, window: Window) -> list[Value]:
-        """The indices that a window of each row's own shows."""
+    def window_indices(self, window: Window, lengths: Shape) -> list[Value]:
+        """The indices that a window of each row's own shows, in an array with these lengths."""
         shape = (self.rows, *self.shape(window.shape))
 
         def number(size: Size) -> Value:
@@ -191,11 +191,15 @@ class LaneBatcher(Copier):
             return ops.broadcast(value, shape, [0] * value.rank)
 
         walks = [ops.iota(shape, axis) for axis in range(1, len(shape))]
-        found = indices_under(window, walks, shape, number)
-        columns = zip(window.starts, *window.steps)
-        return [
-            self.in_range(i) if mentions(c, self.batched) else i for i, c in zip(found, columns)
-        ]
+        found = []
+        for length, *column in zip(lengths, window.starts, *window.steps):
+            start, *steps = column
+            if mentions(column, self.batched):
+                found.append(self.in_range(affine(number(start), walks, map(number, steps), shape)))
+            else:
+                line = Window(window.shape, (start,), tuple(zip(steps))).map(self.size)
+                found += indices_under(line, (length,), walks, shape)
+        return found
 
     def gather(self, x: Value, indices: Sequence[Value]) -> Value:
         last = self.goes_last(indices[0])
@@ -207,12 +211,12 @@ class LaneBatcher(Copier):
             return ops.view(self(x), with_axis(window.map(self.size), self.rows))
         once, axes = compact(window)
         shape = (self.rows, *self.shape(window.shape))
-        read = self.gather(x, self.window_indices(once))
+        read = self.gather(x, self.window_indices(once, self(x).shape[x in self.batched :]))
         return ops.broadcast(read, shape, [0, *(axis + 1 for axis in axes)])
 
     def update(self, x: Value, new: Value, window: Window, how: str) -> Value:
         if mentions(window.sizes(), self.batched):
-            return self.scatter(x, new, self.window_indices(window), how)
+            return self.scatter(x, new, self.window_indices(window, x.shape[1:]), how)
         window, last = window.map(self.size), self.goes_last(x)
         if self.mask is not None:
             old = ops.view(x, with_axis(window, self.rows)) if how == "set" else _neutral(how, x)

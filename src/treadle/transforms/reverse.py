@@ -7,6 +7,7 @@ forward node is replaced by one that also saves them.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from treadle.graph import ops, sizes
@@ -230,7 +231,7 @@ class _Reverser:
                 backward.results = [inner.take_all(x) for x in read]
             tapes.append(Tape(forward, prune(backward), self.buffers))
         record = CondRecord(node, tapes)
-        branches = [lambda tape=tape: tape.play({}, record.read) for tape in tapes]
+        branches = [functools.partial(record.play, tape) for tape in tapes]
         for x, ct in zip(read, ops.cond(node.inputs[0], branches)):
             cts.add(x, ct)
         return record.node

@@ -21,6 +21,7 @@ from treadle.transforms.editing import Copier, appended, defined_in, extended, m
 from treadle.transforms.prepare import is_replayable
 
 _PASSED = ops.Failure(AssertionError, "a check that held before has failed")
+_BULKY = 4096  # Elements.
 _LAYOUT = (ops.SIZE, ops.IOTA, ops.EMPTY, ops.CONCAT, ops.RESHAPE, ops.UPDATE, ops.SCATTER)
 
 
@@ -51,10 +52,10 @@ class Tape:
         saved, stack = set(), list(self.asked)
         while stack:
             x = stack.pop()
-            if x in needed or x not in self.local:
+            if x in needed or (x not in self.local and not self.is_bulky(x)):
                 continue
             needed.add(x)
-            node = x.node
+            node = x.node if x in self.local else None
             if node is not None and node.op in (ops.CHECK, ops.REQUIRE):
                 # An access that changes with the trip cannot leave the loop, even with no check.
                 if forward.inputs and node.inputs[0] in self.local:
@@ -72,6 +73,13 @@ class Tape:
 
     def is_ragged(self, x: Value) -> bool:
         return mentions(x.shape, self.local)
+
+    def is_bulky(self, x: Value) -> bool:
+        """Whether a branch needs much of a buffer, which the trips that skip it must not save."""
+        is_branch = not self.forward.inputs
+        return (
+            is_branch and x in self.buffers and not sizes.at_least(_BULKY, sizes.product(x.shape))
+        )
 
     def is_cheap(self, node: Node) -> bool:
         if node.op.elementwise:
@@ -107,7 +115,7 @@ class Tape:
                     value = ops.size_value(sizes.maximum(ops.as_size(value), x.low))
                 replay.replaced[x] = value
 
-        restore(self.forward.inputs)
+        restore([x for x in self.saved if x not in self.local] + self.forward.inputs)
         for node in self.forward.nodes:
             replay.run([node] if node in self.replayed else [])
             restore(node.outputs)
@@ -191,12 +199,13 @@ class CondRecord:
         with building(alone=True):  # This adds to the branches the sizes in which they differ.
             ops.cond_of(cond.inputs[0], branches)
         self.node = extended(cond, cond.inputs, branches=tuple(branches))
-        saved = [x for tape in tapes for x in tape.saved]
+        saved = [(tape, x) for tape in tapes for x in tape.saved]
         self.outputs = dict(zip(saved, self.node.outputs[len(cond.outputs) :]))
 
-    def read(self, x: Value, shape: Shape) -> Value:
-        return resized(self.outputs[x], shape)
+    def play(self, tape: Tape) -> list[Value]:
+        return tape.play({}, lambda x, shape: resized(self.outputs[tape, x], shape))
 
 
 def _stand_in(x: Value, tape: Tape) -> Value:
-    return ops.empty([0 if mentions([n], tape.local) else n for n in x.shape], x.dtype)
+    shape = [0 if tape.is_bulky(x) or mentions([n], tape.local) else n for n in x.shape]
+    return ops.empty(shape, x.dtype)

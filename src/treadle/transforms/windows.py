@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from treadle.graph import ops, sizes
 from treadle.graph.ir import Value, values_in
@@ -69,14 +69,26 @@ def over_trips(window: Window, index: Value, count: Size, local: Container[Value
 
 
 def indices_under(
-    window: Window, indices: Sequence[Value], shape: Shape, number: Callable[[Size], Value]
+    window: Window, lengths: Shape, indices: Sequence[Value], shape: Shape
 ) -> list[Value]:
-    """Indices of a view as indices of the array under it. `number` gives each size as a value."""
+    """Indices of a view as indices of the array under it, whose axes have these lengths."""
     found = []
-    for axis, start in enumerate(window.starts):
-        total = number(start)
-        for index, step in zip(indices, window.steps):
-            if step[axis] != 0:
-                total = ops.add(total, ops.mul(index, number(step[axis])))
-        found.append(ops.broadcast(total, shape))
+    for length, start, *steps in zip(lengths, window.starts, *window.steps):
+        terms = [(ops.unview(index), d) for index, d in zip(indices, steps) if d != 0]
+        if all(base.made_by(ops.IOTA) for (base, _), _ in terms):  # The scheduler can stride these.
+            start += sizes.total(walk.starts[0] * d for (_, walk), d in terms)
+            along = (
+                sizes.total(w.steps[k][0] * d for (_, w), d in terms) for k in range(len(shape))
+            )
+            found.append(ops.view(ops.iota([length]), Window(shape, (start,), tuple(zip(along)))))
+        else:
+            found.append(affine(ops.size_value(start), indices, map(ops.size_value, steps), shape))
     return found
+
+
+def affine(start: Value, indices: Sequence[Value], steps: Iterable[Value], shape: Shape) -> Value:
+    """`start` plus each index times its step."""
+    for index, step in zip(indices, steps):
+        if ops.uniform(step) != 0:
+            start = ops.add(start, ops.mul(index, step))
+    return ops.broadcast(start, shape)
