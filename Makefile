@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: docs test-library demo test ulps lint format bench bench-serving torch-operators torch-models clean
+.PHONY: docs test-library demo test ulps lint format fuzz-parsers bench bench-serving torch-operators torch-models clean
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
@@ -33,6 +33,10 @@ ulps: .venv/dev
 # Random programs against NumPy. Each fault is shrunk and printed.
 fuzz: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
+
+# Damaged HTTP bodies and saved files, many more than `make test` tries.
+fuzz-parsers: .venv/dev
+	TREADLE_FUZZ_CASES=50000 $(BIN)/pytest tests/serving/test_http_fuzz.py tests/runtime/test_saving.py
 
 bench: .venv/bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
