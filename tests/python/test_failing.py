@@ -39,7 +39,7 @@ def validated(x, case):
 def test_exceptions_keep_their_type_and_message():
     compiled = td.jit(validated)
     for case in range(6):
-        with pytest.raises(Exception) as want:  # noqa: PT011
+        with pytest.raises(Exception) as want:
             validated(X, case)
         with pytest.raises(want.type) as got:
             compiled(X, case)

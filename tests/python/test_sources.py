@@ -70,7 +70,7 @@ def test_methods_objects_partials_and_decorated_functions(same):
         Model.positive,
         logged(Model()),
     ):
-        same(lambda x, function=None, f=[function]: f[0](x), X, -X, backend="reference")  # noqa: B006
+        same(lambda x, function=None, f=[function]: f[0](x), X, -X, backend="reference")
         same(function, X, backend="reference")
 
 

@@ -11,13 +11,15 @@ from treadle.errors import located
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, INT64, kind
 from treadle.graph.ir import Value
-from treadle.graph.sizes import Shape, Size
+from treadle.graph.sizes import Compound, Expr, Shape, Size
 from treadle.graph.window import Window
 from treadle.library.registry import method
 from treadle.tracing import operands
 from treadle.tracing.operands import lift, size_of, value_of
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, wrap
+
+_MOST_CLAMPS = 3  # With more, tiny sizes get programs of their own.
 
 
 def _out_of_bounds(axis: int) -> ops.Failure:
@@ -59,9 +61,23 @@ def checked_indices(index: Value, length: Size, axis: int, always: bool = False)
     return ops.add(ops.select(ops.lt(index, 0), ops.add(index, limit), index), ops.size_value(zero))
 
 
+def _clamps(size: Size) -> int:
+    atoms = size.atoms() if isinstance(size, Expr) else ()
+    return sum((x.divisor is None) + _clamps(x.operand) for x in atoms if isinstance(x, Compound))
+
+
+def _decided(size: Size) -> Size:
+    """A size without its `max`es, if it has many: slices of slices would multiply them."""
+    trace = current()
+    if _clamps(size) <= _MOST_CLAMPS or trace.example(size) is None:
+        return size
+    plain: Size = sizes.fold(size, lambda x: x.expr, lambda x: 0 if trace.is_negative(x) else x)
+    return plain
+
+
 def slice_range(item: slice, length: Size) -> tuple[Size, Size, Size]:
     """The start, count and step of a slice. The start is out of range only if the count is 0."""
-    trace = current()
+    trace, length = current(), sizes.positive(_decided(length))
     step = 1 if item.step is None else size_of(item.step)
     if trace.example(step) is not None:
         if trace.is_zero(step):
@@ -82,9 +98,11 @@ def slice_range(item: slice, length: Size) -> tuple[Size, Size, Size]:
 
     if backward:
         start, stop = bound(item.start, length - 1, False), bound(item.stop, -1, True)
-        return start, sizes.positive(sizes.ceildiv(start - stop, -step)), step
-    start, stop = bound(item.start, 0, True), bound(item.stop, length, False)
-    return start, sizes.positive(sizes.ceildiv(stop - start, step)), step
+        count = sizes.ceildiv(start - stop, -step)
+    else:
+        start, stop = bound(item.start, 0, True), bound(item.stop, length, False)
+        count = sizes.ceildiv(stop - start, step)
+    return _decided(start), sizes.positive(_decided(count)), step
 
 
 @dataclass

@@ -20,7 +20,6 @@ from treadle.tracing.operands import (
     lift,
     size_of,
     truth,
-    value_of,
 )
 from treadle.tracing.regions import Slot, keep_tested_sizes_symbolic, trace_branches, trace_loop
 from treadle.tracing.regions import keep_symbolic as keep_symbolic

@@ -137,7 +137,7 @@ def run_block(
                 error, final
             ):
                 raise
-            excuses[-1].append(error)
+            excuses[-1].append(failures.with_stack(error))
         outcome.fails = True
         return NOTHING
 

@@ -196,7 +196,7 @@ def _numpy(
     writes = kwargs.get("out") is not None or len(args) > getattr(plain, "nin", len(args))
     if not (always or writes or any(map(builtin.is_dynamic, given))):
         return _own(plain(*args, **kwargs), [owner, *given])
-    if plain in _FILLS and not _is_supported(kwargs.get("dtype", None), *args[1:]):
+    if plain in _FILLS and not _is_supported(kwargs.get("dtype"), *args[1:]):
         return plain(*args, **kwargs)
     args = [_as_argument(choices.narrowed(x)) for x in args]
     if args and lists.is_growing(args[0]) and getattr(plain, "__name__", "") in _JOINS:

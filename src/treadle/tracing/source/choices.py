@@ -134,11 +134,38 @@ def _now(self: Choice) -> Any:
 
 
 def _define_protocols() -> None:
-    for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():
+    for name in [
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "matmul",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+    ]:
         _forward(name, getattr(operator, f"__{name}__"))
         _forward(f"r{name}", getattr(operator, f"__{name}__"), reflected=True)
         _forward(f"i{name}", getattr(operator, f"__i{name}__"))
-    for name in "eq ne lt le gt ge neg pos abs invert getitem setitem".split():
+    for name in [
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "neg",
+        "pos",
+        "abs",
+        "invert",
+        "getitem",
+        "setitem",
+    ]:
         _forward(name, getattr(operator, name))
     for protocol in (bool, int, float, len, iter, hash, str, operator.index):
         setattr(Choice, f"__{protocol.__name__}__", lambda x, f=protocol: f(_now(x)))

@@ -1,7 +1,6 @@
 """Finding a function's source, and compiling its rewritten form under the same file and lines."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast

@@ -62,7 +62,9 @@ def _as_written(traceback: types.TracebackType | None) -> types.TracebackType | 
     kept: list[types.TracebackType] = []
     while traceback is not None:
         code = traceback.tb_frame.f_code
-        if not code.co_filename.startswith(state.FOLDER):
+        if code is call_traced.__code__:
+            kept.clear()  # What follows was saved by `failures.with_stack`, and is whole.
+        elif not code.co_filename.startswith(state.FOLDER):
             if code.co_qualname.endswith(BLOCK):
                 owner = code.co_qualname.removesuffix(BLOCK)
                 names = [x.tb_frame.f_code.co_qualname.removesuffix(BLOCK) for x in kept]

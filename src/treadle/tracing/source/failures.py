@@ -7,6 +7,7 @@ check that always fails there, and nothing after it in the block is traced.
 from __future__ import annotations
 
 import traceback
+import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -86,6 +87,16 @@ def _origin(error: BaseException) -> Source | None:
     frames = traceback.walk_tb(error.__traceback__)
     lines = [Source(frame.f_code.co_filename, line) for frame, line in frames]
     return next((line for line in reversed(lines) if not is_library_file(line.file)), None)
+
+
+def with_stack(error: Exception) -> Exception:
+    """An exception that is kept to be raised later, with the frames that it has not yet left."""
+    entry = error.__traceback__
+    frame = entry.tb_frame.f_back if entry else None
+    while frame is not None:
+        entry = types.TracebackType(entry, frame, frame.f_lasti, frame.f_lineno)
+        frame = None if frame.f_code.co_name == "call_traced" else frame.f_back
+    return error.with_traceback(entry)
 
 
 def defer(error: BaseException, also: tuple[type[Exception], ...] = ()) -> bool:

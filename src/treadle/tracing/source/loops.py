@@ -45,7 +45,7 @@ def run_over(iterable: Any, body: Body, scope: Scope, stop: Stop, short: int = S
     elif isinstance(iterable, Generator):
         step = functools.partial(_generate, iterable, body, scope, stop, short)
         run_over(iterable.iterable, step, scope.with_roots(iterable), stop, short)
-    elif (sequence := indexed(iterable)) is None or type(iterable) is list and sequence.unrolls:
+    elif (sequence := indexed(iterable)) is None or (type(iterable) is list and sequence.unrolls):
         state.before_advancing(iterable)
         _unroll(iterable, body, scope, stop)
     elif sequence.factors:
