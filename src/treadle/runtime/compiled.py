@@ -98,6 +98,8 @@ class Compiled:
         self._signature = _signature_of(function)
         self._declared = DeclaredShapes(shapes, list(self._signature.parameters))
         self._positional = _positional_count(self._signature)
+        parameters = self._signature.parameters.values()
+        self._defaults = tuple(p.default for p in parameters if p.default is not p.empty)
         self._disabled = os.environ.get("TREADLE_DISABLE", "0") not in ("", "0")
         self._cache = _Cache()
         self._instances: dict[int, tuple[Any, _Cache]] = {}
@@ -132,11 +134,16 @@ class Compiled:
             trace.hooks = outer
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not kwargs:  # The usual call, of arrays and floats alone, needs no binding.
-            key = tuple([(x.dtype, x.ndim) if type(x) is np.ndarray else type(x) for x in args])
+        if not kwargs:  # The usual call, of arrays and numbers alone, needs no binding.
+            leaves: Any = args
+            if 0 < self._positional - len(args) <= len(self._defaults):
+                leaves = args + self._defaults[len(args) - self._positional :]
+            key: tuple[Any, ...] = ()
+            for x in leaves:
+                key += ((x.dtype, x.ndim) if type(x) is np.ndarray else type(x),)
             if (family := self._cache.families.get(key)) is not None:
                 for program, bindings in family.programs:
-                    if bindings.rebound() is None and (result := program(args)) is not MISMATCH:
+                    if bindings.rebound() is None and (result := program(leaves)) is not MISMATCH:
                         return result
         if self._disabled:
             return self._function(*args, **kwargs)
@@ -167,6 +174,8 @@ class Compiled:
         return self._program(leaves, structure), leaves
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
+        if not kwargs and 0 < self._positional - len(args) <= len(self._defaults):
+            args += self._defaults[len(args) - self._positional :]
         if kwargs or len(args) != self._positional:
             try:
                 bound = self._signature.bind(*args, **kwargs)
@@ -319,10 +328,14 @@ def jit(  # type: ignore[misc]
     return decorate if fn is None else decorate(fn)
 
 
-def _run_fresh(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _always_compiled(function: Callable[..., Any]) -> Compiled:
     alone = Compiled(function, Options())
     alone._disabled = False  # There is no plain Python to run instead.
-    return alone(*args, **kwargs)
+    return alone
 
 
-Outer.run_fresh, Outer.jit, Outer.as_numpy = _run_fresh, jit, foreign.as_numpy
+def _run_fresh(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return _always_compiled(function)(*args, **kwargs)
+
+
+Outer.run_fresh, Outer.jit, Outer.as_numpy = _run_fresh, _always_compiled, foreign.as_numpy

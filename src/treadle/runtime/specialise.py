@@ -16,7 +16,7 @@ from treadle.errors import TraceError, located
 from treadle.graph import ops, sizes
 from treadle.graph.build import building
 from treadle.graph.dtypes import INT64
-from treadle.graph.ir import Value, values_in
+from treadle.graph.ir import Block, Value, values_in
 from treadle.graph.rewrite import Rewriter, prune
 from treadle.graph.sizes import Expr, Size
 from treadle.runtime.declared import DeclaredShapes
@@ -127,6 +127,7 @@ class Specialiser:
         return fixed | {s: sizes.substitute(n, fixed) for s, n in trace.equal.items()}
 
     def _specialised(self, traced: Traced) -> Traced:
+        self.trace.loop_lengths.update(_walked_axes(traced.graph, self.trace.loop_lengths))
         fixed, copy = self._fixed_sizes(), Rewriter()
         axes = [symbol for symbol in self.axes if symbol not in fixed]
         scalars = [x for x in self.values if not x.shape]
@@ -148,6 +149,21 @@ class Specialiser:
                 traced.guards.append(guard._replace(size=size))
         traced.graph, traced.axes = prune(graph), [self.axes[symbol] for symbol in axes]
         return traced
+
+
+def _walked_axes(graph: Block, lengths: set[Value]) -> list[Value]:
+    """The sizes that a loop's index is checked against. They change along with its length."""
+    counters: set[Value] = set()
+    found = []
+    for node in graph.walk():
+        if node.op is ops.LOOP:
+            if node.params["exits"] or not lengths.isdisjoint(values_in([node.params["count"]])):
+                counters.update(node.blocks[0].inputs)
+        elif node.op in (ops.REQUIRE, ops.CHECK) and len(node.inputs) == 3:
+            numbers = [ops.as_size(x) for x in node.inputs[1:] if (x.dtype, x.shape) == (INT64, ())]
+            if len(numbers) == 2 and not counters.isdisjoint(values_in(numbers)):
+                found += values_in(numbers)
+    return found
 
 
 def _is_array_like(x: Any) -> bool:
