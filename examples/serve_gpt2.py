@@ -5,7 +5,7 @@
     curl -N http://127.0.0.1:8000/v2/models/gpt2/infer_stream -d \\
         '{"inputs": [{"name": "text", "datatype": "BYTES", "shape": [1], "data": ["The loom"]}]}'
 
-It needs `huggingface_hub` and `tokenizers`, and for HTTP, Treadle's `serve` extra.
+It needs `huggingface_hub` and `tokenizers<1`, and for HTTP, Treadle's `serve` extra.
 """
 
 import argparse

@@ -4,7 +4,7 @@ Where PyTorch and `transformers` are installed, write the folder once:
 
     python examples/serve_minilm.py export minilm
 
-The rest needs only that folder, `tokenizers` and Treadle's `serve` extra:
+The rest needs only that folder, `tokenizers<1` and Treadle's `serve` extra:
 
     python examples/serve_minilm.py compare minilm "A cat sleeps" "A kitten naps" "Rates rose"
     python examples/serve_minilm.py serve minilm --port 8000

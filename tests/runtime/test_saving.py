@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+from serving.helpers import places
 
 import treadle as td
 from treadle.runtime import saved_file
@@ -286,13 +287,6 @@ def test_any_change_to_the_bytes_is_noticed(path):
         path.write_bytes(data)
         with pytest.raises(td.FormatError):
             td.load(path)
-
-
-def places(value):
-    for key in list(value) if isinstance(value, dict) else range(len(value)):
-        yield value, key
-        if isinstance(value[key], dict | list):
-            yield from places(value[key])
 
 
 def test_a_malformed_graph_under_a_good_checksum_loads_or_is_refused(monkeypatch):

@@ -18,6 +18,14 @@ def eventually(condition, seconds=60):
     return value
 
 
+def places(value):
+    """The owner and the key of every part of a JSON value, for a fuzzer to change."""
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
 def tensor(name, data, shape=None, datatype="FP32"):
     shape = [len(data)] if shape is None else shape
     return {"name": name, "shape": shape, "datatype": datatype, "data": data}

@@ -146,6 +146,13 @@ def test_a_model_without_parameter_names_takes_numbered_inputs():
         assert outputs(response) == {"output_0": [4], "output_1": [1]}
 
 
+def test_a_pytorch_module_gets_tensors():
+    import torch
+
+    with TestClient(http.app(torch.nn.PReLU(init=0.5))) as client:
+        assert outputs(infer(client, tensor("input", [-2, 3]))) == {"output_0": [-1, 3]}
+
+
 def test_the_key_picks_the_model():
     with TestClient(http.app(models.mixed)) as client:
         x = tensor("x", [1])

@@ -11,7 +11,7 @@ import os
 import random
 
 import numpy as np
-from serving.helpers import tensor
+from serving.helpers import places, tensor
 
 from treadle.serving import http
 
@@ -37,13 +37,6 @@ def valid_request(chance):
     outputs = [{"name": "output_0", "parameters": {"binary_data": False}}]
     parameters = {"key": "a", "binary_data_output": False}
     return {"inputs": [entry], "outputs": outputs, "id": "1", "parameters": parameters}, tail
-
-
-def places(value):
-    for key in list(value) if isinstance(value, dict) else range(len(value)):
-        yield value, key
-        if isinstance(value[key], dict | list):
-            yield from places(value[key])
 
 
 def damaged_request(chance):

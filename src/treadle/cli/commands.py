@@ -307,6 +307,9 @@ def _duration(seconds: float) -> str:
 
 def _one_line(error: Exception) -> str:
     text = " ".join(line.strip() for line in str(error).splitlines())
-    if isinstance(error, treadle.TreadleError | Refusal | OSError | ValueError) and text:
+    if (
+        isinstance(error, treadle.TreadleError | Refusal | OSError | ValueError | ImportError)
+        and text
+    ):
         return text
     return f"{type(error).__name__}: {text}"

@@ -28,9 +28,9 @@ from treadle.graph.ir import PRIMITIVES, Block, Node, Value
 from treadle.graph.rewrite import Rewriter, prune
 from treadle.graph.sizes import Atom, Compound, Expr, Shape, Size
 from treadle.graph.window import Window
-from treadle.transforms.custom import CUSTOM_VJP, WITH_PULLBACK
 from treadle.runtime.saved_file import dtype_named
 from treadle.tracing import trees
+from treadle.transforms.custom import CUSTOM_VJP, WITH_PULLBACK
 
 # The exceptions that a saved check may raise. Any other is saved as its nearest base here.
 _ERRORS: dict[str, type[BaseException]] = {

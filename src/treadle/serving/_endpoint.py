@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import sys
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from treadle.runtime.foreign import as_tensor
 from treadle.runtime.replay import SavedFunction
 from treadle.serving._protocol import Call
-from treadle.serving._rows import Rows, flatten
+from treadle.serving._rows import Rows, flatten, has_rows
 from treadle.serving._serving import Serving
 from treadle.serving._signature import Signature, Tensor, named_outputs
 from treadle.serving._targets import load_target
 from treadle.serving._tensors import Refusal, datatype_of
+from treadle.tracing import trees
 
 
 class Endpoint:
@@ -22,7 +26,7 @@ class Endpoint:
         if isinstance(model, str | os.PathLike):
             model = load_target(model)
         if not isinstance(model, Serving):
-            model = Serving(model, **_fixed_batch(model) | options)
+            model = Serving(_on_arrays(model), **_fixed_batch(model) | options)
         elif options:
             raise ValueError(
                 f"The model is a Serving already, so set {', '.join(options)} where it is made."
@@ -87,6 +91,21 @@ class Endpoint:
             "inputs": _described(signature.inputs) or untyped,
             "outputs": _described(signature.outputs),
         }
+
+
+def _on_arrays(model: Any) -> Any:
+    """A PyTorch module as a function of NumPy arrays; any other model as it is."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(model, torch.nn.Module):
+        return model
+
+    @functools.wraps(model.forward)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = trees.tree_map(lambda x: as_tensor(x) if has_rows(x) else x, (args, kwargs))
+        with torch.no_grad():
+            return model(*args, **kwargs)
+
+    return forward
 
 
 def _fixed_batch(model: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.graph.ir import Value
+from treadle.runtime.foreign import as_numpy, is_tensor
 from treadle.runtime.replay import Fixed, Input, SavedFunction
 from treadle.serving._rows import flatten
 from treadle.serving._tensors import Refusal, datatype_of, shown
@@ -146,7 +147,7 @@ def output_names(tree: trees.Structure) -> list[str]:
 
 
 def as_array(leaf: Any) -> NDArray[Any]:
-    return np.asarray(leaf.detach() if hasattr(leaf, "detach") else leaf)
+    return np.asarray(as_numpy(leaf) if is_tensor(leaf) else leaf)
 
 
 def _scalar(array: NDArray[Any]) -> Any:
