@@ -74,7 +74,7 @@ def outcome(function, tensors, name, gradients):
     tracked = [x for x in result if torch.is_tensor(x) and x.requires_grad]
     loss = sum((x.real * torch.arange(x.numel()).reshape(x.shape).cos()).sum() for x in tracked)
     found = torch.autograd.grad(loss, inputs, materialize_grads=True) if tracked else []
-    return [*result, *tensors, *found]
+    return [*result, *tensors, *(x.to_dense() for x in found)]
 
 
 def runs_in_torch(program, module):
@@ -97,7 +97,7 @@ def judge_sample(name, sample, backend, gradients):
         compiled = treadle.torch.compile(program, backend=backend)
         got = outcome(compiled, module.examples(), name, gradients)
     except td.UnsupportedError as error:
-        return "refused", " ".join(str(error).split("\n")[:2])
+        return "refused", (str(error) + "\n").split("\n")[1]
     except Exception as error:
         return "error" if runs_in_torch(program, module) else "not exportable", repr(error)
     try:

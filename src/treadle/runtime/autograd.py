@@ -15,10 +15,8 @@ import numpy as np
 import torch
 
 from treadle.errors import UnsupportedError, located
-from treadle.graph import ops
 from treadle.graph.build import building
-from treadle.graph.dtypes import INT64
-from treadle.graph.ir import Block, Node, Value, values_in
+from treadle.graph.ir import Block, values_in
 from treadle.graph.rewrite import Rewriter
 from treadle.runtime.foreign import as_numpy, as_tensor, is_tensor
 from treadle.runtime.program import Options, Program
@@ -26,9 +24,8 @@ from treadle.runtime.signature import Traced, is_passed_by_value
 from treadle.tracing import trees
 from treadle.transforms import flow
 from treadle.transforms.custom import alike
+from treadle.transforms.halves import standing_alone
 from treadle.transforms.reverse import Pullback
-
-_FREE = (ops.VIEW, ops.RESHAPE, ops.SIZE, ops.IOTA, ops.EMPTY)  # Cheaper to redo than to save.
 
 
 def _runner(graph: Block, options: Options) -> Callable[[Sequence[Any]], list[Any]]:
@@ -54,19 +51,12 @@ class _Step:
         self.wrt = [k for k in wrt if graph.inputs[k] in active]
         self.tracked = [k for k, x in enumerate(graph.results) if x in active]
         forward, backward = self._halves()
-        saved, redone = _needs(backward)
-        given = [x for x in saved if x in forward.inputs]
-        made = [x for x in saved if x not in given]
-        self.saved_inputs = [forward.inputs.index(x) for x in given]
-        # A graph's sizes must come before the inputs whose shapes use them.
-        arguments = [*given, *made, *backward.inputs]
-        self.order = sorted(range(len(arguments)), key=lambda k: _rank_in_inputs(arguments[k]))
-        nodes = [node for node in forward.nodes if node in redone] + backward.nodes
-        self.forward = _runner(
-            Block(forward.inputs, forward.nodes, forward.results + made), options
-        )
-        whole = Block([arguments[k] for k in self.order], nodes, backward.results)
-        self.backward = _runner(whole, options)
+        closed, residuals = standing_alone(backward)
+        made = [x for x in residuals if x not in forward.inputs]
+        # Where each residual is among the forward program's inputs, and then its extra results.
+        self.places = [(forward.inputs + made).index(x) for x in residuals]
+        saving = Block(forward.inputs, forward.nodes, forward.results + made)
+        self.forward, self.backward = _runner(saving, options), _runner(closed, options)
 
     def _halves(self) -> tuple[Block, Block]:
         """The forward block, and the backward one, which reads values of the first."""
@@ -91,26 +81,6 @@ class _Step:
         return _Function(Rewriter().graph(Block(inputs, nodes, backward.results)), self.options)
 
 
-def _needs(backward: Block) -> tuple[list[Value], set[Node]]:
-    """What the backward block must be given, and the forward nodes that it repeats."""
-    saved, redone, stack = dict[Value, None](), set[Node](), backward.captures()
-    while stack:
-        x = stack.pop()
-        if x.data is not None or x in saved or x.node in redone:
-            continue
-        if x.node is not None and x.node.op in _FREE:
-            redone.add(x.node)
-            stack += x.node.reads()
-        else:
-            saved[x] = None
-            stack += values_in([*x.shape, x.low or 0, x.high or 0])
-    return list(saved), redone
-
-
-def _rank_in_inputs(x: Value) -> Any:
-    return (x.dtype, x.shape) != (INT64, ()), x.key
-
-
 class _Function:
     """A graph that autograd can go through."""
 
@@ -133,8 +103,8 @@ class Treadle(torch.autograd.Function):
     def forward(ctx: Any, step: _Step, *given: Any) -> tuple[Any, ...]:
         outputs = step.forward(given)
         results, made = outputs[: step.count], outputs[step.count :]
-        saved = [given[k] for k in step.saved_inputs]
-        ctx.save_for_backward(*(x if is_tensor(x) else None for x in saved), *made)
+        saved = map([*given, *made].__getitem__, step.places)
+        ctx.save_for_backward(*(x if is_tensor(x) else None for x in saved))
         ctx.mark_non_differentiable(*(x for k, x in enumerate(results) if k not in step.tracked))
         ctx.step, ctx.given, ctx.versions = step, given, _versions(given)
         return tuple(results)
@@ -149,10 +119,8 @@ class Treadle(torch.autograd.Function):
                 raise RuntimeError("an argument needed for a second derivative has been modified")
             gradients = step.gradient([*ctx.given, *cotangents])
         else:
-            for at, k in enumerate(step.saved_inputs):
-                saved[at] = ctx.given[k] if saved[at] is None else saved[at]
-            arguments = saved + cotangents
-            gradients = step.backward([arguments[k] for k in step.order])
+            residuals = [ctx.given[k] if x is None else x for k, x in zip(step.places, saved)]
+            gradients = step.backward(residuals + cotangents)
         found = {k: x.conj().resolve_conj() for k, x in zip(step.wrt, gradients)}
         return None, *map(found.get, range(len(ctx.given)))
 

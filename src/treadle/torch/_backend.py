@@ -19,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from treadle.runtime.program import Options
 from treadle.torch._lowering import lowered
-from treadle.torch._metadata import inputs_of, shares_memory, tensors_in
+from treadle.torch._metadata import SYMBOLIC, first, inputs_of, shares_memory, tensors_in
 from treadle.torch._passes import faking, own_copy
 from treadle.torch._recurrent_shapes import capturing
 from treadle.torch._report import announce
@@ -57,7 +57,9 @@ def treadle(
     frozen = {k: inputs[k] for k in weights} if chosen["freeze"] else {}
     if _needs_autograd_machinery(module):
         return _through_aot_autograd(module, inputs, frozen, chosen)
-    trains = any(x.requires_grad for node in module.graph.nodes if node not in nodes for x in _examples(node))  # fmt: skip
+    trains = any(
+        x.requires_grad for node in module.graph.nodes if node not in nodes for x in _examples(node)
+    )
     recorder = _Recorder(module, trains)
     mode_of_fakes: Any = detect_fake_mode(inputs)
     fakes = [mode_of_fakes.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in inputs]
@@ -98,7 +100,9 @@ def _is_weight(node: fx.Node, x: Any) -> bool:
     """Whether an input is a module's parameter or buffer."""
     source = getattr(node.meta.get("grapharg"), "source", None)
     path = getattr(source, "name", "")
-    return isinstance(x, torch.Tensor) and ("._parameters[" in path or "._buffers[" in path or "._flat_weights[" in path)  # fmt: skip
+    return isinstance(x, torch.Tensor) and (
+        "._parameters[" in path or "._buffers[" in path or "._flat_weights[" in path
+    )
 
 
 class _Recorder(fx.Interpreter):
@@ -114,6 +118,10 @@ class _Recorder(fx.Interpreter):
             self.grad_enabled = bool(n.args[0])
         if n.target in (_SET_GRAD, _enter_autocast, _exit_autocast):
             return None
+        known = n.meta.get("example_value")
+        if n.target == "item" and isinstance(known, SYMBOLIC) and known.node.hint is not None:
+            # Dynamo guards on this scalar input where it must, so its symbol is kept.
+            self.env[first(n)].item_memo = known
         if self.trains and not self.grad_enabled:
             n.meta["custom"] = {**n.meta.get("custom", {}), "no_grad": True}
         return super().run_node(n)
@@ -153,5 +161,9 @@ def _through_aot_autograd(
 
     with sdpa_kernel(SDPBackend.MATH):  # The other kernels' gradients are single, opaque operators.
         compiled: Callable[..., Any] = aot_autograd(fw_compiler=import_graph)(module, inputs)
-    copies = {k: frozen_copy(x).requires_grad_(x.requires_grad) for k, x in frozen.items() if isinstance(x, torch.nn.Parameter)}  # fmt: skip
+    copies = {
+        k: frozen_copy(x).requires_grad_(x.requires_grad)
+        for k, x in frozen.items()
+        if isinstance(x, torch.nn.Parameter)
+    }
     return lambda *given: compiled(*(copies.get(k, x) for k, x in enumerate(given)))

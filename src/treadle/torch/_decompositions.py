@@ -14,6 +14,7 @@ from torch import fx
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map
 
 from treadle.torch._metadata import bodies_of, example, is_random
 from treadle.torch._passes import faking
@@ -43,6 +44,9 @@ def rules_for(node: fx.Node) -> list[Callable[..., Any]]:
     if not isinstance(op, OpOverload):
         return []
     rules = [_OWN.get(op), getattr(op, "impl_aten", None)]
+    if torch.Tag.view_copy in op.tags:
+        view = getattr(torch.ops.aten, op._opname.removesuffix("_copy"))
+        rules.append(lambda *args, **kwargs: tree_map(torch.clone, view(*args, **kwargs)))
     if op._can_decompose():
         rules.append(op.decompose)
     if op.has_kernel_for_dispatch_key(_COMPOSITE) and _COMPOSITE in op.py_kernels:
@@ -82,6 +86,25 @@ def _bernoulli(x: Any, p: float, *, generator: Any = None) -> Any:
     return x.new_empty(x.shape).bernoulli_(p, generator=generator)
 
 
+@decomposes("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor")
+def _normal(mean: Any, std: Any = 1.0, *, generator: Any = None) -> Any:
+    like = mean + std
+    return like.new_empty(like.shape).normal_(generator=generator) * std + mean
+
+
+@decomposes("multinomial")
+def _multinomial(
+    weights: Any, count: int, replacement: bool = False, *, generator: Any = None
+) -> Any:
+    """A race of exponential clocks, as in PyTorch's kernel."""
+    if replacement and count > 1:
+        return NotImplemented
+    valid = (weights >= 0).all() & weights.isfinite().all() & (weights.sum(-1) > 0).all()
+    torch._assert_async(valid, "invalid multinomial distribution")
+    race = weights / torch.empty_like(weights).exponential_(generator=generator)
+    return race.argmax(-1, keepdim=True) if count == 1 else race.topk(count).indices
+
+
 def _layer_by_layer(op: Any) -> Callable[..., Any]:
     """A stack of recurrent layers with dropout between them."""
 
@@ -92,7 +115,7 @@ def _layer_by_layer(op: Any) -> Callable[..., Any]:
         ways, count, finals = 1 + both_ways, len(weights) // layers, []
         x = x.transpose(0, 1) if batch_first else x
         for k in range(layers):
-            own = torch.utils._pytree.tree_map(lambda h, k=k: h[k * ways : (k + 1) * ways], state)
+            own = tree_map(lambda h, k=k: h[k * ways : (k + 1) * ways], state)
             x = torch.dropout(x.contiguous(), dropout, train) if k else x
             layer = weights[k * count : (k + 1) * count]
             x, *final = op(x, own, layer, biased, 1, 0.0, train, both_ways, False)

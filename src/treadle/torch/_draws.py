@@ -18,7 +18,6 @@ from treadle.torch._metadata import (
     aten,
     example,
     first,
-    hint,
     inputs_of,
     is_random,
     memory_order,
@@ -31,8 +30,19 @@ from treadle.torch._symbols import expression, is_symbol
 _SHAPED_LIKE = (aten.rand_like, aten.randn_like, aten.randint_like)
 
 
-def can_draw_ahead(node: fx.Node) -> bool:
-    """Whether this is a random operator that needs nothing but the sizes of the graph's inputs."""
+def input_symbols(graph: fx.Graph) -> set[Any]:
+    """The symbols whose values a call gives directly."""
+    return {
+        expression(n) for node in inputs_of(graph) for n in _numbers(example(node)) if is_symbol(n)
+    }
+
+
+def _numbers(x: Any) -> Sequence[Any]:
+    return x.shape if isinstance(x, torch.Tensor) else [x]
+
+
+def can_draw_ahead(node: fx.Node, known: set[Any]) -> bool:
+    """Whether this is a random operator that needs nothing but sizes made of known symbols."""
     if not is_random(node.target):
         return False
     target: Any = node.target
@@ -40,7 +50,9 @@ def can_draw_ahead(node: fx.Node) -> bool:
     if target.overloadpacket in _SHAPED_LIKE or written_by(node) == [first(node)]:
         others = others[1:]
     numbers = [*example(others), *(n for x in tensors_in(example(node)) for n in x.shape)]
-    return all(isinstance(n, int | torch.SymInt) and hint(n) is not None for n in numbers)
+    if not all(isinstance(n, int | torch.SymInt) for n in numbers):
+        return False
+    return all(sympy.sympify(expression(n)).free_symbols <= known for n in numbers)
 
 
 def hoist_draws(graph: fx.Graph) -> None:
@@ -78,11 +90,6 @@ def with_draws(graph: fx.Graph, given: Sequence[Any]) -> list[Any]:
     """The graph's inputs: those that were given, and then fresh random ones."""
     nodes, symbols = inputs_of(graph), {}
     for node, x in zip(nodes, given):
-        like = example(node)
-        pairs = zip(like.shape, x.shape) if isinstance(like, torch.Tensor) else [(like, x)]
-        symbols |= {
-            expression(n): sympy.Integer(size)
-            for n, size in pairs
-            if is_symbol(n) and isinstance(n, torch.SymInt)
-        }
+        pairs = zip(_numbers(example(node)), _numbers(x))
+        symbols |= {expression(n): sympy.Integer(size) for n, size in pairs if is_symbol(n)}
     return [*given, *(node.meta["draw"](symbols) for node in nodes[len(given) :])]

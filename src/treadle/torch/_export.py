@@ -1,14 +1,17 @@
-"""Getting a graph from `torch.export`, and the conditions that it holds under."""
+"""Getting a graph from `torch.export`."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import inspect
-import sys
+import itertools
+import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,14 +20,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
-from treadle.errors import ShapeError, UnsupportedError, located
+from treadle.errors import UnsupportedError, located
 from treadle.runtime.foreign import as_tensor
-from treadle.torch._metadata import aten, example, inputs_of, results_of
+from treadle.torch._metadata import aten, inputs_of, is_users_file, results_of
 from treadle.torch._passes import own_copy
 from treadle.torch._recurrent_shapes import capturing
-from treadle.torch._symbols import Symbols, expression
 from treadle.torch._weights import require_cpu
-from treadle.tracing.trace import current
 
 
 def exported(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
@@ -62,43 +63,53 @@ def _export(module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> Exp
     if not isinstance(args, tuple | list):
         raise TypeError(located("args must be a tuple of example arguments, such as (x,)"))
     args, kwargs = tree_map_only(np.ndarray, lambda x: as_tensor(x.copy()), (tuple(args), kwargs))
-    named = {f"the argument {keystr(path[1:])}": x for path, x in tree_leaves_with_path((args, kwargs))}  # fmt: skip
+    named = {
+        f"the argument {keystr(path[1:])}": x for path, x in tree_leaves_with_path((args, kwargs))
+    }
     require_cpu(named | dict(module.named_parameters()) | dict(module.named_buffers()))
-    with capturing(), _whole_associative_scans(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*_flat_weights")  # Recurrent layers' own bookkeeping.
-        with torch._dynamo.config.patch(allow_rnn=True):
-            export = functools.partial(torch.export.export, module, args, kwargs)
-            try:
-                return export(dynamic_shapes=shapes, strict=False)
-            except torch._dynamo.exc.UncapturedHigherOrderOpError:
-                # A body that closes over an `.item()` traces only if Dynamo sees the whole module.
-                return export(dynamic_shapes=shapes, strict=True)
+    with _export_settings():
+        export = functools.partial(torch.export.export, module, args, kwargs)
+        try:
+            return export(dynamic_shapes=shapes, strict=False)
+        except torch._dynamo.exc.UncapturedHigherOrderOpError:
+            # A body that closes over an `.item()` traces only if Dynamo sees the whole module.
+            return export(dynamic_shapes=shapes, strict=True)
 
 
 @contextlib.contextmanager
-def _whole_associative_scans() -> Iterator[None]:
-    """On the CPU PyTorch unrolls `associative_scan` for one length. Record its operator instead."""
-    import torch._higher_order_ops.associative_scan
-
-    home: Any = sys.modules["torch._higher_order_ops.associative_scan"]
-    unrolled = home.generic_associative_scan
-
-    def whole(combine: Any, leaves: Any, *args: Any, **kwargs: Any) -> Any:
-        batched = getattr(combine, "keywords", {}).get("combine_fn")
-        if not (torch.compiler.is_exporting() and hasattr(batched, "__wrapped__")):
-            return unrolled(combine, leaves, *args, **kwargs)
-        single = functools.partial(combine, combine_fn=batched.__wrapped__)
-
-        def scan(single: Any, leaves: Any) -> Any:
-            return home.associative_scan_op(single, leaves, additional_inputs=())
-
-        return home._maybe_compile_and_run_fn(scan, single, leaves)
-
-    home.generic_associative_scan = whole
-    try:
+def _export_settings() -> Iterator[None]:
+    """Let recurrent layers and associative scans through whole, and keep the user's own lines."""
+    scans: Any = importlib.import_module("torch._higher_order_ops.associative_scan")
+    whole = functools.partial(_whole_scan, scans, scans.generic_associative_scan)
+    with (
+        capturing(),
+        warnings.catch_warnings(),
+        torch._dynamo.config.patch(allow_rnn=True),
+        mock.patch.object(scans, "generic_associative_scan", whole),
+        mock.patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", _users_frame),
+    ):
+        warnings.filterwarnings("ignore", ".*_flat_weights")  # Recurrent layers' own bookkeeping.
         yield
-    finally:
-        home.generic_associative_scan = unrolled
+
+
+def _users_frame(_: Any, stack: traceback.StackSummary) -> traceback.StackSummary:
+    """PyTorch would keep only the lines of functions called `forward`, and not of their helpers."""
+    own = (frame for frame in reversed(stack) if is_users_file(frame.filename))
+    return traceback.StackSummary.from_list(list(itertools.islice(own, 1)))
+
+
+def _whole_scan(scans: Any, unrolled: Any, combine: Any, leaves: Any, **kwargs: Any) -> Any:
+    """On the CPU PyTorch unrolls `associative_scan` for one length. Record its operator instead."""
+    batched = None if torch.compiler.is_dynamo_compiling() else getattr(combine, "keywords", None)
+    if not (batched and torch.compiler.is_exporting()):
+        return unrolled(combine, leaves, **kwargs)
+    unbatched = inspect.getclosurevars(batched["combine_fn"]).nonlocals["func"]  # Undo the `vmap`.
+
+    def scan(single: Any, leaves: Any) -> Any:
+        return scans.associative_scan_op(single, leaves, additional_inputs=())
+
+    single = functools.partial(combine, combine_fn=unbatched)
+    return scans._maybe_compile_and_run_fn(scan, single, leaves)
 
 
 def graph_of(program: ExportedProgram) -> tuple[fx.Graph, dict[int, torch.Tensor]]:
@@ -124,31 +135,3 @@ def graph_of(program: ExportedProgram) -> tuple[fx.Graph, dict[int, torch.Tensor
             raise UnsupportedError(f"the program returns a {output.kind.name}; export it plainly")
     graph.output_node().args = (returned,)
     return graph, weights
-
-
-def size_check(program: ExportedProgram, inputs: list[fx.Node]) -> Callable[[Symbols], None]:
-    """A function to trace, which refuses sizes that the program was not exported for."""
-    axes, guards = {}, []
-    for node in reversed(inputs):
-        for axis, n in enumerate(getattr(example(node), "shape", ())):
-            if isinstance(n, torch.SymInt):
-                axes[expression(n)] = f"{node.name}.shape[{axis}]"
-                guards = [n.node.shape_env.simplify(g.expr) for g in n.node.shape_env.guards]
-    claims = []
-    for term, bounds in program.range_constraints.items():
-        # PyTorch takes every size to be at least 2 while it traces, yet runs with 0 and 1.
-        claims += [term >= bounds.lower] if bounds.lower.is_Integer and bounds.lower > 2 else []
-        claims += [term <= bounds.upper] if bounds.upper.is_Integer else []
-
-    def check(symbols: Symbols) -> None:
-        for claim in claims + guards:
-            holds = symbols.truth(claim)
-            if holds is not None and not current().concrete(holds):
-                text, found = str(claim), []
-                for symbol in claim.free_symbols:
-                    name = axes.get(symbol, str(symbol))
-                    text = text.replace(str(symbol), name)
-                    found.append(f"{name} is {current().example(symbols.size(symbol) or 0)}")
-                raise ShapeError(located(f"the module was exported for {text}, but {', '.join(found)}"))  # fmt: skip
-
-    return check

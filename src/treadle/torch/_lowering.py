@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from treadle.errors import Source, UnsupportedError, located
 from treadle.torch import _converters  # noqa: F401 (registers them)
 from treadle.torch._decompositions import rules_for, traced
-from treadle.torch._draws import can_draw_ahead, hoist_draws
+from treadle.torch._draws import can_draw_ahead, hoist_draws, input_symbols
 from treadle.torch._metadata import bodies_of, dtype_of, example, name_of, tensors_in
 from treadle.torch._passes import PASSES, inline, own_copy
 from treadle.torch._registry import candidates
@@ -41,7 +41,7 @@ def lowered(graph: fx.Graph, torch_executed_ops: Iterable[Any], trains: bool) ->
             if x.device.type != "cpu":
                 message = f"the tensor {node.name} is on {x.device}; Treadle runs on the CPU only"
                 raise UnsupportedError(located(message, node.meta["source"]))
-    lowering = _Lowering(torch_executed_ops)
+    lowering = _Lowering(torch_executed_ops, input_symbols(graph))
     lowering.graph(graph)
     hoist_draws(graph)
     for node in graph.nodes:
@@ -51,7 +51,8 @@ def lowered(graph: fx.Graph, torch_executed_ops: Iterable[Any], trains: bool) ->
 
 
 class _Lowering:
-    def __init__(self, torch_executed_ops: Iterable[Any]) -> None:
+    def __init__(self, torch_executed_ops: Iterable[Any], known: set[Any]) -> None:
+        self.known = known
         one = isinstance(torch_executed_ops, str) or callable(torch_executed_ops)
         given = [torch_executed_ops] if one else torch_executed_ops
         names = [str(getattr(op, "_opoverload", op)) for op in given]
@@ -75,7 +76,7 @@ class _Lowering:
 
     def node(self, node: fx.Node, in_body: bool, lineage: tuple[Any, ...]) -> None:
         reason = REQUESTED if self._is_requested(node.target) else _unsupported_tensor(node)
-        if reason is None and can_draw_ahead(node) and not candidates(node):
+        if reason is None and can_draw_ahead(node, self.known) and not candidates(node):
             if not in_body:
                 node.meta["draws"] = True
                 return

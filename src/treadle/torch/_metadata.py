@@ -31,7 +31,7 @@ aten: Any = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_FRAME = re.compile(r'File "([^"<][^"]*|<[^e][^"]*)", line (\d+)')  # Not FX's "<eval_with_key>".
+_FRAME = re.compile(r'File "([^"]*)", line (\d+)')
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
 _DTYPES = {getattr(torch, n): np.dtype(n) for n in f"{_NAMES} complex64 complex128".split()}
 
@@ -77,11 +77,15 @@ def memory_order(x: torch.Tensor) -> tuple[int, ...] | None:
     return tuple(ranked.pop(0) if axis in moving else axis for axis in range(len(shape)))
 
 
+def is_users_file(file: str) -> bool:
+    return not file.startswith((_TORCH, "<eval_with_key>")) and not is_library_file(file)
+
+
 def source_of(node: fx.Node) -> Source | None:
     """The innermost line of the node's recorded stack that is the user's own."""
     frames = [Source(file, int(line)) for file, line in _FRAME.findall(node.stack_trace or "")]
-    own = [f for f in frames if not f.file.startswith(_TORCH) and not is_library_file(f.file)]
-    return (own or frames or [None])[-1]
+    own = [frame for frame in frames if is_users_file(frame.file)]
+    return own[-1] if own else None
 
 
 def name_of(target: Any) -> str:
@@ -92,6 +96,13 @@ def name_of(target: Any) -> str:
 
 def first(node: fx.Node) -> Any:
     return node.args[0] if node.args else None
+
+
+def used_results(node: fx.Node) -> frozenset[int]:
+    """The positions of those that are read, if an operator has several results."""
+    parts = [user for user in node.users if user.target is operator.getitem]
+    checks = aten._linalg_check_errors.default  # Treadle's own routines raise what these would.
+    return frozenset(x.args[1] for x in parts if any(user.target is not checks for user in x.users))  # type: ignore[misc]
 
 
 def root_of(node: fx.Node) -> fx.Node:

@@ -16,7 +16,8 @@ from treadle.errors import ShapeError, TraceError, UnsupportedError, located
 from treadle.runtime import foreign
 from treadle.runtime.compiled import Compiled
 from treadle.runtime.program import BACKENDS, Options
-from treadle.torch._export import exported, graph_of, size_check
+from treadle.torch._conditions import size_check
+from treadle.torch._export import exported, graph_of
 from treadle.torch._lowering import lowered
 from treadle.torch._metadata import SYMBOLIC, dtype_of, example, inputs_of, name_of
 from treadle.torch._partition import partition
@@ -55,8 +56,10 @@ def compile(
     count = len(inputs_of(graph))
     lowered(graph, torch_executed_ops, trains=False)
     announce(report_on(graph, partition(graph, min_block_size, False)), fallback)
+    check = size_check(
+        program, [x for k, x in enumerate(inputs_of(graph)[:count]) if k not in weights]
+    )
     live = hold_constants(graph, weights, count)
-    check = size_check(program, inputs_of(graph)[: len(live)])
     plan = Plan(graph, Settings(Options(backend, optimize, exact), min_block_size, False, check))
     buffers = {at: weights[k] for at, k in enumerate(live) if k in weights}
     return CompiledModule(module, program, plan, buffers, Options(backend, optimize, exact))
@@ -133,7 +136,9 @@ class CompiledModule(Compiled):
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves = self._leaves(args, kwargs)
-        as_numpy = any(isinstance(x, np.ndarray) for x in leaves) and not any(map(foreign.is_tensor, leaves))  # fmt: skip
+        as_numpy = any(isinstance(x, np.ndarray) for x in leaves) and not any(
+            map(foreign.is_tensor, leaves)
+        )
         given = [_checked(node, x) for node, x in zip(self._nodes, leaves)]
         for position, buffer in self._buffers.items():
             given.insert(position, buffer.detach())

@@ -17,11 +17,9 @@ from torch.utils._pytree import tree_leaves
 from treadle.torch._metadata import (
     computes,
     example,
-    first,
     is_random,
     results_of,
     root_of,
-    tensors_in,
     written_by,
 )
 

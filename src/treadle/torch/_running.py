@@ -24,6 +24,7 @@ from treadle.torch._metadata import (
     inputs_of,
     memory_order,
     results_of,
+    root_of,
     written_in,
 )
 from treadle.torch._partition import Part, partition
@@ -207,10 +208,17 @@ class Plan:
         self.steps: list[NativePart | TorchPart] = [
             NativePart(part, settings) if part.native else TorchPart(part) for part in parts
         ]
+        made = {x for part in parts if part.native for x in part.outputs}
+        # What is returned as a copy: the graph's constants, and perhaps what shows its inputs.
+        owners = ("get_attr",) if settings.keep_sharing else ("get_attr", "placeholder")
+        tensors = [x for x in self.results if isinstance(example(x), torch.Tensor)]
+        self.copied = {x for x in tensors if x not in made and root_of(x).op in owners}
         self.native = [step for step in self.steps if isinstance(step, NativePart)]
 
     def __call__(self, *given: Any) -> Any:
         values = dict(zip(self.inputs, with_draws(self.graph, given) if self.draws else given))
         for step in self.steps:
             step(values)
+        for x in self.copied:
+            values[x] = values[x].clone()
         return [values[x] if isinstance(x, fx.Node) else x for x in self.results]

@@ -43,7 +43,7 @@ def expression(size: Any) -> Any:
 
 
 def is_symbol(size: Any) -> bool:
-    return isinstance(expression(size), sympy.Symbol)
+    return isinstance(size, torch.SymInt) and isinstance(expression(size), sympy.Symbol)
 
 
 class Symbols:

@@ -13,7 +13,7 @@ from treadle.graph.dtypes import BOOL, FLOAT64, INT64
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.torch._importer import Importer, as_array
-from treadle.torch._metadata import SYMBOLIC, dtype_of, example, hint
+from treadle.torch._metadata import SYMBOLIC, dtype_of, example, hint, used_results
 from treadle.torch._symbols import Symbols, expression
 from treadle.tracing.trace import Trace, tracing
 from treadle.tracing.tracer import Form, wrap
@@ -30,7 +30,11 @@ def signature_of(node: fx.Node) -> Any:
             return tuple(map(described, x))
         return type(x), expression(x) if isinstance(x, SYMBOLIC) else repr(x)
 
-    return node.target, described(example([node.args, list(node.kwargs.items()), node]))
+    return (
+        node.target,
+        used_results(node),
+        described(example([node.args, list(node.kwargs.items()), node])),
+    )
 
 
 def objection(node: fx.Node) -> str | None:

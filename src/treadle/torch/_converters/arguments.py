@@ -10,7 +10,8 @@ from treadle.graph import ops
 from treadle.graph.dtypes import FLOAT32, INT64, DType, kind
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
-from treadle.torch._importer import as_array, result_dtype
+from treadle.torch._importer import as_array, current_node, expected, result_dtype
+from treadle.torch._metadata import used_results
 from treadle.tracing.operands import axes_of, axis_of, lift, require
 from treadle.tracing.tracer import Tracer
 
@@ -78,3 +79,10 @@ def decline_if(condition: Any, what: str) -> None:
     """Leave the node to a decomposition, or else to PyTorch."""
     if condition:
         raise UnsupportedError(f"{what} is not supported")
+
+
+def with_workings(*results: Any) -> list[Any]:
+    """An operator's first results, and stand-ins for the rest, which nothing may read."""
+    decline_if(max(used_results(current_node()), default=0) >= len(results), "reading its workings")
+    shapes = [[n if isinstance(n, int) else 0 for n in x.shape] for x in expected()[len(results) :]]
+    return [*results, *(ops.full(shape, 0, INT64) for shape in shapes)]

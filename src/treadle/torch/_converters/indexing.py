@@ -13,14 +13,14 @@ from treadle.graph.dtypes import BOOL, INT64, UINT8, kind
 from treadle.graph.ir import Value
 from treadle.library.indexing import assigned, select
 from treadle.torch._converters.arguments import (
-    along,
     converted,
     decline_if,
     demand,
     positions,
     with_axis,
+    with_workings,
 )
-from treadle.torch._importer import as_array, current_node, expected
+from treadle.torch._importer import as_array, current_node
 from treadle.torch._registry import converts
 from treadle.tracing.operands import conform
 from treadle.tracing.tracer import Tracer
@@ -128,7 +128,11 @@ def _scatter(
 ) -> Any:
     if 0 in index.dims:
         return x
-    (vector, axis), (index, _), new = with_axis(x, dim), with_axis(index, 0), converted(source, x.dtype)  # fmt: skip
+    (vector, axis), (index, _), new = (
+        with_axis(x, dim),
+        with_axis(index, 0),
+        converted(source, x.dtype),
+    )
     if new.ndim:
         part = new[tuple(slice(n) for n in index.shape)].value
         new = as_array(conform(part, index.dims, "the source is smaller than the index"))
@@ -194,13 +198,12 @@ def _bincount(x: Tracer, weights: Any = None, minlength: Any = 0) -> Any:
     return np.bincount(x, weights, minlength)
 
 
-@converts("_embedding_bag _embedding_bag_forward_only")
+@converts("embedding_bag _embedding_bag _embedding_bag_forward_only")
 def _embedding_bag(weight: Tracer, indices: Tracer, offsets: Tracer, *options: Any) -> Any:
     defaults = (False, 0, False, None, False, -1)
     scale, mode, sparse, weights, has_end, padding = (*options, *defaults[len(options) :])
-    node = current_node()
-    decline_if(any(user.args[1] != 0 and user.users for user in node.users), "its bookkeeping")
-    decline_if(node.meta["trains"] and (scale or sparse), "a sparse or scaled gradient")
+    padding = -1 if padding is None else padding
+    decline_if(current_node().meta["trains"] and (scale or sparse), "a sparse or scaled gradient")
     count = sizes.positive(offsets.dims[0] - has_end)
     bags = np.searchsorted(offsets, td.arange(indices.shape[0]), side="right") - 1
     spare = as_array(ops.size_value(count))  # One more bag takes what belongs in none.
@@ -209,5 +212,4 @@ def _embedding_bag(weight: Tracer, indices: Tracer, offsets: Tracer, *options: A
     rows = rows if weights is None else rows * weights[:, None]
     empty = as_array(ops.full((count + 1, weight.dims[1]), 0, weight.dtype))
     result = _index_reduce(empty, 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False)
-    unused = [td.zeros([n if isinstance(n, int) else 0 for n in x.shape]) for x in expected()[1:]]
-    return [result[along(0, slice(-1))], *unused]
+    return with_workings(result[:-1])

@@ -44,6 +44,12 @@ def _addbmm(bias: Tracer, a: Tracer, b: Tracer, *, beta: Any = 1, alpha: Any = 1
     return product if is_constant(beta, 0) else product + scaled(bias, beta)
 
 
+@converts("bilinear")
+def _bilinear(a: Tracer, b: Tracer, weight: Tracer, bias: Any = None) -> Any:
+    product = _einsum("...i,oij,...j->...o", [a, weight, b])
+    return product if bias is None else product + working(bias)
+
+
 @converts("einsum")
 def _einsum(equation: str, operands: Sequence[Tracer], *, path: Any = None) -> Any:
     return np.einsum(equation, *map(working, operands))

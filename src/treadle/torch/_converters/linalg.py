@@ -10,8 +10,8 @@ import numpy as np
 
 import treadle as td
 from treadle.graph.dtypes import kind
-from treadle.torch._converters.arguments import decline_if, working
-from treadle.torch._importer import current_node, expected
+from treadle.torch._converters.arguments import decline_if, with_workings, working
+from treadle.torch._importer import current_node
 from treadle.torch._metadata import example
 from treadle.torch._registry import converts
 from treadle.tracing.tracer import Tracer
@@ -32,11 +32,25 @@ def _cholesky(a: Tracer, upper: bool) -> Any:
     return np.linalg.cholesky(a, upper=upper)
 
 
-def _only_first_is_used() -> list[Any]:
-    """Stand-ins for the other results, which are LAPACK's workings."""
-    users = current_node().users
-    decline_if(any(user.args[1] != 0 and user.users for user in users), "more than its main result")
-    return [td.zeros([n if isinstance(n, int) else 0 for n in x.shape]) for x in expected()[1:]]
+converts("_linalg_det")(lambda a: with_workings(np.linalg.det(a)))
+converts("_linalg_slogdet")(lambda a: with_workings(*np.linalg.slogdet(a)))
+converts("linalg_inv_ex")(lambda a, **_: with_workings(np.linalg.inv(a)))
+converts("linalg_cholesky_ex")(lambda a, upper=False, **_: with_workings(_cholesky(a, upper)))
+converts("_linalg_solve_ex")(lambda a, b, left=True, **_: with_workings(_solve(a, b, left=left)))
+converts("_linalg_check_errors")(lambda *_, **__: None)
+
+
+@converts("linalg_pinv.atol_rtol_tensor")
+def _pinv(a: Tracer, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Any:
+    if atol is not None:
+        rtol = td.where(atol > 0, 0, _default_rtol(a)) if rtol is None else rtol
+        largest = td.max(np.linalg.svdvals(a), -1, initial=np.finfo(a.dtype).tiny)
+        rtol = td.maximum(rtol, atol / largest)
+    return td.linalg.pinv(a, hermitian=hermitian, rtol=_default_rtol(a) if rtol is None else rtol)
+
+
+def _default_rtol(a: Tracer) -> Any:
+    return td.maximum(*a.shape[-2:]) * np.finfo(a.dtype).eps
 
 
 @converts("_linalg_svd")

@@ -96,7 +96,9 @@ def _adaptive_max_pool(rank: int, x: Any, output_size: Any) -> Any:
     for axis, count in reversed(list(enumerate(_each(output_size, rank), x.ndim - rank))):
         index = along(axis, _adaptive_windows(x, axis, count)[0])
         best = td.argmax(x[index], axis + 1, keepdims=True)
-        x, found = (np.take_along_axis(y[index], best, axis + 1).squeeze(axis + 1) for y in (x, found))  # fmt: skip
+        x, found = (
+            np.take_along_axis(y[index], best, axis + 1).squeeze(axis + 1) for y in (x, found)
+        )
     return x, found
 
 

@@ -57,7 +57,9 @@ converts("argmax")(functools.partial(_position, td.argmax))
 converts("argmin")(functools.partial(_position, td.argmin))
 
 
-def _spread(function: Any, x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:  # fmt: skip
+def _spread(
+    function: Any, x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> Any:
     x = converted(x, FLOAT32) if x.dtype.itemsize == 2 else x
     lost = 1 if correction is None else correction
     return function(x, reduced_axes(x, dim), ddof=lost, keepdims=keepdim)

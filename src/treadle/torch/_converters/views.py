@@ -224,6 +224,7 @@ def _scattered(view: Callable[..., Any]) -> Callable[..., Any]:
 
 converts("slice_scatter")(_scattered(_slice))
 converts("select_scatter")(_scattered(lambda x, dim, k: x[along(axis_of(dim, x.ndim), k)]))
+converts("as_strided_scatter")(_scattered(_as_strided))
 converts("diagonal_scatter")(_scattered(_diagonal))
 
 
