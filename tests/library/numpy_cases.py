@@ -13,6 +13,7 @@ makes one function that returns both. A line may end with flags:
     # fixed    Python needs a size, so another size may compile again.
     # f, fc... Only for these kinds of dtype.
 """
+# ruff: noqa: E501
 
 CREATION = """
 np.zeros((n, k), d); np.ones(n, dtype=d); np.full((n, 2), s); np.full((n, k), u); np.empty(n).shape

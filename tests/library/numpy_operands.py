@@ -9,10 +9,7 @@ from treadle.graph.dtypes import kind
 from treadle.tracing import trees
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-DTYPES = [
-    np.dtype(code)
-    for code in ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
-] + [BFLOAT16]
+DTYPES = [*map(np.dtype, "?bhilBHILefdFD"), BFLOAT16]
 
 
 def numbers(rng, shape, dtype, special=False):
@@ -22,9 +19,8 @@ def numbers(rng, shape, dtype, special=False):
         made.real, made.imag = (numbers(rng, shape, np.dtype(float), special) for _ in range(2))
         return made
     if kind(dtype) != "f":
-        return rng.integers(-4 * (kind(dtype) == "i"), 2 if dtype == bool else 6, shape).astype(
-            dtype
-        )
+        low, high = {"b": (0, 2), "i": (-4, 6), "u": (0, 6)}[kind(dtype)]
+        return rng.integers(low, high, shape).astype(dtype)
     made = rng.integers(-11, 12, shape) / 4
     if special:
         odd = rng.choice([np.nan, -np.nan, np.inf, -np.inf, -0.0, 0.0], shape)

@@ -18,11 +18,12 @@ LISTING = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "list_functio
 
 ARRAY_API = """
 e inf nan newaxis pi bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64
-complex64 complex128 arange asarray empty empty_like eye from_dlpack full full_like linspace meshgrid
-ones ones_like tril triu zeros zeros_like astype can_cast finfo iinfo isdtype result_type abs acos
-acosh add asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_invert bitwise_or
-bitwise_right_shift bitwise_xor ceil clip conj copysign cos cosh divide equal exp expm1 floor
-floor_divide greater greater_equal hypot imag isfinite isinf isnan less less_equal log log1p log2
+complex64 complex128 arange asarray empty empty_like eye from_dlpack full full_like linspace
+meshgrid ones ones_like tril triu zeros zeros_like astype can_cast finfo iinfo isdtype result_type
+abs acos acosh add asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_invert
+bitwise_or bitwise_right_shift bitwise_xor ceil clip conj copysign cos cosh divide equal exp expm1
+floor floor_divide greater greater_equal hypot imag isfinite isinf isnan less less_equal
+log log1p log2
 log10 logaddexp logical_and logical_not logical_or logical_xor maximum minimum multiply negative
 nextafter not_equal positive pow real reciprocal remainder round sign signbit sin sinh square sqrt
 subtract tan tanh trunc take take_along_axis matmul matrix_transpose tensordot vecdot

@@ -26,20 +26,10 @@ SOME_DTYPES = [*map(np.dtype, ["?", "i1", "u1", "i8", "f2", "f4", "c8"]), BFLOAT
 FLAGS = {"exact", "finite", "fixed", "filled", "builtin", "rough", "dense", "raises"}
 SIZES = [(3, 5), (1, 1), (0, 4), (4, 0), (2, 1), (1, 2), (6, 3), (9, 18)]
 METHODS = [
-    "linear",
-    "lower",
-    "higher",
-    "nearest",
-    "midpoint",
-    "inverted_cdf",
-    "averaged_inverted_cdf",
-    "closest_observation",
-    "interpolated_inverted_cdf",
-    "hazen",
-    "weibull",
-    "median_unbiased",
+    "linear", "lower", "higher", "nearest", "midpoint", "inverted_cdf", "averaged_inverted_cdf",
+    "closest_observation", "interpolated_inverted_cdf", "hazen", "weibull", "median_unbiased",
     "normal_unbiased",
-]
+]  # fmt: skip
 
 
 class Traced:

@@ -120,9 +120,8 @@ def long_enough(
     x: Value, axis: int, least: Size, message: str, error: type[Exception] = ShapeError
 ) -> Value:
     """`x`, to be read only once an axis is known to have this many elements."""
-    return ops.narrow(
-        x, axis, require_at_least(x.shape[axis], least, message, error), x.shape[axis]
-    )
+    zero = require_at_least(x.shape[axis], least, message, error)
+    return ops.narrow(x, axis, zero, x.shape[axis])
 
 
 def clamped(size: Size, high: Size) -> Size:

@@ -53,11 +53,8 @@ def _frexp(x: Value) -> tuple[Value, Value]:
 
 def _modf(x: Value) -> tuple[Value, Value]:
     whole = ops.trunc(x)
-    fraction = ops.sub(x, whole)
-    is_whole = ops.eq(x, whole)  # As infinities are.
-    return ops.select(
-        is_whole, ops.copysign(ops.mul(ops.cast(is_whole, dtype=x.dtype), 0), x), fraction
-    ), whole
+    zero = ops.copysign(ops.constant(0, x.dtype), x)
+    return ops.select(ops.eq(x, whole), zero, ops.sub(x, whole)), whole
 
 
 def _nextafter(x: Value, goal: Value) -> Value:

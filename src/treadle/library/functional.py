@@ -29,9 +29,11 @@ def apply_along_axis(
 ) -> Any:
     x = as_array(arr)
     k, outer = axis_of(axis, x.ndim), x.ndim - 1
-    made = _mapped(
-        lambda row: as_array(convert(func1d)(row, *args, **kwargs)), [moveaxis(x, k, -1)], outer
-    )
+
+    def on_row(row: Any) -> Any:
+        return as_array(convert(func1d)(row, *args, **kwargs))
+
+    made = _mapped(on_row, [moveaxis(x, k, -1)], outer)
     new = range(outer, made.ndim)
     return made.transpose([*range(k), *new, *range(k, outer)])
 

@@ -170,9 +170,8 @@ def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: s
     if len(columns) != len(shape):
         refuse(f"multi_index must be a sequence of length {len(shape)}")
     flat = ops.constant(0, INT64)
-    for x, length, how in list(zip(broadcast_all(columns), shape, modes))[
-        :: 1 if order == "C" else -1
-    ]:
+    axes = list(zip(broadcast_all(columns), shape, modes))
+    for x, length, how in axes if order == "C" else reversed(axes):
         one_of("mode", how, ("raise", "wrap", "clip"))
         limit = ops.size_value(length)
         if how != "raise":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from treadle.errors import TraceError
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, FLOAT64, INT64, UINT8, is_inexact, kind
 from treadle.graph.ir import Value
-from treadle.graph.sizes import Shape
 from treadle.library.arguments import (
     as_array,
     as_integers,
@@ -25,7 +24,7 @@ from treadle.library.elementwise import clip, where
 from treadle.library.grids import ix_, linspace
 from treadle.library.quantiles import nanpercentile
 from treadle.library.registry import implements, unsupported
-from treadle.library.searching import searchsorted
+from treadle.library.searching import searchsorted, tally
 from treadle.library.shapes import ravel
 from treadle.tracing.operands import (
     conform,
@@ -40,13 +39,6 @@ from treadle.tracing.operands import (
 from treadle.tracing.tracer import python_int, wrap
 
 
-def _tally(shape: Shape, places: Sequence[Value], weights: Value | None) -> Value:
-    """How many times, or with what weight, each place in an array of this shape is named."""
-    amounts = ops.full(places[0].shape, 1, INT64) if weights is None else weights
-    amounts = conform(amounts, places[0].shape, "there must be one weight for each sample")
-    return ops.scatter(ops.full(shape, 0, amounts.dtype), amounts, places, "add")
-
-
 @implements(np.bincount)
 def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     places = as_integers(x, "the values to count")
@@ -57,7 +49,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     largest = ops.as_size(ops.maximum(ops.reduce(places, "maximum"), -1))
     length = sizes.maximum(largest + 1, length_of(minlength))
     amounts = None if weights is None else value_of(weights, FLOAT64)
-    return wrap(_tally((length,), [ops.add(places, ops.size_value(zero))], amounts))
+    return wrap(tally((length,), [ops.add(places, ops.size_value(zero))], amounts))
 
 
 def _limits(x: Any, given: Any) -> tuple[Any, Any]:
@@ -154,7 +146,7 @@ def _counts(columns: list[Any], edges: list[Any], bins: list[Any], weights: Any)
     places = list(map(_slots, columns, edges, is_even))
     places = [conform(x, places[0].shape, "the coordinates need one length") for x in places]
     amounts = None if weights is None else ravel(weights).value
-    counts = _tally(tuple(x.dims[0] + 1 for x in edges), places, amounts)
+    counts = tally(tuple(x.dims[0] + 1 for x in edges), places, amounts)
     for axis, x in enumerate(edges):
         counts = ops.narrow(counts, axis, 1, sizes.positive(x.dims[0] - 1))
     return wrap(counts)
@@ -206,8 +198,6 @@ def histogramdd(
 def histogram2d(
     x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> Any:
-    is_shared = len(as_sequence(bins)) > 2
-    counts, edges = histogramdd(
-        [x, y], [bins, bins] if is_shared else bins, range, density, weights
-    )
+    bins = [bins, bins] if len(as_sequence(bins)) > 2 else bins  # One set of edges for both.
+    counts, edges = histogramdd([x, y], bins, range, density, weights)
     return counts, *edges

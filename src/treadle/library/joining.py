@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.errors import ShapeError, TraceError
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import BOOL, INT64
+from treadle.graph.dtypes import BOOL
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
@@ -30,7 +30,7 @@ from treadle.library.creation import arange, ones
 from treadle.library.indexing import checked_index, checked_indices, slice_range
 from treadle.library.reductions import running
 from treadle.library.registry import implements, method
-from treadle.library.searching import true_positions
+from treadle.library.searching import tally, true_positions
 from treadle.library.shapes import atleast_3d, concatenate, moveaxis, with_rank
 from treadle.library.sorting import stable_order
 from treadle.library.taking import taken
@@ -122,12 +122,12 @@ def _split(ary: Any, cuts: Any, axis: Any, equal: bool) -> list[Any]:
     count = operator.index(cuts)
     if count <= 0:
         refuse("the number of sections must be larger than 0", ValueError)
-    each, extra = length // count, length % count
     if equal:
         message = "array split does not result in an equal division"
-        require(ops.eq(ops.size_value(extra), 0), ShapeError, message)
-    starts = [k * each + (0 if equal else sizes.minimum(extra, k)) for k in range(count + 1)]
-    return [x.through(whole.slice(axis, a, b - a)) for a, b in itertools.pairwise(starts)]
+        require(ops.eq(ops.size_value(length % count), 0), ShapeError, message)
+    lengths = [(length + (0 if equal else count - 1 - k)) // count for k in range(count)]
+    starts = itertools.accumulate([0, *lengths])
+    return [x.through(whole.slice(axis, start, n)) for start, n in zip(starts, lengths)]
 
 
 @implements(np.split)
@@ -168,7 +168,7 @@ def tile(A: Any, reps: Any) -> Any:
     x = with_rank(A, len(counts)).value
     pairs = list(zip((1,) * (x.rank - len(counts)) + counts, x.shape))
     spread = ops.broadcast(x, [n for pair in pairs for n in pair], range(1, 2 * x.rank, 2))
-    return wrap(ops.copy(ops.reshape(spread, [a * b for a, b in pairs])), Form.ARRAY)
+    return wrap(ops.reshape(spread, [a * b for a, b in pairs]), Form.ARRAY)
 
 
 def repeated_positions(counts: Value) -> Value:
@@ -178,10 +178,7 @@ def repeated_positions(counts: Value) -> Value:
         return ops.constant(np.repeat(np.arange(len(known)), known))
     total = sizes.positive(ops.as_size(ops.reduce(counts, "add")))
     ends = ops.add(running("add", counts, 0), ops.size_value(zero))
-    marks = ops.scatter(
-        ops.full([total + 1], 0, INT64), ops.full(ends.shape, 1, INT64), [ends], "add"
-    )
-    return running("add", ops.narrow(marks, 0, 0, total), 0)
+    return running("add", ops.narrow(tally((total + 1,), [ends]), 0, 0, total), 0)
 
 
 @method("repeat")
@@ -194,7 +191,7 @@ def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     times = length_of(wrap(ops.reshape(counts, ())))
     kept = [j + (j > k) for j in range(x.rank)]
     spread = ops.broadcast(x, with_axis(x.shape, k, x.shape[k], times), kept)
-    return wrap(ops.copy(ops.reshape(spread, with_axis(x.shape, k, x.shape[k] * times))))
+    return wrap(ops.reshape(spread, with_axis(x.shape, k, x.shape[k] * times)))
 
 
 @implements(np.resize)
@@ -234,7 +231,8 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     x, k = along(arr, axis)
     length = x.shape[k]
     if not isinstance(obj, slice) and not lift(obj).ndim:
-        return wrap(ops.concat(_without(x, k, checked_index(size_of(obj), length, k), 1), k))
+        place = checked_index(size_of(obj), length, k, always=True)
+        return wrap(ops.concat(_without(x, k, place, 1), k))
     kept = ones(python_int(length), bool)
     if isinstance(obj, slice) or lift(obj).dtype != BOOL:
         kept[obj if isinstance(obj, slice) else wrap(as_integers(obj))] = False
@@ -259,7 +257,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
         refuse("the places to insert at must be a scalar or a vector")
     # One past the end is a place too, but -1 is before the last element.
     places = ops.select(ops.lt(places, 0), ops.sub(places, 1), places)
-    places = checked_indices(places, length + 1, k)
+    places = checked_indices(places, length + 1, k, always=True)
     if places.shape in ((), (1,)):
         new = new if places.shape else moveaxis(new, 0, k)
         middle = broadcast_to(new.value, with_axis(x.shape, k, new.dims[k]))

@@ -29,16 +29,10 @@ def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Any:
     starts = {rows: sizes.positive(-k), columns: sizes.positive(k)}
     length = sizes.minimum(*(sizes.positive(x.dims[axis] - starts[axis]) for axis in starts))
     others = [axis for axis in range(x.ndim) if axis not in starts]
-    return x.through(
-        Window(
-            (*(x.dims[axis] for axis in others), length),
-            tuple(starts.get(axis, 0) for axis in range(x.ndim)),
-            tuple(
-                tuple(int(axis in walked) for axis in range(x.ndim))
-                for walked in [*([axis] for axis in others), starts]
-            ),
-        )
-    )
+    walked = [*([axis] for axis in others), [rows, columns]]
+    steps = tuple(tuple(int(axis in axes) for axis in range(x.ndim)) for axes in walked)
+    corner = tuple(starts.get(axis, 0) for axis in range(x.ndim))
+    return x.through(Window((*(x.dims[axis] for axis in others), length), corner, steps))
 
 
 @method("trace")
@@ -61,9 +55,8 @@ def diagflat(v: Any, k: Any = 0) -> Any:
     x, offset = flat(value_of(v)), size_of(k)
     starts = (sizes.positive(-offset), sizes.positive(offset))
     side = x.shape[0] + starts[0] + starts[1]
-    return wrap(
-        ops.update(ops.full((side, side), 0, x.dtype), x, Window(x.shape, starts, ((1, 1),)))
-    )
+    window = Window(x.shape, starts, ((1, 1),))
+    return wrap(ops.update(ops.full((side, side), 0, x.dtype), x, window))
 
 
 @implements(np.fill_diagonal)

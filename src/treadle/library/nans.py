@@ -92,9 +92,8 @@ def _spread(
     result = measure(_replaced(a, 0), axis, dtype, None, ddof, keepdims, **options)
     if is_inexact(as_array(a).dtype):
         lost = ddof if options.get("correction") is None else options["correction"]
-        result = where(
-            mask.sum(axis, keepdims=keepdims) > lost, result, as_array(np.nan, result.dtype)
-        )
+        is_defined = mask.sum(axis, keepdims=keepdims) > lost
+        result = where(is_defined, result, as_array(np.nan, result.dtype))
     return deliver(result, out)
 
 

@@ -13,7 +13,7 @@ from treadle.graph.layout import foldable
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.library.reductions import running
-from treadle.library.searching import bit_length, true_positions
+from treadle.library.searching import bit_length, tally, true_positions
 from treadle.transforms.rules import batches_leading_axes
 
 _SHORT = 64  # Up to this length, comparing every pair in vectors is the quickest way.
@@ -61,12 +61,15 @@ def _by_digits(words: Value, first: Value, count: Value, width: Value) -> Value:
         def digit(x: Value) -> Value:
             return ops.bit_and(_shifted(x, shift), ops.sub(buckets, 1))
 
-        none = ops.full([sizes.positive(ops.as_size(buckets))], 0, INT64)
-        counts = ops.scatter(none, ops.full(words.shape, 1, INT64), [digit(state[0])], "add")
+        counts = tally((sizes.positive(ops.as_size(buckets)),), [digit(state[0])])
         return [_dealt(state[0], digit, ops.sub(running("add", counts, 0), counts))]
 
-    passes = ops.floordiv(ops.add(count, ops.sub(width, 1)), width)
-    return ops.loop(sizes.positive(ops.as_size(passes)), [words], one_pass, hints=_SCALAR)[0]
+    passes = sizes.positive(ops.as_size(_digits(count, width)))
+    return ops.loop(passes, [words], one_pass, hints=_SCALAR)[0]
+
+
+def _digits(bits: Value, width: Value) -> Value:
+    return ops.floordiv(ops.add(bits, ops.sub(width, 1)), width)
 
 
 def _shifted(x: Value, count: Value) -> Value:
@@ -91,9 +94,8 @@ def _repaired(order: Value, keys: Value, prefixes: Value) -> list[Value]:
 
         def is_misplaced(order: Value, place: Value) -> Value:
             before = _element(order, ops.maximum(ops.sub(place, 1), 0))
-            return ops.bit_and(
-                ops.lt(0, place), ops.lt(_element(keys, item), _element(keys, before))
-            )
+            is_smaller = ops.lt(_element(keys, item), _element(keys, before))
+            return ops.bit_and(ops.lt(0, place), is_smaller)
 
         def make_room(_: Size, state: list[Value]) -> list[Value]:
             _more, place, order = state
@@ -124,9 +126,7 @@ def _by_bits(keys: Value) -> Value:
     index_bits = bit_length(length)
     room = ops.sub(64, index_bits)
     width = ops.select(ops.lt(length, _LONG), ops.size_value(8), ops.size_value(11))
-    leading = ops.mul(
-        ops.floordiv(ops.add(index_bits, ops.add(width, _SPARE_BITS - 1)), width), width
-    )
+    leading = ops.mul(_digits(ops.add(index_bits, _SPARE_BITS), width), width)
 
     def one_round(index: Size, state: list[Value]) -> list[Value]:
         _, start, order = state

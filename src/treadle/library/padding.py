@@ -109,14 +109,12 @@ def _end(x: Value, axis: int, side: int, width: Size) -> Value:
 
 
 def _ramp(x: Value, axis: int, side: int, width: Size, end: Any) -> Value:
-    edge = _end(x, axis, side, width)
     dtype = x.dtype if is_inexact(x.dtype) else FLOAT64
+    edge = ops.cast(_end(x, axis, side, width), dtype=dtype)
     steps = ops.iota(edge.shape, axis)
     steps = ops.sub(ops.size_value(width - 1), steps) if side else steps
-    start = ops.cast(_scalar(end, ops.cast(edge, dtype=dtype)), dtype=dtype)
-    slope = ops.div(
-        ops.sub(ops.cast(edge, dtype=dtype), start), ops.cast(ops.size_value(width), dtype=dtype)
-    )
+    start = _scalar(end, edge)
+    slope = ops.div(ops.sub(edge, start), ops.cast(ops.size_value(width), dtype=dtype))
     ramp = ops.add(ops.mul(ops.cast(steps, dtype=dtype), slope), start)
     return ops.cast(ops.floor(ramp) if kind(x.dtype) in "iu" else ramp, dtype=x.dtype)
 

@@ -85,15 +85,11 @@ def _rounded(x: Value, decimals: Any) -> Value:
     if kind(x.dtype) == "c":
         return ops.make_complex(*(_rounded(part(x), decimals) for part in (ops.real, ops.imag)))
     places = int(decimals)
+    if kind(x.dtype) != "f" and places >= 0:
+        return x
     if kind(x.dtype) != "f":
-        return (
-            x
-            if places >= 0
-            else ops.cast(_rounded(ops.cast(x, dtype=FLOAT64), places), dtype=x.dtype)
-        )
-    scale = ops.cast(
-        ops.constant(10.0 ** abs(places) if abs(places) < 309 else np.inf), dtype=x.dtype
-    )
+        return ops.cast(_rounded(ops.cast(x, dtype=FLOAT64), places), dtype=x.dtype)
+    scale = ops.cast(ops.constant(float(f"1e{abs(places)}")), dtype=x.dtype)
     there, back = (ops.mul, ops.div) if places >= 0 else (ops.div, ops.mul)
     return back(ops.rint(there(x, scale)), scale)
 
@@ -101,10 +97,8 @@ def _rounded(x: Value, decimals: Any) -> Value:
 @method("round")
 @implements(np.round, np.around)
 def round(a: Any, decimals: Any = 0, out: Any = None) -> Any:
-    x = value_of(a)
-    return deliver(
-        _rounded(ops.cast(x, dtype=np.dtype("f2")) if x.dtype == BOOL else x, decimals), out
-    )
+    x = value_of(a, np.dtype(np.float16) if lift(a).dtype == BOOL else None)
+    return deliver(_rounded(x, decimals), out)
 
 
 around = round

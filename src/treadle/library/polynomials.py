@@ -130,9 +130,8 @@ def polyint(p: Any, m: Any = 1, k: Any = None) -> Any:
     if 1 != len(constants) < len(steps):
         refuse("k must be a scalar, or have a constant for each integration", ValueError)
     for step in steps:
-        x = concatenate(
-            [x / arange(1, x.shape[0] + 1)[::-1], constants[step % len(constants)]], None
-        )
+        powers = arange(x.shape[0], 0, -1)
+        x = concatenate([x / powers, constants[step % len(constants)]], None)
     return x
 
 
@@ -147,13 +146,11 @@ def poly(seq_of_zeros: Any) -> Any:
     def step(index: Size, p: list[Value]) -> list[Value]:
         lower = ops.mul(ops.narrow(p[0], 0, 0, count), ops.pick(roots, 0, index))
         lower = ops.select(ops.le(ops.iota([count]), ops.size_value(index)), lower, 0)
-        return [
-            ops.update(p[0], ops.neg(lower), Window.whole(p[0].shape).slice(0, 1, count), "add")
-        ]
+        tail = Window.whole(p[0].shape).slice(0, 1, count)
+        return [ops.update(p[0], ops.neg(lower), tail, "add")]
 
-    return wrap(
-        ops.loop(count, [ops.cast(ops.eq(ops.iota([count + 1]), 0), dtype=roots.dtype)], step)[0]
-    )
+    one = ops.cast(ops.eq(ops.iota([count + 1]), 0), dtype=roots.dtype)
+    return wrap(ops.loop(count, [one], step)[0])
 
 
 @implements(np.vander)

@@ -74,10 +74,8 @@ class _Samples:
     def finished(self, result: Any, out: Any, keepdims: bool) -> Any:
         if is_inexact(result.dtype):
             result = where(self.is_undefined, as_array(np.nan, result.dtype), result)
-        extra = result.ndim - self.last
-        return deliver(
-            restore_axes(result.value, tuple(k + extra for k in self.axes), keepdims), out
-        )
+        axes = tuple(k + result.ndim - self.last for k in self.axes)
+        return deliver(restore_axes(result.value, axes, keepdims), out)
 
 
 def _median(a: Any, axis: Any, out: Any, keepdims: bool, skip_nan: bool) -> Any:

@@ -1,7 +1,8 @@
-"""Finding elements: those that are true, and where they belong among sorted ones."""
+"""Finding elements: those that are true, and where they belong among sorted ones; and counting."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, INT64, kind
 from treadle.graph.ir import Value
-from treadle.graph.sizes import Size
+from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
 from treadle.library.arguments import as_integers, as_vector, common_type, flat, one_of, refuse
 from treadle.library.elementwise import is_nan, where
@@ -58,15 +59,21 @@ def argwhere(a: Any) -> Any:
     return stack(nonzero(with_rank(a, 1)), 1)[:, : lift(a).ndim]
 
 
+def tally(shape: Shape, places: Sequence[Value], weights: Value | None = None) -> Value:
+    """How many times, or with what weight, each place in an array of this shape is named."""
+    amounts = ops.full(places[0].shape, 1, INT64) if weights is None else weights
+    amounts = conform(amounts, places[0].shape, "there must be one weight for each sample")
+    return ops.scatter(ops.full(shape, 0, amounts.dtype), amounts, places, "add")
+
+
 def sorts_before(a: Value, b: Value) -> Value:
     """`a < b` in the order of `sort`, where NaN comes last."""
     if kind(a.dtype) == "c":
         keys = [(complex_class(x), ops.real(x), ops.imag(x)) for x in (a, b)]
         before = ops.full(a.shape, False, BOOL)
         for p, q in reversed(list(zip(*keys))):
-            before = ops.bit_or(
-                sorts_before(p, q), ops.bit_and(ops.invert(sorts_before(q, p)), before)
-            )
+            tied = ops.invert(sorts_before(q, p))
+            before = ops.bit_or(sorts_before(p, q), ops.bit_and(tied, before))
         return before
     if kind(a.dtype) != "f":
         return ops.lt(a, b)

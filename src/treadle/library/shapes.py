@@ -27,7 +27,7 @@ from treadle.library.ufuncs import deliver
 from treadle.tracing import operands
 from treadle.tracing.operands import axes_of, axis_of, conform, describe, lift, value_of
 from treadle.tracing.trace import current
-from treadle.tracing.tracer import Tracer, python_int
+from treadle.tracing.tracer import Tracer, python_int, wrap
 
 
 def _arranged(x: Tracer, axes: Sequence[int | None]) -> Any:
@@ -99,7 +99,8 @@ def ravel(a: Any, order: str = "C") -> Any:
 
 @method("flatten")
 def _flatten(self: Tracer, order: str = "C") -> Any:
-    return ravel(self, order).copy()
+    x = transpose(self) if _is_column_order(self, order) else self
+    return wrap(ops.reshape(x.value, [sizes.product(x.dims)]))
 
 
 @implements(np.transpose)
@@ -237,9 +238,8 @@ def sliding_window_view(
         step = Window.whole(x.dims).steps[k]
         window = window.slice(k, zero, length)
         shape = (*with_axis(window.shape, k, sizes.positive(length - width + 1)), width)
-        window = Window(
-            shape, window.starts, (*window.steps[:k], step, *window.steps[k + 1 :], step)
-        )
+        steps = (*window.steps[:k], step, *window.steps[k + 1 :], step)
+        window = Window(shape, window.starts, steps)
     return x.through(window)
 
 

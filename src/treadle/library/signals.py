@@ -12,7 +12,7 @@ from treadle.errors import TraceError
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, kind
 from treadle.graph.ir import Value
-from treadle.graph.sizes import Size
+from treadle.graph.sizes import Compound, Expr, Size
 from treadle.graph.window import Window
 from treadle.library.arguments import (
     as_array,
@@ -32,6 +32,7 @@ from treadle.library.registry import implements
 from treadle.library.searching import insertion_points
 from treadle.library.shapes import concatenate, moveaxis, ravel
 from treadle.tracing.operands import axes_of, axis_of, lift, require, value_of
+from treadle.tracing.trace import current
 from treadle.tracing.tracer import wrap
 
 
@@ -78,20 +79,18 @@ def _slope(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
         places = as_inexact(as_vector(spacing, "the coordinates of gradient"))
         steps = diff(with_shape(places, f.dims[-1:], "the coordinates must match the axis"))
         p, q = (with_shape(h, here.dims[-1:], message) for h in _neighbours(steps, 0))
-        middle = (
-            (-q / (p * (p + q))) * before + (q - p) / (p * q) * here + p / (q * (p + q)) * after
-        )
+        inner = (q - p) / (p * q) * here
+        middle = -q / (p * (p + q)) * before + inner + p / (q * (p + q)) * after
     else:
         steps, middle = None, (after - before) / (2.0 * spacing)
 
     def at_edge(indices: tuple[int, int, int], sign: int) -> Any:
         """A one-sided difference, from the samples at these indices, nearest the edge first."""
-        near, far = (
-            spacing if steps is None else steps[k] for k in indices[:edge_order] * (3 - edge_order)
-        )
+        near = spacing if steps is None else steps[indices[0]]
         a, b = f[..., indices[0]], f[..., indices[1]]
         if edge_order == 1:
             return (b - a if sign > 0 else a - b) / near
+        far = spacing if steps is None else steps[indices[1]]
         whole, c = near + far, f[..., indices[2]]
         weights = -(near + whole) / (near * whole), whole / (near * far), -near / (far * whole)
         return sign * (weights[0] * a + weights[1] * b + weights[2] * c)
@@ -135,9 +134,8 @@ def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * np.
     is_tie = (wrapped == -half) & (jumps > 0) & (period % 2 == 0 if kind(dtype) in "iu" else True)
     is_small = abs(jumps) < (period / 2 if discont is None else discont)
     result = x.astype(dtype)
-    result[..., 1:] = x[..., 1:] + where(is_small, 0, where(is_tie, half, wrapped) - jumps).cumsum(
-        -1
-    )
+    corrections = where(is_small, 0, where(is_tie, half, wrapped) - jumps)
+    result[..., 1:] = x[..., 1:] + corrections.cumsum(-1)
     return moveaxis(result, -1, axis)
 
 
@@ -146,9 +144,8 @@ def _sliding(long: Value, short: Value, start: Size, count: Size) -> Value:
     shape = (count, short.shape[0])
     taps = ops.broadcast(short, shape)
     if start == 0:
-        return ops.reduce(
-            ops.mul(ops.view(long, Window(shape, (0,), ((1,), (1,)))), taps), "add", [1]
-        )
+        windows = ops.view(long, Window(shape, (0,), ((1,), (1,))))
+        return ops.reduce(ops.mul(windows, taps), "add", [1])
     # A tap beyond the ends adds nothing, even if it is infinite.
     places = ops.add(ops.add(ops.iota(shape, 0), ops.iota(shape, 1)), ops.size_value(start))
     inside = ops.minimum(ops.maximum(places, 0), ops.size_value(long.shape[0] - 1))
@@ -156,33 +153,46 @@ def _sliding(long: Value, short: Value, start: Size, count: Size) -> Value:
     return ops.reduce(terms, "add", [1])
 
 
+def _by_shorter(long: Value, short: Value, mode: str, late: bool) -> Value:
+    """A convolution in three parts, so that only its ends pay for a mask.
+
+    With `late`, the mode "same" begins one element later if `short` has no middle.
+    """
+    (n,), (m,) = long.shape, short.shape
+    short, overhang = ops.narrow(short, 0, m - 1, m, -1), sizes.positive(m - 1)
+    before = {"full": overhang, "same": (overhang + 1 - late) // 2, "valid": 0}[mode]
+    after = overhang - before if mode == "same" else before
+    middle = sizes.positive(n - m + 1)
+    spans = [(-before, before), (0, middle), (middle, after)]
+    return ops.concat([_sliding(long, short, start, count) for start, count in spans], 0)
+
+
 def _convolution(a: Any, v: Any, mode: str, is_correlation: bool) -> Any:
     one_of("mode", mode, ("full", "same", "valid"))
     (x, y), dtype = factors([as_vector(a, "a"), as_vector(v, "v")])
     wide = FLOAT32 if kind(dtype) == "f" and dtype.itemsize == 2 else x.dtype
-    x, y = (
-        long_enough(ops.cast(z, dtype=wide), 0, 1, "cannot convolve an empty array") for z in (x, y)
-    )
+    message = "cannot convolve an empty array"
+    x, y = (long_enough(ops.cast(z, dtype=wide), 0, 1, message) for z in (x, y))
     (n,), (m,) = x.shape, y.shape
-    longer = sizes.maximum(n, m)
+    is_ordered, longer = ops.le(ops.size_value(m), ops.size_value(n)), sizes.maximum(n, m)
+    gap = n - m
+    is_nested = isinstance(gap, Expr) and any(isinstance(a, Compound) for a in gap.atoms())
+    if is_nested and current().example(gap) is not None:
+        # In a chain of convolutions, guards keep the lengths from becoming huge formulas.
+        is_swapped = current().is_negative(gap)
+        is_ordered, longer = ops.constant(not is_swapped), m if is_swapped else n
     length = {"full": n + m - 1, "same": longer, "valid": 2 * longer - n - m + 1}[mode]
     length = sizes.positive(length)
 
     def ordered(long: Value, short: Value, late: bool) -> list[Value]:
-        (n,), (m,) = long.shape, short.shape
-        short, overhang = ops.narrow(short, 0, m - 1, m, -1), sizes.positive(m - 1)
-        before = {"full": overhang, "same": (overhang + 1 - late) // 2, "valid": 0}[mode]
-        after = 0 if mode == "valid" else overhang - before * (mode == "same")
-        middle = sizes.positive(n - m + 1)
-        spans = [(-before, before), (0, middle), (middle, after)]
-        parts = [_sliding(long, short, start, count) for start, count in spans if count != 0]
-        # In the branch that runs the parts add up to `length`.
-        joined = ops.concat(parts or [ops.full([0], 0, long.dtype)], 0)
+        joined = _by_shorter(long, short, mode, late)
+        # Always so in the branch that runs, to which the check ties the view.
         fits = ops.eq(ops.size_value(joined.shape[0]), ops.size_value(length))
-        return [ops.narrow(joined, 0, ops.require(fits, ops.Failure(AssertionError, "")), length)]
+        zero = ops.require(fits, ops.Failure(AssertionError, "a convolution has the wrong length"))
+        return [ops.narrow(joined, 0, zero, length)]
 
     branches = [lambda: ordered(y, x, is_correlation), lambda: ordered(x, y, False)]
-    (result,) = ops.cond(ops.le(ops.size_value(m), ops.size_value(n)), branches)
+    (result,) = ops.cond(is_ordered, branches)
     return wrap(ops.cast(result, dtype=dtype))
 
 

@@ -74,9 +74,8 @@ def _log_of_total(x: Value, axes: tuple[int, ...], exp: ops.Elementwise, scale: 
     peak = ops.reduce(x, "maximum", axes)
     spread = ops.broadcast(restore_axes(peak, axes, True), x.shape)
     is_peak = ops.eq(x, spread)
-    terms = exp(
-        ops.select(ops.bit_and(is_peak, ops.eq(ops.absolute(x), np.inf)), 0, ops.sub(x, spread))
-    )
+    is_infinite_peak = ops.bit_and(is_peak, ops.eq(ops.absolute(x), np.inf))
+    terms = exp(ops.select(is_infinite_peak, 0, ops.sub(x, spread)))
     ones = ops.cast(is_peak, dtype=x.dtype)
     ties = ops.maximum(ops.sub(ops.reduce(ones, "add", axes), 1), 0)
     rest = ops.add(ops.reduce(ops.sub(terms, ones), "add", axes), ties)
@@ -117,12 +116,9 @@ def _reduced(ufunc: Ufunc, x: Value, axes: tuple[int, ...], initial: Any, where:
         return ops.select(ops.reduce(is_nan(x), "bit_and", axes), np.nan, found)
     if original in (np.logaddexp, np.logaddexp2):
         base = (ops.exp, 1.0) if original is np.logaddexp else (ops.exp2, 1 / np.log(2))
-        total: Value = in_float32(lambda z: _log_of_total(z, axes, *base))(
-            ops.select(mask, x, -np.inf)
-        )
-        return (
-            total if initial is None else value_of(ufunc(as_array(initial, x.dtype), wrap(total)))
-        )
+        terms = ops.select(mask, x, -np.inf)
+        total = wrap(in_float32(lambda z: _log_of_total(z, axes, *base))(terms))
+        return value_of(total if initial is None else ufunc(as_array(initial, x.dtype), total))
     if len(axes) > 1 and identity is None and original not in (np.fmax, np.fmin):
         refuse(f"{ufunc.__name__} is not reorderable, so it reduces one axis at most", ValueError)
     return _in_order(ufunc, x, mask, axes, identity if initial is None else initial)
