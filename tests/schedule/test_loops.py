@@ -171,3 +171,28 @@ def test_the_earliest_failure_of_a_parallel_loop_wins():
     for _ in range(20):
         with pytest.raises(IndexError, match="index 77 "):
             pick(normal(4, 300), indices)
+
+
+def test_channels_are_split_though_an_output_combines_them():
+    def relax(x, drives):
+        means, tops = np.empty_like(drives), []
+        for t in range(len(drives)):
+            x = np.tanh(x + drives[t])
+            means[t] = x.mean()
+            tops.append((x * x).max())
+        return x, means, np.array(tops)
+
+    args = normal(777), normal(60, seed=1)
+    assert scheduled(agrees(relax, *args), *args).count("loop(") == 2
+
+
+def test_channels_that_meet_are_not_split():
+    def relax(x, drives):
+        means = np.empty_like(drives)
+        for t in range(len(drives)):
+            means[t] = mean = x.mean()
+            x = np.tanh(x - mean + drives[t])
+        return x, means
+
+    args = normal(777), normal(60, seed=1)
+    assert scheduled(agrees(relax, *args), *args).count("loop(") == 1

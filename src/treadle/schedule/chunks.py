@@ -15,6 +15,7 @@ from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.schedule import cost
+from treadle.schedule.slicing import is_affine, over_trips
 
 _CHUNK_ROWS = 192
 _CHUNK_BYTES = 48 << 10
@@ -28,10 +29,9 @@ def _by_step(body: Block) -> set[Value]:
     for node in body.nodes:
         if node.op is ops.VIEW and (node.inputs[0] in found or node.inputs[0] not in local):
             window = node.params["window"]
-            parts = [part for start in window.starts for part in sizes.split(start, index)]
-            fixed = [*parts, *window.shape, *(d for step in window.steps for d in step)]
+            fixed = values_in([*window.shape, *(d for step in window.steps for d in step)])
             slides = node.inputs[0] in found and index in values_in(window.starts)
-            if local.isdisjoint(values_in(fixed)) and not slides:
+            if is_affine(window.starts, index, local) and local.isdisjoint(fixed) and not slides:
                 found.add(node.output)
         elif node.op.elementwise and all(x in found or x not in local for x in node.inputs):
             found.add(node.output)
@@ -51,6 +51,7 @@ def _batchable(loop: Node) -> list[Node]:
         a, b = node.inputs
         rows, weights = (a, b) if a in by_step else (b, a)
         few = cost.guess(a.shape[0] if rows is a else b.shape[1], 16) <= 48
+        few = few and cost.elements(node.output, 16) > 0
         return rows in by_step and weights in outside and few and cost.elements(weights) >= 1024
 
     return list(filter(gains, products))
@@ -111,15 +112,14 @@ class _Chunker(Rewriter):
             return made[value]
 
         def slide(base: Value, window: Window) -> Value:
-            parts = [sizes.split(first, index) for first in window.starts]
-            moves = self.shape(tuple(move for move, _ in parts))
-            starts = tuple(move * start + self.size(rest) for move, (_, rest) in zip(moves, parts))
-            steps = [self.shape(step) for step in window.steps]
-            shape = (length, *self.shape(window.shape))
+            inner = window.map(
+                lambda n: sizes.fold(n, lambda s: s.expr if s is index else self.size(s.expr))
+            )
+            wide = over_trips(inner, index, start, length)
             if base not in by_step:
-                return ops.view(self(base), Window(shape, starts, (moves, *steps)))
-            steps = [(1, *moves), *((0, *step) for step in steps)]
-            return ops.view(stacked(base), Window(shape, (0, *starts), tuple(steps)))
+                return ops.view(self(base), wide)
+            steps = tuple((int(k == 0), *step) for k, step in enumerate(wide.steps))
+            return ops.view(stacked(base), Window(wide.shape, (0, *wide.starts), steps))
 
         a, b = node.inputs
         order = [0, 1, 2] if a in by_step else [0, 2, 1]

@@ -39,6 +39,12 @@ def elements(value: Value, unknown: int = UNKNOWN) -> int:
     return guess(sizes.product(value.shape), unknown)
 
 
+def even_tile(tile: int, total: Size) -> int:
+    """A size near `tile` that divides the total, if any: tiles that are all alike are cheaper."""
+    near = sorted(range(tile - tile // 3, tile + tile // 3 + 1), key=lambda n: abs(n - tile))
+    return next((n for n in near if isinstance(total, int) and total % n == 0), tile)
+
+
 def own_work(node: Node) -> Size:
     """Scalar operations, loads and stores, not counting the node's blocks."""
     op = node.op

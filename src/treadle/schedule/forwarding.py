@@ -48,14 +48,18 @@ def _recurrences(loop: Node) -> list[_Recurrence]:
         moves = [sizes.split(start, index)[0] for start in place]
         if write.params["how"] != "set" or not local.isdisjoint(values_in((*place, *carry.shape))):
             continue
-        if sizes.static(moves) is None or index in values_in(sizes.split(n, index)[1] for n in place):
+        if sizes.static(moves) is None or index in values_in(
+            sizes.split(n, index)[1] for n in place
+        ):
             continue
         earlier = {
             tuple(start - move * ago for start, move in zip(place, moves)): ago
             for ago in range(_FARTHEST, 0, -1)
         }
         views = (n for n in body.nodes if n.op is ops.VIEW and n.inputs[0] is carry)
-        reads = {n: earlier[_place(n)] for n in views if not n.output.shape and _place(n) in earlier}
+        reads = {
+            n: earlier[_place(n)] for n in views if not n.output.shape and _place(n) in earlier
+        }
         if reads:
             found.append(_Recurrence(k, write, place, reads))
     return found

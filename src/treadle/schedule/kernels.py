@@ -39,7 +39,8 @@ def run_nest(context: Context, nest: Nest, *, outline: bool = False) -> tuple[in
         return vector, False
     # With nothing but reduced axes, each thread's result goes to a place of its own.
     totals = nest.reductions if axis in nest.reduced else []
-    partials = [code.local(total.value.dtype, _MOST_THREADS) for total in totals]
+    rooms = [context.allocate(total.value.dtype, (_MOST_THREADS,)) for total in totals]
+    partials = [context.address(room) for room in rooms]
     with code.task(parts) as (part, count):
         share = nest.narrowed(axis, *context.share(nest.shape[axis], part, count, grain))
         if totals:
@@ -52,6 +53,8 @@ def run_nest(context: Context, nest: Nest, *, outline: bool = False) -> tuple[in
         with code.loop(1, parts) as k:
             result.set(scalar.compute(total.how, partial[k], result.get()))
         code.store(context.address(total.ref), result.get())
+    for room in rooms:
+        context.release(room.memory)
     return vector, True
 
 

@@ -22,6 +22,7 @@ from treadle.schedule.lower import Lowering, describe
 from treadle.schedule.memory import Ref
 from treadle.schedule.products import choose_products
 from treadle.schedule.tiling import tile
+from treadle.schedule.vectorise import vectorise
 from treadle.schedule.views import resolve_views, snapshot_views
 
 _WORDS = Type(INT64, 1, True)
@@ -54,11 +55,12 @@ def checking() -> bool:
     return os.environ.get("TREADLE_VERIFY", "0") != "0"
 
 
-def transform(graph: Block, machine: Machine) -> Block:
+def transform(graph: Block, machine: Machine, exact: bool) -> Block:
     passes: dict[str, Callable[[Block], Block]] = {
         "copy": lambda g: Rewriter().graph(g),
         "legalize": legalize,
         "hoist": hoist,
+        "vectorise": lambda g: vectorise(g, exact),
         "tile": lambda g: tile(g, machine),
         "batch_products": batch_products,
         "hoist_again": hoist,
@@ -79,7 +81,7 @@ def schedule(
     original: Block, machine: Machine, exact: bool, in_place: Mapping[int, int], timed: bool = False
 ) -> Schedule:
     """`in_place` gives, for some results by position, the input whose memory they replace."""
-    graph = transform(original, machine)
+    graph = transform(original, machine, exact)
     with code.function("main", _WORDS, _WORDS, _WORDS) as (main, (_, arguments, constants)):
         context = Context(machine, exact, constants)
         words = (arguments[k] for k in range(1 << 30))

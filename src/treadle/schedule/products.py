@@ -13,7 +13,7 @@ import numpy as np
 
 from treadle.graph import ops, sizes
 from treadle.graph.build import emit
-from treadle.graph.dtypes import Array, DType
+from treadle.graph.dtypes import Array
 from treadle.graph.ir import Block, Node, Primitive, Value
 from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from treadle.graph import ops, sizes
-from treadle.graph.build import at_source, building, emit
-from treadle.graph.ir import Block, Node, Value
+from treadle.graph.build import emit
+from treadle.graph.ir import Block, Node, Value, values_in
 from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
@@ -54,18 +54,36 @@ def operand_axes(node: Node, axis: int) -> Axes | None:
     return None
 
 
-def body_axes(body: Block, axes: Sequence[int]) -> dict[Value, int] | None:
-    """What to slice in a loop's body, for slices of all its results that depend on no other.
+def body_axes(
+    body: Block, carries: list[Value], results: list[Value], axes: Axes, length: Size
+) -> dict[Value, int] | None:
+    """What to slice in a loop's body, for slices of `results` that depend on no other slice.
 
-    None if some channel needs another, or if much would be computed again for every slice.
+    The first results are the next `carries`. One with no axis must be a reduction over the sliced
+    axis, of `length`, and becomes a partial one. None if a channel needs another, or if much would
+    be computed again for every slice.
     """
     demands: dict[Value, set[int | None]] = {}
-    for result, axis in zip(body.results, axes):
+    partial: dict[Value, int] = {}
+    for result, axis in zip(results, axes):
+        if axis is None:
+            total = result.made_by(ops.REDUCE)
+            over = (
+                [k for k in total.params["axes"] if total.inputs[0].shape[k] == length]
+                if total
+                else []
+            )
+            if total is None or not over:
+                return None
+            result, axis = total.inputs[0], over[0]
+            partial[result] = axis
         demands.setdefault(result, set()).add(axis)
     sliced: dict[Value, int] = {}
     for node in reversed(body.nodes):
         wanted = {axis for output in node.outputs for axis in demands.get(output, ())}
         operands = None
+        if not wanted and not node.effect:
+            continue
         if len(wanted) == 1 == len(node.outputs) and (chosen := wanted.pop()) is not None:
             operands = operand_axes(node, chosen)
             sliced |= {} if operands is None else {node.output: chosen}
@@ -77,11 +95,24 @@ def body_axes(body: Block, axes: Sequence[int]) -> dict[Value, int] | None:
         for value in node.reads():
             if operands is None or value not in node.inputs:
                 demands.setdefault(value, set()).add(None)
-    for carry, axis in zip(body.inputs[1:], axes):
-        if demands.get(carry, {axis}) != {axis}:
+    for carry, axis in zip(carries, axes):
+        if axis is None or demands.get(carry, {axis}) != {axis}:
             return None
         sliced[carry] = axis
-    return sliced
+    return sliced if all(sliced.get(x) == axis for x, axis in partial.items()) else None
+
+
+def is_affine(parts: Iterable[Size], index: Value, local: set[Value]) -> bool:
+    """Whether each size is `a * index + b`, where `a` and `b` are the same on every trip."""
+    symbols = values_in(n for part in parts for n in sizes.split(part, index))
+    return index not in symbols and local.isdisjoint(symbols)
+
+
+def over_trips(window: Window, index: Value, start: Size, length: Size) -> Window:
+    """A window that slides with a loop's index, with a new first axis for some of the trips."""
+    parts = [sizes.split(first, index) for first in window.starts]
+    starts = tuple(move * start + rest for move, rest in parts)
+    return Window((length, *window.shape), starts, (tuple(m for m, _ in parts), *window.steps))
 
 
 def _is_large(value: Value) -> bool:
@@ -125,13 +156,3 @@ class Slicer(Rewriter):
         elif "shape" in params:
             params["shape"] = self.cut(node.output.shape, axis)
         return emit(node.op, *map(self.slice_of, node.inputs, operands), **params)
-
-    def loop(self, node: Node, axes: Sequence[int]) -> list[Value]:
-        """A loop over one slice of its channels, given the axis of each result of its body."""
-        body, count = node.blocks[0], self.size(node.params["count"])
-        init = list(map(self.slice_of, node.inputs, axes))
-        with building([ops.loop_index(count), *ops.carry_inputs(init)]) as copy:
-            self.inline(body, copy.inputs)
-            copy.results = list(map(self.slice_of, body.results, axes))
-        with at_source(node.source):
-            return emit(ops.LOOP, *init, **(node.params | {"count": count, "body": copy}))

@@ -1,32 +1,32 @@
 """Running a group of nodes one tile at a time, so that what passes between them stays in cache.
 
-The result is the same kind of loop as a user's tile kernel, and is threaded like one. There are
-three kinds of group: a row's reductions with their consumers (softmax, norms), a product that is
-much larger than what is made from it (attention), and a loop over independent channels.
+The result is the same kind of loop as a user's tile kernel, and is threaded like one. A group is
+a row's reductions with their consumers (softmax, norms), or a product that is much larger than
+what is made from it (attention). `channels.py` does the like for a whole loop.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle.graph import ops, sizes
 from treadle.graph.build import at_source, building
-from treadle.graph.ir import Block, Effect, Node, Value
+from treadle.graph.ir import Block, Node, Value
 from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.loops.ir import Machine
 from treadle.schedule import cost
+from treadle.schedule.channels import find_channels, split_channels
 from treadle.schedule.plan import overwritten
-from treadle.schedule.slicing import Slicer, body_axes, operand_axes
+from treadle.schedule.slicing import Slicer, operand_axes
 from treadle.schedule.views import blocks_of, readers_in
 
 _UNKNOWN = 1024
 _REACH = 120  # How many nodes after its first a group may extend.
 _ROW_TILE_BYTES = 8192
 _PRODUCT_TILE_ROWS = 48
-_NARROWEST_BYTES = 256  # Threads that write closer together than this fight over cache lines.
 
 
 def _bytes(value: Value) -> int:
@@ -134,7 +134,7 @@ def _grow(
             for node in members[members.index(first) + 1 :]
             if node.op is not ops.VIEW
         )
-    if not pays:
+    if not pays or not outputs:
         return None
     rest = [(node, waits) for position, node, waits in others if position < end]
     before, after = ([node for node, waits in rest if waits == w] for w in (False, True))
@@ -146,48 +146,6 @@ def _has_weights(product: Node) -> bool:
     """Whether its right operand is one matrix for all, which small tiles would read too often."""
     base, _ = ops.unview(product.inputs[1])
     return base.rank <= 2 and (base.data is not None or product.output.rank > 2)
-
-
-def _channels(loop: Node, machine: Machine) -> tuple[list[int], dict[Value, int], int] | None:
-    """For a loop with independent channels: their axis in each result, what to slice, the tile."""
-    body, carries = loop.blocks[0], loop.blocks[0].inputs[1:]
-    if loop.params["exits"] or loop.effect is Effect.CALLS or loop.params["hints"].tiles:
-        return None
-    step = cost.guess(cost.work(body))
-    total = step * cost.guess(loop.params["count"], _UNKNOWN)
-    # Products that are large enough to thread keep each thread's weights in its own cache.
-    products = any(node.op is ops.MATMUL for node in body.nodes)
-    state = [x for x, result in zip(carries, body.results) if not result.made_by(ops.UPDATE)]
-    if not state or total < 8 * cost.THREAD_WORK or (products and step > 4 * cost.THREAD_WORK):
-        return None
-    if any(not x.shape for x in body.results):
-        return None
-    lead = max(state, key=_bytes)
-    for axis, length in enumerate(lead.shape):
-        # Axes are matched from the end, as in broadcasting, or else from the start.
-        for from_end in (True, False):
-            options = [[k for k, n in enumerate(x.shape) if n == length] for x in body.results]
-            if not all(options):
-                break
-            likely = [axis + (x.rank - lead.rank) * from_end for x in body.results]
-            axes = [k if k in found else found[-1] for k, found in zip(likely, options)]
-            if (sliced := body_axes(body, axes)) is None:
-                continue
-            count = cost.guess(length, _UNKNOWN)
-            runs = [
-                cost.guess(sizes.product(x.shape[a + 1 :])) * x.dtype.itemsize
-                for x, a in zip(body.results, axes)
-            ]
-            grain = max(_NARROWEST_BYTES // max(min(runs), 1), 6 if products else 1)
-            cached = machine.l1_bytes // 2 * count // max(sum(map(_bytes, state)), 1)
-            tiles = (
-                sizes.ceildiv(sizes.ceildiv(count, max(cached, grain)), machine.cores)
-                * machine.cores
-            )
-            tile = cost.guess(sizes.ceildiv(count, tiles * grain)) * grain
-            if tile < count:
-                return axes, sliced, tile
-    return None
 
 
 class _Tiler(Rewriter):
@@ -214,60 +172,39 @@ class _Tiler(Rewriter):
     def _group(self, group: _Group) -> None:
         members = [value.node for value in group.axes if value.node is not None]
 
-        def one_tile(start: Size, length: Size) -> Iterable[Value]:
-            slicer = Slicer(self, group.axes, start, length)
-            with building() as tile:
-                slicer.run(members)
-                tile.results = [slicer(x) for x in group.outputs]
-            # A tile of a product's rows already fits in cache. Any other may have more axes.
-            is_final = group.tile == _PRODUCT_TILE_ROWS
-            return (Rewriter() if is_final else _Tiler(self.machine)).inline(tile)
-
-        self._tiled(group.outputs, [group.axes[x] for x in group.outputs], group.tile, one_tile)
-        self.run(n for n in members if n.op is ops.VIEW and n.inputs[0] in group.outputs)
-
-    def _tiled(
-        self,
-        outputs: Sequence[Value],
-        axes: Sequence[int],
-        tile: int,
-        compute: Callable[[Size, Size], Iterable[Value]],
-    ) -> list[Value]:
-        total = self.size(outputs[0].shape[axes[0]])
-        if isinstance(total, int):  # Tiles that are all alike have sizes that are known.
-            near = sorted(
-                range(tile - tile // 3, tile + tile // 3 + 1), key=lambda n: abs(n - tile)
-            )
-            tile = next((n for n in near if total % n == 0), tile)
+        axes = [group.axes[x] for x in group.outputs]
+        total = self.size(group.outputs[0].shape[axes[0]])
+        size = cost.even_tile(group.tile, total)
 
         def step(index: Size, wholes: list[Value]) -> list[Value]:
-            start = index * tile
-            length = sizes.minimum(tile, total - start)
+            start, length = index * size, sizes.minimum(size, total - index * size)
+            slicer = Slicer(self, group.axes, start, length)
+            with building() as one:
+                slicer.run(members)
+                one.results = [slicer(x) for x in group.outputs]
+            # A tile of a product's rows already fits in cache. Any other may have more axes.
+            is_final = group.tile == _PRODUCT_TILE_ROWS
+            pieces = (Rewriter() if is_final else _Tiler(self.machine)).inline(one)
             return [
                 ops.update(whole, piece, Window.whole(whole.shape).slice(axis, start, length))
-                for whole, piece, axis in zip(wholes, compute(start, length), axes)
+                for whole, piece, axis in zip(wholes, pieces, axes)
             ]
 
-        empties = [ops.empty(self.shape(x.shape), x.dtype) for x in outputs]
-        results = ops.loop(sizes.ceildiv(total, tile), empties, step)
-        self.replaced.update(zip(outputs, results))
-        return results
+        empties = [ops.empty(self.shape(x.shape), x.dtype) for x in group.outputs]
+        self.replaced.update(
+            zip(group.outputs, ops.loop(sizes.ceildiv(total, size), empties, step))
+        )
+        self.run(n for n in members if n.op is ops.VIEW and n.inputs[0] in group.outputs)
 
     def node(self, node: Node) -> Sequence[Value]:
-        found = _channels(node, self.machine) if node.op is ops.LOOP else None
-        if found is None:
-            return super().node(node)
-        axes, sliced, tile = found
-        stacked = [axis + (k >= len(node.inputs)) for k, axis in enumerate(axes)]
-        return self._tiled(
-            node.outputs, stacked, tile, lambda *span: Slicer(self, sliced, *span).loop(node, axes)
-        )
+        found = find_channels(node, self.machine) if node.op is ops.LOOP else None
+        return super().node(node) if found is None else split_channels(found, self)
 
 
 def tile(graph: Block, machine: Machine) -> Block:
     def has_work(block: Block) -> bool:
         loops = (node for node in block.nodes if node.op is ops.LOOP)
         seeded = any(_seed(node, machine) for node in block.nodes)
-        return seeded or any(_channels(loop, machine) for loop in loops)
+        return seeded or any(find_channels(loop, machine) for loop in loops)
 
     return _Tiler(machine).graph(graph) if any(map(has_work, blocks_of(graph))) else graph

@@ -165,16 +165,30 @@ def _endangered(block: Block) -> set[Node]:
 
 
 class _Snapshots(Rewriter):
-    def __init__(self, views: set[Node]) -> None:
+    def __init__(self, views: set[Node], stacked: dict[Block, list[Value]]) -> None:
         super().__init__()
-        self.views = views
+        self.views, self.stacked = views, stacked
 
     def node(self, node: Node) -> Sequence[Value]:
         outputs = super().node(node)
         return [ops.copy(outputs[0])] if node in self.views else outputs
 
+    def inline(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
+        given = dict(zip(block.inputs, arguments))
+        copies = {x: ops.copy(given[x]) for x in self.stacked.get(block, ())}
+        results, carried = super().inline(block, arguments), len(arguments) - 1
+        pairs = enumerate(zip(block.results, results))
+        return [copies.get(old, new) if k >= carried else new for k, (old, new) in pairs]
+
 
 def snapshot_views(graph: Block) -> Block:
-    """Copy a view before its array is updated, so that the whole array need not be."""
+    """Copy a view before its array is updated, so that the whole array need not be.
+
+    Likewise stack a carry's old value at the start of a trip, so that the new one can replace it.
+    """
     views = set().union(*map(_endangered, blocks_of(graph)))
-    return _Snapshots(views).graph(graph) if views else graph
+    stacked = {
+        body: [y for y in body.results[len(body.inputs) - 1 :] if y.shape and y in body.inputs]
+        for body in (node.blocks[0] for node in graph.walk() if node.op is ops.LOOP)
+    }
+    return _Snapshots(views, stacked).graph(graph) if views or any(stacked.values()) else graph

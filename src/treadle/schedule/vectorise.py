@@ -1,0 +1,172 @@
+"""Turning a loop over single elements into operations on whole arrays, where that means the same.
+
+The loop's bounds checks compare affine sizes, so if they hold on its first and last trip they hold
+on all. If they do not, the loop runs as it was written, and fails where it should.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle.graph import ops, sizes
+from treadle.graph.build import emit
+from treadle.graph.ir import Block, Node, Value, values_in
+from treadle.graph.rewrite import Rewriter
+from treadle.graph.sizes import Size
+from treadle.graph.window import Window
+from treadle.schedule.slicing import is_affine, over_trips
+from treadle.schedule.views import readers_in
+
+
+class _Loop:
+    """What is needed to widen one loop. `fits` says whether it can be."""
+
+    def __init__(self, node: Node, exact: bool) -> None:
+        self.node, self.body, self.exact = node, node.blocks[0], exact
+        self.index, *self.carries = self.body.inputs
+        self.local = {*self.carries, *(x for n in self.body.nodes for x in n.outputs)}
+        self.checks = [n for n in self.body.nodes if n.op in (ops.CHECK, ops.REQUIRE)]
+        self.zeros: dict[Value, Size] = {check.output: 0 for check in self.checks}
+        self.totals: dict[Node, Value] = {}  # Each node that adds to a carry, and what it adds.
+
+    def fits(self) -> bool:
+        params = self.node.params
+        if params["exits"] or params["reverse"] or sizes.at_least(7, params["count"]):
+            return False
+        if not all(map(self._has_array_form, self.body.nodes)):
+            return False
+        readers = readers_in(self.body)
+        return all(
+            self._is_streamed(carry, result) if carry.shape else self._sums(carry, result, readers)
+            for carry, result in zip(self.carries, self.body.results)
+        ) and not any(y.shape for y in self.body.results[len(self.carries) :])
+
+    def window(self, node: Node) -> Window:
+        window: Window = node.params["window"]
+        return window.map(lambda size: sizes.substitute(size, self.zeros))
+
+    def _is_affine(self, *parts: Size) -> bool:
+        return is_affine(parts, self.index, self.local)
+
+    def _has_array_form(self, node: Node) -> bool:
+        if node in self.checks:
+            return self._is_convex(node.inputs[0])
+        if node.op is ops.SIZE:
+            return self._is_affine(sizes.substitute(node.params["size"], self.zeros))
+        if node.op in (ops.VIEW, ops.UPDATE):
+            return not node.params["window"].shape and self._is_affine(*self.window(node).starts)
+        return node.op.elementwise and not node.output.shape
+
+    def _is_convex(self, condition: Value) -> bool:
+        node = condition.node
+        if node is None or condition not in self.local:
+            return condition not in self.local
+        if node.op is ops.bit_and:
+            return all(map(self._is_convex, node.inputs))
+        compares = node.op in (ops.lt, ops.le) and node.inputs[0].dtype == self.index.dtype
+        return compares and self._is_affine(*map(ops.as_size, node.inputs))
+
+    def _sums(self, carry: Value, result: Value, readers: dict[Value, list[Node | None]]) -> bool:
+        """Whether a scalar carry is only a running total, which nothing looks at on the way."""
+        node = result.node
+        if node is None or readers[carry] != [node] or readers[result] != [None]:
+            return False
+        others = [x for x in node.inputs if x is not carry]
+        reorders = self.exact and carry.dtype.kind == "f"
+        if node.op.name not in ops.COMBINERS or len(others) != 1 or reorders:
+            return False
+        self.totals[node] = others[0]
+        return True
+
+    def _is_streamed(self, carry: Value, result: Value) -> bool:
+        """Whether no trip touches an element of this array that another trip writes."""
+        current, accesses = carry, []
+        versions = {carry}
+        for node in self.body.nodes:
+            if node.op in (ops.VIEW, ops.UPDATE) and node.inputs[0] in versions:
+                count = self.node.params["count"]
+                accesses.append((node.op, over_trips(self.window(node), self.index, 0, count)))
+                if node.op is ops.UPDATE:
+                    if node.inputs[0] is not current:
+                        return False
+                    versions.add(current := node.output)
+        writes = [window for op, window in accesses if op is ops.UPDATE]
+        moving = all(any(isinstance(d, int) and d for d in w.steps[0]) for w in writes)
+        apart = all(w == other or w.avoids(other) for w in writes for _, other in accesses)
+        return (
+            current is result and moving and apart and self.local.isdisjoint(values_in(carry.shape))
+        )
+
+    def is_in_bounds(self, outer: Rewriter, count: Size) -> Value:
+        holds = ops.lt(0, ops.size_value(count))
+        for index in (0, count - 1):
+            copy = Rewriter(outer.replaced | {self.index: ops.size_value(index)})
+            copy.replaced |= {zero: ops.size_value(0) for zero in self.zeros}
+            for check in self.checks:
+                holds = ops.bit_and(holds, self._condition(check.inputs[0], copy))
+        return holds
+
+    def _condition(self, value: Value, copy: Rewriter) -> Value:
+        if value.node is not None and value in self.local:
+            for operand in value.node.inputs:
+                self._condition(operand, copy)
+            copy.run([value.node])
+        return copy(value)
+
+    def widened(self, outer: Rewriter, count: Size) -> list[Value]:
+        made = dict(zip(self.carries, map(outer, self.node.inputs)))
+
+        def wide(value: Value) -> Value:
+            if value is self.index:
+                return ops.iota([count])
+            return made[value] if value in made else ops.broadcast(outer(value), [count])
+
+        def sliding(window: Window) -> Window:
+            symbolic = over_trips(window, self.index, 0, self.node.params["count"])
+            return symbolic.map(outer.size)
+
+        for node in self.body.nodes:
+            base = node.inputs and made.get(node.inputs[0], outer(node.inputs[0]))
+            if node in self.checks:
+                result = ops.full([count], 0, node.output.dtype)
+            elif node in self.totals:
+                first = next(made[x] for x in node.inputs if x in self.carries)
+                result = emit(node.op, first, ops.reduce(wide(self.totals[node]), node.op.name))[0]
+            elif node.op is ops.SIZE:
+                size = sizes.substitute(node.params["size"], self.zeros)
+                step, start = (ops.size_value(outer.size(n)) for n in sizes.split(size, self.index))
+                result = ops.add(ops.mul(ops.iota([count]), step), start)
+            elif node.op is ops.VIEW and base:
+                result = ops.copy(ops.view(base, sliding(self.window(node))))
+            elif node.op is ops.UPDATE and base:
+                window = sliding(self.window(node))
+                result = ops.update(base, wide(node.inputs[1]), window, node.params["how"])
+            else:
+                result = emit(node.op, *map(wide, node.inputs), **node.params)[0]
+            made[node.output] = result
+        return [wide(x) for x in self.body.results]
+
+
+class _Vectoriser(Rewriter):
+    def __init__(self, exact: bool) -> None:
+        super().__init__()
+        self.exact = exact
+
+    def node(self, node: Node) -> Sequence[Value]:
+        loop = _Loop(node, self.exact) if node.op is ops.LOOP else None
+        if loop is None or not loop.fits():
+            return super().node(node)
+        count = self.size(node.params["count"])
+
+        def as_written() -> Sequence[Value]:
+            return Rewriter.node(self, node)
+
+        return ops.cond(
+            loop.is_in_bounds(self, count), [as_written, lambda: loop.widened(self, count)]
+        )
+
+
+def vectorise(graph: Block, exact: bool) -> Block:
+    if not any(node.op is ops.LOOP and _Loop(node, exact).fits() for node in graph.walk()):
+        return graph
+    return _Vectoriser(exact).graph(graph)
