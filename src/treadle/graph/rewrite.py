@@ -22,15 +22,19 @@ class Rewriter:
 
     def __init__(self, replaced: dict[Value, Value] | None = None) -> None:
         self.replaced = dict(replaced or {})
+        self._renamed_sizes: dict[Any, Size] = {}
 
     def __call__(self, value: Value) -> Value:
         return self.replaced.get(value, value)
 
     def size(self, size: Size) -> Size:
-        if isinstance(size, Expr) and any(symbol in self.replaced for symbol in size.symbols):
-            new: Size = sizes.fold(size, lambda symbol: ops.as_size(self(symbol)))
-            return new
-        return size
+        if not isinstance(size, Expr):
+            return size
+        old = values_in([size])
+        new = [self(symbol) for symbol in old]
+        if new != old and (key := (size, *new)) not in self._renamed_sizes:
+            self._renamed_sizes[key] = sizes.fold(size, lambda symbol: ops.as_size(self(symbol)))
+        return size if new == old else self._renamed_sizes[key]
 
     def shape(self, shape: Shape) -> Shape:
         return tuple(map(self.size, shape))

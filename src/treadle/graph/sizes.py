@@ -7,10 +7,12 @@ compare equal. `min`, `max` and `%` are written with two atoms, `max(e, 0)` and 
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 _ids = itertools.count(1)
+_order = operator.attrgetter("key")
 
 
 class Atom:
@@ -38,7 +40,7 @@ class Symbol(Atom):
 class Compound(Atom):
     """`max(operand, 0)` if there is no divisor, else `operand // divisor` (0 if that is 0)."""
 
-    __slots__ = ("divisor", "operand")
+    __slots__ = ("_hash", "divisor", "operand")
 
     def __init__(self, operand: Size, divisor: Size | None = None) -> None:
         self.operand, self.divisor = operand, divisor
@@ -46,12 +48,13 @@ class Compound(Atom):
         latest = max(symbol.key[0] for symbol in symbols_of(parts))
         depth = 1 + max(a.key[1] for p in parts if isinstance(p, Expr) for a in p.atoms())
         self.key = (latest, depth, tuple(_key(part) for part in parts))
+        self._hash = hash((operand, divisor))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Compound) and self.key == other.key
+        return type(other) is Compound and self._hash == other._hash and self.key == other.key
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return self._hash
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -60,40 +63,62 @@ Monomial: TypeAlias = tuple[Atom, ...]
 class Expr:
     """A sum of monomials with integer coefficients. It is never a constant."""
 
-    __slots__ = ("key", "symbols", "terms")
+    __slots__ = ("_hash", "_key", "_symbols", "terms")
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
-        self.key = tuple((tuple(atom.key for atom in atoms), c) for atoms, c in terms)
-        found: dict[Symbol, None] = {}
-        for atom in self.atoms():
-            if isinstance(atom, Symbol):
-                found[atom] = None
-            elif isinstance(atom, Compound):
-                found.update(dict.fromkeys(symbols_of((atom.operand, atom.divisor or 0))))
-        self.symbols = tuple(found)
+        # Most expressions are only steps on the way to another, so these wait until asked for.
+        self._hash: int | None = None
+        self._key: tuple[Any, ...] | None = None
+        self._symbols: tuple[Symbol, ...] | None = None
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        if self._key is None:
+            self._key = tuple([(tuple([a.key for a in atoms]), c) for atoms, c in self.terms])
+        return self._key
+
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        if self._symbols is None:
+            found: dict[Symbol, None] = {}
+            for atom in self.atoms():
+                if isinstance(atom, Symbol):
+                    found[atom] = None
+                elif isinstance(atom, Compound):
+                    found.update(dict.fromkeys(symbols_of((atom.operand, atom.divisor or 0))))
+            self._symbols = tuple(found)
+        return self._symbols
 
     def atoms(self) -> list[Atom]:
         return [atom for atoms, _ in self.terms for atom in atoms]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.key == other.key
+        return type(other) is Expr and self.terms == other.terms
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        if self._hash is None:
+            self._hash = hash(self.terms)
+        return self._hash
 
     def __add__(self, other: Size) -> Size:
-        if other == 0:
+        if isinstance(other, Expr):
+            return _collect(self.terms + other.terms)
+        if not other:
             return self
-        return _collect(itertools.chain(self.terms, _terms(other)))
+        atoms, last = self.terms[-1]  # A constant term comes last.
+        terms, constant = (self.terms, other) if atoms else (self.terms[:-1], last + other)
+        return Expr((*terms, ((), constant)) if constant else terms)
 
     def __mul__(self, other: Size) -> Size:
-        if other == 1:
-            return self
+        if not isinstance(other, Expr):
+            if other in (0, 1):
+                return self if other else 0
+            return Expr(tuple([(atoms, c * other) for atoms, c in self.terms]))
         return _collect(
-            (tuple(sorted(a + b, key=lambda atom: atom.key, reverse=True)), c * d)
+            (tuple(sorted(a + b, key=_order, reverse=True)), c * d)
             for a, c in self.terms
-            for b, d in _terms(other)
+            for b, d in other.terms
         )
 
     __radd__ = __add__
@@ -141,9 +166,10 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
     for atoms, coefficient in terms:
         total[atoms] = total.get(atoms, 0) + coefficient
     kept = [term for term in total.items() if term[1]]
-    if not any(atoms for atoms, _ in kept):
+    if len(kept) > 1:
+        kept.sort(key=lambda term: [atom.key for atom in term[0]], reverse=True)
+    elif not (kept and kept[0][0]):
         return kept[0][1] if kept else 0
-    kept.sort(key=lambda term: [atom.key for atom in term[0]], reverse=True)
     return Expr(tuple(kept))
 
 
@@ -163,7 +189,10 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def total(sizes: Iterable[Size]) -> Size:
-    return _collect(term for size in sizes for term in _terms(size))
+    result: Size = 0
+    for size in sizes:
+        result = result + size
+    return result
 
 
 def static(sizes: Iterable[Size]) -> tuple[int, ...] | None:
