@@ -2,7 +2,7 @@
 
     python examples/gpt2.py "The loom was" --tokens 40 [--compare]
 
-It needs `huggingface_hub` and `tokenizers`, and for `--compare`, `transformers` and PyTorch.
+It needs `huggingface_hub` and `tokenizers<1`, and for `--compare`, `transformers` and PyTorch.
 """
 
 import argparse

@@ -40,6 +40,8 @@ class Frame:
     ) -> None:
         """`homes` are for the results, and `occupants` are the values that start out in them."""
         self.context, self.plan, self.homes, self.in_loop = context, plan, homes, in_loop
+        # LLVM is slow on long functions, but in a short loop a call would be felt.
+        self.outlines = not in_loop or len(plan.steps) > 40
         self.step = plan.steps[0] if plan.steps else plan.end
         self.until: dict[Memory, float] = {
             home.memory: -1 for home in homes if home and home.memory
@@ -211,7 +213,7 @@ class Frame:
     def copy(self, dtype: DType, source: Ref, target: Ref) -> None:
         element = Value(dtype, target.shape)
         nest = Nest(target.shape, {element: source}, stores=[Output(element, target)])
-        run_nest(self.context, nest, outline=not self.in_loop)
+        run_nest(self.context, nest, outline=self.outlines)
 
     def advance(self, step: Step) -> None:
         """Start a step, freeing what earlier ones were the last to read."""

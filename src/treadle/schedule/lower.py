@@ -129,7 +129,7 @@ class Lowering:
                     report.threaded = run_products(context, nest, products)
                     report.vector_axis = len(step.shape) - 1
                 else:
-                    outline = not frame.in_loop
+                    outline = frame.outlines
                     report.vector_axis, report.threaded = run_nest(context, nest, outline=outline)
         for value, ref in results.items():
             _bind(frame, value, ref)
