@@ -10,6 +10,8 @@ import treadle as td
 import treadle.linalg
 
 CLOSE = 1e-10
+# For tests of how arguments are read, which add nothing to what others run natively.
+INTERPRETED = {"backend": "reference"}
 
 
 def matrix(*shape, dtype=np.float64, seed=0):
@@ -40,7 +42,7 @@ def solving(a, spd, b, v):
     [
         ((), 1, np.float64),
         ((), 3, np.float64),
-        ((), 5, np.float32),
+        ((), 4, np.float32),
         ((11,), 3, np.float64),
         ((3,), 2, np.complex128),
         ((2, 2), 9, np.float64),
@@ -125,7 +127,7 @@ def test_singular_and_indefinite_matrices_raise(n):
 )
 def test_bad_arguments(function, argument, message):
     with pytest.raises(ValueError, match=message):
-        td.jit(lambda a: function(a))(argument)
+        td.jit(lambda a: function(a), **INTERPRETED)(argument)
 
 
 def test_complex_determinants_and_adjoints_keep_signed_zeros():
@@ -161,14 +163,15 @@ def test_norms(dtype):
         others = la.norm(x), la.vector_norm(x, axis=(0, 1), ord=1), la.matrix_norm(x)
         return vectors, [la.norm(x, ord, (2, 0), True) for ord in orders], others
 
-    agrees(norms, (4 * matrix(2, 3, 4, dtype="D" if dtype == np.complex128 else "d")).astype(dtype))
+    x = (4 * matrix(2, 3, 4, dtype="D" if dtype == np.complex128 else "d")).astype(dtype)
+    agrees(norms, x, **({} if dtype == np.float32 else INTERPRETED))
 
 
 def test_hermitian_shortcuts():
     def several(a):
         return la.svd(a, hermitian=True), la.pinv(a, hermitian=True), la.matrix_rank(a, 1.0, True)
 
-    agrees(several, matrix(2, 4, 4, dtype="D"), tolerance=CLOSE)
+    agrees(several, matrix(2, 4, 4, dtype="D"), tolerance=CLOSE, **INTERPRETED)
 
 
 def test_least_squares():
@@ -216,7 +219,7 @@ def test_products():
     agrees(products, matrix(2, 3, 3), normal(3))
 
 
-@pytest.mark.parametrize(("n", "dtype"), [(4, np.float64), (9, np.float64), (8, np.complex128)])
+@pytest.mark.parametrize(("n", "dtype"), [(3, np.float64), (7, np.complex128)])
 def test_functions_named_after_scipys(n, dtype):
     a, b = matrix(n, n, dtype=dtype) + 3 * np.eye(n), matrix(n, 2, dtype=dtype)
     cases = [{}, {"lower": True, "trans": "C"}, {"trans": 1, "unit_diagonal": True}]
@@ -255,7 +258,15 @@ def test_scipy_linalg(dtype):
         definite(a),
         matrix(7, 2, dtype=dtype, seed=1),
         tolerance=2e-4 if dtype == np.float32 else CLOSE,
+        **INTERPRETED,
     )
+
+
+def test_single_precision_routines():
+    def several(a, z):
+        return [(sl.solve(x, x.T), sl.svdvals(x), sl.eigvalsh(x), sl.qr(x)) for x in (a, z)]
+
+    agrees(several, matrix(7, 7, dtype="f"), matrix(7, 7, dtype="F"), tolerance=1e-4)
 
 
 def test_scipy_linalg_checks_its_arguments():

@@ -31,14 +31,16 @@ def slope(function, x, direction, step=1e-6):
 def check(function, x, complex_input=False, backend="reference"):
     """The rules are graph to graph, so most are run by the interpreter, which starts at once."""
     loss, direction = scalar(function, complex_input), normal(*x.shape, seed=5)
-    plain = td.jit(loss, backend=backend)
-    gradient = td.jit(td.grad(loss), backend=backend)
-    forward = td.jit(lambda x, v: td.jvp(loss, (x,), (v,))[1], backend=backend)
-    want = slope(plain, x, direction)
-    assert_same((gradient(x) * direction).sum(), want, 1e-6)
-    assert_same(forward(x, direction), want, 1e-6)
-    curvature = td.jit(lambda x, v: td.jvp(td.grad(loss), (x,), (v,))[1], backend=backend)
-    assert_same(curvature(x, direction), slope(gradient, x, direction), 1e-5)
+
+    @td.jit(backend=backend, optimize=backend == "cpu")
+    def derivatives(x):
+        return td.jvp(td.value_and_grad(loss), (x,), (direction,))
+
+    (_, gradient), (forward, curvature) = derivatives(x)
+    want = slope(lambda x: derivatives(x)[0][0], x, direction)
+    assert_same((gradient * direction).sum(), want, 1e-6)
+    assert_same(forward, want, 1e-6)
+    assert_same(curvature, slope(lambda x: derivatives(x)[0][1], x, direction), 1e-5)
 
 
 def shifted(a):

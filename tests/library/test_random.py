@@ -10,12 +10,14 @@ import treadle as td
 import treadle.random
 
 F32 = np.float32
+QUICKLY = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
 
 
 def draws_as_jax(draw, *args, tolerance=0, x64=False, **options):
     """`draw(random, key, *args)` gives the same under both libraries."""
     with jax.enable_x64(x64):
-        want = jax.jit(lambda key: draw(jax.random, key, *args))(jax.random.PRNGKey(7))
+        theirs = jax.jit(lambda key: draw(jax.random, key, *args), compiler_options=QUICKLY)
+        want = theirs(jax.random.PRNGKey(7))
         want = jax.tree.map(np.asarray, want)
     got = td.jit(lambda key, *args: draw(td.random, key, *args), **options)(td.random.key(7), *args)
     assert_same(got, want, tolerance)
