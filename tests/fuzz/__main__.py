@@ -52,6 +52,7 @@ def main():
     parser.add_argument("--first", type=int, default=1000, help="the first seed")
     parser.add_argument("--count", type=int, default=2000)
     parser.add_argument("--backend", choices=["cpu", "reference"], help="only this one")
+    parser.add_argument("--one", action="store_true", help="try each program in one way only")
     parser.add_argument("--no-gradients", action="store_true")
     parser.add_argument("--no-shrink", action="store_true")
     options = parser.parse_args()
@@ -62,7 +63,9 @@ def main():
         fault(generate(0), setup)
     for seed in range(options.first, options.first + options.count):
         program = generate(seed)
-        found, setup = isolated(program, setups)
+        found, setup = isolated(program, [setups[seed % len(setups)]] if options.one else setups)
+        if seed % 50 == 0:
+            print(f"# at seed {seed}", file=sys.stderr, flush=True)
         if found is not None:
             faults += 1
             if not options.no_shrink and not found.startswith("hang"):

@@ -1,6 +1,6 @@
 """Programs large enough to show whether the e-graph stays small. The benchmark runs them too."""
 
-import functools
+import string
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -12,9 +12,11 @@ def weights(seed, *shape):
 
 
 def reshapes(x):
-    """200 steps, not in a loop, which leave an 8 by 15 matrix as it was."""
-    shapes = [(4, 30), (2, 3, 20), (5, 2, 3, 4), (60, 2), (8, 15)] * 20
-    return functools.reduce(lambda x, shape: x.ravel().reshape(shape), shapes, x)
+    """200 steps, all traced, which leave an 8 by 15 matrix as it was."""
+    for _ in string.ascii_letters[:20]:
+        for shape in [(4, 30), (2, 3, 20), (5, 2, 3, 4), (60, 2), (8, 15)]:
+            x = x.ravel().reshape(shape)
+    return x
 
 
 def padded(x, axis):

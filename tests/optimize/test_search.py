@@ -180,6 +180,17 @@ def test_work_does_not_move_into_a_loop():
         assert product_shapes(best) == [(60, 60, 60), (60, 60, 1)]
 
 
+def test_a_loop_that_may_be_short_gets_no_large_product_to_hoist():
+    def power(a, b, v, count):
+        return td.fori_loop(0, count, lambda i, v: a @ (b @ v), v)
+
+    a, v = normal(200, 200) / 200, normal(200)
+    best, _ = optimised(power, a, a, v, 2)
+    assert product_shapes(best) == [(200, 200, 1)] * 2
+    best, _ = optimised(lambda a, b, v: power(a, b, v, 500), a, a, v)
+    assert product_shapes(best) == [(200, 200, 200), (200, 200, 1)]
+
+
 def test_a_product_without_the_carry_is_not_merged_with_one_that_has_it():
     def run(h, xs):
         return td.scan(lambda h, x: (np.tanh(x @ A + (h @ A) / 9), None), h, xs)[0]

@@ -35,13 +35,15 @@ def overwritten(graph: Block) -> set[Value]:
 
 
 class Region(EGraph):
-    """`trips` is given if the block is a loop's body."""
+    """`loop` is given if the block is its body."""
 
     def __init__(
-        self, block: Block, volatile: set[Value], estimates: cost.Estimates, trips: int | None
+        self, block: Block, volatile: set[Value], estimates: cost.Estimates, loop: Node | None
     ) -> None:
         super().__init__()
-        self.block, self.volatile, self.estimates, self.trips = block, volatile, estimates, trips
+        self.block, self.volatile, self.estimates = block, volatile, estimates
+        self.trips = max(estimates.trips(loop), 1) if loop else 1
+        self.counted = not loop or (loop.params["count"] == self.trips and not loop.params["exits"])
         self.fixed: set[Node] = set()
         self.roots: list[Value] = list(block.results)
         self.readers: defaultdict[Value, list[Node]] = defaultdict(list)  # In the program as given.
@@ -49,7 +51,7 @@ class Region(EGraph):
         self.partial: dict[Value, frozenset[int]] | None = None  # See `rules.slices`.
         self._bits: dict[Value, int] = {}
         self._costs: dict[ENode, float] = {}
-        for k, x in enumerate(block.inputs if trips is not None else ()):
+        for k, x in enumerate(block.inputs if loop else ()):
             self.add(x, None, Facts(Stage.CARRIED if k else Stage.STEPWISE))
         for position, node in enumerate(block.nodes):
             self._load(node, position)
@@ -141,14 +143,14 @@ class Region(EGraph):
 
     def share(self, stage: Stage) -> float:
         """How much of some work each run of the block pays for: invariants are hoisted."""
-        return 1 / self.trips if self.trips and stage <= Stage.INVARIANT else 1
+        return 1 / self.trips if stage <= Stage.INVARIANT else 1
 
     def cycles(self, node: Node) -> float:
         if not node.outputs:
             return 0
         stage, batched = self.stage(node.outputs[0]), 1
         if stage == Stage.STEPWISE and node.op is ops.MATMUL:
-            steps = min(self.trips or 1, _BATCHED_STEPS)
+            steps = min(self.trips, _BATCHED_STEPS)
             batched = steps if self.stage(node.inputs[1]) <= Stage.INVARIANT else 1
         return cost.cycles(node, self.estimates, batched) * self.share(stage)
 

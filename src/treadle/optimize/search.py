@@ -45,12 +45,12 @@ class _Optimiser:
     def __init__(self, runner: Runner, graph: Block) -> None:
         self.runner, self.volatile, self.estimates = runner, overwritten(graph), Estimates()
 
-    def block(self, block: Block, trips: int | None, runs: float) -> Block:
+    def block(self, block: Block, loop: Node | None, runs: float) -> Block:
         """A better draft of a block that is run `runs` times, or the block itself."""
         nodes = [self.node(node, runs) if node.blocks else node for node in block.nodes]
         if nodes != block.nodes:
             block = Block(block.inputs, nodes, block.results)
-        region, report = Region(block, self.volatile, self.estimates, trips), self.runner.report
+        region, report = Region(block, self.volatile, self.estimates, loop), self.runner.report
         changed = self.runner.saturate(region)
         before = after = sum(map(region.cycles, block.nodes))
         if changed:
@@ -66,9 +66,9 @@ class _Optimiser:
         return block
 
     def node(self, node: Node, runs: float) -> Node:
-        trips = max(self.estimates.trips(node), 1) if node.op is ops.LOOP else None
-        runs *= trips or 1 / len(node.blocks)
-        drafts = {block: self.block(block, trips, runs) for block in node.blocks}
+        loop = node if node.op is ops.LOOP else None
+        runs *= max(self.estimates.trips(node), 1) if loop else 1 / len(node.blocks)
+        drafts = {block: self.block(block, loop, runs) for block in node.blocks}
         if all(draft is block for block, draft in drafts.items()):
             return node
         params = {k: map_param(x, lambda n: n, drafts.__getitem__) for k, x in node.params.items()}

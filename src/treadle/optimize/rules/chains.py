@@ -29,6 +29,7 @@ from treadle.optimize.rules.layout import (
 
 _LONGEST = 16  # Factors regrouped at once. A longer chain takes another round.
 _FOLDED = 2**31  # The most multiplications spent on two constants while compiling.
+_NEGLIGIBLE = 2000  # Cycles.
 LARGEST_WEIGHT = 2**21  # The most elements in a constant that a rule makes.
 
 
@@ -113,8 +114,11 @@ def chain_of(g: Region, a: Value, b: Value, shared: bool = False) -> Chain:
 class _Prices:
     """The cost of each product that a grouping of these factors could contain."""
 
-    def __init__(self, g: Region, factors: list[Value], estimates: Estimates) -> None:
-        self.g, self.itemsize = g, factors[0].dtype.itemsize
+    def __init__(
+        self, g: Region, factors: list[Value], estimates: Estimates, hoisting: bool = True
+    ) -> None:
+        self.itemsize = factors[0].dtype.itemsize
+        self.shares = {stage: g.share(stage) if hoisting else 1 for stage in Stage}
         self.sizes = [estimates.size(n) for n in _dimensions(factors)]
         self.batch = [estimates.size(n) for n in factors[0].shape[:-2]]
         self.repeats = [repeated_axes(x) if self.batch else set() for x in factors]
@@ -126,7 +130,7 @@ class _Prices:
         if stage == Stage.CONSTANT and _is_folded(m, k, n):
             return m * k * n * 1e-6  # Paid once, while compiling.
         packed = max(self.stages[split:stop]) == Stage.CONSTANT
-        cycles = product_cycles(m, k, n, self.itemsize, packed) * self.g.share(stage)
+        cycles = product_cycles(m, k, n, self.itemsize, packed) * self.shares[stage]
         for axis, count in enumerate(self.batch):
             cycles *= 1 if all(axis in axes for axes in self.repeats[start:stop]) else count
         return cycles
@@ -166,15 +170,18 @@ def _is_robust_gain(g: Region, old: Chain, new: Chain) -> bool:
     shape = [*factors[0].shape[:-2], *_dimensions(factors)]
     symbols = list(dict.fromkeys(values_in(shape)))
 
-    def ratio_below(limit: float, estimates: Estimates) -> bool:
-        prices = _Prices(g, factors, estimates)
-        return prices.total(new, 0, count) < limit * prices.total(old, 0, count)
+    def costs(estimates: Estimates, hoisting: bool) -> tuple[float, float]:
+        prices = _Prices(g, factors, estimates, hoisting)
+        return prices.total(old, 0, count), prices.total(new, 0, count)
 
-    if 0 in shape or not ratio_below(0.9, g.estimates):
+    before, after = costs(g.estimates, True)
+    if 0 in shape or after >= 0.9 * before:
         return False
     free = [x for x in symbols if x.high != 0]
-    corners = itertools.islice(itertools.product((1, 4096), repeat=len(free)), 64 * bool(free))
-    return all(ratio_below(3, Estimates(dict(zip(free, corner)))) for corner in corners)
+    corners = itertools.islice(itertools.product((1, 4096), repeat=len(free)), 64)
+    # A loop whose trips are not known may run once, and then hoisting saves nothing.
+    extremes = (costs(Estimates(dict(zip(free, sizes))), g.counted) for sizes in corners)
+    return all(after < 3 * before + _NEGLIGIBLE for before, after in extremes)
 
 
 @rule("regroup-products", "(matmul a b)", exact=False)
@@ -183,6 +190,9 @@ def regroup_products(g: Region, root: Value, a: Value, b: Value) -> Outcome:
     reader = g.sole_reader(root)
     if reader is not None and reader.op is ops.MATMUL:
         return None  # It is regrouped as a part of that one.
+    regrouped = any(member.rule == "regroup-products" for member in g.find(root).members)
+    if regrouped and not any(x.made_by(ops.MATMUL) and g.is_original(x) for x in (a, b)):
+        return None  # It is the best already, unless it holds the rest of a long chain.
     found, length = [], 2
     for shared in (False, True):
         old = chain_of(g, a, b, shared)
@@ -193,23 +203,24 @@ def regroup_products(g: Region, root: Value, a: Value, b: Value) -> Outcome:
     return found
 
 
-def _existing_product(g: Region, a: Value, b: Value) -> Value | None:
-    for user in g.find(a).users:
+def _reusable(g: Region, root: Value, a: Value, b: Value) -> Value | None:
+    """The program's own `a @ b`. Only its own nodes may use it, or each result would match anew."""
+    for user in g.find(a).users[:_LONGEST] if g.is_original(root) else ():
         if user.node and user.node.op is ops.MATMUL and all(map(g.same, user.inputs, (a, b))):
-            return user.value
+            return user.value if g.is_original(user.value) else None
     return None
 
 
 @rule("reuse-right-product", "(matmul (matmul a b) c)", exact=False)
 def reuse_right_product(g: Region, root: Value, a: Value, b: Value, c: Value) -> Value | None:
-    right = _existing_product(g, b, c) if len(g.find(b).users) <= _LONGEST else None
-    return ops.matmul(a, right) if right is not None and g.is_original(right) else None
+    right = _reusable(g, root, b, c)
+    return None if right is None else ops.matmul(a, right)
 
 
 @rule("reuse-left-product", "(matmul a (matmul b c))", exact=False)
 def reuse_left_product(g: Region, root: Value, a: Value, b: Value, c: Value) -> Value | None:
-    left = _existing_product(g, a, b) if len(g.find(a).users) <= _LONGEST else None
-    return ops.matmul(left, c) if left is not None and g.is_original(left) else None
+    left = _reusable(g, root, a, b)
+    return None if left is None else ops.matmul(left, c)
 
 
 def _factor(g: Region, root: Value, left: Value, right: Value) -> Value | None:
