@@ -130,14 +130,21 @@ class Context:
             memory.slot = None
 
     @contextmanager
-    def timed(self, kernel: int) -> Iterator[None]:
-        """When profiling, add the time that the enclosed code takes to the kernel's counter."""
-        if self.timers is None:
-            yield
-            return
-        start = services.clock()
-        yield
-        self.timers[kernel] = self.timers[kernel] + (services.clock() - start)
+    def kernel(
+        self, kind: str, shape: Shape, nodes: list[Node], boundary: str
+    ) -> Iterator[KernelReport]:
+        """Report the enclosed code as a kernel and, when profiling, time it."""
+        number = len(self.kernels)
+        sources = list({node.source: None for node in nodes if node.source is not None})
+        operations = ["copy"] if kind == "copy" else [node.op.name for node in nodes]
+        text = f"[{', '.join(map(repr, shape))}]"
+        self.kernels.append(
+            KernelReport(f"kernel{number}", kind, text, sources, operations, boundary=boundary)
+        )
+        start = None if self.timers is None else services.clock()
+        yield self.kernels[number]
+        if self.timers is not None and start is not None:
+            self.timers[number] = self.timers[number] + (services.clock() - start)
 
     def parts(self, work: Size, most: Size) -> Reg | None:
         """How many threads to give this much work, or None if it is always too little."""

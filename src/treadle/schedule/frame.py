@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from treadle.graph import ops
 from treadle.graph.dtypes import DType
-from treadle.graph.ir import Value
+from treadle.graph.ir import Node, Value
 from treadle.loops import code, services
 from treadle.schedule.context import Context
 from treadle.schedule.kernels import run_nest
@@ -213,7 +213,19 @@ class Frame:
     def copy(self, dtype: DType, source: Ref, target: Ref) -> None:
         element = Value(dtype, target.shape)
         nest = Nest(target.shape, {element: source}, stores=[Output(element, target)])
-        run_nest(self.context, nest, outline=self.outlines)
+        self.run(nest, self.step.nodes[:1], "", "copy")
+
+    def run(self, nest: Nest, nodes: list[Node], boundary: str, kind: str | None = None) -> None:
+        if not nest.shape:  # A single element is not worth reporting as a kernel.
+            run_nest(self.context, nest)
+            return
+        kind = kind or (
+            "scatter" if nest.scatters else "reduction" if nest.reductions else "elementwise"
+        )
+        with self.context.kernel(kind, nest.shape, nodes, boundary) as report:
+            report.vector_axis, report.threaded = run_nest(
+                self.context, nest, outline=self.outlines
+            )
 
     def advance(self, step: Step) -> None:
         """Start a step, freeing what earlier ones were the last to read."""

@@ -12,9 +12,8 @@ from treadle.graph.window import Window
 from treadle.loops import code, services
 from treadle.loops.code import Reg
 from treadle.schedule import control, scalar
-from treadle.schedule.context import Context, KernelReport
+from treadle.schedule.context import Context
 from treadle.schedule.frame import Frame
-from treadle.schedule.kernels import run_nest
 from treadle.schedule.memory import Ref, dense_strides
 from treadle.schedule.nest import Nest, Output
 from treadle.schedule.plan import Plan, Step, pointwise
@@ -118,19 +117,12 @@ class Lowering:
         context = self.context
         assert step.shape is not None
         nest, products, results = _gather_nest(frame, step)
-        if not step.shape or not (nest.stores or nest.reductions or nest.scatters):
-            if nest.stores or nest.scatters:
-                run_nest(context, nest)
-        else:
-            report = _report(len(context.kernels), step)
-            context.kernels.append(report)
-            with context.timed(len(context.kernels) - 1):
-                if products:
-                    report.threaded = run_products(context, nest, products)
-                    report.vector_axis = len(step.shape) - 1
-                else:
-                    outline = frame.outlines
-                    report.vector_axis, report.threaded = run_nest(context, nest, outline=outline)
+        if products:
+            with context.kernel("matmul", step.shape, step.nodes, step.boundary) as report:
+                report.threaded = run_products(context, nest, products)
+                report.vector_axis = len(step.shape) - 1
+        elif nest.stores or nest.reductions or nest.scatters:
+            frame.run(nest, step.nodes, step.boundary)
         for value, ref in results.items():
             _bind(frame, value, ref)
 
@@ -225,16 +217,3 @@ def describe(frame: Frame, values: Sequence[Value]) -> list[Reg]:
     """How Python is shown arrays: each one's address, then its shape."""
     refs = [frame.in_memory(value, dense=True) for value in values]
     return [word for ref in refs for word in _words(frame.context, ref)]
-
-
-def _report(number: int, step: Step) -> KernelReport:
-    kinds = {PRODUCT: "matmul", ops.REDUCE: "reduction", ops.SCATTER: "scatter"}
-    kind = next((name for op, name in kinds.items() if step.has(op)), "elementwise")
-    return KernelReport(
-        f"kernel{number}",
-        kind,
-        f"[{', '.join(map(repr, step.shape or ()))}]",
-        list({node.source: None for node in step.nodes if node.source is not None}),
-        [node.op.name for node in step.nodes],
-        boundary=step.boundary,
-    )

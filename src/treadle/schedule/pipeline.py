@@ -15,6 +15,7 @@ from treadle.loops import code, services
 from treadle.loops.ir import Function, Machine, Type, verify_function
 from treadle.schedule.chunks import batch_products
 from treadle.schedule.context import Context
+from treadle.schedule.epilogues import fuse_epilogues
 from treadle.schedule.forwarding import forward_stores
 from treadle.schedule.hoist import hoist
 from treadle.schedule.legalize import legalize
@@ -64,6 +65,7 @@ def transform(graph: Block, machine: Machine, exact: bool) -> Block:
         "tile": lambda g: tile(g, machine),
         "batch_products": batch_products,
         "hoist_again": hoist,
+        "fuse_epilogues": fuse_epilogues,
         "resolve_views": resolve_views,
         "choose_products": lambda g: choose_products(g, machine),
         "hoist_packing": hoist,

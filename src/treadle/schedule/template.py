@@ -18,7 +18,7 @@ from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.loops import code
 from treadle.loops.code import Reg
-from treadle.loops.ir import Function, Type
+from treadle.loops.ir import Function, Machine, Type
 from treadle.schedule import cost, microkernels
 from treadle.schedule.context import Context
 from treadle.schedule.kernels import Walker
@@ -54,10 +54,9 @@ def run_products(context: Context, nest: Nest, products: list[Product]) -> bool:
     # A row or two take as long as three, since the right operand still has to be read.
     work = sizes.product(batch) * (rows + 2) * columns * (depth // 2 + nest.operations())
     long = [axis for axis, n in enumerate(batch) if isinstance(n, int) and n >= 4]
-    panels = cost.guess(sizes.ceildiv(columns, width))
     if long or (batch and cost.guess(rows * columns * depth) < cost.THREAD_WORK * 8):
         axis, grain = (long or [0])[0], 1
-    elif panels >= 24 or cost.guess(rows) <= max(panels * width, 2 * tile_rows(context.machine)):
+    elif _prefers_columns(context.machine, cost.guess(rows), cost.guess(columns), width):
         axis, grain = len(batch) + 1, width
     else:
         axis, grain = len(batch), tile_rows(context.machine)
@@ -71,6 +70,17 @@ def run_products(context: Context, nest: Nest, products: list[Product]) -> bool:
                 nest = nest.through(Window.whole(nest.shape).pick(0, index))
             _Matrix(context, nest, products, width).run()
     return parts is not None
+
+
+def _prefers_columns(machine: Machine, rows: int, columns: int, width: int) -> bool:
+    """Whether the busiest thread has less to do with a share of the columns than of the rows.
+
+    Each thread also has to fetch all of the other operand, which costs like a few more of them.
+    """
+    strip, cores = tile_rows(machine), machine.cores
+    own_columns = -(-columns // (width * cores)) * width
+    own_rows = -(-rows // (strip * cores)) * strip
+    return (own_columns + 2) * (rows + 8) <= (own_rows + 8) * (-(-columns // width) * width + 2)
 
 
 class _Matrix:
@@ -88,7 +98,9 @@ class _Matrix:
         if isinstance(panels, int) and panels > 4:
             panels -= panels % 4
         size, most = self.context.size, BLOCK_COLUMNS // self.width
-        count = code.minimum(code.maximum(size(panels), 2), most)
+        # With few rows a block is soon done, so a small one lets fetching the next overlap with it.
+        count = code.minimum(size(panels), size(self.rows // 16 * 2))
+        count = code.minimum(code.maximum(count, 2), most)
         if all(p.right_step is None for p in self.products):  # One strip reads nothing twice.
             count = code.select(size(self.rows) <= self.strip, most, count)
         return self.context.symbol(count, 1, most) * self.width
@@ -109,8 +121,10 @@ class _Matrix:
             tile = block.narrowed(0, row, down)
             inputs = dict(tile.inputs)
             for product, packed, buffer in zip(self.products, panels, buffers):
-                self._multiply(product, inputs.pop(product.left), packed, buffer, row)
-                del inputs[product.right]
+                left, right = inputs.pop(product.left), inputs.pop(product.right)
+                self._multiply(
+                    product, left, [packed, buffer, *self._prefetching(product, left, right, row)]
+                )
                 inputs[product.result] = Ref(buffer, tile.shape, (BLOCK_COLUMNS, 1))
             epilogue = replace(tile, inputs=inputs)
             Walker(context, epilogue, epilogue.vector_axis(context.machine)).run()
@@ -148,22 +162,30 @@ class _Matrix:
         )
         return context.address(room)
 
-    def _prefetching(self, product: Product, left: Ref, packed: Reg, row: Size) -> tuple[Reg, Reg]:
-        """What a strip should fetch for those after it, and how fast."""
-        size, itemsize = self.context.size, product.result.dtype.itemsize
-        panels = size(sizes.ceildiv(left.shape[1], self.width))
-        # With one narrow block the left operand is what streams; else a share of the next block.
-        next_strip = self.context.address(left) + size(self.strip * left.strides[0])
-        by_rows = code.pointer_to(next_strip, UINT8), (self.strip * itemsize + panels - 1) / panels
-        if product.right_step is not None:
-            dense = left.strides[0] == product.depth
-            return by_rows if dense else (by_rows[0], code.const(0))
-        strips = size(sizes.ceildiv(self.rows, self.strip))
-        pace = (strips + (self.width * itemsize - 1)) / strips
-        next_block = code.pointer_to(packed + size(self.block * product.depth), UINT8)
-        return next_block + size(row // self.strip * product.depth) * panels * pace, pace
+    def _prefetching(self, product: Product, left: Ref, right: Ref, row: Size) -> list[Reg]:
+        """What a strip should fetch for those after it, and how fast.
 
-    def _multiply(self, product: Product, left: Ref, packed: Reg, buffer: Reg, row: Size) -> None:
+        That is its share of the next block, if there is one and it is in one piece of memory, and
+        otherwise the next strip.
+        """
+        context, size, itemsize = self.context, self.context.size, product.result.dtype.itemsize
+        panels = size(sizes.ceildiv(left.shape[1], self.width))
+        next_strip = context.address(left) + size(self.strip * left.strides[0])
+        pace = (self.strip * itemsize + panels - 1) / panels * int(left.strides[0] == product.depth)
+        by_rows = [code.pointer_to(next_strip, UINT8), pace]
+        if right.strides[1] != product.depth:
+            return by_rows
+        strips = code.maximum(size(self.rows // self.strip), 1)
+        pace = (strips + (self.width * itemsize - 1)) / strips
+        next_block = code.pointer_to(
+            context.address(right) + size(self.block * product.depth), UINT8
+        )
+        ahead = next_block + size(row // self.strip * product.depth) * panels * pace
+        several = size(self.columns) > size(self.block)
+        where = code.select(several, code.address(ahead), code.address(by_rows[0]))
+        return [code.pointer_to(where, UINT8), code.select(several, pace, by_rows[1])]
+
+    def _multiply(self, product: Product, left: Ref, rest: list[Reg]) -> None:
         context, dtype, size = self.context, product.result.dtype, self.context.size
         (rows, columns), dense = left.shape, product.left_step == 1
         if isinstance(rows, int):
@@ -172,20 +194,9 @@ class _Matrix:
             heights = [height for height in (self.strip, self.rows % self.strip) if height]
         else:
             heights = list(range(self.strip, 0, -1))
-        arguments = (
-            *(
-                context.address(left),
-                size(left.strides[0]),
-                size(product.left_step),
-                packed,
-                buffer,
-            ),
-            *self._prefetching(product, left, packed, row),
-            *(
-                size(product.depth),
-                size(sizes.ceildiv(columns, panel_width(context.machine, dtype))),
-            ),
-        )
+        panels = sizes.ceildiv(columns, panel_width(context.machine, dtype))
+        arguments = [context.address(left), size(left.strides[0]), size(product.left_step), *rest]
+        arguments += [size(product.depth), size(panels)]
 
         def multiply(height: int) -> None:
             def build(name: str) -> Function:
