@@ -64,16 +64,20 @@ class Sample(torch.nn.Module):
         return self.op(*args, **kwargs)
 
 
+def tracked(tensors, gradients):
+    return [x.requires_grad_() for x in tensors if gradients and x.is_floating_point()]
+
+
 def outcome(function, tensors, name, gradients):
     """What is compared: the result, the arguments afterwards, and perhaps their gradients."""
-    inputs = [x.requires_grad_() for x in tensors if gradients and x.is_floating_point()]
+    inputs = tracked(tensors, gradients)
     torch.manual_seed(42)  # The seed that the database gives its random operators.
     result = pytree.tree_leaves(CANONICAL.get(name, lambda x: x)(function(*tensors)))
     if name.startswith(UNINITIALISED):
         return [torch.zeros_like(x) for x in result]
-    tracked = [x for x in result if torch.is_tensor(x) and x.requires_grad]
-    loss = sum((x.real * torch.arange(x.numel()).reshape(x.shape).cos()).sum() for x in tracked)
-    found = torch.autograd.grad(loss, inputs, materialize_grads=True) if tracked else []
+    outputs = [x for x in result if torch.is_tensor(x) and x.requires_grad]
+    loss = sum((x.real * torch.arange(x.numel()).reshape(x.shape).cos()).sum() for x in outputs)
+    found = torch.autograd.grad(loss, inputs, materialize_grads=True) if outputs else []
     return [*result, *tensors, *(x.to_dense() for x in found)]
 
 
@@ -90,7 +94,9 @@ def judge_sample(name, sample, backend, gradients):
     module = Sample(ENTRIES[name], sample)
     try:
         want = outcome(module, module.examples(), name, gradients)
-        program = exported(module, module.examples(), None, None)
+        examples = module.examples()
+        tracked(examples, gradients)
+        program = exported(module, examples, None, None)
     except Exception as error:
         return "not exportable", repr(error)
     try:

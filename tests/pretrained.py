@@ -46,7 +46,7 @@ def calls_for(model):
     config, name = model.config, model.main_input_name
     if name == "input_ids":
         calls = [tokens(config, *shape) for shape in ((2, 9), (1, 1), (1, 16), (3, 3), (5, 37))]
-        return calls, dict.fromkeys(calls[0], {0: Dim.DYNAMIC, 1: Dim.DYNAMIC})
+        return calls, {key: {0: Dim.DYNAMIC, 1: Dim.DYNAMIC} for key in calls[0]}
     if name == "pixel_values":
         shape = (3, *[getattr(config, "image_size", 224)] * 2)
     else:

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import torch._inductor.config
 from torch import nn
 from torch._higher_order_ops import scan
 from torch.export import Dim
@@ -143,6 +144,34 @@ def test_parameters_are_live_unless_frozen_or_exported():
         close([live(x), frozen(x), captured(x)], [other(x), first(x), first(x)])
         model.weight.data = model.weight.data * 2
         close(live(x), model(x))
+
+
+def test_each_module_of_a_class_freezes_its_own_weights():
+    x = torch.randn(2, 3)
+    for model in [nn.Sequential(nn.Linear(3, 3)) for _ in range(2)]:
+        close(through_dynamo(model, (), options={"freeze": True})(x), model(x))
+
+
+@torch.no_grad()
+def test_parameters_stay_live_under_inductors_freezing_setting():
+    model, x = Scorer(), torch.randn(2, 3)
+    model.register_buffer("shift", torch.ones(2))
+    with torch._inductor.config.patch(freezing=True):
+        compiled = through_dynamo(lambda x: model(x, {"shift": model.shift}), ())
+        for _ in range(2):
+            close(compiled(x), model(x, {"shift": model.shift}))
+            model.linear.weight += 1
+            model.shift += 1
+
+
+def test_a_squeeze_does_not_quietly_keep_an_axis_of_one():
+    shapes = ({0: Dim("rows")},)
+    compiled = treadle.torch.compile(
+        lambda x: x.squeeze() + 1, (torch.ones(3, 1),), dynamic_shapes=shapes
+    )
+    assert compiled(torch.ones(2, 1)).shape == (2,)
+    with pytest.raises(td.ShapeError, match="squeeze"):
+        compiled(torch.ones(1, 1))
 
 
 class Scorer(nn.Module):

@@ -175,7 +175,7 @@ def test_tensors_of_every_kind_cross():
         torch.randn(2, dtype=torch.complex64).conj(),
     ):
         close(double(x), x + x)
-    with pytest.raises(td.UnsupportedError, match="meta.*CPU"):
+    with pytest.raises(td.UnsupportedError, match=r"meta.*CPU"):
         double(torch.ones(2, device="meta"))
     with pytest.raises(td.UnsupportedError, match="cannot be read"):
         double(torch.ones(2).to_sparse())

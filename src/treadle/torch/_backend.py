@@ -16,15 +16,23 @@ from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils.stateless import _reparametrize_module
 
 from treadle.runtime.program import Options
 from treadle.torch._lowering import lowered
 from treadle.torch._metadata import SYMBOLIC, first, inputs_of, shares_memory, tensors_in
+from treadle.torch._partition import partition
 from treadle.torch._passes import faking, own_copy
 from treadle.torch._recurrent_shapes import capturing
-from treadle.torch._report import announce
+from treadle.torch._report import announce, report_on
 from treadle.torch._running import Plan, Settings
-from treadle.torch._weights import frozen_copy, hold_constants, require_cpu
+from treadle.torch._weights import (
+    for_each_instance,
+    frozen_copy,
+    home_of,
+    require_cpu,
+    with_constants,
+)
 
 _DEFAULTS: dict[str, Any] = {
     "freeze": False,
@@ -52,31 +60,36 @@ def treadle(
         raise ValueError(f"unknown options {unknown}; Treadle's are {list(_DEFAULTS)}")
     chosen = _DEFAULTS | dict(options or {})
     nodes = inputs_of(module.graph)
-    require_cpu({node.name: x for node, x in zip(nodes, inputs)})
-    weights = [k for k, (node, x) in enumerate(zip(nodes, inputs)) if _is_weight(node, x)]
-    frozen = {k: inputs[k] for k in weights} if chosen["freeze"] else {}
+    # Under Inductor's `freezing` setting, Dynamo leaves the weights in the module, not in inputs.
+    held = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    require_cpu({node.name: x for node, x in zip(nodes, inputs)} | held)
+    examples = [*inputs, *held.values()]
+    weights = [k for k in range(len(examples)) if k >= len(nodes) or _is_weight(nodes[k])]
+    parameters = [k for k in weights if isinstance(examples[k], torch.nn.Parameter)]
     if _needs_autograd_machinery(module):
-        return _through_aot_autograd(module, inputs, frozen, chosen)
-    trains = any(
-        x.requires_grad for node in module.graph.nodes if node not in nodes for x in _examples(node)
-    )
-    recorder = _Recorder(module, trains)
-    mode_of_fakes: Any = detect_fake_mode(inputs)
-    fakes = [mode_of_fakes.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in inputs]
-    with faking(fakes), capturing(), fx.traceback.preserve_node_meta():
-        fakes = [x.detach() if isinstance(x, torch.Tensor) else x for x in fakes]
-        traced = make_fx(recorder.run, tracing_mode="symbolic", pre_dispatch=True)(*fakes)
-    graph = lowered(own_copy(traced), chosen["torch_executed_ops"], trains)
+        freezing = [k for k in parameters if chosen["freeze"] and k < len(nodes)]
+        return _through_aot_autograd(module, inputs, freezing, chosen)
+    recorder = _Recorder(module)
+    graph = lowered(recorder.record(inputs, held), chosen["torch_executed_ops"], recorder.trains)
+    announce(report_on(graph, partition(graph, chosen["min_block_size"], True)), chosen["fallback"])
+    nodes = inputs_of(graph)
     for k in weights:
-        inputs_of(graph)[k].meta["resident"] = True
-    live = hold_constants(graph, frozen, len(inputs))
-    plan, after = _plan(graph, chosen), recorder.grad_enabled
+        nodes[k].meta["resident"] = True
+
+    def frozen(values: dict[int, torch.Tensor]) -> Callable[..., Any]:
+        constant, live = with_constants(graph, values)
+        plan = _plan(constant, chosen)
+        return lambda *given: plan(*[given[k] for k in live])
+
+    call = for_each_instance(parameters, frozen) if chosen["freeze"] else _plan(graph, chosen)
+    homes = [home_of(module, name) for name in held]
+    during, after = recorder.trains, recorder.grad_enabled
 
     def run(*given: Any) -> Any:
         before = torch.is_grad_enabled()
-        _SET_GRAD(trains)
+        _SET_GRAD(during)
         try:
-            results = plan(*([given[k] for k in live] if frozen else given))
+            results = call(*given, *[table[key] for table, key in homes])
         finally:
             _SET_GRAD(before)
         _SET_GRAD(after)  # The graph may end inside a `no_grad` block that it opened.
@@ -87,31 +100,44 @@ def treadle(
 
 def _plan(graph: fx.Graph, chosen: dict[str, Any]) -> Plan:
     options = Options(chosen["backend"], chosen["optimize"], chosen["exact"])
-    plan = Plan(graph, Settings(options, chosen["min_block_size"], keep_sharing=True))
-    announce(plan.report, chosen["fallback"])
-    return plan
+    return Plan(graph, Settings(options, chosen["min_block_size"], keep_sharing=True))
 
 
 def _examples(node: fx.Node) -> list[torch.Tensor]:
     return tensors_in(node.meta.get("example_value"))
 
 
-def _is_weight(node: fx.Node, x: Any) -> bool:
+def _is_weight(node: fx.Node) -> bool:
     """Whether an input is a module's parameter or buffer."""
     source = getattr(node.meta.get("grapharg"), "source", None)
     path = getattr(source, "name", "")
-    return isinstance(x, torch.Tensor) and (
-        "._parameters[" in path or "._buffers[" in path or "._flat_weights[" in path
-    )
+    tables = ("._parameters[", "._buffers[", "._flat_weights[")
+    return bool(_examples(node)) and any(table in path for table in tables)
 
 
 class _Recorder(fx.Interpreter):
     """Runs Dynamo's graph for tracing, and marks the operators that have gradients turned off."""
 
-    def __init__(self, module: fx.GraphModule, trains: bool) -> None:
+    def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
-        self.trains = trains
+        made = [node for node in module.graph.nodes if node.op.startswith("call_")]
+        self.trains = any(x.requires_grad for node in made for x in _examples(node))
         self.grad_enabled = torch.is_grad_enabled()
+
+    def record(self, inputs: Sequence[Any], held: dict[str, Any]) -> fx.Graph:
+        """The ATen graph, whose inputs are Dynamo's and then the module's own tensors."""
+
+        def apply(*given: Any) -> Any:
+            own = dict(zip(held, given[len(inputs) :]))
+            with _reparametrize_module(self.module, own, tie_weights=True):
+                return self.run(*given[: len(inputs)])
+
+        mode: Any = detect_fake_mode(inputs)
+        fakes = [mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+        fakes += [mode.from_tensor(x, static_shapes=True) for x in held.values()]
+        with faking(fakes), capturing(), fx.traceback.preserve_node_meta():
+            fakes = [x.detach() if isinstance(x, torch.Tensor) else x for x in fakes]
+            return own_copy(make_fx(apply, tracing_mode="symbolic", pre_dispatch=True)(*fakes))
 
     def run_node(self, n: fx.Node) -> Any:
         if n.target is _SET_GRAD:
@@ -148,7 +174,7 @@ def _needs_autograd_machinery(module: fx.GraphModule) -> bool:
 
 
 def _through_aot_autograd(
-    module: fx.GraphModule, inputs: Sequence[Any], frozen: dict[int, Any], chosen: dict[str, Any]
+    module: fx.GraphModule, inputs: Sequence[Any], frozen: list[int], chosen: dict[str, Any]
 ) -> Callable[..., Any]:
     """Let PyTorch derive the backward graph, and import both."""
     from functorch.compile import make_boxed_func
@@ -157,13 +183,16 @@ def _through_aot_autograd(
 
     def import_graph(graph: fx.GraphModule, _: Any) -> Any:
         plan = _plan(lowered(own_copy(graph), chosen["torch_executed_ops"], trains=False), chosen)
+        announce(plan.report, chosen["fallback"])
         return make_boxed_func(torch.no_grad()(functools.partial(Plan.__call__, plan)))
 
     with sdpa_kernel(SDPBackend.MATH):  # The other kernels' gradients are single, opaque operators.
         compiled: Callable[..., Any] = aot_autograd(fw_compiler=import_graph)(module, inputs)
-    copies = {
-        k: frozen_copy(x).requires_grad_(x.requires_grad)
-        for k, x in frozen.items()
-        if isinstance(x, torch.nn.Parameter)
-    }
-    return lambda *given: compiled(*(copies.get(k, x) for k, x in enumerate(given)))
+
+    def with_copies(values: dict[int, torch.Tensor]) -> Callable[..., Any]:
+        copies = {
+            k: frozen_copy(x).detach().requires_grad_(x.requires_grad) for k, x in values.items()
+        }
+        return lambda *given: compiled(*(copies.get(k, x) for k, x in enumerate(given)))
+
+    return for_each_instance(frozen, with_copies)

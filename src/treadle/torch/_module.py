@@ -19,11 +19,11 @@ from treadle.runtime.program import BACKENDS, Options
 from treadle.torch._conditions import size_check
 from treadle.torch._export import exported, graph_of
 from treadle.torch._lowering import lowered
-from treadle.torch._metadata import SYMBOLIC, dtype_of, example, inputs_of, name_of
+from treadle.torch._metadata import SYMBOLIC, dtype_of, example, inputs_of, name_of, tensors_in
 from treadle.torch._partition import partition
 from treadle.torch._report import Report, announce, report_on
 from treadle.torch._running import Plan, Settings
-from treadle.torch._weights import hold_constants, require_cpu
+from treadle.torch._weights import require_cpu, with_constants
 from treadle.tracing.operands import describe, lift
 from treadle.tracing.trace import is_tracing
 
@@ -53,13 +53,10 @@ def compile(
     program = exported(module, args, kwargs, dynamic_shapes)
     graph, weights = graph_of(program)
     require_cpu({inputs_of(graph)[k].name: x for k, x in weights.items()})
-    count = len(inputs_of(graph))
-    lowered(graph, torch_executed_ops, trains=False)
+    check = size_check(program, [x for k, x in enumerate(inputs_of(graph)) if k not in weights])
+    lowered(graph, torch_executed_ops, _trains(program))
     announce(report_on(graph, partition(graph, min_block_size, False)), fallback)
-    check = size_check(
-        program, [x for k, x in enumerate(inputs_of(graph)[:count]) if k not in weights]
-    )
-    live = hold_constants(graph, weights, count)
+    graph, live = with_constants(graph, weights)
     plan = Plan(graph, Settings(Options(backend, optimize, exact), min_block_size, False, check))
     buffers = {at: weights[k] for at, k in enumerate(live) if k in weights}
     return CompiledModule(module, program, plan, buffers, Options(backend, optimize, exact))
@@ -79,9 +76,13 @@ def dry_run(
     exact: bool = False,
 ) -> Report:
     """The report of `compile` with these arguments. Nothing is compiled, and nothing refused."""
-    graph, _ = graph_of(exported(module, args, kwargs, dynamic_shapes))
-    lowered(graph, torch_executed_ops, trains=False)
+    program = exported(module, args, kwargs, dynamic_shapes)
+    graph = lowered(graph_of(program)[0], torch_executed_ops, _trains(program))
     return report_on(graph, partition(graph, min_block_size, False))
+
+
+def _trains(program: ExportedProgram) -> bool:
+    return any(x.requires_grad for x in tensors_in(program.example_inputs))
 
 
 class CompiledModule(Compiled):

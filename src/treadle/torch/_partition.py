@@ -37,7 +37,7 @@ def _is_held(node: fx.Node) -> bool:
 
 
 def _stages(graph: fx.Graph) -> dict[fx.Node, int]:
-    """When each node runs: as early as it can, natively in even stages and otherwise in odd ones."""
+    """When each node runs: as early as it can, natively in even stages, else in odd ones."""
     nodes = [node for node in graph.nodes if node.op == "call_function"]
     writes = any(map(written_by, nodes))
     stages: dict[fx.Node, int] = {}
@@ -46,7 +46,7 @@ def _stages(graph: fx.Graph) -> dict[fx.Node, int]:
         stage = max((stages.get(x, -1) for x in node.all_input_nodes), default=-1)
         if node.target is not operator.getitem:
             ordered = writes or is_random(node.target) or example(node) is None
-            stage = max(stage, barrier if ordered or example(node) is None else 0, 0)
+            stage = max(stage, barrier if ordered else 0)
             stage += stage % 2 != ("missing" in node.meta)
             barrier = stage if ordered else barrier
         stages[node] = stage

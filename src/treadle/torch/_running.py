@@ -6,6 +6,7 @@ import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -175,8 +176,8 @@ class _Viewer:
         if x.data_ptr() != address:
             array = _as_argument(x)
             if array.size and array.ctypes.data == x.data_ptr() and array.dtype.kind != "V":
-                memory = type("Memory", (), {"__array_interface__": array.__array_interface__})
-                self.last = (x.data_ptr(), np.asarray(memory()))
+                memory = SimpleNamespace(__array_interface__=array.__array_interface__)
+                self.last = (x.data_ptr(), np.asarray(memory))
         return array
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,15 +37,45 @@ def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bits is not None and torch.equal(a.view(bits), b.detach().view(bits))
 
 
-def hold_constants(graph: fx.Graph, weights: Mapping[int, torch.Tensor], count: int) -> list[int]:
-    """Make constants of these inputs, by position, except those that the graph writes to.
+def with_constants(graph: fx.Graph, weights: Mapping[int, Any]) -> tuple[fx.Graph, list[int]]:
+    """A copy of the graph in which the inputs at these positions are constants, unless written to.
 
-    Returns the positions, among the first `count`, of those that are still inputs.
+    Also gives the positions of the inputs that a caller must still pass.
     """
-    nodes, written, held = inputs_of(graph), written_in(graph.nodes), set()
-    for k, x in weights.items():
-        if nodes[k] not in written:
-            nodes[k].op = "get_attr"
-            nodes[k].meta["constant"] = frozen_copy(x) if nodes[k].users else None
-            held.add(k)
-    return [k for k in range(count) if k not in held]
+    copy, live = fx.Graph(), []
+    copy.output(copy.graph_copy(graph, {}))
+    written = written_in(copy.nodes)
+    for k, node in enumerate(inputs_of(copy)):
+        if k in weights and node not in written:
+            node.op = "get_attr"
+            node.meta["constant"] = frozen_copy(weights[k]) if node.users else None
+        elif "draw" not in node.meta:
+            live.append(k)
+    return copy, live
+
+
+def for_each_instance(
+    positions: Sequence[int], make: Callable[[dict[int, Any]], Callable[..., Any]]
+) -> Callable[..., Any]:
+    """A function that is made anew for each set of tensors that it is given at these positions.
+
+    Dynamo shares one graph among all modules of a class, and each has weights of its own to freeze.
+    """
+    made: dict[tuple[int, ...], Callable[..., Any]] = {}
+
+    def call(*given: Any) -> Any:
+        key = tuple([id(given[k]) for k in positions])
+        if key not in made:
+            made[key] = make({k: given[k] for k in positions})
+            for k in positions:
+                weakref.finalize(given[k], made.pop, key, None)
+        return made[key](*given)
+
+    return call
+
+
+def home_of(module: torch.nn.Module, name: str) -> tuple[dict[str, Any], str]:
+    """The table that holds a parameter or a buffer, and its key there."""
+    path, _, key = name.rpartition(".")
+    owner = module.get_submodule(path)
+    return owner._parameters if key in owner._parameters else owner._buffers, key

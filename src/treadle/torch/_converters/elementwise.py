@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import treadle as td
-from treadle.graph import formula
+from treadle.graph import formula, ops
 from treadle.graph.dtypes import BOOL, INT64, kind
 from treadle.library.nn import activations
 from treadle.torch._converters.arguments import (
@@ -42,11 +42,12 @@ def _promoting(names: str, function: Formula) -> None:
     converts(*_operators(names))(lambda *operands: function(*map(working, operands)))
 
 
-for _name in (
+_AS_IN_NUMPY = (
     "acos acosh asin asinh atan atanh atan2 ceil floor trunc cos cosh sin sinh tan tanh exp exp2 "
     "expm1 log log2 log10 log1p sqrt hypot copysign maximum minimum bitwise_and bitwise_or "
     "bitwise_xor bitwise_not"
-).split():
+)
+for _name in _AS_IN_NUMPY.split():
     _promoting(_name, getattr(td, _name))
 for _name in ("fmax", "fmin", "nextafter", "gcd", "lcm", "logaddexp", "logaddexp2"):
     _promoting(_name, getattr(np, _name))
@@ -63,8 +64,9 @@ _promoting("sigmoid", activations.sigmoid)
 _promoting("silu", activations.silu)
 _promoting("relu", activations.relu)
 _promoting("conj_physical _conj_physical", np.conjugate)
-for _name in ("erf", "erfc", "lgamma"):
-    _promoting(_name, lambda x, f=getattr(formula, _name): f(formula.Term(x.value)).value)
+_promoting("erf", lambda x: ops.erf(x.value))
+_promoting("erfc", lambda x: ops.erfc(x.value))
+_promoting("lgamma", lambda x: ops.lgamma(x.value))
 converts("max.other")(lambda a, b: td.maximum(working(a), working(b)))
 converts("min.other")(lambda a, b: td.minimum(working(a), working(b)))
 converts("add")(lambda a, b, alpha=1: working(a) + scaled(b, alpha))

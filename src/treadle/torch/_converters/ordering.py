@@ -138,7 +138,7 @@ def _bucketize(x: Any, boundaries: Tracer, *, right: bool = False, **_: Any) -> 
 
 
 def _runs(x: Any, ranked: Any, order: Any, inverse: bool, counts: bool) -> list[Any]:
-    """Each run of equal elements in `ranked`, which is `x` in this order: as `unique` gives them."""
+    """What `unique` gives, from the runs of equal elements in `ranked`: `x` in this order."""
     begins = (ranked != np.roll(ranked, 1)) | (td.arange(ranked.size) == 0)
     (starts,), groups = td.nonzero(begins), td.zeros(ranked.size, INT64)
     groups[order] = td.cumsum(begins) - 1

@@ -89,7 +89,7 @@ def _real_function(name: str, x: Any) -> Any:
     return python_number(result)
 
 
-for _name in "sqrt cos cosh sin sinh tan tanh asin acos atan log2".split():
+for _name in ("sqrt", "cos", "cosh", "sin", "sinh", "tan", "tanh", "asin", "acos", "atan", "log2"):
     _function = functools.partial(_real_function, _name)
     converts(getattr(torch, f"_sym_{_name}"), getattr(math, _name))(_function)
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import treadle as td
+from treadle.errors import ShapeError
 from treadle.graph import formula, ops, sizes
 from treadle.graph.dtypes import is_inexact, kind
 from treadle.graph.formula import Term
@@ -21,7 +22,14 @@ from treadle.torch._importer import as_array, current_node, expected, result_dty
 from treadle.torch._metadata import example, first, hint, memory_order
 from treadle.torch._registry import converts
 from treadle.tracing.boxes import Box
-from treadle.tracing.operands import axes_of, axis_of, broadcast_to, broadcasting, length_of
+from treadle.tracing.operands import (
+    axes_of,
+    axis_of,
+    broadcast_to,
+    broadcasting,
+    length_of,
+    require,
+)
 from treadle.tracing.tracer import Tracer, python_int
 from treadle.transforms.custom import stop_gradient
 
@@ -135,7 +143,11 @@ converts("flip")(lambda x, dims: td.flip(x, tuple(dims)) if x.ndim else x)
 @converts("squeeze.default squeeze.dim squeeze.dims")
 def _squeeze(x: Tracer, dim: Any = None) -> Any:
     shape = example(first(current_node())).shape
-    ones = [axis for axis in axes_of(dim if x.ndim else None, x.ndim) if hint(shape[axis]) == 1]
+    axes = axes_of(dim if x.ndim else None, x.ndim)
+    ones = [axis for axis in axes if hint(shape[axis]) == 1]
+    for axis in [axis for axis in axes if hint(shape[axis]) not in (1, None)]:
+        message = "this squeeze would remove an axis that was longer than 1 in the example"
+        require(ops.ne(ops.size_value(x.dims[axis]), 1), ShapeError, message)
     return td.squeeze(x, tuple(ones))
 
 
