@@ -39,10 +39,15 @@ def test_every_primitive_has_its_rules(name):
     assert op.elementwise or op in rows.BUILT_IN or op in rules.BATCHERS
 
 
-UNARY = "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan sinh cosh tanh"
-UNARY = [*UNARY.split(), "arcsinh", "arctanh", "negative", "abs", "square", "conj", "real", "imag"]
+UNARY = [
+    "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "arcsin",
+    "arccos", "arctan", "sinh", "cosh", "tanh", "arcsinh", "arctanh", "negative", "abs", "square",
+    "conj", "real", "imag",
+]  # fmt: skip
 BINARY = ["add", "subtract", "multiply", "divide", "power"]
-REAL_BINARY = "maximum minimum hypot arctan2 mod fmod copysign floor_divide logaddexp".split()
+REAL_BINARY = [
+    "maximum", "minimum", "hypot", "arctan2", "mod", "fmod", "copysign", "floor_divide", "logaddexp"
+]  # fmt: skip
 
 
 def everything(xp, special, x, y):

@@ -38,8 +38,8 @@ def _batch_first(x: Tracer, axis: Any, name: str) -> Tracer:
 def _signature(fun: Callable[..., Any], in_axes: Any) -> inspect.Signature:
     """The names of the arguments that are surely passed. A default must not be filled in."""
     kind = inspect.Parameter
-    named = _signature_of(fun).parameters.values() if callable(fun) else ()
-    named = [p for p in named if p.kind <= kind.POSITIONAL_OR_KEYWORD and p.default is p.empty]
+    given = _signature_of(fun).parameters.values() if callable(fun) else ()
+    named = [p for p in given if p.kind <= kind.POSITIONAL_OR_KEYWORD and p.default is p.empty]
     named = named[: len(in_axes)] if isinstance(in_axes, tuple) else named
     rest = [kind("_args", kind.VAR_POSITIONAL), kind("_kwargs", kind.VAR_KEYWORD)]
     return inspect.Signature(named + rest)
@@ -92,8 +92,8 @@ def vmap(
                 if axis is None and x in plan.batched:
                     raise ShapeError(located(f"{name} differs by row, but its out_axes is None"))
         stacks = deferred.apply(deferred.VMAP, [x.value for x in arrays], body.block, size=size)
-        for x, value in zip(written, stacks[len(axes) :]):
-            x.assign(value)
+        for array, value in zip(written, stacks[len(axes) :]):
+            array.assign(value)
         return result.wrapping(
             [
                 ops.pick(y, 0, 0) if axis is None else ops.move_axis(y, 0, axis_of(axis, y.rank))

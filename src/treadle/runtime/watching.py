@@ -69,7 +69,7 @@ class Watch:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.holders: list[tuple[Any, list[Any]]] = []
         self.arrays: list[tuple[Any, Array]] = []
-        seen, stack = set(), list(roots)
+        seen, stack = set[int](), list(roots)
         while stack and len(seen) < _LIMIT:
             x = stack.pop()
             if id(x) in seen:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -26,7 +27,7 @@ def batch(
     for x in plan.block.results:
         if plan.is_ragged(x):
             message = "vmap stacks its results, so their sizes cannot differ between the rows"
-            raise ShapeError(located(message, x.node and x.node.source))
+            raise ShapeError(located(message, x.node.source if x.node else None))
 
     def run(arguments: Sequence[Value], size: Size) -> list[Value]:
         batcher = _Batcher(plan, size)
@@ -172,7 +173,7 @@ class _Batcher(LaneBatcher):
                 results = take(block, mask)
             else:
                 taken = ops.reduce(mask, "bit_or")
-                results = ops.cond(taken, [skip, lambda b=block, m=mask: take(b, m)])
+                results = ops.cond(taken, [skip, functools.partial(take, block, mask)])
             merged = [
                 x if not merged or k in handed.values() else self.where(chosen, x, merged[k])
                 for k, x in enumerate(results)
@@ -183,16 +184,16 @@ class _Batcher(LaneBatcher):
 
     def is_harmless(self, block: Block) -> bool:
         """Whether a branch is safe to run for no row, and too cheap to be worth a test."""
-        return all(
-            node.op.elementwise
-            or node.op in (ops.SIZE, ops.EMPTY, ops.IOTA, ops.REDUCE)
-            or (node.op is ops.VIEW and not any(node.params["window"].starts))
-            for node in block.nodes
-        ) and not any(
-            mentions(n.params["window"].sizes(), self.batched)
-            for n in block.nodes
-            if n.op is ops.VIEW
-        )
+        for node in block.nodes:
+            if node.op is ops.VIEW:
+                window = node.params["window"]
+                if any(window.starts) or mentions(window.sizes(), self.batched):
+                    return False
+            elif not (
+                node.op.elementwise or node.op in (ops.SIZE, ops.EMPTY, ops.IOTA, ops.REDUCE)
+            ):
+                return False
+        return True
 
     def layouts(self, values: Iterable[Value]) -> list[bool]:
         """For each of a loop's carries or stacked values, whether its batch axis goes last."""
@@ -240,7 +241,8 @@ class _Batcher(LaneBatcher):
 
     def loop_apart(self, node: Node) -> Sequence[Value]:
         """A loop that runs until its last row is done. The rows that are done keep their state."""
-        body, n, exits = node.blocks[0], len(node.inputs), node.params["exits"]
+        body, n, exits = node.blocks[0], len(node.inputs), bool(node.params["exits"])
+        skipped = 3 * exits  # The carries for an exit test: any row runs, which do, their trips.
         carries, lasts = body.inputs[1:], self.layouts(body.inputs[1:])
         counts = self.number(node.params["count"])
         count = self.size(node.params["count"]) if not counts.shape else self.longest(counts)
@@ -255,7 +257,7 @@ class _Batcher(LaneBatcher):
             )
 
         def step(index: Size, state: list[Value]) -> list[Value]:
-            own, twins = state[exits * 3 :][:n], state[exits * 3 + n :]
+            own, twins = state[skipped:][:n], state[skipped + n :]
             old = list(map(seen, own, lasts))
             mask = state[1] if exits else self.among_running(running(index, None))
             with self.under(mask, in_loop=True):
@@ -279,8 +281,8 @@ class _Batcher(LaneBatcher):
             init = [ops.reduce(going, "bit_or"), going, ops.full([self.rows], 0, INT64), *init]
         params = {key: node.params[key] for key in ("reverse", "exits", "hints")}
         outputs = ops.loop(count, init, step, **params)
-        finals = list(map(seen, outputs[exits * 3 :], lasts))
-        for k, twin in zip(shared, outputs[exits * 3 + n :]):
+        finals = list(map(seen, outputs[skipped:], lasts))
+        for k, twin in zip(shared, outputs[skipped + n :]):
             finals[k] = twin
         return finals + self.unstacked(node, outputs[len(init) :]) + outputs[2:3] * exits
 

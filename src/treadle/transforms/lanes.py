@@ -6,12 +6,13 @@ arrays are computed with the batch last, where it is contiguous, and views take 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import INT64, kind
-from treadle.graph.ir import Node, Value
+from treadle.graph.ir import Node, Primitive, Value
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
 from treadle.transforms.editing import Copier, mentions
@@ -21,7 +22,7 @@ from treadle.transforms.rules import BATCHERS
 from treadle.transforms.windows import affine, compact, indices_under, with_axis
 
 _NARROW = 8  # A last axis shorter than this would leave most of a vector empty.
-_SMALL = 512  # The most elements in a row, or terms in a product, that are laid out batch last.
+_SMALL = 512  # The most elements in a row that are laid out batch last.
 
 
 @dataclass
@@ -91,7 +92,7 @@ class LaneBatcher(Copier):
         longest = next((n for n in reversed(row) if n != 1), 1)
         return longest < _NARROW and sizes.at_least(_SMALL, sizes.product(row))
 
-    def each(self, op: ops.Elementwise, *operands: Value, **params: object) -> Value:
+    def each(self, op: Primitive, *operands: Value, **params: object) -> Value:
         """An elementwise primitive on batched values."""
         last = self.goes_last(operands[0])
         return seen(ops.emit(op, *(stored(x, last) for x in operands), **params)[0], last)
@@ -113,11 +114,13 @@ class LaneBatcher(Copier):
             return self.check(node)
         inputs = [self.lanes(x) for x in node.inputs]
         if op.elementwise:
-            return [self.each(op, *inputs, **params)]  # type: ignore[arg-type]
+            return [self.each(op, *inputs, **params)]
         if op is ops.GATHER:
             return [self.gather(node.inputs[0], self.indices(node.inputs[1:]))]
         if op is ops.SCATTER:
-            return [self.scatter(*inputs[:2], self.indices(node.inputs[2:]), params["how"])]
+            return [
+                self.scatter(inputs[0], inputs[1], self.indices(node.inputs[2:]), params["how"])
+            ]
         if op is ops.UPDATE:
             return [self.update(inputs[0], inputs[1], params["window"], params["how"])]
         if op is ops.MATMUL:
@@ -149,12 +152,17 @@ class LaneBatcher(Copier):
         return seen(ops.reduce(stored(x, last), how, [a + (not last) for a in axes]), last)
 
     def matmul(self, a: Value, b: Value) -> Value:
-        shape, n = (*a.shape, b.shape[-1]), a.rank
-        if not self.goes_last(Value(a.dtype, shape)) or not self.goes_last(a):
+        """A tiny product is a few multiplications and additions along the batch."""
+        shape, n, inner = (*a.shape[:-1], b.shape[-1]), a.rank, a.shape[-1]
+        is_tiny = self.goes_last(Value(a.dtype, shape))
+        if not (is_tiny and isinstance(inner, int) and 0 < inner < _NARROW):
             return product(a, b)
-        left = ops.broadcast(a, shape, range(n))
-        right = ops.broadcast(b, shape, [*range(n - 2), n - 1, n])
-        return self.reduce(self.each(ops.mul, left, right), "add", [n - 2])
+        terms = []
+        for k in range(inner):
+            column = ops.broadcast(ops.pick(a, n - 1, k), shape, range(n - 1))
+            row = ops.broadcast(ops.pick(b, n - 2, k), shape, [*range(n - 2), n - 1])
+            terms.append(self.each(ops.mul, column, row))
+        return functools.reduce(functools.partial(self.each, ops.add), terms)
 
     def check(self, node: Node) -> Sequence[Value]:
         """One check for all rows, which reports the first row that fails."""

@@ -10,11 +10,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from treadle.graph import ops, sizes
-from treadle.graph.build import at_source, building, open_blocks
+from treadle.graph import ops
+from treadle.graph.build import at_source, building
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.rewrite import Rewriter, prune
-from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
 from treadle.transforms import flow
 from treadle.transforms.cotangents import Addend, Cotangents, total
@@ -22,19 +21,16 @@ from treadle.transforms.custom import READ, WITH_PULLBACK, alike
 from treadle.transforms.definitions import differentiable
 from treadle.transforms.editing import (
     Copier,
-    defined_in,
     expansion,
     resized,
-    varying_places,
     zeros_like,
 )
 from treadle.transforms.partials import has_partials, is_finite_constant, scaled
 from treadle.transforms.prepare import Preparer, needs_chunks, tidied
 from treadle.transforms.products import flipped, product
+from treadle.transforms.reverse_loop import ReverseLoop
 from treadle.transforms.rules import JVPS, VJPS, Tangents
-from treadle.transforms.stacking import Later, Stacker, is_worth_stacking
-from treadle.transforms.tape import CondRecord, LoopRecord, Tape
-from treadle.transforms.windows import over_trips
+from treadle.transforms.tape import CondRecord, Tape
 
 
 def split(
@@ -237,91 +233,7 @@ class _Reverser:
         return record.node
 
     def loop(self, node: Node, cts: Cotangents) -> Node:
-        """The same trips in the other order, carrying the cotangents of the carries.
-
-        The cotangent of a captured array is stacked where that is cheaper, and else carried too.
-        """
-        body, hints = node.blocks[0], node.params["hints"]
-        index, *carries = body.inputs
-        finals, stacks, trips = ops.loop_outputs(node)
-        count = sizes.positive(node.params["count"]) if trips is None else trips.expr
-        carried = [k for k, x in enumerate(carries) if x in self.active]
-        read = [x for x in body.captures() if x in self.active]
-        starts = [cts.take_whole(x) for x in read]
-        init = [cts.take_all(finals[k]) for k in carried]
-        places = [(carried.index(k), axis) for k, axis, _ in varying_places(body) if k in carried]
-        varying = [(k, axis, len(carried) + j) for j, (k, axis) in enumerate(places)]
-        init += [ops.size_value(init[k].shape[axis]) for k, axis in places]
-        state = ops.carry_inputs(init, varying)
-        sums = [alike(start or x) for start, x in zip(starts, read)]
-        rows = [cts.take(x) for x in stacks]
-        outside, self.invariant = self.invariant, {*self.invariant, *body.captures()}
-        with building(state + sums) as backward:
-            inner = Cotangents(self.active)
-            for x, ct in zip([body.results[k] for k in carried], state):
-                inner.add(x, ct)
-            for x, ct in zip(read, sums):
-                inner.add(x, ct)
-            for x, ct in zip(body.results[len(carries) :], rows):
-                inner.add(x, ct and ops.pick(ct, 0, index.expr))
-            forward = self.block(body, inner)
-            results = [inner.take_all(carries[k]) for k in carried]
-            for k, ct in enumerate(results):
-                sized = (
-                    ct.shape[a] if (k, a) in places else n for a, n in enumerate(state[k].shape)
-                )
-                results[k] = resized(ct, tuple(sized))
-            results += [ops.size_value(results[k].shape[axis]) for k, axis in places]
-            local = defined_in(forward) | defined_in(backward)
-            stacked: list[tuple[Value, Window, Value]] = []
-            for x, carry in zip(read, sums):
-                kept = []
-                for term in inner.products_apart(x):
-                    window = None if hints.checkpoint else _stackable(term, index, count, local)
-                    if window is None:
-                        kept.append(term)
-                    else:
-                        stacked.append((x, window, term.value))
-                results.append(resized(total(x, kept) or carry, carry.shape))
-            changed = [k for k, carry in enumerate(sums) if results[len(state) + k] is not carry]
-            results = results[: len(state)] + [results[len(state) + k] for k in changed]
+        outside, self.invariant = self.invariant, {*self.invariant, *node.blocks[0].captures()}
+        recording = ReverseLoop(node, cts).emit(self.block, self.buffers)
         self.invariant = outside
-        inputs = state + [sums[k] for k in changed]
-        backward = prune(Block(inputs, backward.nodes, results + [y for _, _, y in stacked]))
-        tape = Tape(forward, backward, self.buffers, hints.checkpoint)
-        record = LoopRecord(node, tape)
-        later: list[Later] = []
-
-        def step(i: Size, state: list[Value]) -> list[Value]:
-            def saved(x: Value, shape: Shape) -> Value:
-                return record.read(i, x, shape)
-
-            results = tape.play({index: ops.size_value(i)}, saved, *state)
-            stacker = Stacker(open_blocks()[-1], count, results[: len(state)])
-            for (_, window, _), y in zip(stacked, results[len(state) :]):
-                later.append(stacker.stack(y, summed=0 in window.repeated_axes()))
-            return [*results[: len(state)], *stacker.outputs]
-
-        init += [starts[k] or zeros_like(read[k]) for k in changed]
-        reverse, hints = not node.params["reverse"], hints._replace(checkpoint=False)
-        outputs = ops.loop(count, init, step, reverse=reverse, varying=varying, hints=hints)
-        for k, ct in zip(changed, outputs[len(state) :]):
-            starts[k] = ct
-        for x, ct in zip([*read, *(node.inputs[k] for k in carried)], [*starts, *outputs]):
-            cts.add(x, ct)
-        for (x, window, _), build in zip(stacked, later):
-            cts.add_through(x, window, resized(build(outputs[len(init) :]), window.shape))
-        return record.node
-
-
-def _stackable(term: Addend, index: Value, count: Size, local: set[Value]) -> Window | None:
-    """Where a term goes on all trips, if each has a place of its own or it is a large product."""
-    if isinstance(term.place, tuple):
-        return None
-    window = over_trips(term.place or Window.whole(term.value.shape), index, count, local)
-    if window is None:
-        return None
-    is_shared = 0 in window.repeated_axes()
-    return (
-        window if window.owns(0) or (is_shared and is_worth_stacking(term.value, local)) else None
-    )
+        return recording

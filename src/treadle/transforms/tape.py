@@ -6,6 +6,7 @@ what it read from buffers, and the outputs of products, reductions, composites a
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Container, Sequence
 
 import numpy as np
@@ -195,7 +196,7 @@ class CondRecord:
             with at_source(cond.source):
                 return [x if t is taken else _stand_in(x, t) for t in tapes for x in t.saved]
 
-        branches = [appended(tape.recording(), lambda t=tape: results(t)) for tape in tapes]
+        branches = [appended(tape.recording(), functools.partial(results, tape)) for tape in tapes]
         with building(alone=True):  # This adds to the branches the sizes in which they differ.
             ops.cond_of(cond.inputs[0], branches)
         self.node = extended(cond, cond.inputs, branches=tuple(branches))
