@@ -69,13 +69,12 @@ def find_channels(loop: Node, machine: Machine) -> Channels | None:
     if params["exits"] or loop.effect is Effect.CALLS or params["hints"].tiles:
         return None
     step = cost.guess(cost.work(body))
-    # Products that are large enough to thread keep each thread's weights in its own cache.
     products = any(node.op is ops.MATMUL for node in body.nodes)
     if step * cost.guess(params["count"], _UNKNOWN) < 8 * cost.THREAD_WORK:
         return None
     carries = body.inputs[1:]
     state = [x for x, result in zip(carries, body.results) if not result.made_by(ops.UPDATE)]
-    if not state or not all(x.shape for x in carries) or (products and step > 4 * cost.THREAD_WORK):
+    if not state or not all(x.shape for x in carries):
         return None
     rows = [_row_written(loop, k) for k in range(len(carries))]
     carried = [k for k, row in enumerate(rows) if row is None]
@@ -86,6 +85,11 @@ def find_channels(loop: Node, machine: Machine) -> Channels | None:
     for axis, length in enumerate(lead.shape):
         if loop.effect is Effect.CHECKS and not sizes.at_least(length, 1):
             continue  # With no channels there would be no tile to run the checks.
+        # Every tile reads all the weights, so there is one tile for each core. If that leaves
+        # them too few rows, large products are better divided by columns, step by step.
+        least = -(-cost.guess(length, _UNKNOWN) // machine.cores) if products else 1
+        if products and least < (12 if step > 4 * cost.THREAD_WORK else 4):
+            continue
         # Axes are matched from the end, as in broadcasting, or else from the start.
         for from_end in (True, False):
             cores = [x if length in x.shape else _core(x, local) for x in outputs]
@@ -97,7 +101,7 @@ def find_channels(loop: Node, machine: Machine) -> Channels | None:
             if None in axes[: len(carried)]:
                 break
             sliced = body_axes(body, [carries[k] for k in carried], cores, axes, length)
-            tile = _tile(state, cores, axes, length, 6 if products else 1, machine)
+            tile = _tile(state, cores, axes, length, least, machine)
             if sliced is not None and tile < cost.guess(length, _UNKNOWN):
                 return Channels(loop, carried, outputs, cores, axes, sliced, length, tile)
     return None

@@ -51,6 +51,7 @@ class Context:
     notes: list[str] = field(default_factory=list)
     scalars: dict[Any, Reg] = field(default_factory=dict)  # By value or symbol.
     refs: dict[Value, Ref] = field(default_factory=dict)
+    directions: dict[Value, int] = field(default_factory=dict)  # Each loop index's step: 1 or -1.
     slot_count: int = 0
     _free_slots: list[int] = field(default_factory=list)
     _stack_bytes: int = 0

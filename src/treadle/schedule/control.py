@@ -123,6 +123,7 @@ class LoopWriter:
     def _trip(self, index: Reg) -> None:
         context, body = self.context, self.body
         context.scalars[body.inputs[0]] = index
+        context.directions[body.inputs[0]] = -1 if self.node.params["reverse"] else 1
         for k, variable in self.variables.items():
             context.scalars[self.carries[k]] = variable.get()
         now = {k: _current(home, self.carries[k]) for k, home in self.homes.items()}

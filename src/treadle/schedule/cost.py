@@ -41,7 +41,7 @@ def elements(value: Value, unknown: int = UNKNOWN) -> int:
 
 def even_tile(tile: int, total: Size) -> int:
     """A size near `tile` that divides the total, if any: tiles that are all alike are cheaper."""
-    near = sorted(range(tile - tile // 3, tile + tile // 3 + 1), key=lambda n: abs(n - tile))
+    near = sorted(range(tile - tile // 3, tile + tile // 3 + 1), key=lambda n: (abs(n - tile), -n))
     return next((n for n in near if isinstance(total, int) and total % n == 0), tile)
 
 

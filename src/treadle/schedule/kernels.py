@@ -290,6 +290,10 @@ class Walker:
 
     def _write(self, point: _Point) -> None:
         exact = self.context.exact
+        for ref in self.nest.upcoming:
+            if ref.pointer is not None and self._stride(ref).constant == 1:
+                for lane in range(0, point.lanes, 64 // ref.pointer.dtype.itemsize):
+                    code.prefetch(ref.pointer + self._offset(ref, point) + lane)
         for output in (*self.nest.stores, *self.nest.scatters):
             assert output.ref.pointer is not None
             value = code.splat(point.values[output.value], point.lanes)

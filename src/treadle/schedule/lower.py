@@ -17,6 +17,7 @@ from treadle.schedule.frame import Frame
 from treadle.schedule.memory import Ref, dense_strides
 from treadle.schedule.nest import Nest, Output
 from treadle.schedule.plan import Plan, Step, pointwise
+from treadle.schedule.prefetch import upcoming
 from treadle.schedule.products import PRODUCT
 from treadle.schedule.template import Product, run_products
 
@@ -122,6 +123,7 @@ class Lowering:
                 report.threaded = run_products(context, nest, products)
                 report.vector_axis = len(step.shape) - 1
         elif nest.stores or nest.reductions or nest.scatters:
+            nest = replace(nest, upcoming=upcoming(frame, step))
             frame.run(nest, step.nodes, step.boundary)
         for value, ref in results.items():
             _bind(frame, value, ref)

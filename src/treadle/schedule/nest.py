@@ -43,6 +43,7 @@ class Nest:
     reductions: list[Output] = field(default_factory=list)
     reduced: frozenset[int] = frozenset()
     scatters: list[Output] = field(default_factory=list)
+    upcoming: list[Ref] = field(default_factory=list)  # Memory to prefetch on the way.
     overlapping: bool = False  # Whether a store may reach one element from two indices.
     tables: dict[Value, Ref] = field(default_factory=dict)  # What gathers read from.
     # For each concatenation: its index along the joined axis, and each piece as if it went on.
@@ -50,6 +51,7 @@ class Nest:
 
     def refs(self) -> Iterator[Ref]:
         yield from self.inputs.values()
+        yield from self.upcoming
         yield from (output.ref for output in (*self.stores, *self.reductions))
         yield from (ref for refs in self.pieces.values() for ref in refs)
 
@@ -58,6 +60,7 @@ class Nest:
             self,
             shape=shape,
             inputs={value: change(ref) for value, ref in self.inputs.items()},
+            upcoming=list(map(change, self.upcoming)),
             stores=[replace(output, ref=change(output.ref)) for output in self.stores],
             reductions=[replace(output, ref=change(output.ref)) for output in self.reductions],
             pieces={node: list(map(change, refs)) for node, refs in self.pieces.items()},
