@@ -83,16 +83,38 @@ def test_rebinding_in_a_loop_leaves_the_argument_alone(same):
     np.testing.assert_allclose(compiled(frozen, 3), f(X, 3))
 
 
-def test_only_the_first_trip_writes_to_the_argument():
+def test_only_the_first_trip_writes_to_the_argument(same):
     def f(x, n):
         for _ in range(n):
             x += 1
             x = x * 2
         return x
 
-    with pytest.raises(td.TraceError, match="share memory"):
-        td.jit(f)(X.copy(), 2)
-    np.testing.assert_array_equal(td.jit(lambda x: f(x.copy(), len(x)))(X), f(X.copy(), 4))
+    same(f, (X, 3), (X, 1), (X, 0))
+
+
+def test_a_row_that_is_read_after_a_write_to_its_array(same):
+    def f(x):
+        out, total = np.zeros_like(x), 0.0
+        previous, level = np.ones(x.shape[1]), out[0]
+        for t in range(1, len(x)):
+            out[t] = previous + level + x[t]
+            total += previous.sum() + level.sum()
+            previous, level = out[t], level * 0.5 + 1
+        return out, total
+
+    same(f, normal(5, 3), normal(1, 3))
+
+
+def test_a_write_to_what_may_be_part_of_another_array_is_refused():
+    def f(x):
+        part = x[1:] if x[0] > 0 else x[1:] * 2
+        part += 1
+        return x.sum()
+
+    np.testing.assert_array_equal(td.jit(f)(-X), -X.sum())
+    with pytest.raises(td.TraceError, match=r"(?s)share memory.*part \+= 1"):
+        td.jit(f)(X.copy())
 
 
 def test_two_names_for_one_new_array(same):
@@ -184,10 +206,7 @@ def test_a_container_with_two_names_is_not_quietly_parted():
         best = path = [0.0]
         for value in x:
             path.append(value)
-            if value > 1:
-                best = path
-            else:
-                best = [value]
+            best = path if value > 1 else [value]
         path.append(1.0)
         return best
 
@@ -203,3 +222,10 @@ def test_a_write_after_td_cond_is_seen_in_its_result(same):
 
     np.testing.assert_array_equal(td.jit(f)(X.copy())[:2], [0.5, 9])
     np.testing.assert_array_equal(td.jit(f)(-X)[:2], [0.5, 2])
+
+
+def test_an_index_is_checked_even_where_every_element_is_the_same(same):
+    def f(x, i):
+        return np.zeros(5)[i], np.broadcast_to(x, (3, 4))[i], np.ones(3)[np.array([i, 0])]
+
+    same(f, (X, 2), (X, 3), (X, 7))

@@ -3,8 +3,10 @@
 import bisect
 import copy
 import functools
+import logging
 import math
 import numbers
+import warnings
 
 import numpy as np
 import pytest
@@ -34,7 +36,7 @@ def test_math_of_two_numbers(same, name):
 def test_math_of_integers(same):
     def f(a, b):
         whole = math.gcd(a, b), math.lcm(a, b), math.isqrt(a), math.comb(a, 3), pow(a, b, 1009)
-        return whole, math.factorial(b), math.prod(range(1, b + 1)), math.log(a, 2)
+        return whole, math.factorial(b), math.prod(range(1, b + 1)), math.log(a, 2), a.bit_length()
 
     same(f, (48, 18), (49, 0), (10**6 - 1, 7), (-1, 2), (5, -1))
 
@@ -52,7 +54,7 @@ def test_an_error_in_a_branch_waits_for_the_run(same):
         for value in x:
             if value < -1:
                 total += 1 / count
-            count += 1
+            count += 1  # noqa: SIM113
         if total > 5:
             return [][0]
         return total
@@ -168,3 +170,25 @@ def test_a_callback_must_keep_its_promise():
         td.jit(lambda x: td.callback(lambda y: y[1:], x, x))(X)
     with pytest.raises(ZeroDivisionError):
         td.jit(lambda x: td.callback(lambda: 1 / 0, x))(X)
+
+
+def test_warnings_and_log_records_wait_for_their_branch(caplog):
+    def f(x):
+        if x[0] > 0:
+            warnings.warn(f"{x[0]} is positive", stacklevel=1)
+            logging.getLogger("model").warning("saw %.1f", x[1])
+        return x
+
+    compiled = td.jit(f)
+    with warnings.catch_warnings(action="error"):
+        compiled(-X)
+    with pytest.warns(UserWarning, match="0.5 is positive"):
+        compiled(X)
+    assert caplog.messages == ["saw -1.5"]
+
+
+def test_max_never_wraps_a_python_int_into_a_small_type():
+    byte = np.array([200], np.uint8)
+    assert td.jit(lambda x: min(x[0], 1000))(byte) == 200
+    with pytest.raises(OverflowError):
+        td.jit(lambda x: max(x[0], 300))(byte)

@@ -347,3 +347,55 @@ def test_transformations_pass_through_statements(transform):
         np.testing.assert_allclose(td.grad(f)(x), want, atol=1e-6)
     else:
         np.testing.assert_allclose(td.vmap(f)(np.stack([x, -x])), [f(x), f(-x)])
+
+
+def test_a_first_trip_that_is_unlike_the_others(same):
+    def f(x):
+        top, history = np.full(1, -np.inf), collections.defaultdict(list)
+        for row in x:
+            top = np.maximum(top, row)
+            history["sum"].append(row.sum())
+        return top, dict(history)
+
+    assert same(f, normal(4, 3), normal(7, 3)).compile_count == 1
+
+
+def test_a_state_machine(same):
+    def f(x):
+        state, mode, total = 0, "up", 0.0
+        for value in x:
+            match state:
+                case 0 if mode == "up":
+                    state = 1 if value > 0 else 0
+                case 1 | 2:
+                    state, mode = 3, "down" if mode in ("up", "level") else "up"
+                    continue
+                case _:
+                    state = 0
+            total += value * state
+        return state, mode, total
+
+    same(f, *SIGNS)
+
+
+def test_a_generator_is_a_loop_wherever_it_is_used(same):
+    def f(x):
+        doubled = (value * 2 for value in x if value > 0)
+        total = sum(doubled)
+        for y in (value + 1 for value in x if value < 0):
+            total *= y
+        names = (str(k) for k in range(9))
+        return total, next(names) + next(names), ",".join(names)
+
+    same(f, X, -X)
+
+
+def test_tracing_stacked_slices_stays_small():
+    def f(x, layers):
+        for _ in layers:
+            x = np.concatenate([x[:1], x[1:-1], x[-1:]])
+            x = np.concatenate([x[:, :2], x[:, 2:3], x[:, 3:]], axis=1).ravel().reshape(x.shape)
+        return x
+
+    x = normal(5, 6)
+    np.testing.assert_array_equal(td.jit(f, backend="reference")(x, [None] * 12), x)

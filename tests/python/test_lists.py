@@ -153,3 +153,25 @@ def test_items_of_unlike_shapes_are_refused():
 
     with pytest.raises(td.TraceError, match=r"(?s)shape.*x\[:t\]"):
         td.jit(f)(X)
+
+
+def test_a_dict_with_integer_keys_takes_traced_keys(same):
+    def f(codes):
+        counts, total = {1: 0, 2: 0, 5: 0}, 0.0
+        for code in codes:
+            counts[int(code)] += 1
+            total += {1: 0.5}.get(int(code), 2.0)
+        return counts, total
+
+    same(f, np.array([5, 1, 5, 2]), np.array([3]))
+
+
+def test_a_short_list_of_arrays_can_be_written_to(same):
+    def f(x):
+        states = []
+        for _ in range(6):
+            states.append(np.zeros(2))
+        states[2][0] = x[0]
+        return states
+
+    same(f, X)

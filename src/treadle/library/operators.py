@@ -9,11 +9,18 @@ from typing import Any
 import numpy as np
 
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import BOOL, FLOAT64, INT64, kind
+from treadle.graph.dtypes import BOOL, FLOAT64, INT64, UINT64, kind
 from treadle.graph.sizes import Expr, Size
 from treadle.library.registry import method
 from treadle.tracing.dispatch import FUNCTIONS
-from treadle.tracing.operands import is_python_number, lift, only_element, python_number, require
+from treadle.tracing.operands import (
+    is_python_number,
+    lift,
+    only_element,
+    python_number,
+    require,
+    size_of,
+)
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, python_int, wrap
 
@@ -139,3 +146,16 @@ def _item(self: Tracer, *index: Any) -> Any:
         self = self.reshape(-1)[index[0]] if len(index) == 1 else self[index]
     message = "item() needs an array with exactly one element"
     return python_number(only_element(self.value, message))
+
+
+@method("is_integer")
+def _is_integer(self: Tracer) -> Any:
+    value = ops.cast(self.value, dtype=FLOAT64)
+    return python_number(ops.eq(ops.sub(value, ops.floor(value)), 0))
+
+
+@method("bit_length")
+def _bit_length(self: Tracer) -> Any:
+    magnitude = ops.cast(ops.absolute(ops.size_value(size_of(self))), dtype=UINT64)
+    reached = ops.le(ops.constant(1 << np.arange(64, dtype=UINT64)), magnitude)
+    return python_number(ops.reduce(ops.cast(reached, dtype=INT64), "add"))

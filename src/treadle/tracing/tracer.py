@@ -213,7 +213,7 @@ def _written(base: Value, path: tuple[Window | Shape, ...], new: Value) -> Value
     step = path[0]
     if not isinstance(step, Window):
         return ops.reshape(_written(ops.reshape(base, step), path[1:], new), base.shape)
-    if step.repeated_axes():
+    if not all(sizes.at_least(1, step.shape[axis]) for axis in step.repeated_axes()):
         raise ValueError(located("assignment destination is a read-only broadcast view"))
     inner = _written(ops.view(base, step), path[1:], new) if path[1:] else new
     return ops.update(base, inner, step)

@@ -82,19 +82,25 @@ def get_item(x: Any, index: Any) -> Any:
         return _sequence_item(x, index)
     if isinstance(x, range) and traced:
         return Range(x.start, x.stop, x.step)[index]
-    if isinstance(x, dict) and isinstance(index, Tracer) and kind(index.dtype) in "biu":
-        if _from_data(index) and all(isinstance(key, int) for key in x):
-            return _sequence_item(list(x.values()), _key_position(list(x), index))
+    if _is_run_time_key(x, index):
+        return _sequence_item(list(x.values()), _key_position(list(x), index))
     if any(x is grid for grid in _GRIDS):
         return FUNCTIONS[x](index) if traced else calls.new(x[index])
     return method(index) if (method := _special(x, "__getitem__")) else x[index]
 
 
-def _key_position(keys: list[int], key: Tracer) -> Any:
+def _is_run_time_key(x: Any, key: Any) -> bool:
+    """Whether a dict with integers for keys is looked up with one from data."""
+    if not (isinstance(x, dict) and x and isinstance(key, Tracer) and kind(key.dtype) in "iu"):
+        return False
+    return _from_data(key) and all(isinstance(other, int) for other in x)
+
+
+def _key_position(keys: list[int], key: Tracer, missing: str = "{}") -> Any:
     place = ops.size_value(-1)
     for k, candidate in enumerate(keys):
         place = ops.select(value_of(key == candidate), ops.size_value(k), place)
-    ops.check(ops.le(0, place), ops.Failure(KeyError, "{}", verbatim=True), key.value)
+    ops.check(ops.le(0, place), ops.Failure(KeyError, missing, verbatim=True), key.value)
     return python_number(place)
 
 
@@ -128,14 +134,16 @@ def set_item(x: Any, index: Any, value: Any) -> None:
         method(index, value)
     else:
         state.before_change(x)
-        if not isinstance(x, list):
+        if _is_run_time_key(x, index):
+            place = _key_position(list(x), index, "a compiled loop cannot add the key {} to a dict")
+            stores = [lambda key=key: x.__setitem__(key, value) for key in x]
+            branches.choose(ops.size_value(size_of(place) if stores[1:] else 0), stores)
+        elif not isinstance(x, list):
             x[str(index) if isinstance(index, deferred.Text) else index] = _kept(x, value)
         elif isinstance(index, slice):
             if lists.is_growing(x) and index != slice(None):
                 raise TraceError(
-                    located(
-                        "a slice of a list that grows at run time cannot be assigned. Join slices with +."
-                    )
+                    located("cannot assign to a slice of a run-time list. Join slices with +.")
                 )
             x[index] = builtin.ALWAYS[list](value)
         elif lists.is_growing(x) or _needs_table(x, index):
@@ -152,9 +160,12 @@ def _needs_table(x: list[Any], index: Any) -> bool:
 
 def _kept(owner: Any, value: Any) -> Any:
     """A value to store. A constant that outlives the trace, as in a cache, is a plain array."""
-    if isinstance(value, Tracer) and state.context().is_outside(owner):
-        if (known := ops.known(value.value)) is not None:
-            return deferred.as_form(np.array(known), value.form)
+    if (
+        isinstance(value, Tracer)
+        and state.context().is_outside(owner)
+        and (known := ops.known(value.value)) is not None
+    ):
+        return deferred.as_form(np.array(known), value.form)
     return value
 
 
@@ -223,14 +234,22 @@ class Fields(_Properties):
 def binary(name: str, a: Any, b: Any) -> Any:
     if name == "mul":
         for x, times in ((a, b), (b, a)):
-            if type(x) is list and isinstance(times, Tracer) and times.weak:
-                if x and all(isinstance(y, lists.Rows) or is_number(y) for y in x):
-                    return lists.repeated(x, size_of(times))
+            if (
+                type(x) is list
+                and isinstance(times, Tracer)
+                and times.weak
+                and x
+                and all(isinstance(y, lists.Rows) or is_number(y) for y in x)
+            ):
+                return lists.repeated(x, size_of(times))
     if name == "mod" and isinstance(a, str):
         return deferred.formatted(operator.mod, a, b)
-    if not isinstance(a, Tracer) and (method := _special(a, f"__{name}__")):
-        if (result := method(b)) is not NotImplemented:
-            return result
+    if (
+        not isinstance(a, Tracer)
+        and (method := _special(a, f"__{name}__"))
+        and (result := method(b)) is not NotImplemented
+    ):
+        return result
     return calls.new(getattr(operator, f"__{name}__")(*_operands(a, b)))
 
 
@@ -261,9 +280,16 @@ def _is(a: Any, b: Any) -> Any:
         return choices.apply(_is, a, b) if is_numeric(b) else choices.is_option(a, b)
     if isinstance(a, Tracer) and a.weak and a.dtype == BOOL and isinstance(b, bool):
         return a == b
-    if isinstance(a, Tracer) and isinstance(b, Tracer) and a.form is b.form is Form.ARRAY:
-        if (alias := a.box.linked().get(b.box)) and alias.whole and not a.path and not b.path:
-            return python_number(alias.same)
+    if (
+        isinstance(a, Tracer)
+        and isinstance(b, Tracer)
+        and a.form is b.form is Form.ARRAY
+        and (alias := a.box.linked().get(b.box))
+        and alias.whole
+        and not a.path
+        and not b.path
+    ):
+        return python_number(alias.same)
     return a is b
 
 
@@ -274,11 +300,14 @@ def _in(x: Any, container: Any) -> Any:
         return branches.truth((lift(container) == x).any())
     if method := _special(container, "__contains__"):
         return branches.truth(method(x))
-    if isinstance(container, Range | range) and isinstance(x, Tracer | int):
-        if isinstance(container, Range) or isinstance(x, Tracer):
-            start, stop, step = container.start, container.stop, container.step
-            steps = (x - start) // step
-            return (steps >= 0) & (steps < -((start - stop) // step)) & ((x - start) % step == 0)
+    if (
+        isinstance(container, Range | range)
+        and isinstance(x, Tracer | int)
+        and (isinstance(container, Range) or isinstance(x, Tracer))
+    ):
+        start, stop, step = container.start, container.stop, container.step
+        steps = (x - start) // step
+        return (steps >= 0) & (steps < -((start - stop) // step)) & ((x - start) % step == 0)
     if isinstance(container, set | frozenset | dict) and holds_tracer(x):
         container = list(container)
     if isinstance(container, list | tuple | Indexed) and builtin.is_dynamic((x, container)):

@@ -67,16 +67,20 @@ def if_(
 def branch(
     test: Tracer, then: Callable[[], Any], otherwise: Callable[[], Any], scope: Scope
 ) -> Any:
-    """Compile both arms. If they cannot be, and the arguments decide the test, pick one by guard."""
+    """Compile both arms. If that fails, and the arguments decide the test, pick one by guard."""
     trace, context = current(), state.context()
     site, condition = getattr(then, "__code__", None), test.value
     decidable = trace.can_decide(condition)
     opened = [was_decidable for other, was_decidable in context.sites if other is site]
-    if opened and site is not None and not site.co_filename.startswith(state.FOLDER):
-        # The outer test is then tried again by guard, and so on down to the base case.
-        if (decidable and any(opened)) or len(opened) >= _DEEPEST:
-            advice = "Write it as a loop, with a list as its stack if it needs one."
-            raise _Recursion(located(f"recursion on a run-time value cannot be compiled. {advice}"))
+    # The outer test is then tried again by guard, and so on down to the base case.
+    if (
+        opened
+        and site is not None
+        and not site.co_filename.startswith(state.FOLDER)
+        and ((decidable and any(opened)) or len(opened) >= _DEEPEST)
+    ):
+        advice = "Write it as a loop, with a list as its stack if it needs one."
+        raise _Recursion(located(f"recursion on a run-time value cannot be compiled. {advice}"))
     context.sites.append((site, decidable))
     try:
         if not decidable:

@@ -82,23 +82,29 @@ def _pick(name: str, a: Any, b: Any) -> Any:
             return python_int((sizes.minimum if name == "min" else sizes.maximum)(*both))
     dtype = x.dtype if x.dtype == y.dtype else result_type(x, y)
     better = value_of(b < a if name == "min" else b > a)
-    # The loser need not fit the winner's type, as in `min(byte, 1000)`.
-    value = ops.select(better, *(ops.cast(z.value, dtype=dtype) for z in (y, x)))
+    # Only the winner has to fit the type: `min(byte, 1000)` is a byte.
+    wide = INT64 if kind(dtype) in "iu" and dtype.itemsize < 8 and x.weak != y.weak else dtype
+    value = ops.select(better, *(ops.cast(z.value, dtype=wide) for z in (y, x)))
+    value = value_of(wrap(value, Form.PYTHON), dtype)
     return wrap(value, Form.PYTHON if x.weak and y.weak else Form.SCALAR)
 
 
 def _extreme(name: str, *args: Any, **options: Any) -> Any:
     items = choices.narrowed(args[0]) if len(args) == 1 else tuple(map(choices.narrowed, args))
-    if type(items) in (list, tuple) and items and not options:
-        if all(is_numeric(x) and not getattr(x, "ndim", 0) for x in items):
-            return functools.reduce(functools.partial(_pick, name), items)
+    if (
+        type(items) in (list, tuple)
+        and items
+        and not options
+        and all(is_numeric(x) and not getattr(x, "ndim", 0) for x in items)
+    ):
+        return functools.reduce(functools.partial(_pick, name), items)
     return run_prelude("extreme", name, items, **options)
 
 
 def _next(iterator: Any, *default: Any) -> Any:
-    if isinstance(iterator, Generator):
-        return run_prelude("first", iterator, *default)
     state.before_advancing(iterator)
+    if isinstance(iterator, Generator) and iterator.is_argument:
+        return run_prelude("first", iterator, *default)
     return next(iterator, *default)
 
 
@@ -192,11 +198,12 @@ ON_DYNAMIC: dict[Any, Callable[..., Any]] = {
     format: functools.partial(deferred.formatted, format),
     bisect.bisect_left: _prelude("bisect_left"),
     bisect.bisect_right: _prelude("bisect_right"),
+    np.ndenumerate: sequences.ndenumerate,
     np.fromiter: lambda items, dtype, count=-1: lift(_list(items)).astype(dtype),
     **maths.MATH,
 }
 ALWAYS: dict[Any, Callable[..., Any]] = {
-    print: deferred.print_,
+    print: functools.partial(deferred.at_run_time, print),
     next: _next,
     iter: _iter,
     list: _list,
@@ -222,7 +229,8 @@ def container_method(owner: list[Any] | tuple[Any, ...] | dict[Any, Any], name: 
     if name in _CHANGING:
         state.before_change(owner)
     if isinstance(owner, dict):
-        return native
+        by_key = functools.partial(run_prelude, "get", owner)
+        return native if name != "get" else lambda *a: (by_key if is_dynamic(a[0]) else native)(*a)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if name == "extend":

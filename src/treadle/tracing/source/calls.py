@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import collections
 import functools
+import io
+import logging
 import random
 import time
 import types
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from treadle.errors import located
+from treadle.errors import UnsupportedError, located
 from treadle.graph import dtypes
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import holds_tracer, lift
@@ -21,7 +24,7 @@ from treadle.tracing.source.functions import converted
 from treadle.tracing.source.sequences import Generator, Indexed, Range
 from treadle.tracing.source.state import SideEffect
 from treadle.tracing.trace import current
-from treadle.tracing.tracer import Tracer
+from treadle.tracing.tracer import Tracer, UnknownValue
 
 # Running these now would put a large constant in the program where a fill will do.
 _FILLS = {
@@ -38,6 +41,8 @@ _WRITERS = {np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_al
 _JOINS = {"stack", "concatenate", "concat", "vstack", "hstack", "dstack", "column_stack"}
 _WRITING_METHODS = {"fill", "sort", "put", "partition", "resize", "setfield"}
 _SOURCES_OF_CHANCE = (np.random.Generator, np.random.RandomState)
+_LOGGING = ("debug", "info", "warning", "error", "critical", "log")
+_REPORTS = {warnings.warn, *(getattr(logging, name) for name in _LOGGING)}
 _CLOCKS = {time.time, time.perf_counter, time.monotonic, time.sleep, input}
 
 
@@ -45,18 +50,23 @@ def callee(function: Any) -> Callable[..., Any]:
     """The version of `function` that understands traced values."""
     if isinstance(function, types.FunctionType) and (own := converted(function)) is not None:
         return own  # type: ignore[no-any-return]
-    if isinstance(function, types.MethodType) and isinstance(function.__func__, types.FunctionType):
-        if (own := converted(function.__func__)) is not None:
-            return types.MethodType(own, function.__self__)
+    if (
+        isinstance(function, types.MethodType)
+        and isinstance(function.__func__, types.FunctionType)
+        and (own := converted(function.__func__)) is not None
+    ):
+        return types.MethodType(own, function.__self__)
     if type(function) is functools.partial:
         return functools.partial(callee(function.func), *function.args, **function.keywords)
     if isinstance(function, choices.Choice):
         return lambda *a, **k: choices.apply(
             lambda f: callee(f)(*a, **k), choices.narrowed(function)
         )
-    if isinstance(function, types.BuiltinMethodType | types.MethodType):
-        if (method := _method(function.__self__, function.__name__)) is not None:
-            return method
+    if (
+        isinstance(function, types.BuiltinMethodType | types.MethodType)
+        and (method := _method(function.__self__, function.__name__)) is not None
+    ):
+        return method
     if isinstance(function, type):
         return _constructor(function)
     if origins.is_users_class(type(function)):
@@ -80,6 +90,10 @@ def _method(owner: Any, name: str) -> Callable[..., Any] | None:
                 "every call. Use td.random with a key, or pass the draws in as an argument."
             )
         )
+    if isinstance(owner, logging.Logger) and name in _LOGGING:
+        return functools.partial(_report, getattr(owner, name))
+    if isinstance(owner, io.IOBase):
+        _refuse_in_region("using a file", "Use print or td.callback.")
     if isinstance(owner, random.Random):
         _refuse_in_region("a draw from Python's `random`", "Use td.random with a key.")
     if isinstance(owner, np.ufunc) and owner in FUNCTIONS:
@@ -96,13 +110,18 @@ def _method(owner: Any, name: str) -> Callable[..., Any] | None:
     return None
 
 
+def _report(function: Any, /, *args: Any, **kwargs: Any) -> None:
+    """A warning or a log record, which waits for the run if that decides anything about it."""
+    if state.context().regions or deferred.is_traced(args):
+        deferred.at_run_time(function, *args, **kwargs)
+    else:
+        function(*args, **kwargs)
+
+
 def _refuse_in_region(what: str, advice: str) -> None:
     if state.context().regions:
-        raise SideEffect(
-            located(
-                f"{what} in a compiled loop or branch would happen only once, while tracing. {advice}"
-            )
-        )
+        problem = f"{what} in a compiled loop or branch would happen only once, while tracing"
+        raise SideEffect(located(f"{problem}. {advice}"))
 
 
 def _constructor(cls: type) -> Callable[..., Any]:
@@ -140,6 +159,8 @@ def _library(function: Any) -> Callable[..., Any]:
         return builtin.ALWAYS[function]
     if known and function in builtin.ON_DYNAMIC:
         return functools.partial(_python, function)
+    if known and function in _REPORTS:
+        return functools.partial(_report, function)
     if known and function in _CLOCKS:
         _refuse_in_region(f"{function.__name__}()", "Call it through td.callback.")
     if isinstance(function, np.vectorize) and np.vectorize in FUNCTIONS:
@@ -159,6 +180,7 @@ def _library(function: Any) -> Callable[..., Any]:
 
 
 def _foreign(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    state.context().touched.update(map(id, [getattr(function, "__self__", None), *args]))
     return function(*map(_plain, args), **{name: _plain(x) for name, x in kwargs.items()})
 
 
@@ -235,7 +257,16 @@ def _untraced(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return deferred.as_form(array, x.form)
 
     args, kwargs = known(args), {name: known(x) for name, x in kwargs.items()}
-    return _own(function(*args, **kwargs), [*args, *kwargs.values()])
+    try:
+        return _own(function(*args, **kwargs), [*args, *kwargs.values()])
+    except UnknownValue:
+        name = f"{getattr(function, '__module__', 'numpy')}.{getattr(function, '__name__', '')}"
+        advice = "Write it with other functions, or call it through td.callback."
+        raise _Untraceable(located(f"{name} cannot be compiled. {advice}")) from None
+
+
+class _Untraceable(UnknownValue, UnsupportedError):
+    """As an `UnknownValue`, it lets a loop be unrolled, which may make the arguments known."""
 
 
 def _own(result: Any, given: list[Any]) -> Any:
@@ -244,14 +275,15 @@ def _own(result: Any, given: list[Any]) -> Any:
         return result._make(_own(x, given) for x in result)
     if type(result) in (tuple, list) and result and isinstance(result[0], np.ndarray):
         return type(result)(_own(x, given) for x in result)
-    if type(result) is np.ndarray:
-        if any(isinstance(x, np.ndarray) and np.may_share_memory(x, result) for x in given):
-            return result
+    if type(result) is np.ndarray and any(
+        isinstance(x, np.ndarray) and np.may_share_memory(x, result) for x in given
+    ):
+        return result
     return new(result)
 
 
 def new(x: Any) -> Any:
-    """A result that nothing else holds. If it is an array, it can take traced values from now on."""
+    """A result that nothing else holds. If it is an array, it can now take traced values."""
     if type(x) is np.ndarray and dtypes.is_supported(x.dtype) and x.flags.writeable:
         x = lift(x)
         x.box.frozen = None

@@ -11,6 +11,7 @@ from treadle.graph import ops
 from treadle.graph.ir import Value
 from treadle.tracing.operands import python_number
 from treadle.tracing.source.state import UNBOUND, Marker
+from treadle.tracing.trace import is_tracing
 
 FORGOTTEN = Marker("<an object made in a compiled loop>")
 
@@ -34,7 +35,7 @@ class Choice:
         return value
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("__") or not is_tracing():
             raise AttributeError(name)
         return apply(lambda x: getattr(x, name), narrowed(self))
 

@@ -9,6 +9,7 @@ import copy
 import dis
 import functools
 import inspect
+import itertools
 import linecache
 import pickle
 import warnings
@@ -68,7 +69,8 @@ def _definitions(source: str) -> dict[tuple[str, int], list[ast.FunctionDef]]:
             body: list[ast.stmt] = [ast.copy_location(ast.Return(node.body), node.body)]
             key = "<lambda>", node.lineno
         elif isinstance(node, ast.FunctionDef):
-            body, key = node.body, (node.name, min(x.lineno for x in [node, *node.decorator_list]))
+            first = min([node.lineno, *(x.lineno for x in node.decorator_list)])
+            body, key = node.body, (node.name, first)
         else:
             continue
         arguments = copy.copy(node.args)
@@ -119,7 +121,7 @@ def _compile(node: ast.FunctionDef, like: CodeType) -> CodeType:
     """Compile a function among the free variables of `like`, and in its class if it has one."""
     inner: Any = node
     path = like.co_qualname.split(".")
-    classes = [a for a, b in zip(path, path[1:]) if "<" not in a and b != "<locals>"]
+    classes = [a for a, b in itertools.pairwise(path) if "<" not in a and b != "<locals>"]
     if classes:  # Private names are mangled with the class's name, less its leading underscores.
         inner = ast.parse(f"class ___{classes[-1]}: pass").body[0]
         inner.body = [node]

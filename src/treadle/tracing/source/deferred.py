@@ -1,4 +1,4 @@
-"""Python values that are put together at run time: text, and results that only the run can shape."""
+"""Python values that are put together at run time: text, and results that it shapes."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from treadle.tracing import trees
 from treadle.tracing.operands import lift
 from treadle.tracing.source import choices, lists
 from treadle.tracing.source.layouts import children_of, is_numeric, rebuilt
+from treadle.tracing.trace import is_tracing
 from treadle.tracing.tracer import Form, Tracer, wrap
 
 Builder: TypeAlias = Callable[[Iterator[Any]], Any]
@@ -154,7 +155,7 @@ class Text:
         return str(self) == other
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("__") or not is_tracing():
             raise AttributeError(name)
         return getattr(str(self), name)
 
@@ -194,11 +195,12 @@ def _call(function: Callable[..., Any], given: tuple[Any, Any]) -> Any:
     return function(*given[0], **given[1])
 
 
-def print_(*args: Any, **options: Any) -> None:
-    build = postpone((args, options), values := [])
+def at_run_time(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Call a function, for its effect, each time that the run gets here."""
+    build = postpone((args, kwargs), values := [])
 
     def target(*arrays: Any) -> list[Any]:
-        _call(print, build(iter(arrays)))
+        _call(function, build(iter(arrays)))
         return []
 
     ops.callback(target, values)

@@ -6,6 +6,7 @@ import ast
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 RUNTIME = "__treadle__"  # The free variable through which converted code reaches `runtime`.
 RESULT, RETURNED = "_td_result", "_td_returned"
@@ -57,6 +58,43 @@ def _never_ends(block: list[ast.stmt]) -> bool:
     return False
 
 
+class _Matches(ast.NodeTransformer):
+    """Turns a `match` on plain values into the `if`s that it stands for."""
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, (*SCOPES, ast.expr)):
+            return node
+        self.generic_visit(node)
+        if not isinstance(node, ast.Match):
+            return node
+        name, chain = f"_td_subject{node.lineno}", list[ast.stmt]()
+        for case in reversed(node.cases):
+            if (test := self._test(case.pattern, name)) is None:
+                return node
+            test = ast.BoolOp(ast.And(), [test, case.guard]) if case.guard else test
+            branch = ast.If(ast.copy_location(test, case.pattern), case.body, chain)
+            chain = [ast.copy_location(branch, case.pattern)]
+        return [assign([name], node.subject, node), *chain]
+
+    def _test(self, pattern: ast.pattern, subject: str) -> ast.expr | None:
+        test: ast.expr
+        match pattern:
+            case ast.MatchValue(value):
+                test = ast.Compare(load(subject), [ast.Eq()], [value])
+            case ast.MatchSingleton(constant):
+                test = ast.Compare(load(subject), [ast.Is()], [ast.Constant(constant)])
+            case ast.MatchAs(None, None):
+                test = ast.Constant(True)
+            case ast.MatchOr(patterns):
+                tests = [x for part in patterns if (x := self._test(part, subject))]
+                if len(tests) < len(patterns):
+                    return None
+                test = ast.BoolOp(ast.Or(), tests)
+            case _:
+                return None
+        return ast.copy_location(test, pattern)
+
+
 @dataclass
 class _Loop:
     stop: str  # Set by `break` and `return`.
@@ -72,6 +110,7 @@ class Lowering:
         self._numbers = itertools.count()
 
     def function(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        body = _Matches().generic_visit(ast.Module(body, [])).body  # type: ignore[attr-defined]
         nested = [statement for statement in body if not isinstance(statement, ast.Return)]
         if ast.Return not in _jumps(nested):
             for k, statement in enumerate(body):

@@ -138,11 +138,17 @@ class Layout:
     def _broadcast_scalar(self) -> None:
         """State that starts as a number takes the shape that the loop gives it."""
         shaped = [x for x in self.options.values() if isinstance(x, Numeric) and x.dims]
-        if self.region.looping and self.scalar_first and not self.listed and len(shaped) == 1:
-            if None not in shaped[0].dims and self.options.pop(("array", 0), None):
-                self.options = dict(sorted(self.options.items(), key=lambda kv: kv[1] != shaped[0]))
-                self.scalar_first = False
-                shaped[0].takes_scalars = True
+        if (
+            self.region.looping
+            and self.scalar_first
+            and not self.listed
+            and len(shaped) == 1
+            and None not in shaped[0].dims
+            and self.options.pop(("array", 0), None)
+        ):
+            self.options = dict(sorted(self.options.items(), key=lambda kv: kv[1] != shaped[0]))
+            self.scalar_first = False
+            shaped[0].takes_scalars = True
 
     def _kind(self, x: Any) -> Any:
         if is_numeric(x):

@@ -146,9 +146,13 @@ def item_at(items: Sequence[Any], index: Any) -> Any:
         passed = items[: index + 1] if index >= 0 else items[index:]
         if not is_growing(passed):
             return items[index]
-        if index < 0 and isinstance(items[-1], Rows) and len(items) > 1:
-            if sizes.at_least(items[-1].length, -index):
-                return item_at(items[-1:], index)
+        if (
+            index < 0
+            and isinstance(items[-1], Rows)
+            and len(items) > 1
+            and sizes.at_least(items[-1].length, -index)
+        ):
+            return item_at(items[-1:], index)
     rows = as_rows(items, spare=True)
     return rows.item(position(index, rows.length))
 

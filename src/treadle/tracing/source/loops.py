@@ -8,18 +8,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
-from treadle.errors import located
+from treadle.errors import TraceError, located
 from treadle.graph import ops, sizes
 from treadle.graph.build import building, emit
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.tracing.boxes import NO, YES, serials
-from treadle.tracing.operands import value_of
+from treadle.tracing.operands import python_number, value_of
 from treadle.tracing.regions import keep_symbolic, keep_tested_sizes_symbolic
 from treadle.tracing.source import branches, choices, lists, state
 from treadle.tracing.source.branches import attempt, not_
+from treadle.tracing.source.layouts import Packed
 from treadle.tracing.source.merging import Merge, Outcome, Scope
 from treadle.tracing.source.sequences import Generator, Indexed, indexed
 from treadle.tracing.source.state import SideEffect, Snapshot, Unmergeable
@@ -40,9 +42,14 @@ def for_(iterable: Any, body: Body, needed: Any = None, stop: Stop = None) -> No
 
 
 def run_over(iterable: Any, body: Body, scope: Scope, stop: Stop, short: int = SHORT) -> None:
-    if isinstance(iterable := choices.narrowed(iterable), choices.Choice):
+    iterable = choices.narrowed(iterable)
+    spent = iterable.spent if isinstance(iterable, Generator | Indexed) else []
+    if spent:
+        advice = "Make it again, or make a list of it."
+        raise TraceError(located(f"this iterator has been used by another loop. {advice}"))
+    if isinstance(iterable, choices.Choice):
         choices.apply(lambda option: run_over(option, body, scope, stop, short), iterable)
-    elif isinstance(iterable, Generator):
+    elif isinstance(iterable, Generator) and iterable.running is None:
         step = functools.partial(_generate, iterable, body, scope, stop, short)
         run_over(iterable.iterable, step, scope.with_roots(iterable), stop, short)
     elif (sequence := indexed(iterable)) is None or (type(iterable) is list and sequence.unrolls):
@@ -55,6 +62,7 @@ def run_over(iterable: Any, body: Body, scope: Scope, stop: Stop, short: int = S
         for source, length in sequence.sources:
             if lists.length_of(source) != length:
                 lists.refuse_growth()
+    spent.append(None)
 
 
 def _generate(clause: Generator, body: Body, scope: Scope, stop: Stop, short: int, x: Any) -> None:
@@ -81,7 +89,10 @@ def _when(holds: Any, then: Callable[[], Any], scope: Scope, otherwise: Any = No
 def _nest(factors: list[Indexed], chosen: Any, body: Body, scope: Scope, stop: Stop) -> None:
     if factors:
         run_over(
-            factors[0], lambda x: _nest(factors[1:], (*chosen, x), body, scope, stop), scope, stop
+            replace(factors[0], spent=[]),
+            lambda x: _nest(factors[1:], (*chosen, x), body, scope, stop),
+            scope,
+            stop,
         )
     else:
         body(chosen)
@@ -130,8 +141,10 @@ def _run_indexed(sequence: Indexed, body: Body, scope: Scope, stop: Stop, short:
         return unroll()
     with attempt(scope) as undo:
         try:
-            _compile(count, trip, True, scope, sequence.hints or ops.NO_HINTS)
-            return keep_symbolic(count)
+            lists_grew = _loop(count, trip, True, scope, sequence.hints)
+            if not (lists_grew and sequence.hints is None and (known or 99) <= 2 * SHORT):
+                return keep_symbolic(count)
+            undo()  # A short list is better as separate items, which can be written to.
         except SideEffect:
             raise
         except Exception as error:
@@ -182,7 +195,8 @@ def while_(
         return
     with attempt(scope) as undo:
         try:
-            return _compile(ops.FOREVER, trip, first, scope)
+            _loop(ops.FOREVER, trip, first, scope)
+            return
         except SideEffect:
             raise
         except Exception as error:
@@ -202,14 +216,62 @@ def while_(
     raise refusal
 
 
+def _loop(
+    count: Size,
+    trip: Callable[[Size], Any],
+    first: Any,
+    scope: Scope,
+    hints: ops.Hints | None = None,
+) -> bool:
+    """Compile a loop, with its first trip apart if that is unlike the others. See `_compile`."""
+    if hints is not None and hints.tiles:
+        return _compile(count, trip, first, scope, hints)
+    with attempt(scope) as undo:
+        try:
+            return _compile(count, trip, first, scope, ops.NO_HINTS, may_peel=True)
+        except Unmergeable:
+            undo()
+
+    def peeled() -> None:
+        rest = count if count == ops.FOREVER else sizes.positive(count - 1)
+        if (going := trip(0)) is not False:
+            _compile(rest, lambda index: trip(index + 1), going, scope, ops.NO_HINTS)
+
+    starts = python_number(ops.bit_and(value_of(first), ops.lt(0, ops.size_value(count))))
+    if isinstance(starts, bool) or (first is True and current().can_decide(starts.value)):
+        starts = bool(starts)
+    _when(starts, peeled, scope)
+    return False
+
+
+def _starts_unlike(merge: Merge, start: Packed, last: Packed) -> bool:
+    """Whether some state is of another nature after the first trip than before it."""
+    after = dict(last.arrays)
+    for option, x in start.arrays:
+        y = after.get(option, x)
+        # A size that changes at run time never broadcasts, and a 1 may be meant to.
+        if any(a == 1 != b and not merge.region.is_local(b) for a, b in zip(x.dims, y.dims)):
+            return True
+        # The first trip writes to an argument and then drops it, so nothing would hold the write.
+        is_argument = x.box.value.node is None and x.box.value.data is None
+        if is_argument and x.box.flags.get("outdated") in merge.boxes:
+            return not any(x.box in z.box.aliases for z in after.values())
+    return False
+
+
 def _compile(
     count: Size,
     trip: Callable[[Size], Any],
     first: Any,
     scope: Scope,
-    hints: ops.Hints = ops.NO_HINTS,
-) -> None:
-    """Emit the loop. `trip(index)` says whether to go on, and `first` whether to start."""
+    hints: ops.Hints,
+    may_peel: bool = False,
+) -> bool:
+    """Emit the loop. `trip(index)` says whether to go on, and `first` whether to start.
+
+    Returns whether it changes the length of a list.
+    """
+    doubts = current().doubts
     merge, context = Merge(scope, looping=True), state.context()
     start, version = merge.pack([Outcome()])[0], None
     while version != merge.region.version:
@@ -232,6 +294,8 @@ def _compile(
         finally:
             excuses = context.excuses.pop()
         start, last = merge.pack([Outcome(), end])
+        if may_peel and (current().doubts > doubts or _starts_unlike(merge, start, last)):
+            raise Unmergeable
     if excuses and not context.excuses:
         raise excuses[0]
     for found in context.excuses[-1:]:
@@ -255,6 +319,7 @@ def _compile(
     merge.finish(finals)
     trips = ops.as_size(outputs[-1]) if exits else sizes.positive(count)
     appends.finish(outputs[len(init) :], trips)
+    return bool(appends.given)
 
 
 class _Appends:

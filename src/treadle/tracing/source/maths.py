@@ -118,6 +118,20 @@ def _gamma(x: Value) -> Value:
     return value
 
 
+def _log_gamma(x: Value) -> Value:
+    return ops.select(_is_infinite(x), np.inf, ops.lgamma(x))
+
+
+def _scaled(x: Value, exponent: Value) -> Value:
+    value: Value = FUNCTIONS[np.ldexp](wrap(x), wrap(ops.cast(exponent, dtype=INT64))).value
+    return value
+
+
+def _bad_remainder(x: Value, y: Value) -> Value:
+    numbers = ops.bit_and(ops.eq(x, x), ops.eq(y, y))
+    return ops.bit_and(numbers, ops.bit_or(_is_infinite(x), ops.eq(y, 0)))
+
+
 def _power(x: Value, y: Value) -> Value:
     # NumPy's power takes a square root for 0.5, which C's does not at minus infinity.
     return ops.power(ops.select(ops.bit_and(ops.eq(y, 0.5), _is_infinite(x)), np.inf, x), y)
@@ -186,8 +200,8 @@ MATH: dict[Any, Callable[..., Any]] = {
     math.acosh: _function(ops.acosh, lambda x: ops.lt(x, 1)),
     math.atanh: _function(ops.atanh, lambda x: ops.le(1, ops.absolute(x))),
     math.pow: _function(_power, _bad_power, grows=True),
-    math.fmod: _function(ops.fmod, lambda x, y: ops.bit_and(ops.bit_or(_is_infinite(x), ops.eq(y, 0)), ops.bit_and(ops.eq(x, x), ops.eq(y, y)))),
-    math.lgamma: _function(lambda x: ops.select(_is_infinite(x), np.inf, ops.lgamma(x)), lambda x: ops.bit_and(_is_pole(x), _is_finite(x)), True),
+    math.fmod: _function(ops.fmod, _bad_remainder),
+    math.lgamma: _function(_log_gamma, lambda x: ops.bit_and(_is_pole(x), _is_finite(x)), True),
     math.gamma: _function(_gamma, _is_pole, grows=True),
     math.hypot: _function(_hypot),
     math.dist: lambda p, q: MATH[math.hypot](*(a - b for a, b in zip(p, q, strict=True))),
@@ -202,7 +216,7 @@ MATH: dict[Any, Callable[..., Any]] = {
     math.ceil: lambda x: to_int(x, ops.ceil),
     math.trunc: to_int,
     math.modf: _parts,
-    math.ldexp: _function(lambda x, n: FUNCTIONS[np.ldexp](wrap(x), wrap(ops.cast(n, dtype=INT64))).value, grows=True),
+    math.ldexp: _function(_scaled, grows=True),
     math.frexp: lambda x: tuple(python_number(y.value) for y in FUNCTIONS[np.frexp](wrap(real(x)))),
     math.fsum: lambda items: python_number(real(run_prelude("sum", items, 0.0))),
     math.isqrt: _integer_root,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,7 +13,8 @@ from treadle.graph import ops
 from treadle.graph.build import resuming
 from treadle.graph.ir import Block, Value
 from treadle.tracing.boxes import NO, YES, Alias, Box, journal
-from treadle.tracing.source import choices, state
+from treadle.tracing.source import state
+from treadle.tracing.source.jumps import RESULT
 from treadle.tracing.source.layouts import Layout, Packed, Region
 from treadle.tracing.source.state import NOTHING, UNBOUND, SideEffect, Snapshot, Unmergeable
 
@@ -114,11 +114,11 @@ class Merge:
         return NOTHING if outcome.fails else state.contents(self.snapshot.places[key][0])
 
     def _add_places(self, outcome: Outcome) -> None:
-        for key, new in () if outcome.fails else outcome.changes.items():
-            place, old = self.snapshot.places[key]
+        for key in () if outcome.fails else outcome.changes:
+            place = self.snapshot.places[key][0]
             if key in self.scope.dead:
                 self._dropped.add(key)
-            elif key not in self.layouts and not _only_cached(place, old, new):
+            elif key not in self.layouts:
                 name = self.snapshot.describe(key)
                 if isinstance(place, state.Global) or state.context().is_outside(place):
                     raise SideEffect(
@@ -146,21 +146,26 @@ class Merge:
                             f"{layout.name} has. Give each a value beforehand, None if need be."
                         )
                     )
+                before = len(packed.containers)
                 layout.pack(self._held(key, outcome), packed)
-            self._find_shared(packed)
+                if self.snapshot.names.get(key) == RESULT:
+                    # Once it is set the function's variables are dead, so they are no other name.
+                    self._find_shared(packed.containers[before:], returned=True)
+                    del packed.containers[before:]
+            self._find_shared(packed.containers)
             return packed, self._flags(packed)
 
-    def _find_shared(self, packed: Packed) -> None:
+    def _find_shared(self, containers: list[tuple[Any, Any]], returned: bool = False) -> None:
         """Note the containers that are passed by value while they have another name."""
-        counts = collections.Counter(id(x) for _, x in packed.containers)
-        self._shared.update(option for option, x in packed.containers if counts[id(x)] > 1)
-        older = [(option, x) for option, x in packed.containers if id(x) in self.snapshot.seen]
+        counts = collections.Counter(id(x) for _, x in containers)
+        self._shared.update(option for option, x in containers if counts[id(x)] > 1)
+        older = [(option, x) for option, x in containers if id(x) in self.snapshot.seen]
         if older:
             others = self._reached_otherwise()
             for option, x in older:
                 if id(x) in others or state.context().is_outside(x):
                     self._shared.add(option)
-                    state.context().shared[id(x)] = x
+                    state.context().shared.update({} if returned else {id(x): x})
 
     def _reached_otherwise(self) -> dict[Any, Any]:
         """The objects that can be reached but for what is packed, and what is dead."""
@@ -216,13 +221,3 @@ class Merge:
     def finish(self, values: Sequence[Value]) -> None:
         self.unpack(values)
         self.snapshot.apply(dict.fromkeys(self._dropped, UNBOUND))
-
-
-def _only_cached(place: Any, old: Any, new: Any) -> bool:
-    """Whether all that changed in an object is that a cached property was first used."""
-    if state.is_variable(place) or not state.has_fields(place) or not isinstance(new, dict):
-        return False
-    changed = (name for name in old | new if old.get(name) is not new.get(name, choices.FORGOTTEN))
-    return all(
-        isinstance(getattr(type(place), x, None), functools.cached_property) for x in changed
-    )

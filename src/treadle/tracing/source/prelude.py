@@ -72,6 +72,10 @@ def contains(items: Any, wanted: Any) -> bool:
     return False
 
 
+def get(mapping: Any, key: Any, default: Any = None, /) -> Any:
+    return mapping[key] if key in mapping else default  # noqa: SIM401
+
+
 def index(items: Any, wanted: Any) -> Any:
     for k, item in enumerate(items):
         if item == wanted:

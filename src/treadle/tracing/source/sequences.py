@@ -1,4 +1,4 @@
-"""What a `for` can run over as a compiled loop: anything with a length and an item at each index."""
+"""What a `for` can run over as a compiled loop: a length, and an item at each index."""
 
 from __future__ import annotations
 
@@ -30,11 +30,12 @@ class Indexed:
     unrolls: bool = False  # Its items are Python objects, which need a known index.
     hints: ops.Hints | None = None  # If given, it is always a loop.
     factors: Sequence[Indexed] = ()  # If given, it is their product, and a loop for each.
+    spent: list[None] = field(default_factory=list)  # A list, so that a snapshot restores it.
     used: int = 0  # How many items `next` has taken.
     sources: list[tuple[Any, Size]] = field(default_factory=list)  # Lists, with their lengths.
 
     def __reaches__(self) -> list[Any]:
-        return [self.item]
+        return [self.item, self.spent]
 
     def __iter__(self) -> Iterator[Any]:
         return (self.item(k) for k in range(self.used, python_int(self.length)))
@@ -115,7 +116,7 @@ def indexed(x: Any) -> Indexed | None:
         return Indexed(length, lambda k: (x if isinstance(k, int) else lift(x))[python_int(k)])
     if type(x) not in (list, tuple):
         return None
-    table = lists.is_growing(x) or (len(x) > _MANY and all(map(is_number, x)))
+    table = lists.is_growing(x) or (len(x) > _MANY and _are_alike(x))
     length = lists.length_of(x)
 
     def item(k: Size) -> Any:
@@ -129,6 +130,11 @@ def is_number(x: Any) -> bool:
     if isinstance(x, tuple):
         return all(map(is_number, x))
     return is_numeric(x) and not getattr(x, "ndim", 0)
+
+
+def _are_alike(items: Sequence[Any]) -> bool:
+    lengths = {len(x) if isinstance(x, tuple) else None for x in items}
+    return len(lengths) == 1 and all(map(is_number, items))
 
 
 def _compilable(iterables: Sequence[Any]) -> list[Indexed] | None:
@@ -198,11 +204,16 @@ def ndindex(*shape: Any) -> Any:
     return product(*map(range_, lengths))
 
 
+def ndenumerate(array: Any) -> Any:
+    places = ndindex(array.shape)
+    return Indexed(places.length, lambda k: (places.item(k), lift(array)[places.item(k)]))
+
+
 def count(start: Any = 0, step: Any = 1) -> Any:
     return Indexed(ops.FOREVER, lambda k: start + python_int(k) * step)
 
 
-@dataclass
+@dataclass(eq=False)
 class Generator:
     """One `for` clause of a comprehension. For an item, `step` gives `[(result, *tests)]`, all
     as functions; the result is the next clause unless this one is the `innermost`."""
@@ -210,11 +221,21 @@ class Generator:
     iterable: Any
     step: Callable[[Any], list[tuple[Callable[[], Any], ...]]]
     innermost: bool
+    is_argument: bool = False  # It is written in a call, so nothing can use it afterwards.
+    spent: list[None] = field(default_factory=list)
+    running: Iterator[Any] | None = None  # Set once Python has begun to iterate it.
 
     def __reaches__(self) -> list[Any]:
-        return [self.iterable, self.step]
+        return [self.iterable, self.step, self.spent]
 
     def __iter__(self) -> Iterator[Any]:
+        self.running = self.running or self._run()
+        return self.running
+
+    def __next__(self) -> Any:
+        return next(iter(self))
+
+    def _run(self) -> Iterator[Any]:
         for item in _plain(self.iterable):
             ((result, *tests),) = self.step(item)
             if all(test() for test in tests):

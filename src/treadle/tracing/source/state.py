@@ -55,6 +55,7 @@ class Context:
     excuses: list[list[Exception]] = dataclasses.field(default_factory=list)  # See `loops`.
     sites: list[Any] = dataclasses.field(default_factory=list)  # The `if`s that are open.
     shared: dict[int, Any] = dataclasses.field(default_factory=dict)  # These must not change.
+    touched: set[int] = dataclasses.field(default_factory=set)  # See `Snapshot.changes`.
     raised: BaseException | None = None  # The last exception that the program itself raised.
     copies: int = 1  # How many times the unrolled loops around this point repeat it.
 
@@ -74,6 +75,7 @@ def context() -> Context:
 
 
 def before_change(container: Any) -> None:
+    context().touched.add(id(container))
     if id(container) in context().shared:
         raise Unmergeable(
             located(
@@ -228,9 +230,18 @@ class Snapshot:
                         spaces += [vars(module)] * all(vars(module) is not s for s in spaces)
 
     def changes(self) -> dict[int, Any]:
-        """What each place that has changed holds now."""
+        """What each place that has changed holds now.
+
+        An object from outside that the traced code never touched was changed by another thread, or
+        by a cached property, and that is no business of the trace's.
+        """
         now = ((key, place, old, contents(place)) for key, (place, old) in self.places.items())
-        return {key: new for key, place, old, new in now if _differs(place, old, new)}
+        return {
+            key: new
+            for key, place, old, new in now
+            if _differs(place, old, new)
+            and (is_variable(place) or key in context().touched or not context().is_outside(place))
+        }
 
     def apply(self, changes: dict[int, Any]) -> None:
         for key, new in changes.items():

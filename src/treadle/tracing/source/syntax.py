@@ -19,9 +19,6 @@ from treadle.tracing.source.names import Liveness, bound_names, own_nodes
 PREFIX = "_td_"
 # These look at the frame that calls them.
 _INTROSPECTIVE = {"super", "locals", "globals", "vars", "eval", "exec", "dir"}
-# These use up a generator before they return, so it can be compiled as a loop.
-_CONSUMERS = {"sum", "min", "max", "any", "all", "next", "list", "tuple", "sorted", "fromiter"}
-_CONSUMERS |= {"extend", "prod", "fsum"}
 _OPERATORS = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv",
     ast.Mod: "mod", ast.Pow: "pow", ast.MatMult: "matmul", ast.BitAnd: "and", ast.BitOr: "or",
@@ -69,7 +66,7 @@ class Expressions(ast.NodeTransformer):
     def _unchanged(self, node: ast.AST) -> ast.AST:
         return node
 
-    visit_Lambda = visit_ClassDef = visit_FunctionDef = _unchanged  # type: ignore[assignment]
+    visit_Lambda = visit_ClassDef = visit_FunctionDef = _unchanged
     visit_AsyncFunctionDef = _unchanged
 
     def expression(self, node: ast.expr) -> ast.expr:
@@ -143,8 +140,8 @@ class Expressions(ast.NodeTransformer):
                 node.args = [load("__class__"), load(self.first_parameter)]
             return self.generic_visit(node)
         for k, argument in enumerate(node.args):
-            if isinstance(argument, ast.GeneratorExp) and name in _CONSUMERS:
-                node.args[k] = self._generator(argument, [argument.elt]) or self.visit(argument)
+            if isinstance(argument, ast.GeneratorExp):
+                node.args[k] = self.visit_GeneratorExp(argument, is_argument=name == "next")
             elif isinstance(argument, ast.Starred) and name != "zip":
                 argument.value = _call("spread", argument, self.expression(argument.value))
             else:
@@ -154,12 +151,11 @@ class Expressions(ast.NodeTransformer):
         node.func = _call("callee", node, self.expression(node.func))
         return node
 
-    def _generator(self, node: Any, elements: list[ast.expr]) -> ast.expr | None:
+    def _generator(self, node: ast.ListComp | ast.GeneratorExp) -> ast.expr | None:
         """A comprehension as a `Generator`: each `for` clause is a function of one item."""
         if not _can_wait([node]) or any(clause.is_async for clause in node.generators):
             return None
-        values = [self.expression(x) for x in elements]
-        result = values[0] if len(values) == 1 else ast.Tuple(values, ast.Load())
+        result = self.expression(node.elt)
         for clause in reversed(node.generators):
             tests = [_later(self.test(test)) for test in clause.ifs]
             pair = ast.Tuple([_later(result), *tests], ast.Load())
@@ -170,8 +166,14 @@ class Expressions(ast.NodeTransformer):
             result = _call("Generator", node, self.expression(clause.iter), step, innermost)
         return result
 
+    def visit_GeneratorExp(self, node: ast.GeneratorExp, is_argument: bool = False) -> Any:
+        generator = self._generator(node)
+        if isinstance(generator, ast.Call):
+            generator.args.append(ast.Constant(is_argument))
+        return generator or self.generic_visit(node)
+
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
-        generator = self._generator(node, [node.elt])
+        generator = self._generator(node)
         return _call("collect", node, generator) if generator else self.generic_visit(node)
 
     def visit_comprehension(self, node: ast.comprehension | ast.For) -> Any:
@@ -257,7 +259,7 @@ class Statements(Expressions):
         self._variables = (bound_names(body) | given) - self._globals
         self._stops, self._numbers = lowering.stops, itertools.count()
         self._needed = Liveness(body, self._stops, set(free)).needed
-        unset = bound_names(self._needed) & self._variables - given
+        unset = self._variables - given if self._needed else set()
         self.unsure = {name for name in unset | set(free) if not name.startswith(PREFIX)}
         start = [assign(sorted(unset), runtime("UNBOUND"), node)] if unset else []
         return [*map(copy.copy, declarations), *start, *self._statements(body)]
