@@ -18,6 +18,7 @@ from typing import Any
 
 from treadle.errors import TraceError, located
 from treadle.tracing.source import origins
+from treadle.tracing.source.jumps import RESULT
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer
 
@@ -259,7 +260,7 @@ class Snapshot:
         if isinstance(place, Global):
             return f"`{place.name}`"
         if key in self.names:
-            return "the result" if self.names[key].startswith("_td_") else f"`{self.names[key]}`"
+            return "the result" if self.names[key] == RESULT else f"`{self.names[key]}`"
         for other, (owner, held) in self.places.items():
             if is_variable(owner) and held is place:
                 return self.describe(other)
