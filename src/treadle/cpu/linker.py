@@ -25,18 +25,26 @@ def _target_machine(target: Target) -> Any:
     )
 
 
-def _optimized(module: Module) -> tuple[Any, Any]:
+def _optimized(module: Module, names: tuple[str, ...] = _PASSES) -> tuple[Any, Any]:
     """The scheduler has already fused, hoisted, unrolled and vectorised. LLVM's full pipeline
     doubles the compile time and gains nothing on that, so it only puts variables in registers."""
     binding, machine = llvm(), _target_machine(module.target)
     parsed = binding.parse_assembly(module.text, binding.create_context())
     parsed.data_layout = str(machine.target_data)
     passes = binding.create_new_module_pass_manager()
-    for name in _PASSES + ("loop_unroll",) * bool(module.loop_hints):
+    for name in names + ("loop_unroll",) * bool(module.loop_hints):
         getattr(passes, f"add_{name}_pass")()
     passes.run(
         parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
     )
+    try:
+        parsed.verify()
+    except RuntimeError:
+        # LLVM 22's `sroa` can use a value before it is defined, where vector stores fill a local
+        # array out of order. Generating code from that would abort the process.
+        if "sroa" not in names:
+            raise
+        return _optimized(module, tuple(name for name in names if name != "sroa"))
     return parsed, machine
 
 
