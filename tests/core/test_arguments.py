@@ -276,6 +276,14 @@ def test_writes_go_through_views_helpers_and_out():
     agrees(function, normal(4, 6), normal(6))
 
 
+def test_a_slice_of_a_new_axis_is_no_broadcast():
+    def function(x, k):
+        x[:, None][:, 1:] = 7
+        x[:, None][:, k:] += 1
+
+    agrees(function, normal(3), 0)
+
+
 def test_writes_that_cannot_keep_their_meaning_are_refused():
     table = np.zeros(3)
 

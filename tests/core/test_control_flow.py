@@ -145,6 +145,12 @@ def test_fori_loop_with_bounds_from_data():
         assert total(a, b) == total(np.int32(a), np.int32(b)) == sum(range(a, b))
 
 
+def test_a_long_sum_over_the_index_counts_every_trip():
+    total = td.jit(lambda x, n: td.fori_loop(3, n, lambda i, total: total + (i ^ x[0]), 0))
+    for n in (9, 2**22 + 3, 2**23 + 11):
+        assert total(np.array([5]), n) == (np.arange(3, n) ^ 5).sum()
+
+
 def test_switch_clamps_its_index():
     branches = [lambda x: x, lambda x: -x, lambda x: x * 10]
     pick = td.jit(lambda k, x: td.switch(k, branches, x))

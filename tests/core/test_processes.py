@@ -102,14 +102,17 @@ def test_ctrl_c_stops_endless_loops_and_the_functions_still_work(tmp_path):
         def count(x):
             return td.fori_loop(0, (x * 2**60).astype(int), lambda _, y: np.sin(y) + 1, x)
 
+        def series(x):  # Its trips are independent, so it runs in vectors.
+            return td.fori_loop(0, (x * 2**60).astype(int), lambda i, y: y + np.sin(i % 9), x)
+
         def rows(x):  # Only the last row is endless, and a worker has it.
             return td.map(flip, x)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         last = np.zeros((4000, 100))
         last[-1] = 1
-        for function, x in [(flip, np.array(1.0)), (flip, np.ones(10**6)), (count, np.array(1.0)),
-                            (rows, last)]:
+        one, many = np.array(1.0), np.ones(10**6)
+        for function, x in [(flip, one), (flip, many), (count, one), (series, one), (rows, last)]:
             compiled = td.jit(function)
             compiled(x * 0)
             try:
@@ -123,7 +126,7 @@ def test_ctrl_c_stops_endless_loops_and_the_functions_still_work(tmp_path):
     watchdog = threading.Timer(120, process.kill)
     watchdog.start()
     try:
-        for _ in range(4):
+        for _ in range(5):
             assert process.stdout.readline() == "running\n"
             threading.Event().wait(0.2)
             process.send_signal(signal.SIGINT)

@@ -17,6 +17,8 @@ from treadle.graph.window import Window
 from treadle.schedule.slicing import is_affine, over_trips
 from treadle.schedule.views import readers_in
 
+_STRETCH = 1 << 22
+
 
 class _Loop:
     """What is needed to widen one loop. `fits` says whether it can be."""
@@ -114,16 +116,29 @@ class _Loop:
         return copy(value)
 
     def widened(self, outer: Rewriter, count: Size) -> list[Value]:
-        made = dict(zip(self.carries, map(outer, self.node.inputs)))
+        """If no array limits the count, it runs in stretches, so that Ctrl-C can stop it."""
+        init = list(map(outer, self.node.inputs))
+        accesses = (n for n in self.body.nodes if n.op in (ops.VIEW, ops.UPDATE))
+        slides = any(self.index in values_in(self.window(n).starts) for n in accesses)
+        if slides or len(self.body.results) > len(init) or sizes.at_least(_STRETCH, count):
+            return self._stretch(outer, init, 0, count)
+
+        def step(number: Size, state: list[Value]) -> list[Value]:
+            done = number * _STRETCH
+            return self._stretch(outer, state, done, sizes.minimum(_STRETCH, count - done))
+
+        return ops.loop(sizes.ceildiv(count, _STRETCH), init, step)
+
+    def _stretch(self, outer: Rewriter, init: list[Value], done: Size, count: Size) -> list[Value]:
+        made = dict(zip(self.carries, init))
+        made[self.index] = ops.add(ops.iota([count]), ops.size_value(done))
 
         def wide(value: Value) -> Value:
-            if value is self.index:
-                return ops.iota([count])
             return made[value] if value in made else ops.broadcast(outer(value), [count])
 
         def sliding(window: Window) -> Window:
-            symbolic = over_trips(window, self.index, 0, self.node.params["count"])
-            return symbolic.map(outer.size)
+            whole = over_trips(window, self.index, 0, self.node.params["count"])
+            return whole.map(outer.size).slice(0, done, count)
 
         for node in self.body.nodes:
             base = node.inputs and made.get(node.inputs[0], outer(node.inputs[0]))
@@ -135,7 +150,7 @@ class _Loop:
             elif node.op is ops.SIZE:
                 size = sizes.substitute(node.params["size"], self.zeros)
                 step, start = (ops.size_value(outer.size(n)) for n in sizes.split(size, self.index))
-                result = ops.add(ops.mul(ops.iota([count]), step), start)
+                result = ops.add(ops.mul(made[self.index], step), start)
             elif node.op is ops.VIEW and base:
                 result = ops.copy(ops.view(base, sliding(self.window(node))))
             elif node.op is ops.UPDATE and base:
