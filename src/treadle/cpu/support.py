@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
+
 from treadle.cpu import pool, state
 from treadle.cpu.pool import C_INT, WORD, WORDS
 from treadle.graph.dtypes import INT64, UINT64
@@ -13,6 +15,7 @@ from treadle.loops.services import POLL_WORK, clock
 _POLL_MILLISECONDS = 50
 _HEADER = object.__basicsize__ // 8  # An object's type is the last word of its header.
 _FIXED_ARGUMENTS = 4
+_HUGE_PAGE = 2 << 20
 
 
 def _words(address: Reg) -> Reg:
@@ -59,10 +62,14 @@ def _grow() -> Function:
             code.leave(state.OUT_OF_MEMORY)
         # What is kept doubles, so that growing costs linear time. The rest gets some slack.
         size = code.maximum(size, capacity + code.select(keep.ne(0), capacity, capacity >> 2))
-        size = (size + 63) & -64
-        new = code.call("aligned_alloc", WORD, 64, size)
+        alignment = code.select(size >= 2 * _HUGE_PAGE, _HUGE_PAGE, 64)
+        size = (size + alignment - 1) & -alignment
+        new = code.call("aligned_alloc", WORD, alignment, size)
         with code.when(new.eq(0)):
             code.leave(state.OUT_OF_MEMORY)
+        if advice := getattr(mmap, "MADV_HUGEPAGE", None):  # Far fewer page faults.
+            with code.when(alignment.eq(_HUGE_PAGE)):
+                code.call("madvise", C_INT, new, size, code.const(advice, C_INT.dtype))
         with code.when(keep.ne(0)):
             code.call("memcpy", WORDS, _words(new), _words(old), capacity)
         code.call("free", None, old)
