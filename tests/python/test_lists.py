@@ -147,12 +147,37 @@ def test_a_list_of_known_length_is_a_pytree_to_scan():
     assert td.jit(f, backend="reference")(X[:2]) == [0.25] * 20
 
 
-def test_items_of_unlike_shapes_are_refused():
+def test_arrays_of_unlike_lengths(same):
     def f(x):
-        return [x[:t] for t in range(len(x))]
+        batches = [x[i : i + 4] * 2 for i in range(0, len(x), 4)]
+        parts = [np.zeros(2), *[row[:1] for row in x]]
+        for row in x:
+            if row[0] > -1:
+                parts.append(row[row > 0])
+        last, total = parts.pop(), sum(part.sum() * len(part) for part in parts[1:])
+        return (
+            np.concatenate(batches),
+            np.vstack(batches[::-1]),
+            np.hstack(parts),
+            parts,
+            last,
+            total,
+        )
 
-    with pytest.raises(td.TraceError, match=r"(?s)shape.*x\[:t\]"):
-        td.jit(f)(X)
+    assert same(f, normal(6, 3), normal(21, 3)).compile_count == 1
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: np.array([x[:t] for t in range(len(x))]),
+        lambda x: np.hstack([x[:t] for t in range(len(x))]),
+        lambda x: [x[:, :t] for t in range(len(x))],
+    ],
+)
+def test_other_unlike_shapes_are_refused(f):
+    with pytest.raises(td.TraceError, match=r"(?s)shape.*first axis.*:t\]"):
+        td.jit(f)(normal(4, 4))
 
 
 def test_a_dict_with_integer_keys_takes_traced_keys(same):

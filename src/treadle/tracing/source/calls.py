@@ -222,7 +222,7 @@ def _numpy(
         return plain(*args, **kwargs)
     args = [_as_argument(choices.narrowed(x)) for x in args]
     if args and lists.is_growing(args[0]) and getattr(plain, "__name__", "") in _JOINS:
-        args[0] = lists.to_join(args[0], plain.__name__)
+        args[0] = lists.to_join(args[0], plain.__name__, kwargs.get("axis", [*args, 0][1]))
     names, count = list(kwargs), len(args)
     values = [*args, *map(_as_argument, kwargs.values())]
     values = [lift(x) if lists.is_growing(x) else x for x in values]

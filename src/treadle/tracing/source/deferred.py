@@ -67,7 +67,14 @@ def as_form(array: Any, form: Form) -> Any:
     return array[()] if form is Form.SCALAR else array
 
 
+def _cut(spans: list[tuple[int, int]], pool: Any) -> list[Any]:
+    return [pool[start : start + length] for start, length in spans]
+
+
 def _postpone_rows(rows: lists.Rows, values: list[Value]) -> Builder:
+    if rows.pool is not None:
+        both = postpone(([rows.spans()], lift([rows.pool])), values)
+        return lambda arrays: _cut(*both(arrays))
     builders = []
 
     def parts(item: Any) -> list[Value]:

@@ -33,6 +33,10 @@ _LASTING = (*_BY_VALUE, state.Marker, enum.Enum, type, types.ModuleType, np.ufun
 IN_LIST = "it is an item of a list whose length or index is known only at run time. Use a copy."
 
 
+class Uneven(Unmergeable):
+    """Arrays in a run-time list differ on their first axis."""
+
+
 class Region:
     """A loop or a set of branches, as far as layouts need to know it."""
 
@@ -335,8 +339,9 @@ class Numeric:
             dims = tuple(region.joined(a, b, guarded=True) for a, b in zip(self.dims, x.dims))
             if self.owner.listed and None in dims:
                 shapes = f"shape {describe(x.dims)}, which is not that of the others"
-                advice = "Write them into one array, and keep their lengths beside it."
-                raise Unmergeable(located(f"{self.owner.name} has {shapes}. {advice}"))
+                advice = "Only arrays that are items themselves may differ, on their first axis."
+                error = Unmergeable if None in dims[1:] else Uneven
+                raise error(located(f"{self.owner.name} has {shapes}. {advice}"))
             region.update(self, "dims", dims)
         window = self._window(x) if self.base else None
         if window is None or self.base != (x.box, window.steps):

@@ -15,8 +15,18 @@ from treadle.graph import ops, sizes
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
+from treadle.tracing.boxes import YES, Box
 from treadle.tracing.operands import lift, size_of
-from treadle.tracing.source.layouts import Layout, Numeric, Packed, Region, note_container
+from treadle.tracing.source.layouts import (
+    IN_LIST,
+    Layout,
+    Numeric,
+    Packed,
+    Region,
+    Uneven,
+    is_numeric,
+    note_container,
+)
 from treadle.tracing.source.state import NOTHING, Unmergeable
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, UnknownValue, python_int, wrap
@@ -25,9 +35,15 @@ MOST_EXPANDED = 4096
 
 
 class Rows:
-    """`length` items, packed by `layout` into the first rows of some arrays."""
+    """`length` items, packed by `layout` into the first rows of some arrays.
 
-    def __init__(self, layout: Layout, columns: Sequence[Value], length: Size) -> None:
+    Arrays of unequal lengths lie end to end in a `pool`; what is packed is each one's span in it.
+    """
+
+    def __init__(
+        self, layout: Layout, columns: Sequence[Value], length: Size, pool: Rows | None = None
+    ) -> None:
+        self.pool = pool
         self.layout, self._columns, self._length = layout, list(columns), length
         self.is_read = False  # A loop that only appends need not carry the list.
 
@@ -41,8 +57,17 @@ class Rows:
         self.is_read = True
         return self._length
 
-    def item(self, index: Size) -> Any:
-        return self.layout.unpack((ops.pick(x, 0, index) for x in self.columns), Packed())
+    def item(self, index: Size, copy: bool = False) -> Any:
+        parts = (ops.pick(x, 0, index) for x in self.columns)
+        item = self.layout.unpack(map(ops.copy, parts) if copy else parts, Packed())
+        if self.pool is None:
+            return item
+        start, length = map(size_of, item)
+        part = ops.narrow(self.pool.columns[0], 0, start, sizes.positive(length))
+        return Tracer(Box(part, IN_LIST))
+
+    def spans(self) -> Rows:
+        return Rows(self.layout, self.columns, self.length)
 
     def sample(self) -> Any:
         """A value with the type of an item."""
@@ -52,18 +77,27 @@ class Rows:
 
     def mapped(self, function: Callable[[Any], Sequence[Value]]) -> list[Value]:
         """The graph values that `function` gives for each item, stacked."""
+        self.refuse_uneven("take apart")
         return ops.loop(self.length, [], lambda index, _: function(self.item(index)))
 
     def narrowed(self, start: Size, length: Size, step: Size = 1) -> Rows:
         columns = [ops.narrow(x, 0, start, length, step) for x in self.columns]
-        return Rows(self.layout, columns, length)
+        return Rows(self.layout, columns, length, self.pool)
 
     def __rows__(self, items: Sequence[Any]) -> Tracer:
         """`np.array(items)`, for a list that holds these rows."""
         rows = as_rows(items)
+        rows.refuse_uneven("make one array of")
         if [type(option) for option in rows.layout.options.values()] == [Numeric]:
             return wrap(rows.narrowed(0, rows.length).columns[0])
         return wrap(rows.mapped(lambda item: [lift(item).value])[0])
+
+    def refuse_uneven(self, action: str) -> None:
+        if self.pool is not None:
+            advice = "np.concatenate can join them on their first axis."
+            raise Unmergeable(
+                located(f"cannot {action} a list of arrays of unlike shapes. {advice}")
+            )
 
     def __repr__(self) -> str:
         return "<items made at run time>"
@@ -77,9 +111,51 @@ def length_of(items: Sequence[Any]) -> Size:
     return sizes.total(x.length if isinstance(x, Rows) else 1 for x in items)
 
 
+def _is_pooled(x: Any) -> bool:
+    return isinstance(x, Rows) and x.pool is not None
+
+
 def _widen(layout: Layout, items: Sequence[Any]) -> None:
     for x in items:
+        if _is_pooled(x):
+            raise Uneven(located(f"{layout.name} is an array of unknown length among other things"))
         layout.widen(x.sample() if isinstance(x, Rows) else x)
+
+
+def _are_arrays(items: Sequence[Any]) -> bool:
+    samples = (x.sample() if isinstance(x, Rows) else x for x in items if not _is_pooled(x))
+    return all(is_numeric(x) and getattr(x, "ndim", 0) for x in samples)
+
+
+def _rows_of(array: Value) -> Rows:
+    layout = as_rows([wrap(ops.empty(array.shape[1:], array.dtype))]).layout
+    return Rows(layout, [array], array.shape[0])
+
+
+def _pooled(items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """A list of arrays as two lists: the span of each, and all their rows."""
+    spans: list[Any] = []
+    pool: list[Any] = []
+    for x in items:
+        start = length_of(pool)
+        if not isinstance(x, Rows):
+            (x := lift(x)).box.set_flag("locked", YES)
+            spans.append((python_int(start), python_int(x.dims[0])))
+            pool.append(_rows_of(x.value))
+            continue
+        if x.pool is None:
+            stacked = lift([x]).value
+            length = ops.size_value(stacked.shape[1])
+            places = [ops.mul(ops.iota([x.length]), length), ops.broadcast(length, [x.length])]
+            pool.append(
+                _rows_of(ops.reshape(stacked, (x.length * stacked.shape[1], *stacked.shape[2:])))
+            )
+        else:
+            places = x.columns
+            pool.append(x.pool)
+        moved = [ops.add(places[0], ops.size_value(start)), places[1]]
+        spans.append(Rows(as_rows([(0, 0)]).layout, moved, x.length))
+    return spans, pool
 
 
 def packed(layout: Layout, x: Any) -> list[Value]:
@@ -126,7 +202,13 @@ def as_rows(items: Sequence[Any], *others: Any, spare: bool = False) -> Rows:
     region = Region({})
     region.symbol = (float("inf"),)  # Nothing here is local to anything.
     layout = Layout(region, "an item of this list", listed=True)
-    _widen(layout, [*items, *others])
+    try:
+        _widen(layout, [*items, *others])
+    except Uneven:
+        if others or not _are_arrays(items):
+            raise
+        spans, pool = (as_rows(part, spare=spare) for part in _pooled(items))
+        return Rows(spans.layout, spans.columns, spans.length, pool)
     return Rows(layout, _gathered(layout, items, spare), length_of(items))
 
 
@@ -185,14 +267,13 @@ def pop(items: list[Any], index: Any = -1) -> Any:
     at = position(index, rows.length, "pop from empty list" if last else "pop index out of range")
     left = sizes.positive(rows.length - 1)
     if last:
-        items[:] = [Rows(rows.layout, rows.columns, left)]
+        items[:] = [Rows(rows.layout, rows.columns, left, rows.pool)]
     else:
         before = (
             [] if isinstance(index, int) and index == 0 else [rows.narrowed(0, sizes.positive(at))]
         )
         items[:] = [*before, rows.narrowed(at + 1, sizes.positive(left - at))]
-    # The list may be pushed to in place while the item is still in use.
-    return rows.layout.unpack((ops.copy(ops.pick(x, 0, at)) for x in rows.columns), Packed())
+    return rows.item(at, copy=True)  # The list may be pushed to in place while it is still in use.
 
 
 def repeated(items: Sequence[Any], times: Size) -> Any:
@@ -200,7 +281,7 @@ def repeated(items: Sequence[Any], times: Size) -> Any:
     rows, times = as_rows(items), sizes.positive(times)
     stacks = [ops.broadcast(x, (times, *x.shape)) for x in rows.narrowed(0, rows.length).columns]
     columns = [ops.reshape(x, (times * rows.length, *x.shape[2:])) for x in stacks]
-    return type(items)([Rows(rows.layout, columns, times * rows.length)])  # type: ignore[call-arg]
+    return type(items)([Rows(rows.layout, columns, times * rows.length, rows.pool)])  # type: ignore[call-arg]
 
 
 def expanded(items: Sequence[Any], length: int | None = None) -> list[Any]:
@@ -235,6 +316,7 @@ class Items:
         self.length: Size | None = None
         self.capacity: Size | None = None
         self._fresh = {"length", "capacity"}
+        self.pooled: tuple[Items, Items] | None = None  # For arrays of unequal lengths.
 
     def _join(self, name: str, size: Size) -> None:
         old = size if name in self._fresh else getattr(self, name)
@@ -249,9 +331,26 @@ class Items:
             if self.owner.listed and self.length is None:
                 advice = "Keep one flat list, and the positions where its parts start."
                 raise Unmergeable(located(f"{self.owner.name} has no fixed length. {advice}"))
-            _widen(self.item, items)
+            self._widen_items(items)
         for layout, x in zip(self.fixed or (), items):
             layout.widen(x)
+
+    def _widen_items(self, items: Sequence[Any]) -> None:
+        if self.pooled is None:
+            try:
+                return _widen(self.item, items)
+            except Uneven:
+                if self.owner.listed or not _are_arrays(items):
+                    raise
+            self.region.update(self, "pooled", (Items(self.owner, ()), Items(self.owner, ())))
+        if not _are_arrays(items):
+            raise Unmergeable(
+                located(f"{self.owner.name} mixes arrays of unlike shapes with other things")
+            )
+        for part, given in zip(self.pooled or (), _pooled(items)):
+            part.fixed = None
+            part.widen(given)
+        return None
 
     def pack(self, items: Any, out: Packed) -> None:
         if items is not NOTHING and self.type is list:
@@ -259,6 +358,12 @@ class Items:
         if self.fixed is not None:
             for k, layout in enumerate(self.fixed):
                 layout.pack(items if items is NOTHING else items[k], out)
+            return
+        if self.pooled is not None:
+            for part, given in zip(
+                self.pooled, [items] * 2 if items is NOTHING else _pooled(items)
+            ):
+                part.pack(given, out)
             return
         if items is NOTHING:
             size = (self.length if self.owner.listed else self.capacity) or 0
@@ -275,6 +380,9 @@ class Items:
     def unpack(self, values: Iterator[Value], out: Packed) -> Any:
         if self.fixed is not None:
             made = self.type([layout.unpack(values, out) for layout in self.fixed])  # type: ignore[call-arg]
+        elif self.pooled is not None:
+            (spans,), (pool,) = (part.unpack(values, out) for part in self.pooled)
+            made = self.type([Rows(spans.layout, spans.columns, spans.length, pool)])  # type: ignore[call-arg]
         else:
             columns = [next(values) for _ in packed(self.item, NOTHING)]
             length = (
@@ -293,17 +401,26 @@ class Items:
         )
 
 
-def to_join(items: Sequence[Any], function: str) -> Any:
+def to_join(items: Sequence[Any], function: str, axis: Any) -> Any:
     """A list as the argument of `np.stack`, `np.concatenate` or their kin: an array of rows."""
     failure = ops.Failure(ValueError, f"need at least one array to {function}")
     ops.check(ops.lt(0, ops.size_value(length_of(items))), failure)
-    if function not in ("concatenate", "concat", "hstack", "vstack"):
-        return lift(items)
-    pieces = [lift([x]) if isinstance(x, Rows) else lift(x)[None] for x in items]
-    same = len({tuple(map(current().resolve, x.dims[1:])) for x in pieces}) == 1
-    if same or any(x.ndim != 2 + (function == "vstack") for x in pieces):
-        return lift(items)
-    return [x.reshaped((x.dims[0] * x.dims[1], *x.dims[2:])) for x in pieces]  # Of unlike lengths.
+    rows = as_rows(items)
+    if rows.pool is None:
+        return lift([rows])
+    pool = rows.pool.columns[0]
+    along = {"hstack": pool.rank == 1, "vstack": pool.rank > 1}
+    if not along.get(function, function.startswith("concat") and axis in (0, -pool.rank, None)):
+        rows.refuse_uneven(function)
+
+    def step(index: Size, state: list[Value]) -> list[Value]:
+        joined, start, part = state[0], ops.as_size(state[1]), rows.item(index).value
+        place = Window.whole(joined.shape).slice(0, start, part.shape[0])
+        return [ops.update(joined, part, place), ops.size_value(start + part.shape[0])]
+
+    total = ops.as_size(ops.reduce(rows.narrowed(0, rows.length).columns[1], "add"))
+    room = ops.empty((sizes.positive(total), *pool.shape[1:]), pool.dtype)
+    return [wrap(ops.loop(rows.length, [room, ops.size_value(0)], step)[0])]
 
 
 def refuse_growth() -> None:

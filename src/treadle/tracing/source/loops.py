@@ -338,7 +338,9 @@ class _Appends:
     def check(self, end: Outcome) -> None:
         for key, rows in self.given.items():
             first, *added = self.places[key][0] or [None]
-            if first is rows and not (rows.is_read or end.fails or lists.is_growing(added)):
+            if first is rows and not (
+                rows.is_read or rows.pool or end.fails or lists.is_growing(added)
+            ):
                 self.added[key] = added
 
     def rows(self) -> list[Value]:
