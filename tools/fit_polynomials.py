@@ -134,7 +134,6 @@ def fits(dtype):
         "log_tail": Fit("atanh(s) = s + s^3 / 3 + s^5 P(s^2)", log_tail, log_range, pick(3, 7)),
         "sin": Fit("sin(r) = r + r^3 P(r^2)", odd(mp.sin), eighth, pick(3, 6)),
         "cos": Fit("cos(r) = 1 + r^2 P(r^2)", even(mp.cos), eighth, pick(3, 6)),
-        "cos_for_tan": Fit("The same, more closely", even(mp.cos), eighth, pick(4, 7)),
         "atan": Fit("atan(q) = q + q^3 P(q^2)", odd(mp.atan), (0, 0.5), pick(5, 12)),
         "asin": Fit("asin(s) = s + s^3 P(s^2)", odd(mp.asin), (0, 0.5), pick(5, 12)),
         "erf": Fit(

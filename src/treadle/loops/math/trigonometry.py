@@ -14,6 +14,7 @@ from treadle.loops.math.floats import (
     flip_sign,
     from_c_library,
     odd_series,
+    polynomial,
     unless_rare,
 )
 
@@ -24,12 +25,12 @@ def _by_quadrant(name: str, x: Reg, finish: Callable[[Reg, Reg, Reg], Reg]) -> R
     Three floats hold enough of pi for all but huge arguments, which go to the C library.
     """
     f = Format(x)
-    r = abs(x)
-    shifted = fma(r, 2 / math.pi, f.rounder)
-    for piece in f.pieces(-PI / 2, 3):
-        r = fma(shifted - f.rounder, piece, r)
-    cosine = even_series(r, "cos_for_tan" if name == "tan" else "cos")
-    usual = finish(odd_series(r, "sin"), cosine, f.bits(shifted))
+    shifted = fma(abs(x), 2 / math.pi, f.rounder)
+    n, (first, second, third) = shifted - f.rounder, f.pieces(-PI / 2, 3)
+    r = fma(n, second, fma(n, first, abs(x)))
+    # The last piece joins the sine's small terms, which saves rounding r again.
+    sine = r + fma(r * (r * r), polynomial(r * r, f.polynomials["sin"]), n * third)
+    usual = finish(sine, even_series(r, "cos"), f.bits(shifted))
     huge = abs(x) > f.pick(2.0**17, 2.0**40)
     return unless_rare(huge, [usual], lambda: [from_c_library(name, x)])[0]
 
