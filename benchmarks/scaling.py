@@ -1,11 +1,13 @@
 """Treadle against itself: how time and memory move with size, shape, threads and neighbours."""
 
+import ctypes
 import os
-import resource
+import re
 import subprocess
 import sys
 import time
 import timeit
+from pathlib import Path
 
 import engines
 import numpy as np
@@ -13,6 +15,7 @@ from run import steady
 from workloads import WORKLOADS, normal, softmax_of
 
 import treadle as td
+from treadle.cpu import outputs
 
 
 def built(name):
@@ -21,13 +24,20 @@ def built(name):
     return engines.treadle(workload)[0], make_inputs, size
 
 
+def peak_kilobytes():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def peak_growth(call, inputs):
     """Megabytes by which one call raises the peak memory of a process forked for it."""
     read, write = os.pipe()
     if (child := os.fork()) == 0:
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        ctypes.CDLL(None).malloc_trim(0)
+        outputs._spare.clear()
+        Path("/proc/self/clear_refs").write_text("5")
+        before = peak_kilobytes()
         call(*inputs)
-        os.write(write, b"%d" % (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before))
+        os.write(write, b"%d" % (peak_kilobytes() - before))
         os._exit(0)
     os.waitpid(child, 0)
     return int(os.read(read, 32)) / 1024

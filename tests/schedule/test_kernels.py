@@ -68,3 +68,15 @@ def test_elementwise_chains_and_their_reductions_share_a_kernel():
 
     program, _ = td.jit(chain)._program_for(normal(100), normal(100))
     assert len(program.native.kernels) == 1
+
+
+def test_a_large_result_is_recycled_only_when_every_view_is_gone():
+    fill = td.jit(lambda n, value: np.full(n, value))
+    first = fill(5_000_000, 1.0)
+    address, tail = first.ctypes.data, first[-3:]
+    del first
+    second = fill(5_000_000, 2.0)
+    assert second.ctypes.data != address and tail.tolist() == [1, 1, 1]
+    del tail
+    assert fill(5_000_000, 3.0).ctypes.data == address
+    assert second.min() == second.max() == 2

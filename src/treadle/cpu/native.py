@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.cpu import linker, state, threads
+from treadle.cpu import linker, outputs, state, threads
 from treadle.cpu.module import Module
 from treadle.cpu.target import Target, host
 from treadle.cpu.workspace import Workspace, runtime
@@ -101,6 +101,7 @@ class Native:
         scope: dict[str, Any] = {
             "np": np,
             "empty": np.empty,
+            "recycled": outputs.empty,
             "call": shared.call,
             "idle": shared.idle,
             "threads": threads,
@@ -120,7 +121,9 @@ class Native:
             elif is_early(x, graph):
                 scope[f"r{k}_type"] = x.dtype
                 shape = "".join(f"{sizes.show(n, names.__getitem__)}, " for n in x.shape)
-                lines.append(f"r{k} = empty(({shape}), r{k}_type)")
+                size = sizes.show(sizes.product(x.shape) * x.dtype.itemsize, names.__getitem__)
+                make = f"empty if {size} < {outputs.LARGE_BYTES} else recycled"
+                lines.append(f"r{k} = ({make})(({shape}), r{k}_type)")
                 words.append(f"r{k}")
                 results.append(f"r{k}")
             else:
