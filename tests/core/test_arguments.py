@@ -2,6 +2,7 @@
 
 import array
 import dataclasses
+import types
 from typing import NamedTuple
 
 import ml_dtypes
@@ -166,6 +167,33 @@ def test_strings_bools_dtypes_and_callables_are_static():
     for args in calls * 2:
         assert_same(compiled(x, *args), function(x, *args))
     assert compiled.compile_count == len(calls)
+
+
+def test_a_static_argument_that_has_changed_is_another():
+    class Settings:
+        pass
+
+    def function(x, settings, part, skipped):
+        return x[part] * settings.inner.gain + settings.table + len(skipped)
+
+    settings, skipped, x = Settings(), {"a"}, np.arange(3.0)
+    settings.inner, settings.table = types.SimpleNamespace(gain=2.0), np.zeros(1)
+    compiled = td.jit(function)
+    for count, change in [
+        (1, lambda: None),
+        (1, lambda: None),
+        (2, lambda: setattr(settings.inner, "gain", 3.0)),
+        (3, lambda: setattr(settings, "table", np.ones(1))),
+        (4, lambda: skipped.add("b")),
+    ]:
+        change()
+        args = x, settings, slice(1, None), skipped
+        equal(compiled(*args), function(*args))
+        assert compiled.compile_count == count
+
+
+def test_an_int_beyond_64_bits_is_static_and_exact():
+    assert td.jit(lambda n: n + 1)(2**70).bit_count() == 2
 
 
 @pytest.mark.parametrize("dtype", [*"?bhilBHILefdFD", ml_dtypes.bfloat16])

@@ -25,7 +25,7 @@ from treadle.runtime.declared import DeclaredShapes
 from treadle.runtime.program import BACKENDS, Options, Program
 from treadle.runtime.signature import MISMATCH
 from treadle.runtime.specialise import History, Specialiser, form_of
-from treadle.runtime.staleness import Bindings
+from treadle.runtime.staleness import Bindings, static_key
 from treadle.tracing import effects, trees
 from treadle.tracing.source import convert
 from treadle.tracing.trace import Outer, Snapshots, Trace, active
@@ -49,7 +49,7 @@ os.register_at_fork(after_in_child=lambda: setattr(_Lock, "held", threading.RLoc
 class _Family:
     """The programs for calls with one structure, dtypes, ranks and static arguments."""
 
-    kept: list[Any]  # Static arguments that are known by identity, which must stay alive.
+    kept: list[Any]  # The static arguments.
     history: History = field(default_factory=History)
     programs: list[tuple[Program, Bindings]] = field(default_factory=list)
 
@@ -64,13 +64,7 @@ class _Cache:
 def _leaf_key(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
         return leaf.dtype, leaf.ndim
-    if form_of(leaf) is not None:
-        return type(leaf)
-    try:
-        hash(leaf)
-    except TypeError:
-        return "object", id(leaf)
-    return type(leaf), leaf, None
+    return static_key(leaf) if form_of(leaf) is None else type(leaf)
 
 
 def _plain(leaf: Any) -> Any:

@@ -167,6 +167,8 @@ def _walked_axes(graph: Block, lengths: set[Value]) -> list[Value]:
 
 
 def _is_array_like(x: Any) -> bool:
+    if type(x) is int:  # One that is too large for 64 bits is returned as it is.
+        return form_of(x) is not None
     ours = isinstance(x, Tracer) or hasattr(type(x), "__traced__")
     return ours or form_of(x) is not None or is_python_number(x) or is_tensor(x)
 

@@ -1,4 +1,4 @@
-"""Noticing when a global or closure variable that a traced function read has been rebound."""
+"""Noticing when a variable or a static argument that a traced function read has changed."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ import functools
 import sysconfig
 import types
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from treadle.errors import is_library_file
 
@@ -31,6 +34,37 @@ def _contents(cell: types.CellType) -> Any:
 def _same(old: Any, new: Any) -> bool:
     plain = type(old) is type(new) and type(old) in (int, float, str)
     return old is new or (plain and repr(old) == repr(new))
+
+
+class _Identity:
+    """Equal only for the same object, which it keeps alive so that its address is not reused."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __hash__(self) -> int:
+        return id(self.target)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.target is self.target
+
+
+def static_key(x: Any, depth: int = 3) -> Any:
+    """What a static argument is known by. Setting one of its attributes makes it another."""
+    if isinstance(x, float | complex | np.inexact):
+        return type(x), repr(x)  # The zeros differ, and NaN is itself.
+    if isinstance(x, slice):
+        return slice, static_key((x.start, x.stop, x.step), depth)
+    if depth and type(x) in (tuple, list, set, dict):
+        items = chain.from_iterable(x.items()) if type(x) is dict else x
+        return type(x), *(static_key(item, depth - 1) for item in items)
+    try:
+        hash(known := x)
+    except TypeError:
+        known = _Identity(x)
+    has_state = depth and not callable(x) and not isinstance(x, types.ModuleType)
+    state = getattr(x, "__dict__", None) if has_state else None
+    return type(x), known, static_key(state, depth) if state else None
 
 
 class Bindings:
