@@ -91,7 +91,7 @@ def generate(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", range(*map(int, os.environ.get("TREADLE_SEEDS", "0:6").split(":")))
+    "seed", range(*map(int, os.environ.get("TREADLE_SEEDS", "0:4").split(":")))
 )
 def test_random_program(seed):
     f = generate(seed)

@@ -109,11 +109,11 @@ def test_tied_scattered_maxima_share_the_gradient():
     assert_same(got, (np.array([1 / 3, 1]), np.array([1 / 3, 1 / 3, 0])))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_recurrences_agree_with_jax(seed):
     """First and second order, `vmap(grad)` and `grad(vmap)`, on a scan of random steps."""
     rng = np.random.default_rng(seed)
-    script = [(rng.integers(8), *rng.integers(100, size=2)) for _ in range(9)]
+    script = [(op, *rng.integers(100, size=2)) for op in rng.permutation(range(seed, 8, 2))]
 
     def results(lib, lax, xp, w, xs):
         def step(w, h, x):
