@@ -37,7 +37,7 @@ def row(name, graph, rules):
 def main():
     rows = [TITLES.split("|"), ["---"] * (TITLES.count("|") + 1)]
     for name, (function, shape) in PROGRAMS.items():
-        graph, _ = traced(function, normal(0, *shape), shapes=[" ".join(map(str, shape))])
+        graph, _ = traced(function, normal(0, *shape))
         rows += [row(name, graph, rules) for rules in RULES]
     for cells in rows:
         print(f"| {' | '.join(map(str, cells))} |")

@@ -15,7 +15,7 @@ def reshapes(x):
     """200 steps, all traced, which leave an 8 by 15 matrix as it was."""
     for _ in string.ascii_letters[:20]:
         for shape in [(4, 30), (2, 3, 20), (5, 2, 3, 4), (60, 2), (8, 15)]:
-            x = x.ravel().reshape(shape)
+            x = x.flatten().reshape(shape)
     return x
 
 

@@ -184,11 +184,11 @@ def test_a_loop_that_may_be_short_gets_no_large_product_to_hoist():
     def power(a, b, v, count):
         return td.fori_loop(0, count, lambda i, v: a @ (b @ v), v)
 
-    a, v = normal(200, 200) / 200, normal(200)
+    a, v = A / 60, V
     best, _ = optimised(power, a, a, v, 2)
-    assert product_shapes(best) == [(200, 200, 1)] * 2
+    assert product_shapes(best) == [(60, 60, 1)] * 2
     best, _ = optimised(lambda a, b, v: power(a, b, v, 500), a, a, v)
-    assert product_shapes(best) == [(200, 200, 200), (200, 200, 1)]
+    assert product_shapes(best) == [(60, 60, 60), (60, 60, 1)]
 
 
 def test_a_product_without_the_carry_is_not_merged_with_one_that_has_it():
@@ -245,7 +245,7 @@ def test_a_chain_of_reshapes_collapses():
 
 def test_a_convolutional_network_saturates():
     x = normal(2, 10, 10, 16, dtype=np.float32)
-    best, report = optimised(networks.convolutions(), x, tolerance=1e-4, shapes=["2 10 10 16"])
+    best, report = optimised(networks.convolutions(), x, tolerance=1e-4)
     assert report.stop_reason == "saturated" and max(report.growth).nodes < 5000
     assert len(product_shapes(best)) == 20
     assert not nodes(best, "reduce") and not nodes(best, "mul")
