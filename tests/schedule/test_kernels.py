@@ -6,7 +6,7 @@ from support import agrees, assert_same, normal
 
 import treadle as td
 
-SHAPES = [(1, 1), (3, 5), (2, 67), (33, 8), (130, 3), (701, 257)]
+SHAPES = [(1, 1), (3, 5), (2, 67), (33, 8), (130, 3), (701, 257), (300, 1030)]
 
 
 def mixed(x, y):

@@ -1,5 +1,7 @@
 """Carries in place, tiles, threads and batched steps: each changes the schedule and no result."""
 
+import re
+
 import numpy as np
 import pytest
 from support import agrees, assert_same, normal
@@ -22,7 +24,7 @@ def softmax(x):
 @pytest.mark.parametrize("trips", [0, 1, 4])
 def test_carries_move_all_at_once(size, trips):
     def step(_, state):
-        a, b, c, d, e = state
+        a, b, c, d, _ = state
         return b, a[::-1], c[::-1] + d, c, a
 
     def plain(state):
@@ -84,7 +86,7 @@ def test_attention_never_holds_all_its_scores(dynamic):
     args = [normal(2, 2, 307, 16, seed=seed) for seed in range(3)]
     text = scheduled(agrees(attention, *args, dynamic=dynamic), *args)
     assert text.count("loop(") >= 2
-    assert "307, 307]" not in text
+    assert not re.search(r"(307|q\.2), (307|k\.2)\] = (product|exp)", text)
 
 
 @pytest.mark.parametrize("reverse", [False, True])

@@ -42,6 +42,7 @@ class Nest:
     stores: list[Output] = field(default_factory=list)
     reductions: list[Output] = field(default_factory=list)
     reduced: frozenset[int] = frozenset()
+    continues: bool = False  # Whether reductions combine with what their refs already hold.
     scatters: list[Output] = field(default_factory=list)
     upcoming: list[Ref] = field(default_factory=list)  # Memory to prefetch on the way.
     overlapping: bool = False  # Whether a store may reach one element from two indices.

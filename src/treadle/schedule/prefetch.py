@@ -19,7 +19,7 @@ _TILE_BYTES = range(1 << 10, 1 << 16)
 
 
 def upcoming(frame: Frame, step: Step) -> list[Ref]:
-    """The next trip's windows on large arrays, if this is the kernel with the most time for them."""
+    """The next trip's windows on large arrays, if this kernel has the most time for them."""
     body, context = frame.plan.block, frame.context
     if not (frame.in_loop and body.inputs):
         return []

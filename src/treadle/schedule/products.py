@@ -135,7 +135,7 @@ class _Products(Rewriter):
         _, build = min(options, key=lambda option: option[0])
         # A sum over a symbolic number of rows, as in a weight's gradient, may be of any length.
         long = k > _LONGEST_SUM if isinstance(k, int) else _strides(a)[-1] != 1
-        fixed = any(_unrepeated(x).data is not None for x in (a, b))
+        fixed = b_reused or any(_unrepeated(x).data is not None for x in (a, b))
         if long and not fixed and build is not options[0][1] and not sizes.at_least(_PIECE, k):
             return self._in_pieces(a, b)
         return build()

@@ -21,10 +21,10 @@ from treadle.loops.code import Reg
 from treadle.loops.ir import Function, Machine, Type
 from treadle.schedule import cost, microkernels
 from treadle.schedule.context import Context
-from treadle.schedule.kernels import Walker
 from treadle.schedule.memory import Ref
 from treadle.schedule.microkernels import BLOCK_COLUMNS, panel_width, tile_rows
 from treadle.schedule.nest import Nest
+from treadle.schedule.walker import Walker
 
 
 @dataclass(frozen=True)

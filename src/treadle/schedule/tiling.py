@@ -126,8 +126,8 @@ def _grow(
         if node.outputs and node.outputs[0] in axes
     ]
     if first.op is ops.MATMUL:
-        pays = len(members) > 1 and sum(map(_bytes, outputs)) < _bytes(first.output)
-        pays = pays or (seed[1] == 1 and sum(node.op is ops.MATMUL for node in members) > 1)
+        shrinks = len(members) > 1 and sum(map(_bytes, outputs)) < _bytes(first.output)
+        pays = shrinks or sum(node.op is ops.MATMUL for node in members) > 1
     else:
         pays = any(
             2 * _bytes(node.output) >= _bytes(first.inputs[0])
