@@ -229,3 +229,25 @@ def test_an_index_is_checked_even_where_every_element_is_the_same(same):
         return np.zeros(5)[i], np.broadcast_to(x, (3, 4))[i], np.ones(3)[np.array([i, 0])]
 
     same(f, (X, 2), (X, 3), (X, 7))
+
+
+def test_slices_with_extreme_bounds_and_steps(same):
+    far = 2**63 - 1
+    calls = [(X, a, b, k) for a in (1, far, -far) for b in (far, -far) for k in (2, far, -1, -far)]
+    same(lambda x, start, stop, step: x[start:stop:step], *calls)
+
+
+def test_a_helper_may_return_its_argument_or_a_new_container(same):
+    def updated(state, value):
+        if value < 0:
+            return state
+        return {"sum": state["sum"] + value}
+
+    def f(x):
+        state = {"sum": 0.0}
+        for value in x:
+            state = updated(state, value)
+            state["sum"] += 1
+        return state
+
+    same(f, X)

@@ -176,6 +176,12 @@ def keeps_a_function(x):
     return scale(x)
 
 
+def counts_in_a_scan(x):
+    steps = []
+    td.scan(lambda carry, value: (carry, steps.append(1)), 0.0, x)
+    return len(steps)
+
+
 def keys_by_data(x):
     return {x[0]: 1}
 
@@ -196,6 +202,7 @@ def keys_by_data(x):
         (recurses, "recursion.*loop", "recurses"),
         (grows_while_iterating, "`while`", "for value in queue"),
         (keeps_a_function, "`scale`", "return scale"),
+        (counts_in_a_scan, "`steps`.*Return", "td.scan"),
         (keys_by_data, "td.callback", "return {x"),
     ],
 )

@@ -399,3 +399,15 @@ def test_tracing_stacked_slices_stays_small():
 
     x = normal(5, 6)
     np.testing.assert_array_equal(td.jit(f, backend="reference")(x, [None] * 12), x)
+
+
+def test_no_array_that_a_loop_walks_causes_a_compile(same):
+    def f(a, b, c, d):
+        total, i = 0.0, 0
+        for t in range(len(a)):
+            total += a[t] * b[t] + c[t : t + 2].sum()
+        while i < len(d) and d[i] < 9:
+            i += 1
+        return total, i
+
+    assert same(f, (X, X, X, X), (X[:3], X[:4], X[:5], X[:6])).compile_count == 1

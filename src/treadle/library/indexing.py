@@ -16,9 +16,11 @@ from treadle.graph.window import Window
 from treadle.library.registry import method
 from treadle.tracing import operands
 from treadle.tracing.operands import lift, size_of, value_of
+from treadle.tracing.regions import keep_walked_symbolic
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, wrap
 
+_FAR = 2**60  # Beyond any array. Bounds and steps stop here, so that their sums cannot overflow.
 _MOST_CLAMPS = 3  # With more, tiny sizes get programs of their own.
 
 
@@ -41,6 +43,7 @@ def checked_index(index: Size, length: Size, axis: int, always: bool = False) ->
 
     The check runs only if the position is used, unless `always`.
     """
+    keep_walked_symbolic(length, index)
     position = _from_end(index, length)
     value, limit = ops.size_value(position), ops.size_value(length)
     inside = ops.bit_and(ops.le(0, value), ops.lt(value, limit))
@@ -83,17 +86,23 @@ def slice_range(item: slice, length: Size) -> tuple[Size, Size, Size]:
         if trace.is_zero(step):
             raise ValueError(located("slice step cannot be zero"))
         backward = trace.is_negative(step)
+        if trace.is_negative(_FAR + step if backward else _FAR - step):
+            step = -_FAR if backward else _FAR
     elif not (backward := sizes.at_least(-1, step)):
         message = "a slice step that comes from data must be positive, but is {}"
         operands.require(ops.lt(0, ops.size_value(step)), ValueError, message, step)
+        step = step if sizes.at_least(step, 1) else sizes.minimum(step, _FAR)
     step = step if backward or sizes.at_least(step, 1) else sizes.maximum(step, 1)
 
     def bound(given: Any, default: Size, is_low: bool) -> Size:
         if given is None:
             return default
-        number = size_of(given)
-        number = max(-(2**60), min(number, 2**60)) if isinstance(number, int) else number
+        keep_walked_symbolic(length, number := size_of(given))
+        number = max(-_FAR, min(number, _FAR)) if isinstance(number, int) else number
         position = _from_end(number, length)
+        if position not in (number, number + length):  # Its sign is unknown, and so is its size.
+            near = ops.minimum(ops.maximum(ops.size_value(position), -1), _FAR)
+            position = ops.as_size(near)
         return sizes.maximum(position, default) if is_low else sizes.minimum(position, default)
 
     if backward:

@@ -23,7 +23,7 @@ from treadle.tracing.operands import (
 )
 from treadle.tracing.regions import Slot, keep_tested_sizes_symbolic, trace_branches, trace_loop
 from treadle.tracing.regions import keep_symbolic as keep_symbolic
-from treadle.tracing.source import convert, failures
+from treadle.tracing.source import convert_body, failures
 from treadle.tracing.trace import Outer, is_tracing
 from treadle.tracing.tracer import Tracer, python_int, wrap
 
@@ -111,7 +111,7 @@ def scan(
 
     def step(index: Size, carry: list[Tracer]) -> tuple[list[Any], list[Any]]:
         x = inputs.unflatten(_row(x, index) for x in arrays)
-        result = convert(fn)(state.unflatten(carry), x)
+        result = convert_body(fn)(state.unflatten(carry), x)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TraceError(located("the function of a scan must return a pair (carry, y)"))
         ys, structure = trees.flatten(result[1])
@@ -148,7 +148,7 @@ def associative_scan(
 
     def step(index: Size, earlier: list[Tracer]) -> tuple[list[Any], list[Any]]:
         later = structure.unflatten(_row(x, index + (not reverse)) for x in arrays)
-        combined = convert(fn)(structure.unflatten(earlier), later)
+        combined = convert_body(fn)(structure.unflatten(earlier), later)
         leaves = _same_structure(structure, combined, "the result of the combining function")
         fitted = zip(earlier, leaves, names)
         return leaves, [wrap(Slot.of(a).fit(lift(b), name)) for a, b, name in fitted]
@@ -176,12 +176,12 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
 
     def more(pieces: Sequence[Any]) -> Tracer:
         copies = (wrap(x.value, x.form) for x in builtins.map(lift, pieces))
-        answer = wrap(truth(convert(cond)(state.unflatten(copies))))
+        answer = wrap(truth(convert_body(cond)(state.unflatten(copies))))
         keep_tested_sizes_symbolic(answer.value)
         return answer
 
     def step(_: Size, carry: list[Tracer]) -> tuple[list[Any], list[Any]]:
-        result = convert(body)(state.unflatten(carry[1:]))
+        result = convert_body(body)(state.unflatten(carry[1:]))
         pieces = _same_structure(state, result, "the state of a while_loop")
         return [more(pieces), *pieces], []
 
@@ -201,7 +201,7 @@ def fori_loop(
     keep_symbolic(count)
 
     def step(index: Size, carry: list[Tracer]) -> tuple[list[Any], list[Any]]:
-        result = convert(body)(python_int(first + index), state.unflatten(carry))
+        result = convert_body(body)(python_int(first + index), state.unflatten(carry))
         return _same_structure(state, result, "the state of a fori_loop"), []
 
     names = trees.leaf_names(state, "the loop's state")
@@ -214,7 +214,7 @@ def _choose(index: Any, branches: Sequence[Callable[..., Any]], operands: Sequen
 
     def traced(branch: Callable[..., Any]) -> list[Any] | None:
         try:
-            result = convert(branch)(*operands)
+            result = convert_body(branch)(*operands)
         except (Exception, failures.Unreachable) as error:
             if not failures.defer(error):
                 raise
@@ -247,11 +247,11 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -
         raise ValueError(located("switch needs at least one branch"))
     chosen = sizes.minimum(sizes.positive(size_of(index)), len(branches) - 1)
     if len(branches) == 1:
-        return convert(branches[0])(*operands)
+        return convert_body(branches[0])(*operands)
     return _choose(ops.size_value(chosen), branches, operands)
 
 
 @compiles_alone
 def map(fn: Callable[[Any], Any], xs: Any) -> Any:
     """`fn` of each slice of `xs` along axis 0, stacked."""
-    return scan(lambda _, x: (None, convert(fn)(x)), None, xs)[1]
+    return scan(lambda _, x: (None, convert_body(fn)(x)), None, xs)[1]

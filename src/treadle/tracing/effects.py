@@ -12,6 +12,7 @@ from treadle.errors import CheckError, ShapeError, Source, TraceError, located, 
 from treadle.graph import ops
 from treadle.graph.dtypes import BOOL, Array, DType
 from treadle.graph.effects import BOUND_HOOKS, Hook
+from treadle.graph.ir import Value
 from treadle.tracing import trees
 from treadle.tracing.operands import lift, require, value_of
 from treadle.tracing.source.deferred import postpone, template
@@ -24,7 +25,7 @@ T = TypeVar("T")
 def check(pred: Any, message: str = "a check failed") -> None:
     """Raise `CheckError` with `message` unless every element of `pred` is true."""
     if is_tracing():
-        shown = template(message, details := [])
+        shown = template(message, details := list[Value]())
         if shown is None:
             raise TraceError(located("the message of a check can show only numbers and arrays"))
         require(value_of(pred, BOOL), CheckError, shown, *details)
@@ -65,7 +66,7 @@ def callback(fn: Callable[..., Any], like: Any, *args: Any) -> Any:
         arrays = run(args, [(np.asarray(x).dtype, np.shape(x)) for x in examples])
         return structure.unflatten(x[()] if not x.ndim else x for x in arrays)
     likes = [lift(x) for x in examples]
-    build = postpone((args, [x.shape for x in likes]), values := [])
+    build = postpone((args, [x.shape for x in likes]), values := list[Value]())
     dtypes = [x.dtype for x in likes]
 
     def target(*arrays: Array) -> list[Array]:

@@ -83,7 +83,7 @@ def lift(x: Any) -> Tracer:
 def value_of(x: Any, dtype: DType | None = None) -> Value:
     """`x` as a graph value, cast to `dtype`. A Python int must fit, as NumPy demands."""
     x = lift(x)
-    value = x.value
+    value: Value = x.value
     if dtype is None or dtype == value.dtype:
         return value
     if x.weak and kind(value.dtype) in "iu" and kind(dtype) in "iu":

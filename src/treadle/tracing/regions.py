@@ -15,7 +15,7 @@ import numpy as np
 from treadle.errors import ShapeError, located
 from treadle.graph import ops
 from treadle.graph.build import building, emit, resuming
-from treadle.graph.dtypes import INT64, DType, kind
+from treadle.graph.dtypes import BOOL, INT64, DType, kind
 from treadle.graph.ir import Block, Value, values_in
 from treadle.graph.sizes import Shape, Size
 from treadle.tracing.boxes import NO, Alias, serials
@@ -85,6 +85,18 @@ def keep_tested_sizes_symbolic(condition: Value) -> None:
                 current().loop_lengths.add(value)
             elif value.node.op.elementwise or value.node.op is ops.SIZE:
                 stack += value.node.reads()
+            elif value.node.op is ops.COND and value.dtype == BOOL:
+                k = value.node.outputs.index(value)
+                stack += [*value.node.inputs, *(block.results[k] for block in value.node.blocks)]
+
+
+def keep_walked_symbolic(length: Size, position: Size) -> None:
+    """The same, for an axis that a loop of no fixed length walks along."""
+    trace = current()
+    for symbol in values_in([position]):
+        of_loop = symbol.node is None and symbol not in trace.examples
+        if of_loop and not isinstance(symbol.high, int):
+            keep_symbolic(length)
 
 
 def _is_local(shape: Shape, block: Block) -> bool:

@@ -95,8 +95,8 @@ class Tracer:
     def through(self, window: Window) -> Tracer:
         """A view that shares this array's memory."""
         path = self.path
-        if path and isinstance(path[-1], Window):
-            path, window = path[:-1], path[-1].then(window)
+        if path and isinstance(last := path[-1], Window):
+            path, window = path[:-1], last.then(window)
         box = self.box if self.form is Form.ARRAY else Box(self.value)
         return Tracer(box, Form.ARRAY, (*path, window), self.copied)
 

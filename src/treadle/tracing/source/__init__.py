@@ -7,3 +7,4 @@ into graph values. The other modules give calls, subscripts and containers their
 
 from treadle.tracing.source.entry import call_traced as call_traced
 from treadle.tracing.source.entry import convert as convert
+from treadle.tracing.source.entry import convert_body as convert_body

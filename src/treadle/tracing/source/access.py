@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -96,7 +96,7 @@ def _is_run_time_key(x: Any, key: Any) -> bool:
     return _from_data(key) and all(isinstance(other, int) for other in x)
 
 
-def _key_position(keys: list[int], key: Tracer, missing: str = "{}") -> Any:
+def _key_position(keys: list[int], key: Any, missing: str = "{}") -> Any:
     place = ops.size_value(-1)
     for k, candidate in enumerate(keys):
         place = ops.select(value_of(key == candidate), ops.size_value(k), place)
@@ -279,7 +279,7 @@ def _is(a: Any, b: Any) -> Any:
     if isinstance(a, Choice):
         return choices.apply(_is, a, b) if is_numeric(b) else choices.is_option(a, b)
     if isinstance(a, Tracer) and a.weak and a.dtype == BOOL and isinstance(b, bool):
-        return a == b
+        return operator.eq(a, b)
     if (
         isinstance(a, Tracer)
         and isinstance(b, Tracer)
@@ -305,7 +305,7 @@ def _in(x: Any, container: Any) -> Any:
         and isinstance(x, Tracer | int)
         and (isinstance(container, Range) or isinstance(x, Tracer))
     ):
-        start, stop, step = container.start, container.stop, container.step
+        start, stop, step = cast("Any", (container.start, container.stop, container.step))
         steps = (x - start) // step
         return (steps >= 0) & (steps < -((start - stop) // step)) & ((x - start) % step == 0)
     if isinstance(container, set | frozenset | dict) and holds_tracer(x):

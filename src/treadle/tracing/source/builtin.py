@@ -125,7 +125,7 @@ def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> list[An
     from treadle.tracing.source.calls import callee
 
     items = _list(items)
-    score = (lambda x: x) if key is None else callee(key)
+    score: Callable[[Any], Any] = (lambda x: x) if key is None else callee(key)
     if lists.is_growing(items):
         scores = loops.collect(
             Indexed(lists.length_of(items), lambda k: score(lists.item_at(items, python_int(k))))

@@ -136,7 +136,7 @@ def _constructor(cls: type) -> Callable[..., Any]:
     ):
         return _library(cls)
     init = getattr(cls, "__init__", None)
-    plain = type(cls).__call__ is type.__call__ and cls.__new__ is object.__new__  # type: ignore[comparison-overlap]
+    plain = type(cls).__call__ is type.__call__ and cls.__new__ is object.__new__
     if not (plain and isinstance(init, types.FunctionType) and (own := converted(init))):
         return cls
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from treadle.graph import ops
 from treadle.graph.ir import Value
@@ -78,7 +79,7 @@ def _postpone_rows(rows: lists.Rows, values: list[Value]) -> Builder:
     builders = []
 
     def parts(item: Any) -> list[Value]:
-        builders.append(postpone(item, found := []))
+        builders.append(postpone(item, found := list[Value]()))
         return found
 
     columns = rows.mapped(parts)
@@ -116,7 +117,8 @@ def exported(result: Any) -> Any:
     return structure.unflatten(_Late(x) if wanted else x for x, wanted in zip(leaves, late))
 
 
-class Field(NamedTuple):
+@dataclass(frozen=True)
+class Field:
     """How an f-string shows one value."""
 
     conversion: int = -1
@@ -149,7 +151,7 @@ class Text:
         return Text([Field(), Field()], [other, self])
 
     def __str__(self) -> str:
-        build = postpone(self, values := [])
+        build = postpone(self, values := list[Value]())
         return str(build(wrap(value).concrete("the text of a value") for value in values))
 
     def __format__(self, spec: str) -> str:
@@ -167,7 +169,7 @@ class Text:
         return getattr(str(self), name)
 
 
-def template(x: Any, details: list[Value], field: Any = Field()) -> str | None:  # noqa: B008
+def template(x: Any, details: list[Value], field: Any = Field()) -> str | None:
     """A format string that shows `x`, given the `details` that this adds; None if there is none."""
     if not is_traced(x):
         return str(field(x)).replace("{", "{{").replace("}", "}}")
@@ -204,7 +206,7 @@ def _call(function: Callable[..., Any], given: tuple[Any, Any]) -> Any:
 
 def at_run_time(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """Call a function, for its effect, each time that the run gets here."""
-    build = postpone((args, kwargs), values := [])
+    build = postpone((args, kwargs), values := list[Value]())
 
     def target(*arrays: Any) -> list[Any]:
         _call(function, build(iter(arrays)))

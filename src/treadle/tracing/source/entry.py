@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from treadle.errors import located
 from treadle.graph import sizes
 from treadle.tracing import trees
 from treadle.tracing.source import deferred, failures, lists, origins, state
@@ -25,6 +26,28 @@ def convert(function: Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(inner, types.FunctionType):
         origins.adopt_package(inner)
     return lambda *args, **kwargs: _listed(callee(function)(*args, **kwargs))
+
+
+def convert_body(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`convert`, for a function that `td.scan` or its kin traces once and runs many times."""
+
+    def call(*args: Any) -> Any:
+        snapshot = state.Snapshot([function])
+        result = convert(function)(*args)
+        for key, new in snapshot.changes().items():
+            place = snapshot.places[key][0]
+            outside = isinstance(place, state.Global) or state.context().is_outside(place)
+            if not outside or deferred.is_traced(new):
+                snapshot.restore()
+                raise state.SideEffect(
+                    located(
+                        f"this function changes {snapshot.describe(key)}, but Python runs it only "
+                        "while tracing. Return the new value, or use Python's own `for` or `if`."
+                    )
+                )
+        return result
+
+    return call
 
 
 def _listed(result: Any) -> Any:

@@ -260,7 +260,8 @@ def rebuilt(like: Any, children: dict[Any, Any]) -> Any:
         return slice(*children.values())
     if hasattr(type(like), "__rebuild__"):
         return like.__rebuild__(*children.values())
-    made = like.copy() if isinstance(like, dict) else type(like).__new__(type(like))
+    cls: Any = type(like)
+    made = like.copy() if isinstance(like, dict) else cls.__new__(cls)
     state.fill(made, children)
     return made
 

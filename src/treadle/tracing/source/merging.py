@@ -170,11 +170,12 @@ class Merge:
     def _reached_otherwise(self) -> dict[Any, Any]:
         """The objects that can be reached but for what is packed, and what is dead."""
         hidden = {}
-        for key in {*self.layouts, *self.scope.dead} & self.snapshot.places.keys():
+        results = {key for key, name in self.snapshot.names.items() if name == RESULT}
+        for key in {*self.layouts, *self.scope.dead, *results} & self.snapshot.places.keys():
             place = self.snapshot.places[key][0]
             hidden[key] = state.contents(place)
             state.fill(place, None if state.is_variable(place) else {})
-        kept = [layout.only for layout in self.layouts.values()]
+        kept = [layout.only for key, layout in self.layouts.items() if key not in results]
         seen = Snapshot([*self.scope.roots, *kept]).seen
         self.snapshot.apply(hidden)
         return seen
