@@ -49,7 +49,10 @@ def overheads():
     print(
         f"a warm call: {min(timeit.repeat(lambda: tiny(x), number=10**4, repeat=30)) * 100:.2f} us"
     )
-    script = "import numpy, time; t = time.perf_counter(); import treadle; print(time.perf_counter() - t)"
+    script = (
+        "import numpy, time; start = time.perf_counter(); "
+        "import treadle; print(time.perf_counter() - start)"
+    )
     runs = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5)]
     print(f"import, after NumPy's: {min(runs):.3f} s")
 
@@ -61,9 +64,7 @@ def long_scans():
     for steps in (500_000, 1_000_000, 2_000_000):
         xs = np.ones(steps)
         time_taken, memory = steady(run, [xs], 0.2), peak_growth(run, [xs])
-        print(
-            f"{steps} steps: {time_taken:.2f} ms, {memory:.0f} MB for {xs.nbytes >> 20} MB of results"
-        )
+        print(f"{steps} steps: {time_taken:.2f} ms, {memory:.0f} MB for {xs.nbytes >> 20} MB out")
 
     @td.jit
     def write_rows(table, steps):

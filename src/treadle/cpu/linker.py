@@ -7,6 +7,7 @@ import ctypes.util
 import functools
 import hashlib
 import itertools
+import re
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,9 @@ from treadle.cpu.module import Module
 from treadle.cpu.target import Target, host, llvm
 
 _PASSES = ("sroa", "aggressive_dce", "simplify_cfg")
+# Showing a local array's address to an empty piece of assembly keeps the array in memory.
+_LOCAL_ARRAY = re.compile(r"(%\w+) = alloca \[.*")
+_ESCAPE = r'\g<0> call void asm sideeffect "", "r"(ptr \1)'
 
 
 def _target_machine(target: Target) -> Any:
@@ -25,14 +29,15 @@ def _target_machine(target: Target) -> Any:
     )
 
 
-def _optimized(module: Module, names: tuple[str, ...] = _PASSES) -> tuple[Any, Any]:
+def _optimized(module: Module, pin_arrays: bool = False) -> tuple[Any, Any]:
     """The scheduler has already fused, hoisted, unrolled and vectorised. LLVM's full pipeline
     doubles the compile time and gains nothing on that, so it only puts variables in registers."""
     binding, machine = llvm(), _target_machine(module.target)
-    parsed = binding.parse_assembly(module.text, binding.create_context())
+    text = _LOCAL_ARRAY.sub(_ESCAPE, module.text) if pin_arrays else module.text
+    parsed = binding.parse_assembly(text, binding.create_context())
     parsed.data_layout = str(machine.target_data)
     passes = binding.create_new_module_pass_manager()
-    for name in names + ("loop_unroll",) * bool(module.loop_hints):
+    for name in _PASSES + ("loop_unroll",) * bool(module.loop_hints):
         getattr(passes, f"add_{name}_pass")()
     passes.run(
         parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
@@ -42,9 +47,9 @@ def _optimized(module: Module, names: tuple[str, ...] = _PASSES) -> tuple[Any, A
     except RuntimeError:
         # LLVM 22's `sroa` can use a value before it is defined, where vector stores fill a local
         # array out of order. Generating code from that would abort the process.
-        if "sroa" not in names:
+        if pin_arrays:
             raise
-        return _optimized(module, tuple(name for name in names if name != "sroa"))
+        return _optimized(module, pin_arrays=True)
     return parsed, machine
 
 

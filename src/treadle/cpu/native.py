@@ -76,7 +76,7 @@ class _Handler:
 
 
 class Native:
-    """`run(*inputs)` gives the graph's results. `in_place` maps some to inputs that they replace."""
+    """`run(*inputs)` gives the graph's results. `in_place` maps some to inputs they replace."""
 
     def __init__(
         self, graph: Block, exact: bool, in_place: Mapping[int, int], *, timed: bool = False

@@ -108,7 +108,8 @@ def format_function(function: Function) -> str:
 
     def lines(body: list[Instruction], indent: str) -> Iterator[str]:
         for each in body:
-            result = f"{name(each.result)}: {each.result.type} = " if each.result is not None else ""
+            made = each.result
+            result = "" if made is None else f"{name(made)}: {made.type} = "
             detail = "" if each.detail is None else f"[{each.detail}]"
             bound = f" as {', '.join(map(name, each.binds))}" if each.binds else ""
             head = f"{result}{each.op}{detail} {', '.join(map(name, each.args))}".rstrip() + bound
