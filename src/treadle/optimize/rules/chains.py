@@ -225,7 +225,7 @@ def reuse_left_product(g: Region, root: Value, a: Value, b: Value, c: Value) -> 
 
 def _factor(g: Region, root: Value, left: Value, right: Value) -> Value | None:
     """The sum or difference, as `root` says, of two products, with a shared factor taken out."""
-    first, second = (chain_of(g, *operands(x)).factors for x in (left, right))
+    first, second = (chain_of(g, a, b).factors for a, b in map(operands, (left, right)))
     for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
         if not g.same(first[end], second[end]):
             continue
