@@ -80,3 +80,17 @@ def test_a_large_result_is_recycled_only_when_every_view_is_gone():
     del tail
     assert fill(5_000_000, 3.0).ctypes.data == address
     assert second.min() == second.max() == 2
+
+
+def test_small_arrays_filled_out_of_order():
+    """LLVM's `sroa` pass mishandles this, and the process must not pay for it."""
+
+    def rolled(x, u):
+        parts = [np.roll(x, 1), np.roll(x, -1, 1), np.roll(x, (2, -7), (0, 1)), np.roll(u, 3)]
+        return sum(np.cos(part.ravel() + 1).sum() for part in [*parts, np.roll(x, 3, (0, 1))])
+
+    agrees(
+        lambda xs, us: np.array([rolled(x, u) for x, u in zip(xs, us)]),
+        normal(2, 3, 5),
+        normal(2, 5),
+    )

@@ -84,10 +84,10 @@ def instruction(op: str, result: Type | None, *args: Reg, detail: Any = None) ->
 
 def pure(op: str, result: Type, *args: Reg, detail: Any = None) -> Reg:
     """The same for one that only computes: an equal one that is visible is used instead."""
-    key = (op, result, args, detail)
+    key: tuple[Any, ...] = (op, result, args, detail)
     for _, seen in reversed(_state.scopes):
-        if key in seen:
-            return seen[key]
+        if (known := seen.get(key)) is not None:
+            return known
     made: Reg = instruction(op, result, *args, detail=detail)
     _state.scopes[-1][1][key] = made
     return made

@@ -80,7 +80,8 @@ class Specialiser:
             for parameter, value in zip(self.parameters, self.values):
                 box = Box(value, row_major=not np.isfortran(np.asarray(leaves[parameter.leaf])))
                 given[parameter.leaf] = Tracer(box, parameter.form)
-            args, kwargs = arguments = structure.unflatten(given)
+            arguments: Any = structure.unflatten(given)
+            args, kwargs = arguments
             returned, returns = trees.flatten(call_traced(function, args, kwargs))
             _refuse_changed_containers(arguments, given, structure, names)
             static = {k: x for k, x in enumerate(returned) if not _is_array_like(x)}

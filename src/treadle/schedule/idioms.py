@@ -1,9 +1,13 @@
-"""Short chains of elementwise nodes that the math library does faster as one."""
+"""Short chains of nodes that have a faster spelling on the machine."""
 
 from __future__ import annotations
 
-from treadle.graph import ops
-from treadle.graph.ir import Node, Value
+from collections.abc import Sequence
+
+from treadle.graph import ops, sizes
+from treadle.graph.dtypes import INT32, INT64
+from treadle.graph.ir import Block, Node, Value
+from treadle.graph.rewrite import Rewriter
 from treadle.graph.window import Window
 
 
@@ -45,3 +49,29 @@ def recognise(node: Node) -> tuple[str, tuple[Value, ...]]:
     if node.op is ops.div and (x := _sigmoid_of(node)) is not None:
         return "sigmoid", (x,)
     return node.op.name, node.inputs
+
+
+def _chosen_positions(node: Node) -> Node | None:
+    """The `select` of positions under the reduction that ends an argmax, if they fit in int32."""
+    choice = node.inputs[0].made_by(ops.select) if node.op is ops.REDUCE else None
+    if choice is None or choice.output.dtype != INT64 or node.params["how"] != "minimum":
+        return None
+    positions, _ = ops.unview(choice.inputs[1])
+    fits = positions.made_by(ops.IOTA) and sizes.at_least(2**31, positions.shape[0])
+    is_full = sizes.at_least(sizes.product(choice.output.shape), 1)
+    other = ops.uniform(choice.inputs[2])
+    return choice if fits and is_full and other is not None and 0 <= other < 2**31 else None
+
+
+class _Narrower(Rewriter):
+    def node(self, node: Node) -> Sequence[Value]:
+        if (choice := _chosen_positions(node)) is None:
+            return super().node(node)
+        found, *options = map(self, choice.inputs)
+        narrow = ops.select(found, *(ops.cast(x, dtype=INT32) for x in options))
+        return [ops.cast(ops.reduce(narrow, "minimum", node.params["axes"]), dtype=INT64)]
+
+
+def narrow_positions(graph: Block) -> Block:
+    """Twice as many int32s fit in a vector, and AVX2 has no minimum of int64s."""
+    return _Narrower().graph(graph) if any(map(_chosen_positions, graph.walk())) else graph

@@ -18,6 +18,7 @@ from treadle.schedule.context import Context
 from treadle.schedule.epilogues import fuse_epilogues
 from treadle.schedule.forwarding import forward_stores
 from treadle.schedule.hoist import hoist
+from treadle.schedule.idioms import narrow_positions
 from treadle.schedule.legalize import legalize
 from treadle.schedule.lower import Lowering, describe
 from treadle.schedule.memory import Ref
@@ -67,6 +68,7 @@ def transform(graph: Block, machine: Machine, exact: bool) -> Block:
         "hoist_again": hoist,
         "fuse_epilogues": fuse_epilogues,
         "resolve_views": resolve_views,
+        "narrow_positions": narrow_positions,
         "choose_products": lambda g: choose_products(g, machine),
         "hoist_packing": hoist,
         "forward_stores": forward_stores,
