@@ -159,7 +159,8 @@ def _walked_axes(graph: Block, lengths: set[Value]) -> list[Value]:
     for node in graph.walk():
         if node.op is ops.LOOP:
             if node.params["exits"] or not lengths.isdisjoint(values_in([node.params["count"]])):
-                counters.update(node.blocks[0].inputs)
+                inputs = node.blocks[0].inputs  # A `while` counts in a carry of its own.
+                counters.update(inputs if node.params["exits"] else inputs[:1])
         elif node.op in (ops.REQUIRE, ops.CHECK) and len(node.inputs) == 3:
             numbers = [ops.as_size(x) for x in node.inputs[1:] if (x.dtype, x.shape) == (INT64, ())]
             if len(numbers) == 2 and not counters.isdisjoint(values_in(numbers)):

@@ -22,8 +22,13 @@ def load(pointer: Reg, stride: Reg, lanes: int, mask: Reg | None) -> Reg:
 
 
 def store(pointer: Reg, stride: Reg, value: Reg, mask: Reg | None) -> None:
-    if value.lanes == 1 or stride.constant == 1:
+    if value.lanes == 1 or (stride.constant == 1 and mask is None):
         code.store(pointer, value, mask)
+    elif stride.constant == 1 and mask is not None:  # A masked store can be slow.
+        with code.when(code.any_lane(~mask)):
+            code.store(pointer, value, mask)
+        with code.otherwise():
+            code.store(pointer, value)
     elif mask is not None:
         code.scatter(pointer, code.ramp(value.lanes) * stride, value, mask)
     elif stride.constant == -1:

@@ -64,7 +64,8 @@ class Walker:
             # Down the columns of a reduction, each vector is a chain of dependent additions.
             sums = [self._sum_type(output) for output in nest.reductions]
             is_chained = self.vector not in nest.reduced and sums == [nest.element_type()]
-            return registers // 2 if is_chained else 4
+            is_known = isinstance(nest.shape[self.vector], int)
+            return registers // 2 if is_chained and is_known else 4
         return 2 if self.operations <= 120 else 1
 
     def _sum_type(self, output: Output) -> DType:
