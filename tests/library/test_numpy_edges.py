@@ -178,6 +178,25 @@ def test_round_gives_the_nearest_float_to_the_decimal():
     np.testing.assert_array_equal(td.jit(lambda x: np.round(x, 2))(x), np.round(x, 2))
 
 
+def test_small_arrays_joined_out_of_order_in_a_loop():
+    def total(row):
+        x, u = row
+        rolls = [np.roll(x, 1), np.roll(x, -1, 1), np.roll(x, (2, -7), (0, 1)), np.roll(u, 3)]
+        return sum(np.nansum(np.cos(y.ravel() + 1)) for y in [*rolls, np.roll(x, 3, (0, 1))])
+
+    rows = [normal(2, 3, 5), normal(2, 5)]
+    assert_same(td.map(total, rows), np.array([total(row) for row in zip(*rows)]))
+
+
+def test_a_long_chain_of_convolutions():
+    def smooth(x, taps):
+        for mode in ["valid"] * 16:
+            x = np.convolve(x, taps, mode)
+        return x
+
+    agrees(smooth, normal(60), normal(3), dynamic=True, backend="reference")
+
+
 def test_a_float32_variance_does_not_cancel():
     assert td.jit(np.var)(np.array([10000, 10001, 10002], np.float32)) == np.float32(2 / 3)
 
