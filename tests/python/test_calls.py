@@ -45,7 +45,8 @@ def test_python_arithmetic_raises_as_python_does(same):
     def f(a, b):
         return a / b, a // b, a % b, divmod(a, b), a**b, abs(-a)
 
-    same(f, (7, 2), (-7, 2), (7, -2), (1, 0), (0, -1), (7.5, 2.0), (1.0, 0.0), backend="reference")
+    same(f, (7, 2), (-7, 2), (7, -2), (1, 0), (0, -1), backend="reference")
+    same(f, (7.5, 2.0), (1.0, 0.0), (1e200, 2.0), backend="reference")
 
 
 def test_an_error_in_a_branch_waits_for_the_run(same):

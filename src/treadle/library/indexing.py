@@ -43,7 +43,6 @@ def checked_index(index: Size, length: Size, axis: int, always: bool = False) ->
 
     The check runs only if the position is used, unless `always`.
     """
-    keep_walked_symbolic(length, index)
     position = _from_end(index, length)
     value, limit = ops.size_value(position), ops.size_value(length)
     inside = ops.bit_and(ops.le(0, value), ops.lt(value, limit))

@@ -102,7 +102,12 @@ def _python_arithmetic(name: str, ufunc: np.ufunc, *operands: Tracer) -> Any:
         size = _size_arithmetic(name, *map(ops.as_size, values))
         if size is not None:
             return python_int(size)
-    return python_number(FUNCTIONS[ufunc](*(wrap(x, Form.PYTHON) for x in values)).value)
+    result = FUNCTIONS[ufunc](*(wrap(x, Form.PYTHON) for x in values)).value
+    if name == "pow" and result.dtype == FLOAT64:
+        base, power = (ops.lt(ops.absolute(ops.cast(x, dtype=FLOAT64)), np.inf) for x in values)
+        overflows = ops.bit_and(ops.bit_and(base, power), ops.eq(ops.absolute(result), np.inf))
+        require(ops.invert(overflows), OverflowError, "the power is too large for a float")
+    return python_number(result)
 
 
 def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:

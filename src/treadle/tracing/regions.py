@@ -91,7 +91,7 @@ def keep_tested_sizes_symbolic(condition: Value) -> None:
 
 
 def keep_walked_symbolic(length: Size, position: Size) -> None:
-    """The same, for an axis that a loop of no fixed length walks along."""
+    """The same, for an axis that a loop of no fixed length slices its way along."""
     trace = current()
     for symbol in values_in([position]):
         of_loop = symbol.node is None and symbol not in trace.examples

@@ -64,6 +64,16 @@ def if_(
     return branch(test, then, otherwise, Scope.of([then, otherwise], needed))
 
 
+def assert_(holds: Any, message: Callable[[], Any] | None = None) -> None:
+    def fail() -> None:
+        raise failures.raised(failures.exception(AssertionError, *([message()] if message else [])))
+
+    if isinstance(holds, Tracer) and message is None:
+        ops.check(holds.value, ops.Failure(AssertionError, "", verbatim=True))
+    else:
+        if_(holds, lambda: None, fail)
+
+
 def branch(
     test: Tracer, then: Callable[[], Any], otherwise: Callable[[], Any], scope: Scope
 ) -> Any:

@@ -37,6 +37,12 @@ def is_dynamic(x: Any) -> bool:
     return isinstance(x, Generator | Indexed | Range) or deferred.is_traced(x)
 
 
+def _callee(function: Any) -> Callable[..., Any]:
+    from treadle.tracing.source.calls import callee  # That module's tables are in this one.
+
+    return callee(function)
+
+
 def _len(x: Any) -> Any:
     x = choices.narrowed(x)
     if isinstance(x, Tracer) and x.ndim:
@@ -122,10 +128,8 @@ def _list(items: Any = ()) -> list[Any]:
 
 
 def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
-    from treadle.tracing.source.calls import callee
-
     items = _list(items)
-    score: Callable[[Any], Any] = (lambda x: x) if key is None else callee(key)
+    score: Callable[[Any], Any] = (lambda x: x) if key is None else _callee(key)
     if lists.is_growing(items):
         scores = loops.collect(
             Indexed(lists.length_of(items), lambda k: score(lists.item_at(items, python_int(k))))
@@ -150,18 +154,14 @@ def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> list[An
 
 
 def _map(function: Any, *iterables: Any) -> Any:
-    from treadle.tracing.source.calls import callee
-
     rows = sequences.zip_(*iterables)
     if not isinstance(rows, Indexed):
-        return itertools.starmap(callee(function), rows)
-    return Indexed(rows.length, lambda k: callee(function)(*rows.item(k)), rows.unrolls)
+        return itertools.starmap(_callee(function), rows)
+    return Indexed(rows.length, lambda k: _callee(function)(*rows.item(k)), rows.unrolls)
 
 
 def _filter(function: Any, items: Any) -> Any:
-    from treadle.tracing.source.calls import callee
-
-    test = branches.truth if function is None else lambda x: branches.truth(callee(function)(x))
+    test = branches.truth if function is None else lambda x: branches.truth(_callee(function)(x))
     kept = Generator(items, lambda x: [(lambda: x, lambda: test(x))], True)
     return kept if is_dynamic(items) else iter(kept)
 

@@ -48,14 +48,8 @@ _CLOCKS = {time.time, time.perf_counter, time.monotonic, time.sleep, input}
 
 def callee(function: Any) -> Callable[..., Any]:
     """The version of `function` that understands traced values."""
-    if isinstance(function, types.FunctionType) and (own := converted(function)) is not None:
-        return own  # type: ignore[no-any-return]
-    if (
-        isinstance(function, types.MethodType)
-        and isinstance(function.__func__, types.FunctionType)
-        and (own := converted(function.__func__)) is not None
-    ):
-        return types.MethodType(own, function.__self__)
+    if (own := _users(function)) is not None:
+        return own
     if type(function) is functools.partial:
         return functools.partial(callee(function.func), *function.args, **function.keywords)
     if isinstance(function, choices.Choice):
@@ -69,13 +63,20 @@ def callee(function: Any) -> Callable[..., Any]:
         return method
     if isinstance(function, type):
         return _constructor(function)
-    if origins.is_users_class(type(function)):
-        call = getattr(type(function), "__call__", None)  # noqa: B004
-        if isinstance(call, types.FunctionType) and (own := converted(call)) is not None:
-            return types.MethodType(own, function)
     if not callable(function) or hasattr(type(function), "compile_count"):
         return function  # type: ignore[no-any-return]
     return _library(function)
+
+
+def _users(function: Any) -> Callable[..., Any] | None:
+    """A function, a method or a callable object of the user's, converted."""
+    owner = None
+    if isinstance(function, types.MethodType):
+        function, owner = function.__func__, function.__self__
+    elif origins.is_users_class(type(function)) and not isinstance(function, type):
+        function, owner = type(function).__call__, function
+    own = converted(function) if isinstance(function, types.FunctionType) else None
+    return own if own is None or owner is None else types.MethodType(own, owner)
 
 
 def _method(owner: Any, name: str) -> Callable[..., Any] | None:
@@ -83,7 +84,7 @@ def _method(owner: Any, name: str) -> Callable[..., Any] | None:
         return builtin.container_method(owner, name)  # type: ignore[no-any-return]
     if isinstance(owner, str) and name == "format":
         return functools.partial(deferred.formatted, owner.format)
-    if isinstance(owner, _SOURCES_OF_CHANCE) and name not in ("seed", "spawn"):
+    if name == "rvs" or (isinstance(owner, _SOURCES_OF_CHANCE) and name not in ("seed", "spawn")):
         raise SideEffect(
             located(
                 "NumPy's random numbers would be drawn once, while tracing, and be the same in "

@@ -102,7 +102,7 @@ def bound(x: Any, name: str) -> Any:
 
 def apply(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, in one branch for each option of each argument that is a choice."""
-    from treadle.tracing.source.branches import choose
+    from treadle.tracing.source.branches import choose  # Merging branches makes choices.
 
     for k, x in enumerate(args):
         if isinstance(x, Choice):

@@ -1,4 +1,4 @@
-"""`raise`, `assert` and `try`.
+"""`raise` and `try`.
 
 Converted code really raises. If the exception leaves a block that may never run, it becomes a
 check that always fails there, and nothing after it in the block is traced.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -117,18 +117,6 @@ def defer(error: BaseException, also: tuple[type[Exception], ...] = ()) -> bool:
     with at_source(_origin(error)):
         ops.check(NO, failure, *details)
     return True
-
-
-def assert_(holds: Any, message: Callable[[], Any] | None = None) -> None:
-    from treadle.tracing.source.branches import if_
-
-    def fail() -> None:
-        raise raised(exception(AssertionError, *([message()] if message else [])))
-
-    if holds is not True and holds is not False and message is None:
-        ops.check(holds.value, ops.Failure(AssertionError, "", verbatim=True))
-    else:
-        if_(holds, lambda: None, fail)
 
 
 class _Watch:

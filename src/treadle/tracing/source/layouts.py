@@ -169,20 +169,16 @@ class Layout:
         return ("value", type(x), x) if isinstance(x, _BY_VALUE) else ("object", id(x))
 
     def _new_option(self, kind: Any, x: Any) -> Option:
-        from treadle.tracing.source.lists import Items
+        from treadle.tracing.source.lists import Items  # Lists hold layouts, and layouts lists.
 
         if len(self.options) >= (12 if self.region.looping else 256):
             advice = "Keep arrays, numbers, or containers of them with fixed keys."
             raise Unmergeable(located(f"{self.name} is a new Python value on every trip. {advice}"))
         if kind[0] in ("object", "value"):
             return Static(choices.FORGOTTEN if kind[1] == id(choices.FORGOTTEN) else x)
-        return (
-            Numeric(self, x)
-            if kind[0] == "array"
-            else Items(self, x)
-            if kind[0] == "items"
-            else Parts(self, x)
-        )
+        if kind[0] == "array":
+            return Numeric(self, x)
+        return Items(self, x) if kind[0] == "items" else Parts(self, x)
 
     def pack(self, x: Any, out: Packed) -> None:
         if self.only is not NOTHING:

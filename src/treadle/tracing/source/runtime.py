@@ -5,11 +5,11 @@
 from treadle.tracing.source.access import (
     Fields, Updated, attributes, binary, compare, in_place, items, spread,
 )  # fmt: skip
-from treadle.tracing.source.branches import and_, if_, not_, or_, truth
+from treadle.tracing.source.branches import and_, assert_, if_, not_, or_, truth
 from treadle.tracing.source.calls import callee, new
 from treadle.tracing.source.choices import bound
 from treadle.tracing.source.deferred import f_string
-from treadle.tracing.source.failures import assert_, raised, trying
+from treadle.tracing.source.failures import raised, trying
 from treadle.tracing.source.loops import collect, for_, while_
 from treadle.tracing.source.sequences import Generator
 from treadle.tracing.source.state import NOTHING, UNBOUND
