@@ -207,6 +207,11 @@ assert "torch" not in sys.modules
     np.testing.assert_allclose(json.loads(printed), f(np.array(a)))
 
 
+def test_an_associative_scan_is_saved(reloaded):
+    loaded = reloaded(lambda x: td.associative_scan(np.add, x), np.ones(9))
+    assert loaded(np.ones(3)).tolist() == [1, 2, 3]
+
+
 def test_gradients_are_saved_and_can_be_taken(reloaded):
     x = np.array([1.0, 2.0, 3.0])
     gradient = reloaded(td.grad(lambda x: (x**3).sum()), np.ones(2))

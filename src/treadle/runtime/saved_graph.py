@@ -97,6 +97,8 @@ class Writer:
                 }
             case tuple() if type(x) is tuple:
                 return [self.param(part) for part in x]
+            case np.integer():
+                return int(x)
             case float():
                 return {"float": x.hex()}
             case complex():
@@ -104,7 +106,7 @@ class Writer:
             case np.dtype():
                 return {"dtype": x.name}
             case Expr():
-                return {"sum": [[c, *map(self._atom, atoms)] for atoms, c in x.terms]}
+                return {"sum": [[int(c), *map(self._atom, atoms)] for atoms, c in x.terms]}
             case Window():
                 return {"window": self.param((x.shape, x.starts, x.steps))}
             case Block():
@@ -258,8 +260,8 @@ class Reader:
 
     def size(self, x: Any) -> Size:
         size: Size = self.param(x)
-        expect(type(size) in (int, Expr), "a size")
-        return size
+        expect(isinstance(size, int | Expr), "a size")
+        return size if isinstance(size, Expr) else int(size)  # Arithmetic on sizes lets bools in.
 
     def shape(self, x: list[Any]) -> Shape:
         return tuple(map(self.size, x))

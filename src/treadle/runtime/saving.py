@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -55,6 +56,8 @@ def save(path: str | os.PathLike[str], f: Callable[..., Any], /, *args: Any, **k
         "graph": graph,
         "constants": writer.constants,
     }
+    with tracing(None):  # Better to fail here than to leave a file that will not open.
+        _replay(json.loads(json.dumps(function)), writer.tensors)
     saved_file.write(Path(path), function, writer.tensors)
 
 
