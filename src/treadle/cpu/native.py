@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import functools
 from collections.abc import Callable, Mapping
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.cpu import linker, outputs, state, threads
+from treadle.cpu import guard_pages, linker, outputs, state, threads
 from treadle.cpu.module import Module
 from treadle.cpu.target import Target, host
 from treadle.cpu.workspace import Workspace, runtime
@@ -20,6 +21,7 @@ from treadle.graph.effects import routine_address
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.printer import format_graph
 from treadle.loops.ir import format_function
+from treadle.schedule.context import RESERVE_SITE
 from treadle.schedule.pipeline import is_early, is_number, schedule
 
 
@@ -39,8 +41,11 @@ class _Handler:
 
     def __call__(self, message: int) -> None:
         call, part, number, place = (ctypes.c_int64 * 4).from_address(message)
-        site, words = self.sites[number], ctypes.cast(place, ctypes.POINTER(ctypes.c_int64))
-        position = 0
+        words = ctypes.cast(place, ctypes.POINTER(ctypes.c_int64))
+        if number == RESERVE_SITE:
+            guard_pages.reserve(call, part, *words[:3])
+            return
+        site, position = self.sites[number], 0
 
         def read(value: Value) -> Array:
             nonlocal position
@@ -82,11 +87,15 @@ class Native:
         self, graph: Block, exact: bool, in_place: Mapping[int, int], *, timed: bool = False
     ) -> None:
         self._graph, self._exact, self._in_place = graph, exact, in_place
-        plan = schedule(graph, host().machine, exact, in_place, timed)
+        self._guarded = guard_pages.is_on()
+        plan = schedule(graph, host().machine, exact, in_place, timed, self._guarded)
         context = plan.context
         self.kernels, self.notes = context.kernels, context.notes
         self._library = linker.Library(Module(plan.functions, host()), runtime().symbols)
-        self._constants = context.constants
+        self._constants = [
+            guard_pages.copy(x) if self._guarded and not isinstance(x, str) else x
+            for x in context.constants
+        ]
         addresses = [
             routine_address(x) if isinstance(x, str) else x.ctypes.data for x in self._constants
         ]
@@ -105,16 +114,21 @@ class Native:
             "call": shared.call,
             "idle": shared.idle,
             "threads": threads,
-            "borrow": functools.partial(_borrow, room),
+            "borrow": functools.partial(_borrow, Workspace, room),
             "handler": handler,
             "alive": (self._library, self._constants, self._table),
         }
+        if self._guarded:
+            borrow = functools.partial(_borrow, guard_pages.GuardedWorkspace, room)
+            scope |= {"borrow": borrow, "idle": collections.deque(maxlen=0)}
+            scope |= {"empty": guard_pages.empty, "fenced": guard_pages.copy}
         lines, words, results = [], list(names.values()), []
         for x, name in names.items():
             if not is_number(x):
                 scope[f"{name}_type"] = x.dtype
                 unfit = f"not {name}.flags.c_contiguous or {name}.dtype != {name}_type"
                 lines.append(f"if {unfit}: {name} = np.array({name}, {name}_type, order='C')")
+                lines += [f"{name} = fenced({name})"] * self._guarded
         for k, x in enumerate(graph.results):
             if k in self._in_place:
                 results.append(words[self._in_place[k]])
@@ -187,5 +201,5 @@ class Native:
         return [float(nanoseconds) * 1e-9 for nanoseconds in timers[:-1]]
 
 
-def _borrow(room: int) -> Workspace:
-    return Workspace(threads.get_num_threads(), max(room, 256))
+def _borrow(kind: type[Workspace], room: int) -> Workspace:
+    return kind(threads.get_num_threads(), max(room, 256))

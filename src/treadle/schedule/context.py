@@ -22,6 +22,7 @@ from treadle.schedule.memory import Memory, Ref, byte_count
 
 _STACK_BUFFER = 2048  # Arrays up to this many bytes go on the stack, and may end up in registers.
 _STACK_TOTAL = 96 << 10
+RESERVE_SITE = -1
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Context:
     exact: bool
     table: Reg  # The addresses of `constants`.
     timers: Reg | None = None  # When profiling: the nanoseconds spent in each kernel.
+    guarded: bool = False  # Whether Python maps every temporary, between guard pages.
     constants: list[Array | str] = field(default_factory=list)  # Arrays, and routines by name.
     sites: list[Node | int] = field(default_factory=list)  # Checks, callbacks and late results.
     functions: dict[str, Function] = field(default_factory=dict)
@@ -102,7 +104,7 @@ class Context:
 
     def allocate(self, dtype: DType, shape: Shape, *, heap: bool = False) -> Ref:
         size = byte_count(dtype, shape)
-        small = isinstance(size, int) and size <= _STACK_BUFFER
+        small = isinstance(size, int) and size <= _STACK_BUFFER and not self.guarded
         if isinstance(size, int) and small and not heap and self._stack_bytes < _STACK_TOTAL:
             self._stack_bytes += size + 64
             return Ref.dense(code.local(dtype, size // dtype.itemsize), shape)
@@ -117,6 +119,9 @@ class Context:
             for n in shape:
                 exact = exact * code.cast(self.size(n), FLOAT64)
             size = code.select(exact < 2.0**60, size, code.const(2**60, INT64))
+        if self.guarded:
+            services.call_python(RESERVE_SITE, [code.const(memory.slot), size, code.const(keep)])
+            return Ref.dense(services.slot_memory(memory.slot, dtype), shape, memory)
         return Ref.dense(services.reserve(memory.slot, dtype, size, keep=keep), shape, memory)
 
     def new_slot(self) -> int:

@@ -82,12 +82,17 @@ def transform(graph: Block, machine: Machine, exact: bool) -> Block:
 
 
 def schedule(
-    original: Block, machine: Machine, exact: bool, in_place: Mapping[int, int], timed: bool = False
+    original: Block,
+    machine: Machine,
+    exact: bool,
+    in_place: Mapping[int, int],
+    timed: bool = False,
+    guarded: bool = False,
 ) -> Schedule:
     """`in_place` gives, for some results by position, the input whose memory they replace."""
     graph = transform(original, machine, exact)
     with code.function("main", _WORDS, _WORDS, _WORDS) as (main, (_, arguments, constants)):
-        context = Context(machine, exact, constants)
+        context = Context(machine, exact, constants, guarded=guarded)
         words = (arguments[k] for k in range(1 << 30))
         for value, before in zip(graph.inputs, original.inputs):
             word = next(words)
