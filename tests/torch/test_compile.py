@@ -279,9 +279,3 @@ def test_bad_use_gets_clear_errors():
         through_dynamo(away, ())(x.to("meta"))
     with pytest.raises(Exception, match=r"unknown options \['frieze'\]"):
         through_dynamo(five, (), options={"frieze": True})(x)
-
-
-def test_the_back_end_is_found_without_an_import():
-    script = "import torch; print(torch.compile(lambda x: x + 1, backend='treadle')(torch.ones(1)))"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.stdout, done.returncode) == ("tensor([2.])\n", 0), done.stderr

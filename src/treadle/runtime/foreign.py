@@ -51,7 +51,7 @@ def _tensor_as_numpy(x: Any) -> Array:
             import ml_dtypes
 
             bits: Array = x.detach().resolve_neg().view(torch.int16).numpy()
-            return bits.view(ml_dtypes.bfloat16)
+            return np.asarray(bits.view(ml_dtypes.bfloat16))
         array: Array = x.numpy(force=True)
     except (TypeError, RuntimeError) as error:  # Sparse, float8, or wrapped by `torch.func`.
         raise UnsupportedError(located(f"this tensor cannot be read: {error}")) from None

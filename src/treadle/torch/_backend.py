@@ -6,7 +6,6 @@ Treadle. Only a graph that needs PyTorch's own machinery goes through AOTAutogra
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from torch.nn.utils.stateless import _reparametrize_module
 
 from treadle.runtime.program import Options
 from treadle.torch._lowering import lowered
-from treadle.torch._metadata import SYMBOLIC, first, inputs_of, shares_memory, tensors_in
+from treadle.torch._metadata import SYMBOLIC, first, inputs_of, name_of, shares_memory, tensors_in
 from treadle.torch._partition import partition
 from treadle.torch._passes import faking, own_copy
 from treadle.torch._recurrent_shapes import capturing
@@ -158,7 +157,7 @@ def _needs_autograd_machinery(module: fx.GraphModule) -> bool:
     graphs = [inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule)]
     for node in (node for graph in graphs for node in graph.nodes):
         target: Any = node.target
-        if isinstance(target, HigherOrderOperator) and target.name() not in _CONTROL_FLOW:
+        if isinstance(target, HigherOrderOperator) and name_of(target) not in _CONTROL_FLOW:
             return True
         if target is _enter_autocast and (len(node.args) < 3 or node.args[2]):
             return True
@@ -177,14 +176,14 @@ def _through_aot_autograd(
     module: fx.GraphModule, inputs: Sequence[Any], frozen: list[int], chosen: dict[str, Any]
 ) -> Callable[..., Any]:
     """Let PyTorch derive the backward graph, and import both."""
-    from functorch.compile import make_boxed_func
     from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch._aot_autograd.utils import make_boxed_func
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
     def import_graph(graph: fx.GraphModule, _: Any) -> Any:
         plan = _plan(lowered(own_copy(graph), chosen["torch_executed_ops"], trains=False), chosen)
         announce(plan.report, chosen["fallback"])
-        return make_boxed_func(torch.no_grad()(functools.partial(Plan.__call__, plan)))
+        return make_boxed_func(torch.no_grad()(plan.__call__))
 
     with sdpa_kernel(SDPBackend.MATH):  # The other kernels' gradients are single, opaque operators.
         compiled: Callable[..., Any] = aot_autograd(fw_compiler=import_graph)(module, inputs)

@@ -88,7 +88,7 @@ class _Draw:
 
 def with_draws(graph: fx.Graph, given: Sequence[Any]) -> list[Any]:
     """The graph's inputs: those that were given, and then fresh random ones."""
-    nodes, symbols = inputs_of(graph), {}
+    nodes, symbols = inputs_of(graph), dict[Any, Any]()
     for node, x in zip(nodes, given):
         pairs = zip(_numbers(example(node)), _numbers(x))
         symbols |= {expression(n): sympy.Integer(size) for n, size in pairs if is_symbol(n)}

@@ -45,7 +45,7 @@ def result_dtype() -> DType:
     return dtype_of((result if isinstance(result, torch.Tensor) else result[0]).dtype)
 
 
-def as_array(x: Any) -> Tracer:
+def as_array(x: Any) -> Any:
     """A new array, which shares memory with no other, from a graph value or anything traceable."""
     return wrap(x if isinstance(x, Value) else lift(x).value, Form.ARRAY)
 

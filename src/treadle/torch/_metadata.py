@@ -33,7 +33,9 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _FRAME = re.compile(r'File "([^"]*)", line (\d+)')
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
-_DTYPES = {getattr(torch, n): np.dtype(n) for n in f"{_NAMES} complex64 complex128".split()}
+_DTYPES: dict[Any, DType] = {
+    getattr(torch, n): np.dtype(n) for n in f"{_NAMES} complex64 complex128".split()
+}
 
 
 def example(x: Any) -> Any:
@@ -45,7 +47,8 @@ def dtype_of(dtype: torch.dtype) -> DType:
     if dtype is torch.bfloat16:
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        half: DType = np.dtype(ml_dtypes.bfloat16)
+        return half
     if dtype not in _DTYPES:
         raise UnsupportedError(f"tensors of dtype {dtype} cannot be compiled")
     return _DTYPES[dtype]

@@ -9,10 +9,11 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 
@@ -62,7 +63,7 @@ def replace(node: fx.Node, new: Any) -> None:
     """Use `new`, which is a node, a constant or a sequence of them, instead of `node`."""
     for user in list(node.users):
         if user.target is operator.getitem and isinstance(new, tuple | list):
-            replace(user, new[user.args[1]])  # type: ignore[call-overload]
+            replace(user, new[cast("int", user.args[1])])
         else:
             both = (user.args, user.kwargs)
             user.args, user.kwargs = fx.node.map_arg(both, lambda x: new if x is node else x)
@@ -81,7 +82,7 @@ def faking(examples: Any) -> Iterator[None]:
     mode: Any = detect_fake_mode(tensors_in(examples))
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        stack.enter_context(torch._dispatch.python.enable_python_dispatcher())
+        stack.enter_context(enable_python_dispatcher())
         if mode is not None:
             mode.epoch += 1  # Forget what earlier `.item()` calls gave.
             stack.enter_context(mode)
@@ -166,7 +167,7 @@ def _use_instead(node: fx.Node, written: list[fx.Node]) -> None:
     if len(written) == 1:
         node.replace_all_uses_with(written[0])
     for user in list(node.users):
-        replace(user, written[user.args[1]])  # type: ignore[call-overload]
+        replace(user, written[cast("int", user.args[1])])
 
 
 def _pure_form(op: OpOverload) -> Any:

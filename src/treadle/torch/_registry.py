@@ -32,7 +32,7 @@ def overloads(target: Any) -> list[Any]:
     target = getattr(target, "_opoverload", target)  # What `torch.library.custom_op` returns.
     if not isinstance(target, OpOverloadPacket):
         return [target]
-    found = [getattr(target, name) for name in target.overloads()]
+    found = [getattr(target, name or "default") for name in target._overload_names]
     return [op for op in found if not any(a.is_out for a in op._schema.arguments)]
 
 

@@ -16,7 +16,7 @@ from treadle.tracing.operands import axes_of, axis_of, lift, require
 from treadle.tracing.tracer import Tracer
 
 
-def converted(x: Any, dtype: DType) -> Tracer:
+def converted(x: Any, dtype: DType) -> Any:
     """A tensor or a number in another dtype. Integers wrap, as they do in PyTorch."""
     return as_array(ops.cast(lift(x).value, dtype=dtype))
 

@@ -86,7 +86,7 @@ for _name in ("logical_and", "logical_or", "logical_xor", "logical_not"):
 
 
 def _terms(*operands: Tracer) -> list[formula.Term]:
-    return [formula.Term(x.value) for x in np.broadcast_arrays(*operands)]
+    return [formula.Term(x.value) for x in td.broadcast_arrays(*operands)]
 
 
 def _real_angle(x: Any) -> Any:

@@ -12,6 +12,7 @@ from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, INT64, UINT8, kind
 from treadle.graph.ir import Value
 from treadle.library.indexing import assigned, select
+from treadle.library.reductions import combiner
 from treadle.torch._converters.arguments import (
     converted,
     decline_if,
@@ -28,7 +29,6 @@ from treadle.transforms.custom import stop_gradient
 
 _COMBINERS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 _COMBINERS |= {"add": "add", "multiply": "mul"}
-_ON_BOOLS = {"add": "bit_or", "maximum": "bit_or", "mul": "bit_and", "minimum": "bit_and"}
 
 
 def _as_index(indices: Sequence[Tracer | None]) -> tuple[Any, ...]:
@@ -55,7 +55,7 @@ def _index_put(x: Tracer, indices: Any, values: Any, accumulate: bool = False) -
 
 
 def _combiner(name: str, x: Tracer) -> str:
-    return _ON_BOOLS[_COMBINERS[name]] if x.dtype == BOOL else _COMBINERS[name]
+    return combiner(_COMBINERS[name], x.dtype)
 
 
 def _rows(x: Tracer, axis: int, index: Tracer) -> list[Value]:
@@ -67,7 +67,7 @@ def _rows(x: Tracer, axis: int, index: Tracer) -> list[Value]:
 
 
 @converts("embedding")
-def _embedding(weight: Tracer, indices: Tracer, padding_idx: int = -1, *options: bool) -> Any:
+def _embedding(weight: Tracer, indices: Any, padding_idx: int = -1, *options: bool) -> Any:
     rows = as_array(ops.gather(weight.value, _rows(weight, 0, indices)))
     if not current_node().meta["trains"]:
         return rows
@@ -160,13 +160,13 @@ def _put(x: Tracer, index: Tracer, source: Tracer, accumulate: bool = False) -> 
 
 
 @converts("masked_select")
-def _masked_select(x: Tracer, mask: Tracer) -> Any:
+def _masked_select(x: Any, mask: Any) -> Any:
     x, mask = (part.reshape(-1) for part in np.broadcast_arrays(x, mask))
     return x[mask]
 
 
 @converts("masked_scatter")
-def _masked_scatter(x: Tracer, mask: Tracer, source: Tracer) -> Any:
+def _masked_scatter(x: Any, mask: Any, source: Tracer) -> Any:
     x, mask = np.broadcast_arrays(x, mask)
     result, (places,) = td.copy(x.reshape(-1)), td.nonzero(mask.reshape(-1))
     demand(places.size <= source.size, "the source has fewer elements than the mask has ones")
@@ -188,7 +188,7 @@ def _nonzero_static(x: Tracer, *, size: Any, fill_value: int = -1) -> Any:
 
 
 @converts("repeat_interleave.Tensor")
-def _repeat_interleave(repeats: Tracer, *, output_size: Any = None) -> Any:
+def _repeat_interleave(repeats: Any, *, output_size: Any = None) -> Any:
     demand(repeats >= 0, "repeats can not be negative")
     return np.repeat(td.arange(repeats.shape[0]), repeats)
 
@@ -200,8 +200,8 @@ def _bincount(x: Tracer, weights: Any = None, minlength: Any = 0) -> Any:
 
 @converts("embedding_bag _embedding_bag _embedding_bag_forward_only")
 def _embedding_bag(weight: Tracer, indices: Tracer, offsets: Tracer, *options: Any) -> Any:
-    defaults = (False, 0, False, None, False, -1)
-    scale, mode, sparse, weights, has_end, padding = (*options, *defaults[len(options) :])
+    defaults: Any = (False, 0, False, None, False, -1)
+    scale, mode, sparse, weights, has_end, padding = options + defaults[len(options) :]
     padding = -1 if padding is None else padding
     decline_if(current_node().meta["trains"] and (scale or sparse), "a sparse or scaled gradient")
     count = sizes.positive(offsets.dims[0] - has_end)

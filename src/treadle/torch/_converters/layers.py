@@ -65,8 +65,10 @@ def _convolution(x: Tracer, weight: Tracer, bias: Any, *settings: Any) -> Any:
     stride, padding, dilation, transposed, output_padding, groups = settings
     if not transposed:
         return _conv(x, weight, bias, stride, padding, dilation, groups)
-    operands = map(working, (x, weight, bias))
-    return windows.conv_transpose(*operands, stride, padding, output_padding, groups, dilation)
+    x, weight, bias = map(working, (x, weight, bias))
+    return windows.conv_transpose(
+        x, weight, bias, stride, padding, output_padding, groups, dilation
+    )
 
 
 @converts("convolution_backward")
@@ -139,8 +141,8 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Any:
     decline_if(not is_constant(dropout_p, 0), "dropout")
-    operands = (converted(x, result_dtype()) for x in (query, key, value))
-    return rows.attention(*operands, attn_mask, is_causal=is_causal, scale=scale)
+    query, key, value = (converted(x, result_dtype()) for x in (query, key, value))
+    return rows.attention(query, key, value, attn_mask, is_causal=is_causal, scale=scale)
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu")

@@ -36,7 +36,6 @@ converts("_linalg_det")(lambda a: with_workings(np.linalg.det(a)))
 converts("_linalg_slogdet")(lambda a: with_workings(*np.linalg.slogdet(a)))
 converts("linalg_inv_ex")(lambda a, **_: with_workings(np.linalg.inv(a)))
 converts("linalg_cholesky_ex")(lambda a, upper=False, **_: with_workings(_cholesky(a, upper)))
-converts("_linalg_solve_ex")(lambda a, b, left=True, **_: with_workings(_solve(a, b, left=left)))
 converts("_linalg_check_errors")(lambda *_, **__: None)
 
 
@@ -61,7 +60,7 @@ def _svd(a: Tracer, full_matrices: bool = False, compute_uv: bool = True, **_: A
 
 
 @converts("_linalg_eigh")
-def _eigh(a: Tracer, UPLO: str = "L", compute_v: bool = True) -> Any:
+def _eigh(a: Any, UPLO: Any = "L", compute_v: bool = True) -> Any:
     if compute_v:
         return np.linalg.eigh(a, UPLO.upper())
     return np.linalg.eigvalsh(a, UPLO.upper()), td.zeros(0)
@@ -88,6 +87,9 @@ def _solve(a: Any, b: Any, *, left: bool = True) -> Any:
     if b.ndim == 1 or (b.ndim == a.ndim - 1 and matrix.shape[:-1] == sides.shape):
         return _solved(np.linalg.solve, a, b[..., None], left)[..., 0]
     return _solved(np.linalg.solve, a, b, left)
+
+
+converts("_linalg_solve_ex")(lambda a, b, left=True, **_: with_workings(_solve(a, b, left=left)))
 
 
 @converts("linalg_solve_triangular")

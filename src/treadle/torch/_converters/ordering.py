@@ -127,7 +127,8 @@ def _searchsorted(
     ranked = ranked if sorter is None else np.take_along_axis(ranked, sorter, -1)
 
     def search(pair: Any) -> Any:
-        return np.searchsorted(*pair, side=side) if pair[0].ndim == 1 else td.map(search, pair)
+        row, wanted = pair
+        return np.searchsorted(row, wanted, side) if row.ndim == 1 else td.map(search, pair)
 
     return search((ranked, as_array(x)))
 

@@ -12,7 +12,6 @@ import numpy as np
 import treadle as td
 from treadle.graph import ops
 from treadle.graph.dtypes import INT64
-from treadle.graph.window import Window
 from treadle.library.nn import windows
 from treadle.torch._converters.arguments import along, converted, decline_if, working
 from treadle.torch._importer import as_array, current_node
@@ -36,13 +35,6 @@ def _max_pool(rank: int, x: Tracer, kernel: Any, stride: Any = (), *settings: An
     return windows.max_pool(x, _each(kernel, rank), stride or None, *settings)
 
 
-def _padded(x: Tracer, lows: Any, highs: Any, fill: Any) -> Any:
-    lead = x.ndim - len(lows)
-    space = (low + n + high for low, n, high in zip(lows, x.dims[lead:], highs))
-    inside = Window(x.dims, (*[0] * lead, *lows), Window.whole(x.dims).steps)
-    return ops.update(ops.full((*x.dims[:lead], *space), fill, x.dtype), x.value, inside)
-
-
 def _max_pool_with_indices(
     rank: int,
     x: Any,
@@ -54,11 +46,14 @@ def _max_pool_with_indices(
 ) -> Any:
     settings = [_each(given, rank) for given in (kernel, stride or kernel, padding, dilation)]
     kernel, stride, padding, dilation = settings
-    counts = windows.max_pool(x, *settings, *ceil).dims[-rank:]
-    highs = [pad + step for pad, step in zip(padding, stride)]  # Room for `ceil_mode`.
+    counts = windows.max_pool(x, kernel, stride, padding, dilation, *ceil).dims[-rank:]
+    widths = [(pad, pad + step) for pad, step in zip(padding, stride)]  # Room for `ceil_mode`.
     lowest = ops.identity("maximum", x.dtype)
     numbered = td.arange(math.prod(x.shape[-rank:])).reshape(x.shape[-rank:])
-    padded = _padded(x, padding, highs, lowest), _padded(numbered, padding, highs, -1)
+    padded = [
+        td.pad(x, [(0, 0)] * (x.ndim - rank) + widths, value=lowest).value,
+        td.pad(numbered, widths, value=-1).value,
+    ]
     best, place = as_array(lowest), as_array(-1)
     for offsets in itertools.product(*map(range, kernel)):
         taps = []

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 import treadle as td
 from treadle.graph.dtypes import BOOL, FLOAT32, kind
@@ -24,8 +23,6 @@ from treadle.torch._converters.arguments import (
 )
 from treadle.torch._registry import converts
 from treadle.tracing.tracer import Tracer
-
-prims: Any = torch.ops.prims
 
 
 def _reduction(function: Any, x: Any, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:

@@ -13,10 +13,9 @@ import treadle as td
 from treadle.errors import TorchCheckError
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, FLOAT64, INT64, kind
-from treadle.library.operators import python_number
 from treadle.torch._converters.arguments import converted, demand
 from treadle.torch._registry import converts
-from treadle.tracing.operands import lift, require, size_of, truth, value_of
+from treadle.tracing.operands import lift, python_number, require, size_of, truth, value_of
 from treadle.tracing.tracer import Tracer, python_int
 
 _OPERATORS = "add sub mul truediv floordiv mod pow neg pos abs lshift rshift and_ or_ xor"

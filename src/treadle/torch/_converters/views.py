@@ -15,7 +15,6 @@ from treadle.graph import formula, ops, sizes
 from treadle.graph.dtypes import is_inexact, kind
 from treadle.graph.formula import Term
 from treadle.graph.ir import Value
-from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.torch._converters.arguments import along, converted, decline_if, with_axis
 from treadle.torch._importer import as_array, current_node, expected, result_dtype
@@ -258,13 +257,5 @@ def _repeat(x: Tracer, repeats: Sequence[Any]) -> Any:
 
 @converts("constant_pad_nd")
 def _pad(x: Any, pad: Sequence[Any], value: Any = 0) -> Any:
-    lows: list[Size] = [0] * x.ndim
-    shape = list(x.dims)
-    for axis, low, high in zip(range(x.ndim)[::-1], pad[::2], pad[1::2]):
-        before, after = (ops.as_size(as_array(n).value) for n in (low, high))
-        shape[axis] = length_of(x.shape[axis] + low + high)
-        lows[axis] = sizes.minimum(sizes.positive(before), shape[axis])
-        kept = sizes.positive(x.dims[axis] - sizes.positive(-before) - sizes.positive(-after))
-        x = x.through(Window.whole(x.dims).slice(axis, sizes.positive(-before), kept))
-    inside = Window(x.dims, tuple(lows), Window.whole(x.dims).steps)
-    return ops.update(ops.broadcast(converted(value, x.dtype).value, shape), x.value, inside)
+    widths = [*zip(pad[::2], pad[1::2]), *[(0, 0)] * (x.ndim - len(pad) // 2)]
+    return td.pad(x, widths[::-1], value=converted(value, x.dtype)) if pad else x
