@@ -145,9 +145,9 @@ def conjugate_gradient():
         while rr > 1e-16:
             ap = 2.0001 * p - np.concatenate([p[1:], edge]) - np.concatenate([edge, p[:-1]])
             alpha = rr / np.sum(p * ap)
+            x += alpha * p
             r -= alpha * ap
             new = np.sum(r * r)
-            x += alpha * p
             p, rr = r + new / rr * p, new
         return x
 

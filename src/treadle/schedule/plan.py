@@ -108,6 +108,15 @@ def harmless(read: Window | None, written: Window | None) -> bool:
     return (read == written and written.is_injective()) or read.avoids(written)
 
 
+def _arrays_behind(node: Node, depth: int) -> set[Value]:
+    """What a node reads, and what the elementwise nodes just before it do."""
+    found = {under(x)[0] for x in node.inputs}
+    for x in node.inputs if depth else ():
+        if x.node is not None and x.node.op.elementwise:
+            found |= _arrays_behind(x.node, depth - 1)
+    return found
+
+
 class Plan:
     def __init__(self, block: Block) -> None:
         self.block = block
@@ -197,10 +206,13 @@ class Plan:
             if not reason:
                 return first, ""
         if node.op not in (PRODUCT, ops.SCATTER):
-            for step in self._steps[: max(latest, len(self._steps) - _LOOK_BACK) - 1 : -1]:
-                if self._takes_sibling(step, node) and not self._obstacle(node, shape, step):
-                    step.roots += 1
-                    return step, ""
+            near = self._steps[: max(latest, len(self._steps) - _LOOK_BACK) - 1 : -1]
+            fitting = [s for s in near if not self._obstacle(node, shape, s)]
+            if hosts := [step for step in fitting if self._takes_sibling(step, node)]:
+                arrays = _arrays_behind(node, 3) if len(hosts) > 1 else set()
+                host = max(hosts, key=lambda step: len(step.reads.keys() & arrays))
+                host.roots += 1
+                return host, ""
         return None, reason
 
     def _takes_sibling(self, step: Step, node: Node) -> bool:
