@@ -190,7 +190,7 @@ def test_small_arrays_joined_out_of_order_in_a_loop():
 
 def test_a_long_chain_of_convolutions():
     def smooth(x, taps):
-        for mode in ["valid"] * 16:
+        for mode in ["valid"] * 8 + ["full", "same"] * 4:
             x = np.convolve(x, taps, mode)
         return x
 

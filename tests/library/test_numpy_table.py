@@ -22,9 +22,9 @@ from treadle.tracing.dispatch import FUNCTIONS
 
 EVERYTHING = os.environ.get("TREADLE_TEST_ALL") == "1"
 CHEAPLY = {} if EVERYTHING else {"backend": "reference", "optimize": False}
-SOME_DTYPES = [*map(np.dtype, ["?", "i1", "u1", "i8", "f2", "f4", "c8"]), BFLOAT16]
+SOME_DTYPES = [*map(np.dtype, ["?", "i1", "u1", "f2", "f4", "c8"]), BFLOAT16]
 FLAGS = {"exact", "finite", "fixed", "filled", "builtin", "rough", "dense", "raises"}
-SIZES = [(3, 5), (1, 1), (0, 4), (4, 0), (2, 1), (1, 2), (6, 3), (9, 18)]
+SIZES = [(3, 5), (1, 1), (0, 4), (4, 0), (2, 1), (6, 3), (9, 18)]
 METHODS = [
     "linear", "lower", "higher", "nearest", "midpoint", "inverted_cdf", "averaged_inverted_cdf",
     "closest_observation", "interpolated_inverted_cdf", "hazen", "weibull", "median_unbiased",

@@ -176,8 +176,8 @@ def _convolution(a: Any, v: Any, mode: str, is_correlation: bool) -> Any:
     (n,), (m,) = x.shape, y.shape
     is_ordered, longer = ops.le(ops.size_value(m), ops.size_value(n)), sizes.maximum(n, m)
     gap = n - m
-    clamps = sum(isinstance(a, Compound) for a in gap.atoms()) if isinstance(gap, Expr) else 0
-    if clamps > 2 and current().example(gap) is not None:
+    is_clamped = isinstance(gap, Expr) and any(isinstance(a, Compound) for a in gap.atoms())
+    if is_clamped and mode != "same" and current().example(gap) is not None:
         # In a chain of convolutions, guards keep the lengths from becoming huge formulas.
         is_swapped = current().is_negative(gap)
         is_ordered, longer = ops.constant(not is_swapped), m if is_swapped else n
