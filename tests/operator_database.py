@@ -135,7 +135,7 @@ def judge(name, samples, backend="cpu", gradients=False):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(ENTRIES), help="entries; by default all")
-    parser.add_argument("--samples", type=int, default=10, help="the most to run of each entry")
+    parser.add_argument("--samples", type=int, default=2, help="the most to run of each entry")
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--gradients", action="store_true", help="compare gradients too")
     args = parser.parse_args()

@@ -198,11 +198,10 @@ def _bincount(x: Tracer, weights: Any = None, minlength: Any = 0) -> Any:
     return np.bincount(x, weights, minlength)
 
 
-@converts("embedding_bag _embedding_bag _embedding_bag_forward_only")
+@converts("_embedding_bag _embedding_bag_forward_only")
 def _embedding_bag(weight: Tracer, indices: Tracer, offsets: Tracer, *options: Any) -> Any:
     defaults: Any = (False, 0, False, None, False, -1)
     scale, mode, sparse, weights, has_end, padding = options + defaults[len(options) :]
-    padding = -1 if padding is None else padding
     decline_if(current_node().meta["trains"] and (scale or sparse), "a sparse or scaled gradient")
     count = sizes.positive(offsets.dims[0] - has_end)
     bags = np.searchsorted(offsets, td.arange(indices.shape[0]), side="right") - 1
@@ -213,3 +212,10 @@ def _embedding_bag(weight: Tracer, indices: Tracer, offsets: Tracer, *options: A
     empty = as_array(ops.full((count + 1, weight.dims[1]), 0, weight.dtype))
     result = _index_reduce(empty, 0, bags, rows, ("sum", "mean", "amax")[mode], include_self=False)
     return with_workings(result[:-1])
+
+
+@converts("embedding_bag")
+def _public_embedding_bag(weight: Tracer, indices: Tracer, offsets: Tracer, *options: Any) -> Any:
+    """Here a negative `padding_idx` counts from the end. In the inner operator -1 means none."""
+    paddings = [k % weight.shape[0] for k in options[5:] if k is not None]
+    return _embedding_bag(weight, indices, offsets, *options[:5], *paddings)
