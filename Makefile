@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: docs test-library demo test ulps lint format fuzz-parsers bench bench-serving torch-operators torch-models clean
+.PHONY: demo test test-library docs lint format ulps fuzz fuzz-parsers bench bench-serving \
+	torch-operators torch-models bytecode clean
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
 
-test: lint
+test: lint bytecode
 	$(BIN)/pytest -n auto
 
 # Compiles every case of the library's differential tests, in every dtype.
@@ -38,8 +39,11 @@ fuzz: .venv/dev
 fuzz-parsers: .venv/dev
 	TREADLE_FUZZ_CASES=50000 $(BIN)/pytest tests/serving/test_http_fuzz.py tests/runtime/test_saving.py
 
-bench: .venv/bench
-	$(BIN)/python benchmarks/run.py $(ARGS)
+# `make bench SUITE=gradients ARGS="--rounds 3"` runs benchmarks/gradients.py.
+SUITE ?= run
+
+bench: .venv/bench bytecode
+	$(BIN)/python benchmarks/$(SUITE).py $(ARGS)
 
 # The peers pin their own dependencies, so they get an environment of their own.
 PEERS ?= $(HOME)/.cache/treadle-serving-peers
@@ -57,6 +61,10 @@ torch-operators: .venv/dev
 
 torch-models: .venv/dev
 	$(BIN)/python tests/pretrained.py $(ARGS)
+
+# As an installed package has, even where Python is told to write none.
+bytecode: | $(BIN)/python
+	$(BIN)/python -m compileall -q src
 
 clean:
 	rm -rf .venv build dist .*_cache .hypothesis
