@@ -9,8 +9,7 @@ import matplotlib.pyplot as plt
 
 def speed_up(row):
     times = {engine: result["run"] for engine, result in row.items() if "run" in result}
-    own = times.pop("treadle")
-    return min(times.values()) / own
+    return min(t for e, t in times.items() if not e.startswith("treadle")) / times["treadle"]
 
 
 def main(output, *suites):

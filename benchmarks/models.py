@@ -1,5 +1,7 @@
 """Time pretrained models under `torch.compile(backend="treadle")` beside its peers."""
 
+import resource
+
 import numpy as np
 import run
 from engines import onnx_session
@@ -54,6 +56,7 @@ def with_torch(**options):
 
 ENGINES = {
     "treadle": with_torch(backend="treadle"),
+    "treadle-frozen": with_torch(backend="treadle", options={"freeze": True}),
     "torch": with_torch(),
     "inductor": with_torch(backend="inductor"),
     "onnxruntime": lambda module, example: onnx_session(module, example, free=range(4)),
@@ -67,11 +70,12 @@ def measure(model, engine):
     first, got = run.timed(call, usual)
     steady = run.steady(call, usual, seconds=3)
     resized, got_other = run.timed(call, other)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     eager = ENGINES["torch"](module, usual)
     errors = run.error(got, eager(*usual)), run.error(got_other, eager(*other))
     if not all(e < 1e-4 for e in errors):
         return {"failed": f"wrong result, errors {errors}"}
-    return {"run": steady, "first": build + first, "resized": resized}
+    return {"run": steady, "first": build + first, "resized": resized, "peak": peak}
 
 
 if __name__ == "__main__":

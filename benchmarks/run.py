@@ -81,8 +81,10 @@ def summarise(ratios):
 
 
 def report(results, engines):
-    for figure in ("run", "first", "resized"):
-        print(f"\n| {figure}, ms | " + " | ".join(engines) + " | best peer / treadle |")
+    for figure, unit in {"run": "ms", "first": "ms", "resized": "ms", "peak": "MB"}.items():
+        if not any(figure in result for row in results.values() for result in row.values()):
+            continue
+        print(f"\n| {figure}, {unit} | " + " | ".join(engines) + " | best peer / treadle |")
         print("|---" * (len(engines) + 2) + "|")
         ratios = {}
         for name, row in results.items():
@@ -90,7 +92,8 @@ def report(results, engines):
             cells = [
                 f"{times[e]:.4g}" if e in times else "fails" if row[e] else "-" for e in engines
             ]
-            own = times.pop("treadle", None)
+            own = times.get("treadle")
+            times = {e: time for e, time in times.items() if not e.startswith("treadle")}
             if own and times:
                 ratios[name] = min(times.values()) / own
             ratio = f"{ratios[name]:.2f}" if name in ratios else "-"
