@@ -14,7 +14,12 @@ from treadle.graph.elementwise import KINDS
 from treadle.graph.ir import PRIMITIVES
 from treadle.transforms import custom, partials, rows, rules
 
-jax.config.update("jax_enable_x64", True)
+
+@pytest.fixture(autouse=True)
+def _jax_in_double_precision():
+    with jax.enable_x64(True):
+        yield
+
 
 NO_FLOAT_FROM_FLOAT = {
     ops.SIZE, ops.IOTA, ops.EMPTY, ops.CHECK, ops.REQUIRE, ops.eq, ops.ne, ops.lt, ops.le,

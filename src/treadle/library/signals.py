@@ -233,7 +233,7 @@ def interp(
     y = where(is_outside | ((x == x0) & ~np.isfinite(slope)), y0, y)
     for fill, beyond in ((left, x < x0), (right, x > x1)):
         y = y if fill is None else where(beyond, as_array(fill, dtype), y)
-    return where(isnan(x), x, y)[()]
+    return where(isnan(x) & wrap(ops.lt(0, last)), x, y)[()]  # A lone sample answers NaN too.
 
 
 def _read(table: Value, places: Value) -> Any:
