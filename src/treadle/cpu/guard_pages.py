@@ -50,7 +50,7 @@ def reserve(root: int, part: int, slot: int, size: int, keep: int) -> None:
     old, new = _blocks.pop(words[0], None), empty((size,), UINT8)
     if keep and old is not None:
         new[: old.size] = old[:size]
-    words[:] = new.ctypes.data, size
+    words[:] = [new.ctypes.data, size]
     _blocks[words[0]] = new
 
 

@@ -86,7 +86,8 @@ def pure(op: str, result: Type, *args: Reg, detail: Any = None) -> Reg:
     """The same for one that only computes: an equal one that is visible is used instead."""
     key: tuple[Any, ...] = (op, result, args, detail)
     for _, seen in reversed(_state.scopes):
-        if (known := seen.get(key)) is not None:
+        known: Reg | None = seen.get(key)
+        if known is not None:
             return known
     made: Reg = instruction(op, result, *args, detail=detail)
     _state.scopes[-1][1][key] = made

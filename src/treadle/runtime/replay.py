@@ -36,7 +36,7 @@ class Fixed:
     @staticmethod
     def describe(x: Any) -> str:
         named = getattr(x, "__qualname__", None)
-        by_address = type(x).__repr__ is object.__repr__
+        by_address = inspect.getattr_static(type(x), "__repr__") is object.__repr__
         return str(named or (f"a {type(x).__qualname__}" if by_address else repr(x)))
 
     def __repr__(self) -> str:

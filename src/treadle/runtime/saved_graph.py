@@ -185,7 +185,8 @@ class Writer:
         """A constant as a transposed tensor, so that a weight and its transpose are stored once."""
         order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
         dense = np.asarray(array.transpose(order), order="C")
-        key = (dense.dtype, dense.shape, hashlib.sha256(dense.ravel().view(np.uint8)).digest())
+        digest = hashlib.sha256(dense.ravel().view(np.uint8).data).digest()
+        key = (dense.dtype, dense.shape, digest)
         if key not in self._stored:
             self._stored[key] = f"t{len(self.tensors)}"
             is_complex = dense.dtype.kind == "c"  # safetensors has no type for all of these.

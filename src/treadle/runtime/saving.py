@@ -142,7 +142,8 @@ def _replay(function: dict[str, Any], tensors: dict[str, Array]) -> Replay:
     verify(graph, blame="the file's writer")
     Rewriter().graph(graph)  # A call copies the graph, which looks closer at the parameters.
     count = len(function["axes"])
-    values, leaves = iter(graph.inputs[count:]), []
+    values = iter(graph.inputs[count:])
+    leaves: list[Input | Fixed] = []
     for entry in function["leaves"]:
         if "fixed" in entry:
             leaves.append(Fixed(entry["fixed"]))
@@ -185,7 +186,8 @@ def _signature(
     for entry in reversed(entries):
         structure = reader.tree(entry["tree"])
         own = [left.pop() for _ in range(structure.num_leaves)][::-1]
-        default = arguments[entry["name"]] = structure.unflatten(own)
+        default: Any = structure.unflatten(own)
+        arguments[entry["name"]] = default
         if any(isinstance(x, Input) for x in own):
             default = _Parameter.empty
             if "default" in entry:
