@@ -7,7 +7,7 @@ import pytest
 from core.helpers import equal, output_of, run_script, start_script
 
 import treadle as td
-from treadle.cpu import cache, linker
+from treadle.cpu import cache, codegen
 
 
 @pytest.fixture
@@ -20,8 +20,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def generated(monkeypatch):
     """One entry for each time that LLVM makes machine code."""
-    calls, original = [], linker._optimized
-    monkeypatch.setattr(linker, "_optimized", lambda module: calls.append(1) or original(module))
+    calls, original = [], codegen._generate
+    monkeypatch.setattr(codegen, "_generate", lambda *given: calls.append(1) or original(*given))
     return calls
 
 
@@ -94,10 +94,10 @@ def test_the_least_recently_used_entries_go_first(folder):
 SCRIPT = """
     import sys
     import settings
-    from treadle.cpu import linker
+    from treadle.cpu import codegen
 
     if "warm" in sys.argv:
-        linker._optimized = None
+        codegen._optimized = None
 
     @td.jit
     def function(xs, w):

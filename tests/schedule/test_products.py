@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from support import agrees, assert_same, normal
@@ -59,3 +61,28 @@ def test_the_epilogue_is_in_the_products_kernel():
     w, v = normal(64, 96), normal(64, 96, seed=1)
     program, _ = td.jit(lambda x: np.tanh(x @ w) * (x @ v))._program_for(normal(100, 64))
     assert [kernel.kind for kernel in program.native.kernels] == ["matmul"]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("turned", [False, True])
+def test_few_rows_and_columns_past_the_last_panel(dtype, turned):
+    compiled = td.jit(lambda a, b: np.maximum(a @ (b.T if turned else b), -9), dynamic=True)
+    rng = np.random.default_rng(0)
+    for m, k, n in itertools.product([1, 2, 5, 6, 13], [0, 3, 64, 203], [1, 4, 16, 17, 67, 270]):
+        a, b = (rng.standard_normal(shape).astype(dtype) for shape in [(m, k), (k, n)])
+        got = compiled(a, b.T.copy() if turned else b)
+        np.testing.assert_allclose(got, np.maximum(a @ b, -9), atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(1, 700, 900), (1, 2000, 40), (9, 150, 150)])
+def test_a_product_cut_into_pieces_is_the_same_on_any_number_of_threads(shape):
+    batch, m, n = shape
+    rng = np.random.default_rng(0)
+    a, b = rng.standard_normal((batch, m, 300)), rng.standard_normal((batch, 300, n))
+    compiled, before = td.jit(lambda a, b: a @ b), td.get_num_threads()
+    try:
+        for count in (1, 2, 3, 7):
+            td.set_num_threads(count)
+            np.testing.assert_allclose(compiled(a, b), a @ b, atol=1e-11)
+    finally:
+        td.set_num_threads(before)

@@ -7,7 +7,7 @@ import pytest
 from support import agrees, normal
 
 import treadle as td
-from treadle.cpu import linker, native, target
+from treadle.cpu import codegen, native, target
 
 TARGETS = {
     "avx512": ("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx2,+fma,+avx512f,+avx512vl"),
@@ -34,7 +34,7 @@ def test_vectors_have_the_targets_width(name):
     target.llvm().initialize_all_targets()
     target.llvm().initialize_all_asmprinters()
     program, _ = td.jit(layer, dynamic=True)._program_for(*ARGS)
-    text = linker.assembly(program.native.module(target.describe(*TARGETS[name])))
+    text = codegen.assembly(program.native.module(target.describe(*TARGETS[name])))
     assert len(re.findall(MULTIPLY_ADD[name], text)) >= 24
 
 

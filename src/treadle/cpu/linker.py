@@ -1,81 +1,26 @@
-"""LLVM text to machine code in memory."""
+"""Loading object code into the process."""
 
 from __future__ import annotations
 
 import ctypes
-import ctypes.util
 import functools
-import hashlib
 import itertools
-import re
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from treadle.cpu import cache
+from treadle.cpu import codegen
 from treadle.cpu.module import Module
-from treadle.cpu.target import Target, host, llvm
-
-_PASSES = ("sroa", "aggressive_dce", "simplify_cfg")
-# Showing a local array's address to an empty piece of assembly keeps the array in memory.
-_LOCAL_ARRAY = re.compile(r"(%\w+) = alloca \[.*")
-_ESCAPE = r'\g<0> call void asm sideeffect "", "r"(ptr \1)'
-
-
-def _target_machine(target: Target) -> Any:
-    family = llvm().Target.from_triple(target.triple)
-    return family.create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
-    )
-
-
-def _optimized(module: Module, pin_arrays: bool = False) -> tuple[Any, Any]:
-    """The scheduler has already fused, hoisted, unrolled and vectorised. LLVM's full pipeline
-    doubles the compile time and gains nothing on that, so it only puts variables in registers."""
-    binding, machine = llvm(), _target_machine(module.target)
-    text = _LOCAL_ARRAY.sub(_ESCAPE, module.text) if pin_arrays else module.text
-    parsed = binding.parse_assembly(text, binding.create_context())
-    parsed.data_layout = str(machine.target_data)
-    passes = binding.create_new_module_pass_manager()
-    for name in _PASSES + ("loop_unroll",) * bool(module.loop_hints):
-        getattr(passes, f"add_{name}_pass")()
-    passes.run(
-        parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
-    )
-    try:
-        parsed.verify()
-    except RuntimeError:
-        # LLVM 22's `sroa` can use a value before it is defined, where vector stores fill a local
-        # array out of order. Generating code from that would abort the process.
-        if pin_arrays:
-            raise
-        return _optimized(module, pin_arrays=True)
-    return parsed, machine
-
-
-def assembly(module: Module) -> str:
-    parsed, machine = _optimized(module)
-    return str(machine.emit_assembly(parsed))
-
-
-def object_code(module: Module) -> bytes:
-    """From the disk cache if it is there. The key holds all that LLVM is given."""
-    target = module.target
-    given = (_PASSES, llvm().llvm_version_info, target.cpu, target.features, module.text)
-    key = hashlib.sha256(repr(given).encode()).hexdigest()
-    code = cache.fetch(key)
-    if code is None:
-        parsed, machine = _optimized(module)
-        code = bytes(machine.emit_object(parsed))
-        cache.keep(key, code)
-    return code
+from treadle.cpu.target import host, llvm
 
 
 @functools.cache
 def c_library() -> ctypes.CDLL:
     """The process's own symbols: C's, the math library's and Python's."""
     if not hasattr(ctypes.CDLL(None), "erf"):
-        ctypes.CDLL(ctypes.util.find_library("m"), ctypes.RTLD_GLOBAL)
+        from ctypes.util import find_library
+
+        ctypes.CDLL(find_library("m"), ctypes.RTLD_GLOBAL)
     return ctypes.CDLL(None)
 
 
@@ -90,7 +35,7 @@ def _loader(generation: int) -> Any:
 
     A loader holds on to about 10 KB for every module that it has had, so each serves only a few.
     """
-    return llvm().create_lljit_compiler(_target_machine(host()), use_jit_link=True)
+    return llvm().create_lljit_compiler(codegen.target_machine(host()), use_jit_link=True)
 
 
 def _unload(loaded: Any, loader: Any) -> None:
@@ -103,8 +48,10 @@ class Library:
 
     _serials = itertools.count()
 
-    def __init__(self, module: Module, known: Mapping[str, int]) -> None:
-        builder = llvm().JITLibraryBuilder().add_object_img(object_code(module))
+    def __init__(self, module: Module, known: Mapping[str, int], threads: int = 1) -> None:
+        builder = llvm().JITLibraryBuilder()
+        for code in codegen.objects(module, threads):
+            builder.add_object_img(code)
         for name in module.externals():
             builder.import_symbol(name, known[name] if name in known else c_address(name))
         for name in module.exports:

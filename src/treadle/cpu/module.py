@@ -14,22 +14,41 @@ _RARE = ', !prof !{!"branch_weights", i32 1, i32 4000}'
 
 
 class Module:
-    def __init__(self, functions: Sequence[Function], target: Target) -> None:
-        self.target = target
+    """`level` is LLVM's for generating code: 0 takes a fifth of the time, and gives slower code."""
+
+    def __init__(self, functions: Sequence[Function], target: Target, level: int = 2) -> None:
+        self.target, self.level = target, level
         self.exports = [function.name for function in functions]
         self.declarations: dict[str, str] = {}
         self.tasks: dict[str, str] = {}  # By text, so that identical ones are compiled once.
         self.loop_hints: list[int] = []
-        parts = [self._function(function) for function in functions]
+        self._definitions = {function.name: self._function(function) for function in functions}
         for function in functions:
             self.declarations.pop(function.name, None)
-        parts += [f"define internal i64 @{name}{text}" for text, name in self.tasks.items()]
+        for text, name in self.tasks.items():
+            self._definitions[name] = f"define hidden i64 @{name}{text}"
+        self.text = self._text(set(self._definitions))
+
+    def units(self, count: int) -> list[str]:
+        """The functions dealt into at most `count` modules of about one size, the largest last."""
+        lengths = {name: len(text) for name, text in self._definitions.items()}
+        piles: list[set[str]] = [set() for _ in range(max(1, min(count, len(lengths))))]
+        for name in sorted(lengths, key=lambda name: -lengths[name]):
+            min(piles, key=lambda pile: sum(map(lengths.__getitem__, pile))).add(name)
+        return sorted(map(self._text, piles), key=len)
+
+    def _text(self, defined: set[str]) -> str:
+        # A call gives its arguments' types, so a declaration need not.
+        parts = [
+            text if name in defined else f"declare dso_local i64 @{name}()"
+            for name, text in self._definitions.items()
+        ]
         parts += self.declarations.values()
         for k, count in enumerate(self.loop_hints):
             parts.append(f'!{k} = distinct !{{!{k}, !{{!"llvm.loop.unroll.count", i32 {count}}}}}')
-        width = f'"min-legal-vector-width"="{8 * target.machine.vector_bytes}"'
+        width = f'"min-legal-vector-width"="{8 * self.target.machine.vector_bytes}"'
         parts.append(f'attributes #0 = {{ noinline nounwind "no-builtins" {width} }}')
-        self.text = f'target triple = "{target.triple}"\n\n' + "\n".join(parts) + "\n"
+        return f'target triple = "{self.target.triple}"\n\n' + "\n".join(parts) + "\n"
 
     def externals(self) -> list[str]:
         return [name for name in self.declarations if not name.startswith("llvm.")]
@@ -135,7 +154,11 @@ class _Body(Writer):
         name = self.module.tasks.setdefault(text, f"task{len(self.module.tasks)}")
         if each.args:
             arguments = [("ptr", x) for x in ("%state", f"@{name}", closure)]
-            self.pass_on(self.call("treadle_launch", "i64", *arguments, *self.pairs(*each.args)))
+            parts, pieces = self.pairs(*each.args)
+            if pieces[1] == "1":
+                self.pass_on(self.call("treadle_launch", "i64", *arguments, parts))
+            else:
+                self.pass_on(self.call("treadle_launch_pieces", "i64", *arguments, parts, pieces))
         else:
             self.pass_on(self.put(f"call i64 @{name}(ptr %state, ptr {closure}, i64 0, i64 1)"))
 

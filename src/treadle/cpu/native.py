@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.cpu import guard_pages, linker, outputs, state, threads
+from treadle.cpu import codegen, guard_pages, linker, outputs, state, threads
 from treadle.cpu.module import Module
 from treadle.cpu.target import Target, host
 from treadle.cpu.workspace import Workspace, runtime
@@ -91,7 +91,8 @@ class Native:
         plan = schedule(graph, host().machine, exact, in_place, timed, self._guarded)
         context = plan.context
         self.kernels, self.notes = context.kernels, context.notes
-        self._library = linker.Library(Module(plan.functions, host()), runtime().symbols)
+        module = Module(plan.functions, host())
+        self._library = linker.Library(module, runtime().symbols, threads.get_num_threads())
         self._constants = [
             guard_pages.copy(x) if self._guarded and not isinstance(x, str) else x
             for x in context.constants
@@ -189,7 +190,7 @@ class Native:
 
     @property
     def assembly(self) -> str:
-        return linker.assembly(self.module())
+        return codegen.assembly(self.module())
 
     def profile(self, *inputs: Any) -> list[float]:
         """The seconds that each kernel takes in one warm call, which changes no input."""

@@ -3,6 +3,8 @@
 Each worker has a mailbox. The caller posts one part to each, runs part 0, and then takes back any
 part that its worker has not claimed, so a sleeping or starved worker costs nothing. Which thread
 runs a part never affects the result. A caller that finds the pool in use runs every part itself.
+
+A long part comes in pieces, so that a thread on a faster or freer core can finish another's.
 """
 
 from __future__ import annotations
@@ -32,7 +34,7 @@ def _write(word: Reg, value: Operand) -> None:
     code.instruction("atomic_store", None, word, code.integer(value))
 
 
-def _change(word: Reg, old: int, new: int) -> Reg:
+def _change(word: Reg, old: Operand, new: Operand) -> Reg:
     """Whether the word held `old`, in which case it now holds `new`."""
     changed: Reg = code.instruction("exchange_if", Type(BOOL), word, *map(code.integer, (old, new)))
     return changed
@@ -42,6 +44,11 @@ def _relax(spins: Reg) -> None:
     code.instruction("pause", None)
     with code.when((spins & 255).eq(255)):
         code.call("sched_yield", C_INT)
+
+
+def _pass_on(status: Reg) -> None:
+    with code.when(status.ne(0)):
+        code.leave(status)
 
 
 def _worker() -> Function:
@@ -65,6 +72,29 @@ def _worker() -> Function:
             code.call("pthread_cond_wait", C_INT, pool + WAKE, pool + MUTEX)
         _write(pool + SLEEPERS, pool[SLEEPERS] - 1)
         code.call("pthread_mutex_unlock", C_INT, pool + MUTEX)
+    return function
+
+
+def _launch_pieces() -> Function:
+    types = (WORDS, WORDS, WORDS, WORD, WORD)
+    with code.function("treadle_launch_pieces", *types) as (function, parameters):
+        root, task, closure, parts, pieces = parameters
+        with code.when(parts.eq(1) | (pieces <= 1)):
+            code.leave(code.call("treadle_launch", WORD, root, task, closure, parts))
+        with code.loop(0, parts) as part:
+            (root + part * root[state.STRIDE])[state.NEXT_PIECE] = 0
+        with code.task(parts) as (part, _):
+            own = root + part * root[state.STRIDE]
+            with code.loop(part, part + parts) as turn:  # Its own pieces first.
+                owner = code.select(turn < parts, turn, turn - parts)
+                counter = root + owner * root[state.STRIDE] + state.NEXT_PIECE
+                with code.forever():
+                    piece = _read(counter)
+                    code.break_if(piece >= pieces)
+                    with code.when(_change(counter, piece, piece + 1)):
+                        which = (owner * pieces + piece, parts * pieces)
+                        _pass_on(code.call(task, WORD, own, closure, *which))
+                        _pass_on(code.call("treadle_poll", WORD, own))
     return function
 
 
@@ -128,4 +158,4 @@ def _wait(root: Reg, box: Reg, status: code.Variable) -> None:
 
 
 def functions() -> list[Function]:
-    return [_worker(), _launch()]
+    return [_worker(), _launch(), _launch_pieces()]

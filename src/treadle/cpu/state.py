@@ -16,7 +16,8 @@ POOL = 10  # The address of the thread pool.
 ARGUMENTS = 11  # The address of room for the call's arguments.
 SWOLLEN = 12  # Added to the status: 0, or TOO_LARGE_TO_KEEP.
 
-SLOTS = 16  # From here on, each heap slot's address and capacity.
+NEXT_PIECE = 16  # In each block, and alone in its cache line: the first that nobody has claimed.
+SLOTS = 32  # From here on, each heap slot's address and capacity.
 
 FAILED = 1  # Statuses. The handler, or Python's error indicator, holds the exception.
 OUT_OF_MEMORY = 2

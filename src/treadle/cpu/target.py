@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle.loops.ir import Machine
+
+GENERATING = threading.Lock()  # Held while threads are inside LLVM without llvmlite's own lock.
 
 
 class Target(NamedTuple):
@@ -30,9 +33,10 @@ def llvm() -> Any:
     binding.initialize_native_asmprinter()
     # A child forked while another thread was inside LLVM would wait for this lock for ever.
     lock = binding.ffi.lib._lock._lock
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
+    for each in (lock, GENERATING):  # They are taken in the opposite order.
+        os.register_at_fork(
+            before=each.acquire, after_in_parent=each.release, after_in_child=each.release
+        )
     return binding
 
 

@@ -24,7 +24,7 @@ class Runtime:
 
     def __init__(self) -> None:
         functions = support.functions()
-        library = Library(Module(functions, host()), {})
+        library = Library(Module(functions, host(), level=0), {})
         self.symbols = {function.name: library.address(function.name) for function in functions}
         self.idle: list[Workspace] = []
         self.pool = Pool(self.symbols["treadle_worker"])

@@ -361,13 +361,14 @@ def otherwise() -> Iterator[None]:
 
 
 @contextmanager
-def task(parts: Operand | None = None) -> Iterator[tuple[Reg, Reg]]:
+def task(parts: Operand | None = None, pieces: Operand = 1) -> Iterator[tuple[Reg, Reg]]:
     """A body that is compiled as a function of its own, once for all that are identical.
 
     Given a number of parts, at most the number of threads, it runs once for each, in parallel.
-    Yields the part and the number of parts. If a part leaves with a status, so does the caller.
+    With `pieces`, each part is cut into that many, and a thread that is done takes on others'.
+    Yields the piece and the number of all. If one leaves with a status, so does the caller.
     """
-    made = _open("task", *(() if parts is None else (integer(parts),)), binds=2)
+    made = _open("task", *(() if parts is None else map(integer, (parts, pieces))), binds=2)
     bound: Any = made.binds
     with _inside(made.bodies[0], sealed=True):
         yield bound

@@ -21,6 +21,7 @@ import numpy as np
 from treadle.errors import UnsupportedError, located
 from treadle.graph.effects import BOUND_HOOKS
 from treadle.runtime import foreign
+from treadle.runtime.collector import rare_collections
 from treadle.runtime.declared import DeclaredShapes
 from treadle.runtime.program import BACKENDS, Options, Program
 from treadle.runtime.signature import MISMATCH
@@ -189,7 +190,7 @@ class Compiled:
         family = self._cache.families.setdefault(key, _Family([]))
         program = _matching(family, leaves)
         if program is None:
-            with _Lock.held:
+            with _Lock.held, rare_collections():
                 program = _matching(family, leaves) or self._compile(family, leaves, structure)
         return program
 

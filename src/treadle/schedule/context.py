@@ -22,6 +22,7 @@ from treadle.schedule.memory import Memory, Ref, byte_count
 
 _STACK_BUFFER = 2048  # Arrays up to this many bytes go on the stack, and may end up in registers.
 _STACK_TOTAL = 96 << 10
+_MOST_PIECES = 16
 RESERVE_SITE = -1
 
 
@@ -161,6 +162,14 @@ class Context:
         return code.maximum(
             code.minimum(code.minimum(amount, self.size(most)), services.threads()), 1
         )
+
+    def pieces(self, work: Size, most: Size, parts: Reg | None) -> Reg:
+        """Into how many pieces to cut each thread's part, so that the threads end together."""
+        if parts is None or sizes.at_least(4 * cost.PIECE_WORK, work) or sizes.at_least(3, most):
+            return code.const(1)
+        amount = self.size(cost.settled(work, self.scalars.__contains__)) / cost.PIECE_WORK
+        each = code.minimum(amount, self.size(most)) / parts
+        return code.maximum(code.minimum(each, _MOST_PIECES), 1)
 
     def share(self, length: Size, part: Reg, parts: Reg, grain: int = 1) -> tuple[Size, Size]:
         """The start and length of one part of `range(length)`, cut at multiples of `grain`."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from treadle.graph import ops, sizes
-from treadle.graph.ir import Block, Node, Value
+from treadle.graph.ir import Block, Effect, Node, Value
 from treadle.graph.sizes import Shape
 from treadle.graph.window import Window
 from treadle.loops import code, services
@@ -70,7 +70,9 @@ class LoopWriter:
         if parts is None:
             self._trips(0, self.count)
         else:
-            with code.task(parts) as (part, count):
+            # Trips that may fail stay in order, so that the earliest failure is the one reported.
+            most = self.count if self.node.effect is Effect.NONE else 1
+            with code.task(parts, context.pieces(work * self.count, most, parts)) as (part, count):
                 self._trips(*context.share(self.count, part, count))
         if self.done is not None:
             context.scalars[self.trips] = self.done.get()

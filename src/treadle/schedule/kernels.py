@@ -38,7 +38,8 @@ def run_nest(context: Context, nest: Nest, *, outline: bool = False) -> tuple[in
     totals = nest.reductions if axis in nest.reduced else []
     rooms = [context.allocate(total.value.dtype, (_MOST_THREADS,)) for total in totals]
     partials = [context.address(room) for room in rooms]
-    with code.task(parts) as (part, count):
+    most = 1 if totals else nest.shape[axis] // (1024 if axis == vector else 1)
+    with code.task(parts, context.pieces(work, most, parts)) as (part, count):
         share = nest.narrowed(axis, *context.share(nest.shape[axis], part, count, grain))
         if totals:
             still = (0,) * len(nest.shape)

@@ -1,4 +1,4 @@
-"""The two innermost functions of a matrix product: packing panels, and multiplying by them.
+"""The innermost functions of a matrix product: packing panels, and multiplying by them.
 
 A panel is a few columns of the right operand, stored row after row. Each function is written once
 for a program, however many products use it.
@@ -6,10 +6,11 @@ for a program, however many products use it.
 
 from __future__ import annotations
 
-from treadle.graph.dtypes import INT32, INT64, UINT8, DType
+from treadle.graph.dtypes import BOOL, INT32, INT64, UINT8, DType
 from treadle.loops import code
 from treadle.loops.code import Reg
 from treadle.loops.ir import Function, Machine, Type
+from treadle.schedule import vectors
 
 BLOCK_COLUMNS = 256  # The length of a row in the buffer that a strip's results go to.
 _UNROLL = 4
@@ -18,8 +19,14 @@ _WORD = Type(INT64)
 
 
 def panel_width(machine: Machine, dtype: DType) -> int:
-    vectors = 2 if machine.vector_bytes >= 32 else machine.vector_registers // 8
-    return machine.lanes(dtype) * vectors
+    count = 2 if machine.vector_bytes >= 32 else machine.vector_registers // 8
+    return machine.lanes(dtype) * count
+
+
+def most_loose(machine: Machine, dtype: DType, depth: int) -> int:
+    """Up to how many columns `dots` is quicker than a panel."""
+    lanes, width = machine.lanes(dtype), panel_width(machine, dtype)
+    return min(depth * width // (2 * depth + 12 * lanes), width // 2)
 
 
 def tile_rows(machine: Machine) -> int:
@@ -32,12 +39,18 @@ def strip(
 ) -> Function:
     """Multiplies `rows` rows by some panels, with every sum in a register.
 
-    Meanwhile it prefetches from `ahead`, moving on `pace` bytes for each row of a panel.
+    A full strip meanwhile prefetches from `ahead`, moving on `pace` bytes for each row of a panel.
+    Any other can also read a matrix that was never packed: if `apart` is not 0, it is the distance
+    between that matrix's rows.
     """
     pointer, width = Type(dtype, 1, True), panel_width(machine, dtype)
-    types = (pointer, _WORD, _WORD, pointer, pointer, Type(UINT8, 1, True), _WORD, _WORD, _WORD)
+    types = (pointer, _WORD, _WORD, pointer, _WORD, pointer, Type(UINT8, 1, True), *[_WORD] * 3)
     with code.function(name, *types) as (made, given):
-        a, down, along, b, c, ahead, pace, depth, panels = given
+        a, down, along, b, apart, c, ahead, pace, depth, panels = given
+        is_packed = code.const(True, BOOL) if rows == tile_rows(machine) else apart.eq(0)
+        next_row = code.select(is_packed, width, apart)
+        next_panel = code.select(is_packed, depth * width, width)
+        soon = code.select(is_packed, _PREFETCH_BYTES // dtype.itemsize, apart * 8)
         along = code.const(1) if dense else along
         # With few rows, several panels at once give enough independent sums to hide the latency.
         # Past the last panel they repeat it, into spare room in the buffer.
@@ -47,10 +60,10 @@ def strip(
             zero = code.const(0, dtype, width)
             sums = [[code.Variable(zero) for _ in range(together)] for _ in range(rows)]
             chosen = [code.minimum(first + p, panels - 1) for p in range(together)]
-            starts = [b + panel * depth * width for panel in chosen]
+            starts = [b + panel * next_panel for panel in chosen]
 
             def advance(k: Reg, offset: int) -> None:
-                places = [start + k * width + offset * width for start in starts]
+                places = [start + k * next_row + next_row * offset for start in starts]
                 right = [code.load(place, width) for place in places]
                 for line, row in zip(lines, sums):
                     left = (line + k * along)[along * offset]
@@ -58,7 +71,7 @@ def strip(
                         term = code.apply("mul", left, x, contract=not exact)
                         total.set(code.apply("add", term, total.get(), contract=not exact))
                 for place in places if rows < 4 else ():  # These are bound by reading the panels.
-                    code.prefetch(place + _PREFETCH_BYTES // dtype.itemsize)
+                    code.prefetch(place + soon)
 
             done = code.const(0)
             if rows == tile_rows(machine):
@@ -74,6 +87,46 @@ def strip(
             for r, row in enumerate(sums):
                 for p, total in enumerate(row):
                     code.store(c + first * width + (p * width + r * BLOCK_COLUMNS), total.get())
+    return made
+
+
+def dots(name: str, machine: Machine, dtype: DType, exact: bool) -> Function:
+    """Multiplies a strip of dense rows by a few dense columns, with vectors along the sum.
+
+    This is for the columns after the last whole panel, which would leave most lanes of one empty.
+    """
+    pointer, lanes = Type(dtype, 1, True), machine.lanes(dtype)
+    types = (pointer, _WORD, _WORD, pointer, pointer, _WORD, _WORD)
+    with code.function(name, *types) as (made, (a, down, rows, b, c, depth, columns)):
+        lines = [a + down * code.minimum(rows - 1, r) for r in range(tile_rows(machine))]
+        whole = depth & -lanes
+        rest = code.ramp(lanes, INT32) < code.cast(depth - whole, INT32)
+        with code.loop(0, columns) as j:
+            sums = [code.Variable(code.const(0, dtype, lanes)) for _ in lines]
+
+            def advance(k: Reg, mask: Reg | None) -> None:
+                right = code.load(b + j * depth + k, lanes, mask)
+                for line, total in zip(lines, sums):
+                    left = code.load(line + k, lanes, mask)
+                    term = code.apply("mul", left, right, contract=not exact)
+                    total.set(code.apply("add", term, total.get(), contract=not exact))
+
+            with code.loop(0, whole, lanes) as k:
+                advance(k, None)
+            with code.when(whole < depth):
+                advance(whole, rest)
+            for r, total in enumerate(sums):
+                c[j + r * BLOCK_COLUMNS] = vectors.fold("add", total.get(), 1, True)
+    return made
+
+
+def column_packer(name: str, dtype: DType) -> Function:
+    """Copies a `depth` by `columns` matrix so that each column is dense."""
+    pointer = Type(dtype, 1, True)
+    with code.function(name, pointer, _WORD, _WORD, pointer, _WORD, _WORD) as (made, given):
+        b, down, across, packed, depth, columns = given
+        with code.loop(0, columns) as j, code.loop(0, depth) as k:
+            packed[j * depth + k] = b[k * down + j * across]
     return made
 
 

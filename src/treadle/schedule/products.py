@@ -22,7 +22,7 @@ from treadle.loops.ir import Machine
 from treadle.schedule import cost
 from treadle.schedule.context import aligned_empty
 from treadle.schedule.memory import Ref, dense_strides
-from treadle.schedule.microkernels import panel_width
+from treadle.schedule.microkernels import most_loose, panel_width
 
 _LONGEST_SUM = 4096  # A longer inner axis is cut into pieces of _PIECE, whose operands stay cached.
 _PIECE = 512
@@ -176,10 +176,12 @@ class _Products(Rewriter):
     def _tiled_time(self, a: Value, b: Value, reused: bool) -> float:
         m, k, n = self._sizes(a, b)
         lanes, width = self.machine.lanes(a.dtype), panel_width(self.machine, a.dtype)
-        vectors = -(-n // width) * width / lanes
         alone = _unrepeated(b)
         sharing = max(cost.elements(b, _UNKNOWN), 1) / max(cost.elements(alone, _UNKNOWN), 1)
         free = reused or alone.data is not None
+        vectors = -(-n // width) * width / lanes
+        if not free and _strides(a)[-1] == 1 and n % width <= most_loose(self.machine, a.dtype, k):
+            vectors = (n + n % width / 2) / lanes
         down, across = _strides(b)[-2:]
         packing = 0 if free else k * vectors * (2 if across == 1 else 4 if down == 1 else 10) + 50
         scattered = 0 if _strides(a)[-1] == 1 or m * k < 8192 else 2 * m * k

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from treadle.graph import sizes
 from treadle.graph.dtypes import INT64, UINT8
@@ -26,6 +27,9 @@ from treadle.schedule.microkernels import BLOCK_COLUMNS, panel_width, tile_rows
 from treadle.schedule.nest import Nest
 from treadle.schedule.walker import Walker
 
+# The smallest pieces of a thread's share, each of which reads all of the other operand.
+_PIECE_COLUMNS, _PIECE_ROWS = 64, 192
+
 
 @dataclass(frozen=True)
 class Product:
@@ -38,6 +42,16 @@ class Product:
     depth: Size
     left_step: Size  # Between the elements of a row.
     right_step: Size | None  # Between those of a column, or None if it is in panels already.
+
+
+class _Columns(NamedTuple):
+    """A block of the right operand: `count` columns in panels, then `loose` ones that are dense."""
+
+    panels: Reg
+    apart: Reg  # As `microkernels.strip` takes it.
+    count: Reg
+    loose: Reg
+    room: Reg | None = None  # Where both kinds are packed.
 
 
 def run_products(context: Context, nest: Nest, products: list[Product]) -> bool:
@@ -55,20 +69,21 @@ def run_products(context: Context, nest: Nest, products: list[Product]) -> bool:
     work = sizes.product(batch) * (rows + 2) * columns * (depth // 2 + nest.operations())
     long = [axis for axis, n in enumerate(batch) if isinstance(n, int) and n >= 4]
     if long or (batch and cost.guess(rows * columns * depth) < cost.THREAD_WORK * 8):
-        axis, grain = (long or [0])[0], 1
+        axis, grain, least = (long or [0])[0], 1, 1
     elif _prefers_columns(context.machine, cost.guess(rows), cost.guess(columns), width):
-        axis, grain = len(batch) + 1, width
+        axis, grain, least = len(batch) + 1, width, _PIECE_COLUMNS
     else:
-        axis, grain = len(batch), tile_rows(context.machine)
+        axis, grain, least = len(batch), tile_rows(context.machine), _PIECE_ROWS
     parts = context.parts(work, sizes.ceildiv(nest.shape[axis], grain))
-    with code.task(parts) as (part, count):
+    pieces = context.pieces(work, nest.shape[axis] // least, parts)
+    with code.task(parts, pieces) as (part, count):
         if parts is not None:
             nest = nest.narrowed(axis, *context.share(nest.shape[axis], part, count, grain))
         with ExitStack() as loops:
             for n in nest.shape[:-2]:
                 index = context.symbol(loops.enter_context(code.loop(0, context.size(n))))
                 nest = nest.through(Window.whole(nest.shape).pick(0, index))
-            _Matrix(context, nest, products, width).run()
+            _Matrix(context, nest, products, width, columns).run()
     return parts is not None
 
 
@@ -86,7 +101,10 @@ def _prefers_columns(machine: Machine, rows: int, columns: int, width: int) -> b
 class _Matrix:
     """One thread's share of one matrix."""
 
-    def __init__(self, context: Context, nest: Nest, products: list[Product], width: int) -> None:
+    def __init__(
+        self, context: Context, nest: Nest, products: list[Product], width: int, all_columns: Size
+    ) -> None:
+        self.all_columns = all_columns  # Those of every share.
         self.context, self.nest, self.products, self.width = context, nest, products, width
         self.rows, self.columns = nest.shape
         self.strip = tile_rows(context.machine)
@@ -100,7 +118,8 @@ class _Matrix:
         size, most = self.context.size, BLOCK_COLUMNS // self.width
         # With few rows a block is soon done, so a small one lets fetching the next overlap with it.
         count = code.minimum(size(panels), size(self.rows // 16 * 2))
-        count = code.minimum(code.maximum(count, 2), most)
+        least = code.select(size(self.rows) < self.strip, 4, 2)  # A short strip takes 4 at once.
+        count = code.minimum(code.maximum(count, least), most)
         if all(p.right_step is None for p in self.products):  # One strip reads nothing twice.
             count = code.select(size(self.rows) <= self.strip, most, count)
         return self.context.symbol(count, 1, most) * self.width
@@ -116,15 +135,14 @@ class _Matrix:
         with ExitStack() as loops:
             column, across = self._cut(loops, self.columns, self.block)
             block = self.nest.narrowed(1, column, across)
-            panels = [self._panels(p, block.inputs[p.right], rooms.get(p)) for p in self.products]
+            packed = [self._packed(p, block.inputs[p.right], rooms.get(p)) for p in self.products]
             row, down = self._cut(loops, self.rows, self.strip)
             tile = block.narrowed(0, row, down)
             inputs = dict(tile.inputs)
-            for product, packed, buffer in zip(self.products, panels, buffers):
+            for product, columns, buffer in zip(self.products, packed, buffers):
                 left, right = inputs.pop(product.left), inputs.pop(product.right)
-                self._multiply(
-                    product, left, [packed, buffer, *self._prefetching(product, left, right, row)]
-                )
+                ahead = self._prefetching(product, left, right, row)
+                self._multiply(product, left, columns, buffer, ahead)
                 inputs[product.result] = Ref(buffer, tile.shape, (BLOCK_COLUMNS, 1))
             epilogue = replace(tile, inputs=inputs)
             Walker(context, epilogue, epilogue.vector_axis(context.machine)).run()
@@ -147,20 +165,38 @@ class _Matrix:
             self.context.functions[name] = build(name)
         code.call(name, Type(INT64), *args)
 
-    def _panels(self, product: Product, right: Ref, room: Ref | None) -> Reg:
-        """Where a block's panels are, after packing them if they were not."""
-        context, dtype = self.context, product.result.dtype
+    def _packed(self, product: Product, right: Ref, room: Ref | None) -> _Columns:
+        """A block of columns, after packing them if they were not and that pays."""
+        context, dtype, size = self.context, product.result.dtype, self.context.size
+        columns, nothing = size(right.shape[1]), code.const(0)
         if room is None or product.right_step is None:
-            return context.address(right)
-        down, across = product.right_step, right.strides[1]
-        unit = "across" if across == 1 else "down" if down == 1 else "neither"
-        self._call(
-            f"pack_{dtype.name}_{unit}",
-            lambda name: microkernels.packer(name, context.machine, dtype, unit),
-            *(context.address(right), context.size(down), context.size(across)),
-            *(context.address(room), context.size(product.depth), context.size(right.shape[1])),
-        )
-        return context.address(room)
+            return _Columns(context.address(right), nothing, columns, nothing)
+        down, across = size(product.right_step), size(right.strides[1])
+        source, target, depth = context.address(right), context.address(room), size(product.depth)
+        odd, loose = columns & (panel_width(context.machine, dtype) - 1), nothing
+        most = microkernels.most_loose(context.machine, dtype, cost.guess(product.depth))
+        known = self.all_columns % panel_width(context.machine, dtype)
+        if product.left_step == 1 and most and (not isinstance(known, int) or 0 < known <= most):
+            loose = code.select(odd <= most, odd, 0)
+            columns -= loose
+            self._call(
+                f"pack_columns_{dtype.name}",
+                lambda name: microkernels.column_packer(name, dtype),
+                *(source + columns * across, down, across, target + columns * depth, depth, loose),
+            )
+        unit = "across" if across.constant == 1 else "down" if down.constant == 1 else "neither"
+        apart = nothing
+        if unit == "across" and not sizes.at_least(self.rows, self.strip):
+            # Less than a strip reads each element once, so whole panels need no copy.
+            apart = code.select((size(self.rows) < self.strip) & odd.eq(loose), down, 0)
+        with code.when(apart.eq(0)):
+            self._call(
+                f"pack_{dtype.name}_{unit}",
+                lambda name: microkernels.packer(name, context.machine, dtype, unit),
+                *(source, down, across, target, depth, columns),
+            )
+        start = code.select(apart.eq(0), code.address(target), code.address(source))
+        return _Columns(code.pointer_to(start, dtype), apart, columns, loose, target)
 
     def _prefetching(self, product: Product, left: Ref, right: Ref, row: Size) -> list[Reg]:
         """What a strip should fetch for those after it, and how fast.
@@ -181,22 +217,25 @@ class _Matrix:
             context.address(right) + size(self.block * product.depth), UINT8
         )
         ahead = next_block + size(row // self.strip * product.depth) * panels * pace
-        several = size(self.columns) > size(self.block)
+        several = size(self.all_columns) > size(self.block)
         where = code.select(several, code.address(ahead), code.address(by_rows[0]))
         return [code.pointer_to(where, UINT8), code.select(several, pace, by_rows[1])]
 
-    def _multiply(self, product: Product, left: Ref, rest: list[Reg]) -> None:
+    def _multiply(
+        self, product: Product, left: Ref, right: _Columns, buffer: Reg, ahead: list[Reg]
+    ) -> None:
         context, dtype, size = self.context, product.result.dtype, self.context.size
-        (rows, columns), dense = left.shape, product.left_step == 1
+        rows, dense = left.shape[0], product.left_step == 1
         if isinstance(rows, int):
             heights = [rows]
         elif isinstance(self.rows, int):
             heights = [height for height in (self.strip, self.rows % self.strip) if height]
         else:
             heights = list(range(self.strip, 0, -1))
-        panels = sizes.ceildiv(columns, panel_width(context.machine, dtype))
-        arguments = [context.address(left), size(left.strides[0]), size(product.left_step), *rest]
-        arguments += [size(product.depth), size(panels)]
+        width, depth = panel_width(context.machine, dtype), size(product.depth)
+        lines = [context.address(left), size(left.strides[0])]
+        arguments = [*lines, size(product.left_step), right.panels, right.apart, buffer, *ahead]
+        arguments += [depth, (right.count + (width - 1)) / width]
 
         def multiply(height: int) -> None:
             def build(name: str) -> Function:
@@ -211,3 +250,12 @@ class _Matrix:
         for height in heights:
             with code.when(size(rows).eq(height)):
                 multiply(height)
+        # These come last, since a short strip writes past its panels.
+        if right.room is not None and right.loose.constant != 0:
+            with code.when(right.loose > 0):
+                self._call(
+                    f"dots_{dtype.name}",
+                    lambda name: microkernels.dots(name, context.machine, dtype, context.exact),
+                    *(*lines, size(rows), right.room + right.count * depth),
+                    *(buffer + right.count, depth, right.loose),
+                )

@@ -17,6 +17,7 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.stateless import _reparametrize_module
 
+from treadle.runtime.collector import rare_collections
 from treadle.runtime.program import Options
 from treadle.torch._lowering import lowered
 from treadle.torch._metadata import SYMBOLIC, first, inputs_of, name_of, shares_memory, tensors_in
@@ -47,6 +48,7 @@ _MACHINERY = ("torch._C._functorch", "torch._functorch", "torch.autograd", "torc
 _SET_GRAD = torch._C._set_grad_enabled
 
 
+@rare_collections()
 def treadle(
     module: fx.GraphModule,
     inputs: Sequence[Any],

@@ -7,6 +7,7 @@ import functools
 import io
 import logging
 import random
+import sys
 import time
 import types
 import warnings
@@ -40,7 +41,6 @@ _FILLS = {
 _WRITERS = {np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_along_axis}
 _JOINS = {"stack", "concatenate", "concat", "vstack", "hstack", "dstack", "column_stack"}
 _WRITING_METHODS = {"fill", "sort", "put", "partition", "resize", "setfield"}
-_SOURCES_OF_CHANCE = (np.random.Generator, np.random.RandomState)
 _LOGGING = ("debug", "info", "warning", "error", "critical", "log")
 _REPORTS = {warnings.warn, *(getattr(logging, name) for name in _LOGGING)}
 _CLOCKS = {time.time, time.perf_counter, time.monotonic, time.sleep, input}
@@ -79,12 +79,17 @@ def _users(function: Any) -> Callable[..., Any] | None:
     return own if own is None or owner is None else types.MethodType(own, owner)
 
 
+def _draws_numbers(owner: Any) -> bool:
+    module = sys.modules.get("numpy.random")  # It is slow to import.
+    return module is not None and isinstance(owner, module.Generator | module.RandomState)
+
+
 def _method(owner: Any, name: str) -> Callable[..., Any] | None:
     if isinstance(owner, dict) or type(owner) in (list, tuple):
         return builtin.container_method(owner, name)  # type: ignore[no-any-return]
     if isinstance(owner, str) and name == "format":
         return functools.partial(deferred.formatted, owner.format)
-    if name == "rvs" or (isinstance(owner, _SOURCES_OF_CHANCE) and name not in ("seed", "spawn")):
+    if name == "rvs" or (_draws_numbers(owner) and name not in ("seed", "spawn")):
         raise SideEffect(
             located(
                 "NumPy's random numbers would be drawn once, while tracing, and be the same in "

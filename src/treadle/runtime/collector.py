@@ -1,0 +1,24 @@
+"""Keeping Python's garbage collector out of a compile's way."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+_ALLOCATIONS = 200_000
+
+
+@contextlib.contextmanager
+def rare_collections() -> Iterator[None]:
+    """A graph is many small objects that live on, which the collector takes as a reason to visit
+    every object in the process. With PyTorch loaded, each such visit costs a third of a second."""
+    young, *older = gc.get_threshold()
+    if not 0 < young < _ALLOCATIONS:  # Collection is off, or another caller is in charge.
+        yield
+        return
+    gc.set_threshold(_ALLOCATIONS, *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
