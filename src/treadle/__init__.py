@@ -1,5 +1,6 @@
 """Treadle compiles NumPy code, with its loops and branches, to one native function."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from numpy import (
@@ -102,7 +103,6 @@ from treadle.library.taking import (
 from treadle.runtime.compiled import jit
 from treadle.runtime.custom_rules import custom_vjp, stop_gradient
 from treadle.runtime.rewrites import rewrite
-from treadle.runtime.saving import load, save
 from treadle.runtime.transformations import (
     grad, hessian, jacfwd, jacobian, jacrev, jvp, value_and_grad, vjp,
 )  # fmt: skip
@@ -166,16 +166,19 @@ __all__ = [
 ]  # fmt: skip
 
 
+_LAZY = {"bfloat16": "ml_dtypes", **dict.fromkeys(["load", "save"], "treadle.runtime.saving")}
+
 if TYPE_CHECKING:
     from ml_dtypes import bfloat16 as bfloat16
+
+    from treadle.runtime.saving import load, save
 else:
 
     def __getattr__(name):
-        if name != "bfloat16":  # It costs an import, so it is fetched when first asked for.
+        """These cost imports of their own, so they are fetched when first asked for."""
+        if name not in _LAZY:
             raise AttributeError(f"module 'treadle' has no attribute {name!r}")
-        import ml_dtypes
-
-        return ml_dtypes.bfloat16
+        return getattr(importlib.import_module(_LAZY[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -29,6 +29,10 @@ def _is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.getuid() and not status.st_mode & 0o022
 
 
+def key_of(given: object) -> str:
+    return hashlib.sha256(repr(given).encode()).hexdigest()
+
+
 def _digest(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import hashlib
 import re
 import threading
 from typing import Any
 
-from treadle.cpu import cache
 from treadle.cpu.module import Module
 from treadle.cpu.target import GENERATING, Target, llvm
 
@@ -96,9 +94,11 @@ def _generate(module: Module, threads: int) -> list[bytes]:
 
 def objects(module: Module, threads: int) -> list[bytes]:
     """From the disk cache if they are there. The key holds all that LLVM is given."""
+    from treadle.cpu import cache  # What it imports would add a tenth to `import treadle`.
+
     target, version = module.target, llvm().llvm_version_info
     given = (_PASSES, module.level, version, target.cpu, target.features, module.text)
-    key = hashlib.sha256(repr(given).encode()).hexdigest()
+    key = cache.key_of(given)
     if (found := cache.fetch(key)) is None:
         made = _generate(module, threads)
         cache.keep(key, b"".join(len(code).to_bytes(8, "little") + code for code in made))

@@ -127,8 +127,8 @@ class Native:
         for x, name in names.items():
             if not is_number(x):
                 scope[f"{name}_type"] = x.dtype
-                unfit = f"not {name}.flags.c_contiguous or {name}.dtype != {name}_type"
-                lines.append(f"if {unfit}: {name} = np.array({name}, {name}_type, order='C')")
+                unfit = f"not {name}.flags.c_contiguous or {name}.dtype is not {name}_type"
+                lines.append(f"if {unfit}: {name} = np.asarray({name}, {name}_type, order='C')")
                 lines += [f"{name} = fenced({name})"] * self._guarded
         for k, x in enumerate(graph.results):
             if k in self._in_place:

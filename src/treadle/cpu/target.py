@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle.loops.ir import Machine
@@ -40,10 +39,16 @@ def llvm() -> Any:
     return binding
 
 
+def system_text(*path: str) -> str:
+    with open(os.path.join(*path)) as file:
+        return file.read().strip()
+
+
 def _cache_bytes(level: int, default: int) -> int:
     try:
-        for entry in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-            fields = [(entry / name).read_text().strip() for name in ("level", "type", "size")]
+        for k in range(8):
+            folder = f"/sys/devices/system/cpu/cpu0/cache/index{k}"
+            fields = [system_text(folder, name) for name in ("level", "type", "size")]
             if fields[0] == str(level) and fields[1] != "Instruction":
                 return int(fields[2].removesuffix("K")) * 1024
     except (OSError, ValueError):

@@ -6,10 +6,10 @@ import ctypes
 import math
 import operator
 import os
-from pathlib import Path
 
 from treadle.cpu import pool
 from treadle.cpu.linker import c_library
+from treadle.cpu.target import system_text
 from treadle.errors import located
 
 chosen: int | None = None
@@ -19,7 +19,7 @@ def _quota() -> float:
     """The processors' worth of time that a container allows."""
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names)
+            text = " ".join(system_text("/sys/fs/cgroup", name) for name in names)
             quota, period = map(int, text.split())
         except (OSError, ValueError):
             continue

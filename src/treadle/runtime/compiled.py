@@ -35,6 +35,7 @@ from treadle.tracing.tracer import Tracer
 logger = logging.getLogger("treadle")
 # The most programs that a function may have, for calls in this context. A server sets it.
 COMPILE_LIMIT: ContextVar[float] = ContextVar("compile_limit", default=float("inf"))
+_ndarray = np.ndarray  # NumPy's attributes are slow to look up, since it has a `__getattr__`.
 
 
 class _Lock:
@@ -63,7 +64,7 @@ class _Cache:
 
 
 def _leaf_key(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray):
+    if isinstance(leaf, _ndarray):
         return leaf.dtype, leaf.ndim
     return static_key(leaf) if form_of(leaf) is None else type(leaf)
 
@@ -133,10 +134,10 @@ class Compiled:
             leaves: Any = args
             if 0 < self._positional - len(args) <= len(self._defaults):
                 leaves = args + self._defaults[len(args) - self._positional :]
-            key: tuple[Any, ...] = ()
+            key: list[Any] = []
             for x in leaves:
-                key += ((x.dtype, x.ndim) if type(x) is np.ndarray else type(x),)
-            if (family := self._cache.families.get(key)) is not None:
+                key.append((x.dtype, x.ndim) if type(x) is _ndarray else type(x))
+            if (family := self._cache.families.get(tuple(key))) is not None:
                 for program, bindings in family.programs:
                     if bindings.rebound() is None and (result := program(leaves)) is not MISMATCH:
                         return result
@@ -153,7 +154,7 @@ class Compiled:
         structure: trees.Structure,
         finish: Callable[[Any], Any] | None = None,
     ) -> Any:
-        leaves = [x if type(x) is np.ndarray else _plain(x) for x in leaves]
+        leaves = [x if type(x) is _ndarray else _plain(x) for x in leaves]
         return self._program(leaves, structure)(leaves, finish)
 
     def explain(self, *args: Any, **kwargs: Any) -> Any:

@@ -115,7 +115,7 @@ class Bindings:
             if space.get(name) is not value and not _same(value, space.get(name, _MISSING)):
                 return name
         for cell, name, value in self.cells:
-            if not _same(value, _contents(cell)):
+            if (now := _contents(cell)) is not value and not _same(value, now):
                 return name
         return None
 
