@@ -155,8 +155,7 @@ class Context:
 
     def parts(self, work: Size, most: Size) -> Reg | None:
         """How many threads to give this much work, or None if it is always too little."""
-        enough = 2 * cost.THREAD_WORK
-        if sizes.at_least(enough, work) or sizes.at_least(1, most):
+        if cost.is_at_most(work, 2 * cost.THREAD_WORK) or sizes.at_least(1, most):
             return None
         amount = self.size(cost.settled(work, self.scalars.__contains__)) / cost.THREAD_WORK
         return code.maximum(
@@ -165,7 +164,7 @@ class Context:
 
     def pieces(self, work: Size, most: Size, parts: Reg | None) -> Reg:
         """Into how many pieces to cut each thread's part, so that the threads end together."""
-        if parts is None or sizes.at_least(4 * cost.PIECE_WORK, work) or sizes.at_least(3, most):
+        if parts is None or cost.is_at_most(work, 4 * cost.PIECE_WORK) or sizes.at_least(3, most):
             return code.const(1)
         amount = self.size(cost.settled(work, self.scalars.__contains__)) / cost.PIECE_WORK
         each = code.minimum(amount, self.size(most)) / parts

@@ -101,7 +101,7 @@ class LoopWriter:
         context = self.context
         work = cost.settled(cost.work(self.body), context.scalars.__contains__)
         first, stop = context.size(start), context.size(start + count)
-        brief = sizes.at_least(services.POLL_WORK // 16, work * count)
+        brief = cost.is_at_most(work * count, services.POLL_WORK // 16)
         with ExitStack() as loops:
             if not brief and isinstance(work, int):
                 stretch = max(1, services.POLL_WORK // max(work, 1))

@@ -36,6 +36,11 @@ def guess(size: Size, unknown: int = UNKNOWN) -> int:
     return result
 
 
+def is_at_most(work: Size, limit: int) -> bool:
+    """Whether it is sure to be. A guess settles most cases much sooner than a proof that fails."""
+    return guess(work) <= limit and sizes.at_least(limit, work)
+
+
 def elements(value: Value, unknown: int = UNKNOWN) -> int:
     return guess(sizes.product(value.shape), unknown)
 

@@ -13,6 +13,9 @@ def floor_divide(a: Reg, b: Reg) -> Reg:
     divisor = b.constant
     if a.dtype.kind != "f" and type(divisor) is int and divisor > 0 and divisor.bit_count() == 1:
         return a >> divisor.bit_length() - 1
+    if a.dtype.kind == "i" and type(divisor) is int and divisor > 0:
+        sign = a >> 8 * a.dtype.itemsize - 1  # Flipping the bits mirrors the range, and its floors.
+        return (a ^ sign) / b ^ sign
     return _divmod(a, b)[0]
 
 

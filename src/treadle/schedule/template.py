@@ -65,8 +65,8 @@ def run_products(context: Context, nest: Nest, products: list[Product]) -> bool:
     *batch, rows, columns = nest.shape
     width = max(panel_width(context.machine, p.result.dtype) for p in products)
     depth = sizes.total(p.depth for p in products)
-    # A row or two take as long as three, since the right operand still has to be read.
-    work = sizes.product(batch) * (rows + 2) * columns * (depth // 2 + nest.operations())
+    # One row or column takes as long as three, since the other operand still has to be read.
+    work = sizes.product(batch) * (rows + 2) * (columns + 2) * (depth // 2 + nest.operations())
     long = [axis for axis, n in enumerate(batch) if isinstance(n, int) and n >= 4]
     if long or (batch and cost.guess(rows * columns * depth) < cost.THREAD_WORK * 8):
         axis, grain, least = (long or [0])[0], 1, 1

@@ -1,7 +1,7 @@
 """Writing the loops of a nest, with explicit vectors.
 
 Unrolling is a vector several times as wide as the machine's, which LLVM splits into independent
-chains. What is left at the end of an axis is one narrower vector if its length is known, and
+chains. What is left at the end of an axis is a few narrower vectors if its length is known, and
 otherwise a loop of masked ones.
 """
 
@@ -124,8 +124,9 @@ class Walker:
             else:
                 with code.loop(0, main, self.wide) as i:
                     step(i, self.wide)
-            if main < length:
-                step(code.const(main), length - main)
+            for lanes in self._remainder(length - main):
+                step(code.const(main), lanes)
+                main += lanes
             return
         # A short axis would mostly miss the wide loop.
         wide = self.width if sizes.at_least(2 * self.wide, length) else self.wide
@@ -137,6 +138,18 @@ class Walker:
         with code.loop(start, stop, wide) as i:
             step(i, wide)
         masked(stop, size(length))
+
+    def _remainder(self, count: int) -> list[int]:
+        """The lanes of the vectors that cover the end of an axis. Between basic blocks, LLVM takes
+        a vector apart into scalars unless it fits one register or is a power of two of them."""
+        nest = self.nest
+        dtypes = [x.dtype for x in (*nest.inputs, *(node.output for node in nest.members))]
+        dtypes += map(self._sum_type, nest.reductions)
+        fitting, found = min(map(self.context.machine.lanes, dtypes)), []
+        while count:
+            found.append(count if count <= fitting else 1 << (count.bit_length() - 1))
+            count -= found[-1]
+        return found
 
     def _joined_along(self, node: Node) -> bool:
         return self.vector is not None and self.nest.pieces[node][0].strides[self.vector] != 0
