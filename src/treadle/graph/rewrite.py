@@ -88,22 +88,27 @@ class Rewriter:
         return prune(self.block(graph, alone=True))
 
 
-class _Expander(Rewriter):
+class Expander(Rewriter):
+    """Replaces composites by their definitions, but for those that it `keeps`."""
+
+    def keeps(self, node: Node) -> bool:
+        return False
+
     def node(self, node: Node) -> Sequence[Value]:
-        if node.op.expand is None:
+        if node.op.expand is None or self.keeps(node):
             return super().node(node)
         plain = Rewriter()  # A composite gets its blocks with their own composites still whole.
         plain.replaced = self.replaced
         with building() as parts:
             made = node.op.expand(*map(self, node.inputs), **plain.params(node))
             parts.results = made if isinstance(made, list) else [made]
-        return _Expander().inline(parts)
+        return type(self)().inline(parts)
 
 
 def expand_composites(graph: Block) -> Block:
     """The graph with every composite primitive replaced by its definition."""
     if any(node.op.expand is not None for node in graph.walk()):
-        return _Expander().graph(graph)
+        return Expander().graph(graph)
     return graph
 
 

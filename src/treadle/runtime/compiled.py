@@ -23,11 +23,12 @@ from treadle.graph.effects import BOUND_HOOKS
 from treadle.runtime import foreign
 from treadle.runtime.collector import rare_collections
 from treadle.runtime.declared import DeclaredShapes
-from treadle.runtime.program import BACKENDS, Options, Program
+from treadle.runtime.program import Options, Program
 from treadle.runtime.signature import MISMATCH
-from treadle.runtime.specialise import History, Specialiser, form_of
+from treadle.runtime.specialise import History, Specialiser, form_of, is_dynamic
 from treadle.runtime.staleness import Bindings, static_key
 from treadle.tracing import effects, trees
+from treadle.tracing.plain import is_disabled
 from treadle.tracing.source import convert
 from treadle.tracing.trace import Outer, Snapshots, Trace, active
 from treadle.tracing.tracer import Tracer
@@ -69,7 +70,7 @@ def _leaf_key(leaf: Any) -> Any:
     return static_key(leaf) if form_of(leaf) is None else type(leaf)
 
 
-def _plain(leaf: Any) -> Any:
+def plain_leaf(leaf: Any) -> Any:
     """A leaf, with any other library's array as NumPy's."""
     if isinstance(leaf, Tracer):
         return leaf.concrete("a value from a function that is not being traced")
@@ -91,12 +92,12 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._shapes, self._dynamic, self._hooks = shapes, dynamic, hooks
-        self._signature = _signature_of(function)
+        self._signature = signature_of(function)
         self._declared = DeclaredShapes(shapes, list(self._signature.parameters))
         self._positional = _positional_count(self._signature)
         parameters = self._signature.parameters.values()
         self._defaults = tuple(p.default for p in parameters if p.default is not p.empty)
-        self._disabled = os.environ.get("TREADLE_DISABLE", "0") not in ("", "0")
+        self._disabled = is_disabled()
         self._cache = _Cache()
         self._instances: dict[int, tuple[Any, _Cache]] = {}
 
@@ -146,27 +147,19 @@ class Compiled:
         leaves, structure = self._flatten(args, kwargs)
         if any(map(foreign.is_tensor, leaves)):
             return foreign.call_on_tensors(self, leaves, structure)
-        return self._run(leaves, structure)
-
-    def _run(
-        self,
-        leaves: list[Any],
-        structure: trees.Structure,
-        finish: Callable[[Any], Any] | None = None,
-    ) -> Any:
-        leaves = [x if type(x) is _ndarray else _plain(x) for x in leaves]
-        return self._program(leaves, structure)(leaves, finish)
+        leaves = [x if type(x) is _ndarray else plain_leaf(x) for x in leaves]
+        return self._program(leaves, structure)(leaves)
 
     def explain(self, *args: Any, **kwargs: Any) -> Any:
         """A report on how this call is compiled. `str()` of it is the summary."""
-        from treadle.runtime.report import explain
+        from treadle.runtime.report import Explanation
 
-        return explain(self._name, *self._program_for(*args, **kwargs))
+        return Explanation(self._name, *self._program_for(*args, **kwargs))
 
     def _program_for(self, *args: Any, **kwargs: Any) -> tuple[Program, list[Any]]:
         """The program that this call would run, and its leaves."""
         leaves, structure = self._flatten(args, kwargs)
-        leaves = [_plain(x) for x in leaves]
+        leaves = [plain_leaf(x) for x in leaves]
         return self._program(leaves, structure), leaves
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
@@ -183,10 +176,11 @@ class Compiled:
 
     def _program(self, leaves: list[Any], structure: trees.Structure) -> Program:
         key = tuple(map(_leaf_key, leaves))
+        # Plain positional arguments get the key that `_call` can make without flattening them.
         flat = (
             structure.num_nodes == len(leaves) + 3 and len(leaves) == structure.child(0).num_leaves
         )
-        if not (flat and len(leaves) == self._positional and all(map(_is_dynamic, leaves))):
+        if not (flat and len(leaves) == self._positional and all(map(is_dynamic, leaves))):
             key = (structure, key)
         family = self._cache.families.setdefault(key, _Family([]))
         program = _matching(family, leaves)
@@ -197,7 +191,7 @@ class Compiled:
 
     def _compile(self, family: _Family, leaves: list[Any], structure: trees.Structure) -> Program:
         names = self._leaf_names(structure)
-        arrays = {name: np.shape(x) for name, x in zip(names, leaves) if _is_dynamic(x)}
+        arrays = {name: np.shape(x) for name, x in zip(names, leaves) if is_dynamic(x)}
         self._declared.check(arrays)
         if self._cache.count >= (limit := COMPILE_LIMIT.get()):
             raise UnsupportedError(f"{arrays} needs a new compile, past the limit of {limit}")
@@ -210,7 +204,7 @@ class Compiled:
         trace = Trace(self._cache.snapshots)
         specialiser = Specialiser(trace, self._declared, None if self._dynamic else family.history)
         program = Program(specialiser.run(self._function, leaves, structure, names), self._options)
-        family.kept = [x for x in leaves if not _is_dynamic(x)]
+        family.kept = [x for x in leaves if not is_dynamic(x)]
         fresh = [entry for entry in family.programs if entry[1].rebound() is None]
         family.programs = [*fresh, (program, Bindings([self._function, *trace.functions]))]
         self._cache.count += 1
@@ -249,7 +243,7 @@ class Compiled:
 
     @functools.cached_property
     def _method_signature(self) -> inspect.Signature:
-        return _signature_of(types.MethodType(self._function, self))
+        return signature_of(types.MethodType(self._function, self))
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__name__", "")
@@ -268,10 +262,6 @@ class Compiled:
         return f"<compiled function {self._name}>"
 
 
-def _is_dynamic(leaf: Any) -> bool:
-    return form_of(leaf) is not None
-
-
 def _matching(family: _Family, leaves: Sequence[Any]) -> Program | None:
     for program, bindings in family.programs:
         if bindings.rebound() is None and program.bind(leaves) is not MISMATCH:
@@ -279,7 +269,7 @@ def _matching(family: _Family, leaves: Sequence[Any]) -> Program | None:
     return None
 
 
-def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     with contextlib.suppress(ValueError):
         if not isinstance(function, np.ufunc):  # A ufunc refuses its own defaults.
             return inspect.signature(function)
@@ -313,13 +303,12 @@ def jit(  # type: ignore[misc]
     symbolic from the start. `backend="reference"` interprets the graph with NumPy. `optimize=False`
     skips the e-graph, and `exact` forbids whatever changes rounding. `hooks` binds `td.hook` names.
     """
-    if backend not in BACKENDS:
-        raise ValueError(located(f"backend must be one of {BACKENDS}, not {backend!r}"))
+    options = Options(backend, optimize, exact)
 
     def decorate(function: Callable[..., Any]) -> Compiled:
         if not callable(function):
             raise TypeError(located(f"jit needs a function, not {type(function).__name__}"))
-        return Compiled(function, Options(backend, optimize, exact), shapes, dynamic, hooks)
+        return Compiled(function, options, shapes, dynamic, hooks)
 
     return decorate if fn is None else decorate(fn)
 

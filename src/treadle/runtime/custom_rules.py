@@ -12,7 +12,7 @@ from treadle.errors import TraceError, UnsupportedError, located
 from treadle.graph import ops
 from treadle.graph.dtypes import is_inexact
 from treadle.graph.ir import Block, Value
-from treadle.runtime.compiled import _signature_of
+from treadle.runtime.compiled import signature_of
 from treadle.runtime.transformations import fitted, order
 from treadle.runtime.transformed import Tree, trace_body
 from treadle.tracing import trees
@@ -75,7 +75,7 @@ class custom_vjp:
         left = max(order.depth, 1) if outer is None else outer
         if not left:
             return convert(self.fun)(*args, **kwargs)
-        bound = _signature_of(self.fun).bind(*args, **kwargs)
+        bound = signature_of(self.fun).bind(*args, **kwargs)
         bound.apply_defaults()
         if bound.kwargs:
             raise TraceError(located("a custom_vjp function cannot have keyword-only arguments"))

@@ -25,6 +25,10 @@ class Options:
     optimize: bool = True
     exact: bool = False
 
+    def __post_init__(self) -> None:
+        if self.backend not in BACKENDS:
+            raise ValueError(located(f"backend must be one of {BACKENDS}, not {self.backend!r}"))
+
 
 def _reference(graph: Block) -> Callable[..., list[Any]]:
     verify(graph)
@@ -32,6 +36,8 @@ def _reference(graph: Block) -> Callable[..., list[Any]]:
 
 
 class Program:
+    """One specialisation. `run` takes the graph's arguments; a call takes the caller's leaves."""
+
     def __init__(self, traced: Traced, options: Options) -> None:
         self.traced, self.options = traced, options
         self.bind = traced.binder()

@@ -116,7 +116,3 @@ class Explanation:
 def _manner(kernel: KernelReport) -> str:
     vectors = "" if kernel.vector_axis is None else f", vectors on axis {kernel.vector_axis}"
     return vectors + ", threaded" * kernel.threaded
-
-
-def explain(name: str, program: Program, leaves: Sequence[Any]) -> Explanation:
-    return Explanation(name, program, leaves)

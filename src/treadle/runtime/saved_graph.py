@@ -25,7 +25,7 @@ from treadle.graph.control import NO_HINTS, Hints
 from treadle.graph.dtypes import INT64, Array, is_supported, real_of
 from treadle.graph.effects import Hook
 from treadle.graph.ir import PRIMITIVES, Block, Node, Value
-from treadle.graph.rewrite import Rewriter, prune
+from treadle.graph.rewrite import Expander, prune
 from treadle.graph.sizes import Atom, Compound, Expr, Shape, Size
 from treadle.graph.window import Window
 from treadle.runtime.saved_file import dtype_named
@@ -50,16 +50,10 @@ def portable(graph: Block) -> Block:
     return prune(copy)
 
 
-class _Portable(Rewriter):
-    def node(self, node: Node) -> Sequence[Value]:
-        expand = node.op.expand
+class _Portable(Expander):
+    def keeps(self, node: Node) -> bool:
         is_rule = node.op in (CUSTOM_VJP, WITH_PULLBACK)  # Their blocks are the derivative.
-        if expand is None or is_rule or _is_kept(tuple(node.params.values())):
-            return super().node(node)
-        with building() as parts:  # A gradient needs the composites in its block whole.
-            made = expand(*map(self, node.inputs), **Rewriter(self.replaced).params(node))
-            parts.results = made if isinstance(made, list) else [made]
-        return _Portable().inline(parts)
+        return is_rule or _is_kept(tuple(node.params.values()))
 
 
 def _is_kept(param: Any) -> bool:

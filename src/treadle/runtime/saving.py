@@ -18,12 +18,12 @@ from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Expr
 from treadle.graph.verify import verify
 from treadle.runtime import saved_file
-from treadle.runtime.compiled import Compiled, _is_dynamic, _plain
+from treadle.runtime.compiled import Compiled, plain_leaf
 from treadle.runtime.program import Options
 from treadle.runtime.replay import Fixed, Input, Replay, SavedFunction
 from treadle.runtime.saved_graph import Reader, Writer, expect, portable
 from treadle.runtime.signature import Traced
-from treadle.runtime.specialise import Specialiser
+from treadle.runtime.specialise import Specialiser, is_dynamic
 from treadle.tracing import trees
 from treadle.tracing.operands import is_python_number
 from treadle.tracing.trace import Guard, Trace, tracing
@@ -85,11 +85,10 @@ def _trace_for_any_size(
     f: Compiled, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Traced, list[Any]]:
     leaves, structure = f._flatten(args, kwargs)
-    leaves, names = list(map(_plain, leaves)), f._leaf_names(structure)
-    f._declared.check({name: np.shape(x) for name, x in zip(names, leaves) if _is_dynamic(x)})
-    return Specialiser(Trace(), f._declared, None).run(
-        f._function, leaves, structure, names
-    ), leaves
+    leaves, names = list(map(plain_leaf, leaves)), f._leaf_names(structure)
+    f._declared.check({name: np.shape(x) for name, x in zip(names, leaves) if is_dynamic(x)})
+    specialiser = Specialiser(Trace(), f._declared, None)
+    return specialiser.run(f._function, leaves, structure, names), leaves
 
 
 def _parameters(
@@ -109,7 +108,7 @@ def _parameters(
             entry = {"name": name, "tree": writer.tree(structure)}
             entry["keyword"] = parameter.kind >= parameter.KEYWORD_ONLY
             defaults, own = trees.flatten(parameter.default)
-            numbers = all(is_python_number(x) and _is_dynamic(x) for x in defaults)
+            numbers = all(is_python_number(x) and is_dynamic(x) for x in defaults)
             if numbers and own == structure and all(np.ndim(x) == 0 for x in leaves):
                 entry["default"] = writer.param(tuple(defaults))
             yield entry

@@ -40,6 +40,10 @@ def form_of(leaf: Any) -> Form | None:
     return None
 
 
+def is_dynamic(leaf: Any) -> bool:
+    return form_of(leaf) is not None
+
+
 @dataclass
 class History:
     """The sizes seen on each axis, by leaf and axis, in calls of one kind."""
@@ -84,7 +88,7 @@ class Specialiser:
             args, kwargs = arguments
             returned, returns = trees.flatten(call_traced(function, args, kwargs))
             _refuse_changed_containers(arguments, given, structure, names)
-            static = {k: x for k, x in enumerate(returned) if not _is_array_like(x)}
+            static = {k: x for k, x in enumerate(returned) if not is_array_like(x)}
             graph.results = [value_of(x) for k, x in enumerate(returned) if k not in static]
             last = [given[parameter.leaf].value for parameter in self.parameters]
             written = [k for k, value in enumerate(self.values) if last[k] is not value]
@@ -168,7 +172,8 @@ def _walked_axes(graph: Block, lengths: set[Value]) -> list[Value]:
     return found
 
 
-def _is_array_like(x: Any) -> bool:
+def is_array_like(x: Any) -> bool:
+    """Whether a leaf of a result comes from the graph. Any other is the same in every call."""
     if type(x) is int:  # One that is too large for 64 bits is returned as it is.
         return form_of(x) is not None
     ours = isinstance(x, Tracer) or hasattr(type(x), "__traced__")

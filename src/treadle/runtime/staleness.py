@@ -5,23 +5,17 @@ from __future__ import annotations
 import functools
 import sysconfig
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from treadle.errors import is_library_file
+from treadle.tracing.source.origins import names_in
 
 _MISSING = object()
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
 
 
 def _contents(cell: types.CellType) -> Any:
@@ -97,7 +91,7 @@ class Bindings:
         if is_library_file(file) or (file.startswith(_INSTALLED) and not called):
             return [value for _, _, value in cells]
         self.cells += cells
-        names = dict.fromkeys(_names(code))
+        names = sorted(names_in(code))
         spaces = [function.__globals__]
         found = [value for _, _, value in cells]
         for space in spaces:

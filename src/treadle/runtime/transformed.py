@@ -13,12 +13,13 @@ from treadle.graph.build import building
 from treadle.graph.ir import Block, Value
 from treadle.runtime.compiled import Compiled
 from treadle.runtime.program import Options
-from treadle.runtime.specialise import _is_array_like
+from treadle.runtime.specialise import is_array_like
 from treadle.runtime.watching import Watch
 from treadle.tracing import trees
+from treadle.tracing.boxes import Box, journal
 from treadle.tracing.operands import lift, value_of
 from treadle.tracing.trace import is_tracing
-from treadle.tracing.tracer import Box, Tracer, journal, wrap
+from treadle.tracing.tracer import Tracer, wrap
 from treadle.transforms.custom import alike
 
 
@@ -27,7 +28,7 @@ class Tree:
 
     def __init__(self, tree: Any) -> None:
         self.leaves, self.structure = trees.flatten(tree)
-        self.places = [k for k, leaf in enumerate(self.leaves) if _is_array_like(leaf)]
+        self.places = [k for k, leaf in enumerate(self.leaves) if is_array_like(leaf)]
         self.arrays = [lift(self.leaves[k]) for k in self.places]
 
     @property

@@ -11,7 +11,7 @@ from treadle.errors import ShapeError, located
 from treadle.graph import ops
 from treadle.graph.ir import Value
 from treadle.graph.window import Window
-from treadle.runtime.compiled import Compiled, _signature_of
+from treadle.runtime.compiled import Compiled, signature_of
 from treadle.runtime.transformed import Transformed, Tree, trace_body
 from treadle.tracing import trees
 from treadle.tracing.operands import axis_of, conforming, length_of
@@ -38,7 +38,7 @@ def _batch_first(x: Tracer, axis: Any, name: str) -> Tracer:
 def _signature(fun: Callable[..., Any], in_axes: Any) -> inspect.Signature:
     """The names of the arguments that are surely passed. A default must not be filled in."""
     kind = inspect.Parameter
-    given = _signature_of(fun).parameters.values() if callable(fun) else ()
+    given = signature_of(fun).parameters.values() if callable(fun) else ()
     named = [p for p in given if p.kind <= kind.POSITIONAL_OR_KEYWORD and p.default is p.empty]
     named = named[: len(in_axes)] if isinstance(in_axes, tuple) else named
     rest = [kind("_args", kind.VAR_POSITIONAL), kind("_kwargs", kind.VAR_KEYWORD)]

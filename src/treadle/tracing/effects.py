@@ -1,4 +1,4 @@
-"""What a compiled function can do besides compute: check a condition, and call hooks."""
+"""What a compiled function can do besides compute: check, and call hooks or Python."""
 
 from __future__ import annotations
 

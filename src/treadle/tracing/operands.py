@@ -1,4 +1,8 @@
-"""Turning what user code passes into graph values, with NumPy's promotion and broadcasting."""
+"""Turning what user code passes into graph values, with NumPy's promotion and broadcasting.
+
+The stand-ins of `source/` are known here by their methods, since that package imports this module:
+`__traced__()` gives one as an array, and `__rows__(items)` does so for a list that holds it.
+"""
 
 from __future__ import annotations
 

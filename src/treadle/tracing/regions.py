@@ -18,10 +18,10 @@ from treadle.graph.build import building, emit, resuming
 from treadle.graph.dtypes import BOOL, INT64, DType, kind
 from treadle.graph.ir import Block, Value, values_in
 from treadle.graph.sizes import Shape, Size
-from treadle.tracing.boxes import NO, Alias, serials
+from treadle.tracing.boxes import NO, Alias, Box, journal, serials
 from treadle.tracing.operands import PYTHON_TYPES, conform, describe, lift, value_of
 from treadle.tracing.trace import current
-from treadle.tracing.tracer import Box, Form, Tracer, journal, wrap
+from treadle.tracing.tracer import Form, Tracer, wrap
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ class Trace:
         self.pinned: dict[Value, Any] = {}  # Other scalars whose exact value Python has used.
         self.loop_lengths: set[Value] = set()  # These are never specialised.
         self.functions: dict[Any, None] = {}  # The user's functions whose globals matter.
-        self.journals: list[Any] = []  # See `tracer.journal`.
+        self.journals: list[Any] = []  # See `boxes.journal`.
         self.links: list[tuple[Any, Any]] = []  # The pairs of boxes that may be one array.
         self.hooks: dict[str, Any] = {}  # The `hooks=` of the compiled functions being inlined.
         self.doubts = 0  # How many reads have had to look for an array under another name.

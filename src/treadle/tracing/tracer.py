@@ -20,7 +20,6 @@ from treadle.graph.ir import Value
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
 from treadle.tracing.boxes import Box as Box
-from treadle.tracing.boxes import journal as journal
 from treadle.tracing.trace import active, current
 
 

@@ -3,6 +3,10 @@
 `compiling`, `syntax`, `jumps` and `names` rewrite a function into calls of `runtime`. `branches`
 and `loops` trace blocks; `state`, `merging` and `layouts` turn what those do to Python's variables
 into graph values. The other modules give calls, subscripts and containers their traced meaning.
+
+Stand-ins (`Choice`, `Text`, `Range`, `Indexed`...) take part through optional methods:
+`__reaches__()` lists what one holds, for a snapshot; `__rebuild__(*parts)` is its inverse; and
+`__length__()` is `len` as a size. `operands` describes `__traced__` and `__rows__`.
 """
 
 from treadle.tracing.source.entry import call_traced as call_traced

@@ -14,6 +14,8 @@ from treadle.tracing.source.state import UNBOUND, Marker
 from treadle.tracing.trace import is_tracing
 
 FORGOTTEN = Marker("<an object made in a compiled loop>")
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_OTHER_OPERATORS = "eq ne lt le gt ge neg pos abs invert getitem setitem"
 
 
 class Choice:
@@ -135,38 +137,11 @@ def _now(self: Choice) -> Any:
 
 
 def _define_protocols() -> None:
-    for name in [
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "matmul",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-    ]:
+    for name in _ARITHMETIC.split():
         _forward(name, getattr(operator, f"__{name}__"))
         _forward(f"r{name}", getattr(operator, f"__{name}__"), reflected=True)
         _forward(f"i{name}", getattr(operator, f"__i{name}__"))
-    for name in [
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "neg",
-        "pos",
-        "abs",
-        "invert",
-        "getitem",
-        "setitem",
-    ]:
+    for name in _OTHER_OPERATORS.split():
         _forward(name, getattr(operator, name))
     for protocol in (bool, int, float, len, iter, hash, str, operator.index):
         setattr(Choice, f"__{protocol.__name__}__", lambda x, f=protocol: f(_now(x)))

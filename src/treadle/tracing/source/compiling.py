@@ -19,6 +19,7 @@ from types import CodeType
 from typing import Any
 
 from treadle.tracing.source.jumps import RUNTIME
+from treadle.tracing.source.origins import names_in
 from treadle.tracing.source.syntax import PREFIX, Expressions, Statements, define, parameters
 
 BLOCK = ".<block>"  # How the qualified name of a block's function ends.
@@ -83,7 +84,7 @@ def _definition(code: CodeType, module: dict[str, Any]) -> ast.FunctionDef | Non
     """The text that `code` was compiled from. A file that has changed since does not have it."""
     source = "".join(linecache.getlines(code.co_filename, module))
     candidates = _definitions(source).get((code.co_name, code.co_firstlineno), [])
-    if candidates and any(name.startswith("@py") for name in _all_names(code)):
+    if candidates and any(name.startswith("@py") for name in names_in(code)):
         return candidates[0]  # pytest has rewritten its assertions.
     for node in candidates:
         try:
@@ -93,13 +94,6 @@ def _definition(code: CodeType, module: dict[str, Any]) -> ast.FunctionDef | Non
         if list(_essence(again)) == list(_essence(code)):
             return node
     return None
-
-
-def _all_names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _all_names(constant)
 
 
 def _essence(code: CodeType) -> Iterator[Any]:

@@ -128,9 +128,7 @@ class Layout:
                 self.region.version += 1
                 return
         first, self.only = self.only, NOTHING
-        if isinstance(first, Tracer) or is_numeric(
-            first
-        ):  # Others are shown again, as they are then.
+        if is_numeric(first):  # Others are shown again, as they are then.
             self.widen(first)
         for option in choices.parts(x)[1]:
             if (kind := self._kind(option)) not in self.options:

@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator
 
 from treadle.tracing.source.jumps import SCOPES, blocks_of
 
-COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-
 
 def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """These nodes and all below them, but for the bodies of inner functions and classes."""

@@ -6,7 +6,7 @@ import functools
 import site
 import sys
 import sysconfig
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from treadle.errors import is_library_file
@@ -37,6 +37,13 @@ def adopt_package(function: FunctionType) -> None:
     package, file = package_of(function.__globals__.get("__name__")), function.__code__.co_filename
     if active.trace is not None and package not in _ARRAY_LIBRARIES and not is_library_file(file):
         active.trace.packages.add(package)
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that some code, or any function inside it, names."""
+    inner = (names_in(x) for x in code.co_consts if isinstance(x, CodeType))
+    return frozenset(code.co_names).union(*inner)
 
 
 def is_users_function(function: FunctionType) -> bool:

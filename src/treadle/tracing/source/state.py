@@ -165,12 +165,6 @@ def _differs(place: Any, old: Any, new: Any) -> bool:
     return isinstance(old, dict) and any(map(operator.is_not, old.values(), new.values()))
 
 
-@functools.lru_cache(maxsize=4096)
-def _names(code: types.CodeType) -> frozenset[str]:
-    inner = (_names(x) for x in code.co_consts if isinstance(x, types.CodeType))
-    return frozenset(code.co_names).union(*inner)
-
-
 class Snapshot:
     """The places that can be reached from some objects, and what they hold now."""
 
@@ -218,7 +212,7 @@ class Snapshot:
         yield from function.__closure__ or ()
         yield function.__defaults__
         if origins.is_users_function(function):
-            spaces, names = [function.__globals__], _names(code)
+            spaces, names = [function.__globals__], origins.names_in(code)
             for space in spaces:
                 for name in sorted(names & space.keys()):
                     if (id(space), name) not in self.seen:
