@@ -94,3 +94,28 @@ def test_small_arrays_filled_out_of_order():
         normal(2, 3, 5),
         normal(2, 5),
     )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("shape", [(3, 64, 64), (2, 67, 131), (1, 9, 301), (2, 600, 260)])
+def test_reading_across_rows(shape, dynamic):
+    def turned(x, y, counts):
+        square = x[0, :9, :9].copy()
+        square += square.T
+        mixed = x.mT * counts.mT + y.mT[:, :, ::-1]
+        return mixed, x.T + 1, np.moveaxis(counts, 0, 2) * 2, square
+
+    x, y = normal(*shape), normal(*shape, seed=1, dtype=np.float64)
+    agrees(turned, x, y, (y * 9).astype(np.int32), dynamic=dynamic)
+
+
+@pytest.mark.parametrize("channels", [5, 12, 20, 27, 56, 63])
+def test_a_carry_of_any_width(channels):
+    def smooth(xs):
+        level, total = np.zeros_like(xs[0]), np.zeros(xs.shape[1])
+        for x in xs:
+            level = 0.9 * level + x
+            total += level
+        return level, total, xs.sum(0), xs.argmax(0), xs.max(1)
+
+    agrees(smooth, normal(700, channels))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +16,7 @@ from treadle.graph.ir import Node, Value
 from treadle.graph.sizes import Shape, Size, Symbol
 from treadle.loops import code, services
 from treadle.loops.code import Reg
-from treadle.loops.ir import Function, Machine
+from treadle.loops.ir import Function, Machine, Type
 from treadle.schedule import cost, scalar
 from treadle.schedule.memory import Memory, Ref, byte_count
 
@@ -169,6 +169,25 @@ class Context:
         amount = self.size(cost.settled(work, self.scalars.__contains__)) / cost.PIECE_WORK
         each = code.minimum(amount, self.size(most)) / parts
         return code.maximum(code.minimum(each, _MOST_PIECES), 1)
+
+    @contextmanager
+    def cut(self, length: Size, step: Size) -> Iterator[tuple[Size, Size]]:
+        """A loop over `range(length)` in steps. Yields the start and the length of its stretch."""
+        if isinstance(length, int) and sizes.at_least(step, length):
+            yield 0, length
+            return
+        with code.loop(0, self.size(length), self.size(step)) as start:
+            if isinstance(length, int) and isinstance(step, int) and length % step == 0:
+                yield self.symbol(start, 0), step
+            else:
+                rest = code.minimum(self.size(length) - start, self.size(step))
+                yield self.symbol(start, 0), self.symbol(rest, 1, step)
+
+    def call(self, name: str, build: Callable[[str], Function], *args: Reg) -> None:
+        """Call a function that the whole program shares, writing it if it is new."""
+        if name not in self.functions:
+            self.functions[name] = build(name)
+        code.call(name, Type(INT64), *args)
 
     def share(self, length: Size, part: Reg, parts: Reg, grain: int = 1) -> tuple[Size, Size]:
         """The start and length of one part of `range(length)`, cut at multiples of `grain`."""

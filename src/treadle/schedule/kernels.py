@@ -16,6 +16,7 @@ from treadle.schedule import cost, scalar
 from treadle.schedule.context import Context
 from treadle.schedule.memory import Ref
 from treadle.schedule.nest import Nest, Output
+from treadle.schedule.transposes import run_turned, turning_axis
 from treadle.schedule.walker import UNROLLED_OPERATIONS, Walker
 
 _MOST_THREADS = 256
@@ -68,7 +69,9 @@ def _maybe_task(wanted: bool) -> Iterator[None]:
 def _in_blocks(context: Context, nest: Nest, vector: int | None) -> None:
     lengths = [cost.guess(n, 1024) for n in nest.shape]
     large = math.prod(lengths) * nest.element_type().itemsize > context.machine.l2_bytes
-    if vector is None or not large or nest.scatters or lengths[vector] < 2 * _BLOCK_COLUMNS:
+    if vector is not None and (axis := turning_axis(nest, vector)) is not None:
+        run_turned(context, nest, vector, axis)
+    elif vector is None or not large or nest.scatters or lengths[vector] < 2 * _BLOCK_COLUMNS:
         Walker(context, nest, vector).run()
     elif (
         nest.reduced and vector not in nest.reduced and lengths[max(nest.reduced)] > 4 * _BLOCK_ROWS
@@ -77,7 +80,7 @@ def _in_blocks(context: Context, nest: Nest, vector: int | None) -> None:
     elif not nest.reduced and any(
         s not in (0, 1, -1, 2, None) for s, _ in nest.strides_along(vector)
     ):
-        # A transpose: a narrow band uses the whole of each cache line before it is evicted.
+        # With other strides, a narrow band uses the whole of each cache line before it is evicted.
         with _bands(context, nest, vector, _BLOCK_COLUMNS) as band:
             Walker(context, band, vector).run()
     else:
@@ -86,10 +89,8 @@ def _in_blocks(context: Context, nest: Nest, vector: int | None) -> None:
 
 @contextmanager
 def _bands(context: Context, nest: Nest, axis: int, width: int) -> Iterator[Nest]:
-    length = context.size(nest.shape[axis])
-    with code.loop(0, length, width) as start:
-        rest = context.symbol(code.minimum(length - start, width), 1, width)
-        yield nest.narrowed(axis, context.symbol(start, 0), rest)
+    with context.cut(nest.shape[axis], width) as stretch:
+        yield nest.narrowed(axis, *stretch)
 
 
 def _sum_by_rows(context: Context, nest: Nest, vector: int) -> None:

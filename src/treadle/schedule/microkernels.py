@@ -1,4 +1,4 @@
-"""The innermost functions of a matrix product: packing panels, and multiplying by them.
+"""The innermost functions of products and transposes: packing panels, and multiplying by them.
 
 A panel is a few columns of the right operand, stored row after row. Each function is written once
 for a program, however many products use it.
@@ -13,6 +13,7 @@ from treadle.loops.ir import Function, Machine, Type
 from treadle.schedule import vectors
 
 BLOCK_COLUMNS = 256  # The length of a row in the buffer that a strip's results go to.
+TURNED_COLUMNS = 64
 _UNROLL = 4
 _PREFETCH_BYTES = 1024
 _WORD = Type(INT64)
@@ -159,6 +160,21 @@ def packer(name: str, machine: Machine, dtype: DType, unit: str) -> Function:
                     code.prefetch(lines[row_number] + lanes * across + k)
             with code.loop(done, depth) as k:
                 code.store(target + k * width, code.vector([line[k * down] for line in lines]))
+    return made
+
+
+def turner(name: str, machine: Machine, dtype: DType) -> Function:
+    """Copies a tile whose columns are dense into rows of `TURNED_COLUMNS`."""
+    pointer, lanes = Type(dtype, 1, True), machine.lanes(dtype)
+    with code.function(name, pointer, _WORD, pointer, _WORD, _WORD) as (made, given):
+        tile, across, turned, rows, columns = given
+        with code.loop(0, columns, lanes) as j:
+            lines = [tile + code.minimum(j + lane, columns - 1) * across for lane in range(lanes)]
+            with code.loop(0, rows & -lanes, lanes) as k:
+                for r, x in enumerate(_transposed([code.load(p + k, lanes) for p in lines])):
+                    code.store(turned + j + k * TURNED_COLUMNS + r * TURNED_COLUMNS, x)
+            with code.loop(rows & -lanes, rows) as k:
+                code.store(turned + j + k * TURNED_COLUMNS, code.vector([p[k] for p in lines]))
     return made
 
 

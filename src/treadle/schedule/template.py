@@ -7,19 +7,18 @@ operand is never packed: each of its elements is broadcast straight from where i
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from treadle.graph import sizes
-from treadle.graph.dtypes import INT64, UINT8
+from treadle.graph.dtypes import UINT8
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.loops import code
 from treadle.loops.code import Reg
-from treadle.loops.ir import Function, Machine, Type
+from treadle.loops.ir import Function, Machine
 from treadle.schedule import cost, microkernels
 from treadle.schedule.context import Context
 from treadle.schedule.memory import Ref
@@ -133,10 +132,10 @@ class _Matrix:
             if p.right_step is not None
         }
         with ExitStack() as loops:
-            column, across = self._cut(loops, self.columns, self.block)
+            column, across = loops.enter_context(context.cut(self.columns, self.block))
             block = self.nest.narrowed(1, column, across)
             packed = [self._packed(p, block.inputs[p.right], rooms.get(p)) for p in self.products]
-            row, down = self._cut(loops, self.rows, self.strip)
+            row, down = loops.enter_context(context.cut(self.rows, self.strip))
             tile = block.narrowed(0, row, down)
             inputs = dict(tile.inputs)
             for product, columns, buffer in zip(self.products, packed, buffers):
@@ -148,22 +147,6 @@ class _Matrix:
             Walker(context, epilogue, epilogue.vector_axis(context.machine)).run()
         for room in rooms.values():
             context.release(room.memory)
-
-    def _cut(self, loops: ExitStack, length: Size, step: Size) -> tuple[Size, Size]:
-        """Open a loop over `length` in steps, and give the start and size of its piece."""
-        if isinstance(length, int) and sizes.at_least(step, length):
-            return 0, length
-        size = self.context.size
-        start = loops.enter_context(code.loop(0, size(length), size(step)))
-        if isinstance(length, int) and isinstance(step, int) and length % step == 0:
-            return self.context.symbol(start, 0), step
-        piece = code.minimum(size(length) - start, size(step))
-        return self.context.symbol(start, 0), self.context.symbol(piece, 1, step)
-
-    def _call(self, name: str, build: Callable[[str], Function], *args: Reg) -> None:
-        if name not in self.context.functions:
-            self.context.functions[name] = build(name)
-        code.call(name, Type(INT64), *args)
 
     def _packed(self, product: Product, right: Ref, room: Ref | None) -> _Columns:
         """A block of columns, after packing them if they were not and that pays."""
@@ -179,7 +162,7 @@ class _Matrix:
         if product.left_step == 1 and most and (not isinstance(known, int) or 0 < known <= most):
             loose = code.select(odd <= most, odd, 0)
             columns -= loose
-            self._call(
+            context.call(
                 f"pack_columns_{dtype.name}",
                 lambda name: microkernels.column_packer(name, dtype),
                 *(source + columns * across, down, across, target + columns * depth, depth, loose),
@@ -190,7 +173,7 @@ class _Matrix:
             # Less than a strip reads each element once, so whole panels need no copy.
             apart = code.select((size(self.rows) < self.strip) & odd.eq(loose), down, 0)
         with code.when(apart.eq(0)):
-            self._call(
+            context.call(
                 f"pack_{dtype.name}_{unit}",
                 lambda name: microkernels.packer(name, context.machine, dtype, unit),
                 *(source, down, across, target, depth, columns),
@@ -243,7 +226,7 @@ class _Matrix:
                     name, context.machine, dtype, height, dense, context.exact
                 )
 
-            self._call(
+            context.call(
                 f"product_{dtype.name}_{height}" + "_strided" * (not dense), build, *arguments
             )
 
@@ -253,7 +236,7 @@ class _Matrix:
         # These come last, since a short strip writes past its panels.
         if right.room is not None and right.loose.constant != 0:
             with code.when(right.loose > 0):
-                self._call(
+                context.call(
                     f"dots_{dtype.name}",
                     lambda name: microkernels.dots(name, context.machine, dtype, context.exact),
                     *(*lines, size(rows), right.room + right.count * depth),
