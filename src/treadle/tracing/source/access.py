@@ -181,7 +181,13 @@ class _Items:
 
     def __delitem__(self, index: Any) -> None:
         state.before_change(self.x)
-        if type(self.x) is list and (lists.is_growing(self.x) or isinstance(index, Tracer)):
+        if lists.is_growing(self.x) and isinstance(index, slice) and index != slice(None):
+            raise TraceError(
+                located("cannot delete a slice of a run-time list. Join slices with +.")
+            )
+        if isinstance(index, slice):
+            del self.x[index]
+        elif type(self.x) is list and (lists.is_growing(self.x) or isinstance(index, Tracer)):
             lists.pop(self.x, index)
         else:
             del self.x[index]
@@ -334,6 +340,25 @@ def compare(a: Any, name: str, b: Any, *rest: Any) -> Any:
     if not rest:
         return holds
     return branches.and_(holds, lambda: compare(b, rest[0], rest[1](), *rest[2:]))
+
+
+def subject(x: Any) -> Any:
+    """The subject of a `match` that Python runs itself, and so must see as it really is."""
+    x = choices.decided(x) if isinstance(x, Choice) else x
+    if type(x) in (list, tuple) and deferred.is_traced(x):
+        parts = [subject(y) for y in (lists.expanded(x) if lists.is_growing(x) else x)]
+        unchanged = len(parts) == len(x) and all(map(operator.is_, parts, x))
+        return x if unchanged else type(x)(parts)
+    return str(x) if isinstance(x, deferred.Text) else x
+
+
+def pattern_class(cls: Any) -> Any:
+    """The class in `case int():`, made to match a tracer that stands for one of its instances."""
+    if cls not in (bool, int, float, complex) and cls.__module__ not in ("numpy", "numbers"):
+        return cls
+    rule = {"__instancecheck__": lambda _, x: builtin.ON_DYNAMIC[isinstance](x, cls)}
+    # As a subclass of `int`, it gives the subject itself to the `n` of `case int(n):`.
+    return type("Matcher", (type,), rule)(cls.__name__, (int,), {})
 
 
 def spread(x: Any, length: int | None = None) -> Any:

@@ -115,7 +115,8 @@ def _next(iterator: Any, *default: Any) -> Any:
 
 
 def _iter(x: Any, *sentinel: Any) -> Any:
-    found = None if sentinel or not is_dynamic(x) else sequences.indexed(x)
+    as_it_is = sentinel or isinstance(x, Indexed) or not is_dynamic(x)
+    found = None if as_it_is else sequences.indexed(x)
     return iter(x, *sentinel) if found is None else found
 
 
@@ -195,6 +196,7 @@ ON_DYNAMIC: dict[Any, Callable[..., Any]] = {
     all: _prelude("all"),
     range: sequences.range_,
     str: functools.partial(deferred.formatted, str),
+    repr: functools.partial(deferred.formatted, repr),
     format: functools.partial(deferred.formatted, format),
     bisect.bisect_left: _prelude("bisect_left"),
     bisect.bisect_right: _prelude("bisect_right"),

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import io
+import itertools
 import logging
 import random
 import sys
@@ -89,6 +91,8 @@ def _method(owner: Any, name: str) -> Callable[..., Any] | None:
         return builtin.container_method(owner, name)  # type: ignore[no-any-return]
     if isinstance(owner, str) and name == "format":
         return functools.partial(deferred.formatted, owner.format)
+    if isinstance(owner, str) and name == "join":
+        return lambda items: deferred.formatted(owner.join, builtin.ALWAYS[list](items))
     if name == "rvs" or (_draws_numbers(owner) and name not in ("seed", "spawn")):
         raise SideEffect(
             located(
@@ -135,11 +139,9 @@ def _constructor(cls: type) -> Callable[..., Any]:
         return functools.partial(failures.exception, cls)
     if issubclass(cls, np.generic):
         return lambda *args: _cast(cls, *args) if holds_tracer(args) else cls(*args)
-    if (
-        cls in builtin.ALWAYS
-        or cls in builtin.ON_DYNAMIC
-        or cls in (set, frozenset, collections.deque)
-    ):
+    if cls is contextlib.suppress:
+        return failures.suppressing
+    if cls in builtin.ALWAYS or cls in builtin.ON_DYNAMIC or _reads_items(cls):
         return _library(cls)
     init = getattr(cls, "__init__", None)
     plain = type(cls).__call__ is type.__call__ and cls.__new__ is object.__new__
@@ -151,6 +153,13 @@ def _constructor(cls: type) -> Callable[..., Any]:
         return made
 
     return construct
+
+
+def _reads_items(cls: type) -> bool:
+    """Whether a class looks at the items of a list, and so must not meet a `lists.Rows` there."""
+    if cls.__module__ == "itertools":
+        return cls is not itertools.chain  # That only passes them on.
+    return cls in (set, frozenset, collections.deque, collections.Counter)
 
 
 def _cast(cls: Any, x: Any) -> Any:

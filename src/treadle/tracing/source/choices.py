@@ -130,9 +130,9 @@ def _forward(name: str, function: Callable[..., Any], reflected: bool = False) -
     setattr(Choice, f"__{name}__", method)
 
 
-def _now(self: Choice) -> Any:
+def decided(x: Choice) -> Any:
     """The option that the arguments decide, for Python's own protocols."""
-    tag, options = parts(self)
+    tag, options = parts(x)
     return options[python_number(tag)]
 
 
@@ -144,7 +144,7 @@ def _define_protocols() -> None:
     for name in _OTHER_OPERATORS.split():
         _forward(name, getattr(operator, name))
     for protocol in (bool, int, float, len, iter, hash, str, operator.index):
-        setattr(Choice, f"__{protocol.__name__}__", lambda x, f=protocol: f(_now(x)))
+        setattr(Choice, f"__{protocol.__name__}__", lambda x, f=protocol: f(decided(x)))
 
 
 _define_protocols()

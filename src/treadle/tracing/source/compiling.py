@@ -50,7 +50,7 @@ def _convert(code: CodeType, module: dict[str, Any]) -> CodeType | None:
     is_method = "__class__" in code.co_freevars and code.co_argcount
     first = code.co_varnames[0] if is_method else None
     if code.co_flags & inspect.CO_GENERATOR:
-        node.body = [Expressions(first).visit(statement) for statement in node.body]
+        node.body = Expressions(first).statements(node.body)
     else:
         node.body = Statements(first).function(node, code.co_freevars)
     return _renamed(_compile(node, code), code, code.co_qualname)

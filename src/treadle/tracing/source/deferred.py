@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -12,7 +11,7 @@ from treadle.graph.ir import Value
 from treadle.tracing import trees
 from treadle.tracing.operands import lift
 from treadle.tracing.source import choices, lists
-from treadle.tracing.source.layouts import children_of, is_numeric, rebuilt
+from treadle.tracing.source.layouts import Literal, children_of, is_numeric, rebuilt
 from treadle.tracing.trace import is_tracing
 from treadle.tracing.tracer import Form, Tracer, wrap
 
@@ -118,7 +117,7 @@ def exported(result: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Field:
+class Field(Literal):
     """How an f-string shows one value."""
 
     conversion: int = -1
@@ -197,11 +196,17 @@ def formatted(function: Callable[..., str], *args: Any, **kwargs: Any) -> Any:
     """The string that a function gives, which may have to wait for the run."""
     if not is_traced((args, kwargs)):
         return function(*args, **kwargs)
-    return Text([functools.partial(_call, function)], [(args, kwargs)])
+    return Text([_Call(function)], [(args, kwargs)])
 
 
-def _call(function: Callable[..., Any], given: tuple[Any, Any]) -> Any:
-    return function(*given[0], **given[1])
+@dataclass(frozen=True)
+class _Call(Literal):
+    """Calls a function on a pair of positional and keyword arguments."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, given: tuple[Any, Any]) -> Any:
+        return self.function(*given[0], **given[1])
 
 
 def at_run_time(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -209,7 +214,7 @@ def at_run_time(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> N
     build = postpone((args, kwargs), values := list[Value]())
 
     def target(*arrays: Any) -> list[Any]:
-        _call(function, build(iter(arrays)))
+        _Call(function)(build(iter(arrays)))
         return []
 
     ops.callback(target, values)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import traceback
 import types
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -131,7 +131,7 @@ class _Watch:
     def __exit__(self, cls: Any, error: Any, _: Any) -> None:
         added = self.block.nodes[self.count :]
         self.traced = any(node.op not in (ops.SIZE, ops.VIEW, ops.EMPTY) for node in added)
-        self.traced |= isinstance(error, Pending | TraceError)
+        self.traced |= isinstance(error, Pending | TreadleError)  # These depend on the trace.
 
 
 @contextmanager
@@ -145,3 +145,10 @@ def trying() -> Iterator[_Watch]:
     finally:
         if watch.traced:
             raise TraceError(refusal) from None
+
+
+@contextmanager
+def suppressing(*errors: type[BaseException]) -> Iterator[None]:
+    """`contextlib.suppress`, which is a `try` under another name."""
+    with trying() as watch, suppress(*errors), watch:
+        yield

@@ -28,7 +28,12 @@ from treadle.tracing.source.state import NOTHING, Unmergeable
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, wrap
 
-_BY_VALUE = (str, bytes, type(None), range, frozenset, np.dtype, types.BuiltinFunctionType)
+
+class Literal:
+    """The base of our own objects that compare by value, and are never taken apart."""
+
+
+_BY_VALUE = (str, bytes, type(None), range, frozenset, np.dtype, types.BuiltinFunctionType, Literal)
 _LASTING = (*_BY_VALUE, state.Marker, enum.Enum, type, types.ModuleType, np.ufunc)
 IN_LIST = "it is an item of a list whose length or index is known only at run time. Use a copy."
 
@@ -238,7 +243,7 @@ def children_of(x: Any) -> dict[Any, Any] | None:
         return dict(x)
     if hasattr(type(x), "__rebuild__"):
         return dict(enumerate(x.__reaches__()))
-    if not state.has_fields(x) or isinstance(x, enum.Enum | list | BaseException):
+    if not state.has_fields(x) or isinstance(x, enum.Enum | list | BaseException | Literal):
         return None
     if not hasattr(x, "__dataclass_fields__") and state.context().is_outside(x):
         return None

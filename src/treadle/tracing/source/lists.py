@@ -99,8 +99,20 @@ class Rows:
                 located(f"cannot {action} a list of arrays of unlike shapes. {advice}")
             )
 
+    def __hash__(self) -> int:
+        raise _unknown_items()  # In a set, all these items would count as one.
+
     def __repr__(self) -> str:
         return "<items made at run time>"
+
+
+def _unknown_items() -> UnknownValue:
+    return UnknownValue(
+        located(
+            "Python needs the items of this list one by one, but it grows at run time. "
+            "Loop over it with `for`, or make it an array with np.array."
+        )
+    )
 
 
 def is_growing(x: Any) -> bool:
@@ -293,12 +305,7 @@ def expanded(items: Sequence[Any], length: int | None = None) -> list[Any]:
         rows = as_rows(items)
         return [rows.item(k + zero) for k in range(length)]
     if not current().can_decide(ops.size_value(count)) or python_int(count) > MOST_EXPANDED:
-        raise UnknownValue(
-            located(
-                "Python needs the items of this list one by one, but it grows at run time. "
-                "Loop over it with `for`, or make it an array with np.array."
-            )
-        )
+        raise _unknown_items()
     parts = (
         [x.item(k) for k in range(python_int(x.length))] if isinstance(x, Rows) else [x]
         for x in items

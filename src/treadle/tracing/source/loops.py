@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
-from treadle.errors import TraceError, located
+from treadle.errors import located
 from treadle.graph import ops, sizes
 from treadle.graph.build import building, emit
 from treadle.graph.ir import Value
@@ -23,7 +22,7 @@ from treadle.tracing.source import branches, choices, lists, state
 from treadle.tracing.source.branches import attempt, not_
 from treadle.tracing.source.layouts import Packed
 from treadle.tracing.source.merging import Merge, Outcome, Scope
-from treadle.tracing.source.sequences import Generator, Indexed, indexed
+from treadle.tracing.source.sequences import Generator, Indexed, indexed, spend
 from treadle.tracing.source.state import SideEffect, Snapshot, Unmergeable
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import UnknownValue, python_int
@@ -43,18 +42,19 @@ def for_(iterable: Any, body: Body, needed: Any = None, stop: Stop = None) -> No
 
 def run_over(iterable: Any, body: Body, scope: Scope, stop: Stop, short: int = SHORT) -> None:
     iterable = choices.narrowed(iterable)
-    spent = iterable.spent if isinstance(iterable, Generator | Indexed) else []
-    if spent:
-        advice = "Make it again, or make a list of it."
-        raise TraceError(located(f"this iterator has been used by another loop. {advice}"))
+    if isinstance(iterable, Indexed):
+        spend(iterable)
+        iterable = iterable.rest()
     if isinstance(iterable, choices.Choice):
         choices.apply(lambda option: run_over(option, body, scope, stop, short), iterable)
     elif isinstance(iterable, Generator) and iterable.running is None:
+        spend(iterable)
         step = functools.partial(_generate, iterable, body, scope, stop, short)
         run_over(iterable.iterable, step, scope.with_roots(iterable), stop, short)
     elif (sequence := indexed(iterable)) is None or (type(iterable) is list and sequence.unrolls):
         state.before_advancing(iterable)
         _unroll(iterable, body, scope, stop)
+        spend(iterable)
     elif sequence.factors:
         _nest(list(sequence.factors), (), body, scope, stop)
     else:
@@ -62,7 +62,6 @@ def run_over(iterable: Any, body: Body, scope: Scope, stop: Stop, short: int = S
         for source, length in sequence.sources:
             if lists.length_of(source) != length:
                 lists.refuse_growth()
-    spent.append(None)
 
 
 def _generate(clause: Generator, body: Body, scope: Scope, stop: Stop, short: int, x: Any) -> None:
@@ -89,7 +88,7 @@ def _when(holds: Any, then: Callable[[], Any], scope: Scope, otherwise: Any = No
 def _nest(factors: list[Indexed], chosen: Any, body: Body, scope: Scope, stop: Stop) -> None:
     if factors:
         run_over(
-            replace(factors[0], spent=[]),
+            factors[0].rest(),
             lambda x: _nest(factors[1:], (*chosen, x), body, scope, stop),
             scope,
             stop,
@@ -122,7 +121,7 @@ def _run_indexed(sequence: Indexed, body: Body, scope: Scope, stop: Stop, short:
         copies = context.copies
         context.copies *= max(int(python_int(count)), 1)
         try:
-            _unroll(sequence, body, scope, stop)
+            _unroll(sequence.rest(), body, scope, stop)
         finally:
             context.copies = copies
 

@@ -189,7 +189,7 @@ MATH: dict[Any, Callable[..., Any]] = {
     **{getattr(math, name): _function(getattr(ops, name), _is_infinite) for name in
        ("sin", "cos", "tan")},
     **{getattr(math, name): functools.partial(run_prelude, name) for name in
-       ("prod", "factorial", "gcd", "comb")},
+       ("prod", "fsum", "factorial", "gcd", "comb")},
     math.sqrt: _function(ops.sqrt, lambda x: ops.lt(x, 0)),
     math.log: _log,
     math.log2: _function(ops.log2, lambda x: ops.le(x, 0)),
@@ -218,7 +218,6 @@ MATH: dict[Any, Callable[..., Any]] = {
     math.modf: _parts,
     math.ldexp: _function(_scaled, grows=True),
     math.frexp: lambda x: tuple(python_number(y.value) for y in FUNCTIONS[np.frexp](wrap(real(x)))),
-    math.fsum: lambda items: python_number(real(run_prelude("sum", items, 0.0))),
     math.isqrt: _integer_root,
     math.lcm: lambda *integers: functools.reduce(_lcm, integers, 1),
 }  # fmt: skip

@@ -14,6 +14,17 @@ def sum(items: Any, /, start: Any = 0) -> Any:
     return total
 
 
+def fsum(items: Any, /) -> float:
+    """Neumaier's sum, which keeps what each addition loses."""
+    total = lost = 0.0
+    for item in items:
+        x = float(item)
+        big, small = (total, x) if abs(total) >= abs(x) else (x, total)
+        total = big + small
+        lost += (big - total) + small
+    return total + lost if abs(total) < float("inf") else total
+
+
 def prod(items: Any, /, *, start: Any = 1) -> Any:
     total = start
     for item in items:

@@ -3,7 +3,7 @@
 # ruff: noqa: F401, I001
 
 from treadle.tracing.source.access import (
-    Fields, Updated, attributes, binary, compare, in_place, items, spread,
+    Fields, Updated, attributes, binary, compare, in_place, items, pattern_class, spread, subject,
 )  # fmt: skip
 from treadle.tracing.source.branches import and_, assert_, if_, not_, or_, truth
 from treadle.tracing.source.calls import callee, new

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from treadle.errors import located
+from treadle.errors import TraceError, located
 from treadle.graph import ops, sizes
 from treadle.graph.sizes import Size
 from treadle.tracing.operands import lift, require, size_of
-from treadle.tracing.source import choices, lists
+from treadle.tracing.source import choices, lists, state
 from treadle.tracing.source.layouts import is_numeric
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, python_int, wrap
@@ -23,28 +23,53 @@ _MANY = 16  # A list of more numbers than this is a table, not something to unro
 
 @dataclass(eq=False)
 class Indexed:
-    """An iterable, by index. Python can also iterate it, if the arguments decide its length."""
+    """An iterator, by index. Python can also advance it, if the arguments decide its length."""
 
     length: Size
     item: Callable[[Size], Any]
     unrolls: bool = False  # Its items are Python objects, which need a known index.
     hints: ops.Hints | None = None  # If given, it is always a loop.
     factors: Sequence[Indexed] = ()  # If given, it is their product, and a loop for each.
-    spent: list[None] = field(default_factory=list)  # A list, so that a snapshot restores it.
-    used: int = 0  # How many items `next` has taken.
+    # These two are lists so that a snapshot restores them.
+    spent: list[None] = field(default_factory=list)  # See `spend`.
+    taken: list[int] = field(default_factory=lambda: [0])  # How many items `next` has given.
     sources: list[tuple[Any, Size]] = field(default_factory=list)  # Lists, with their lengths.
 
     def __reaches__(self) -> list[Any]:
-        return [self.item, self.spent]
+        return [self.item, self.spent, self.taken]
 
     def __iter__(self) -> Iterator[Any]:
-        return (self.item(k) for k in range(self.used, python_int(self.length)))
+        return self
 
     def __next__(self) -> Any:
-        if self.used >= python_int(self.length):
+        refuse_spent(self)
+        state.before_advancing(self)
+        (index,) = self.taken
+        if index >= python_int(self.length):
             raise StopIteration
-        self.used += 1
-        return self.item(self.used - 1)
+        self.taken[0] += 1
+        return self.item(index)
+
+    def rest(self) -> Indexed:
+        """A new iterator over the items that are left."""
+        (start,) = self.taken
+        if not start:
+            return replace(self, spent=[], taken=[0])
+        length = sizes.positive(self.length - start)
+        return Indexed(length, lambda k: self.item(k + start), self.unrolls)
+
+
+def refuse_spent(iterator: Indexed | Generator) -> None:
+    if iterator.spent:
+        advice = "Make it again, or make a list of it."
+        raise TraceError(located(f"this iterator has been used by another loop. {advice}"))
+
+
+def spend(x: Any) -> None:
+    """Give an iterator to a loop, for good: only the run knows how far that loop gets."""
+    if isinstance(x, Indexed | Generator):
+        refuse_spent(x)
+        x.spent.append(None)
 
 
 class Range:
@@ -99,12 +124,10 @@ def range_(*args: Any) -> Any:
 
 
 def indexed(x: Any) -> Indexed | None:
-    """`x` by index, if it can be."""
+    """A new iterator over `x` by index, if there can be one."""
     x = choices.narrowed(x)
     if isinstance(x, Indexed):
-        if not x.used:
-            return x
-        return Indexed(sizes.positive(x.length - x.used), lambda k: x.item(k + x.used), x.unrolls)
+        return x.rest()
     if isinstance(x, range):
         x = Range(x.start, x.stop, x.step)
     if isinstance(x, Range):
@@ -120,7 +143,9 @@ def indexed(x: Any) -> Indexed | None:
     length = lists.length_of(x)
 
     def item(k: Size) -> Any:
-        return lists.item_at(x, python_int(k)) if table else x[python_int(k)]
+        # A short list of numbers is a table too, beside a sequence whose length comes from data.
+        by_table = table or (current().example(k) is None and _are_alike(x))
+        return lists.item_at(x, python_int(k)) if by_table else x[python_int(k)]
 
     return Indexed(length, item, unrolls=not table, sources=[(x, length)])
 
@@ -141,7 +166,13 @@ def _compilable(iterables: Sequence[Any]) -> list[Indexed] | None:
     """All of them by index, unless Python may as well do the job."""
     found = [indexed(x) for x in iterables]
     parts = [x for x in found if x is not None]
-    return parts if len(parts) == len(found) and not all(x.unrolls for x in parts) else None
+    iterators = [x for x in iterables if isinstance(x, Indexed)]
+    take_turns = len(set(iterators)) < len(iterators)  # As in `zip(it, it)`.
+    if len(parts) < len(found) or all(x.unrolls for x in parts) or take_turns:
+        return None
+    for iterator in iterators:
+        spend(iterator)
+    return parts
 
 
 def _plain(x: Any) -> Any:
@@ -229,6 +260,7 @@ class Generator:
         return [self.iterable, self.step, self.spent]
 
     def __iter__(self) -> Iterator[Any]:
+        refuse_spent(self)
         self.running = self.running or self._run()
         return self.running
 

@@ -23,7 +23,7 @@ from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer
 
 FOLDER = os.path.dirname(__file__) + os.sep
-_LARGE = 2000  # The items of a container longer than this are not looked into.
+_LARGE = 2000  # The items of a longer container from outside the function are not looked into.
 _ATOMS = {int, float, bool, str, type(None), types.ModuleType, type}
 
 
@@ -62,7 +62,7 @@ class Context:
 
     @functools.cached_property
     def _outside(self) -> Snapshot:
-        return Snapshot(self.roots)
+        return Snapshot(self.roots, outside=True)
 
     def is_outside(self, x: Any) -> bool:
         """Whether an object outlives the call."""
@@ -168,7 +168,8 @@ def _differs(place: Any, old: Any, new: Any) -> bool:
 class Snapshot:
     """The places that can be reached from some objects, and what they hold now."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], outside: bool = False) -> None:
+        self._outside = outside  # Whether this is the snapshot that says what is outside.
         self.seen: dict[Any, Any] = {}
         self.places: dict[int, tuple[Any, Any]] = {}
         self.names: dict[int, str] = {}  # Of variables, by their cell's id.
@@ -187,7 +188,7 @@ class Snapshot:
         if isinstance(x, types.FunctionType):
             return self._function(x)
         if isinstance(x, tuple):
-            return x[:_LARGE]
+            return x[:_LARGE] if self._skims(x, len(x)) else x
         if isinstance(x, types.MethodType | types.BuiltinMethodType):
             return x.__self__, getattr(x, "__func__", None)
         if isinstance(x, functools.partial):
@@ -201,10 +202,14 @@ class Snapshot:
             self.places[id(x)] = x, held
             if is_variable(x):
                 return [held]
-            inner = [] if len(held) > _LARGE else held.values() if isinstance(held, dict) else held
+            inner = held.values() if isinstance(held, dict) else held
+            inner = [] if self._skims(x, len(held)) else inner
             methods = vars(type(x)).values() if has_fields(x) else ()
             return [*inner, *(m for m in methods if isinstance(m, types.FunctionType))]
         return ()
+
+    def _skims(self, container: Any, length: int) -> bool:
+        return length > _LARGE and (self._outside or context().is_outside(container))
 
     def _function(self, function: types.FunctionType) -> Iterator[Any]:
         code = function.__code__

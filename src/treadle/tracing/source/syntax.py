@@ -69,6 +69,11 @@ class Expressions(ast.NodeTransformer):
     visit_Lambda = visit_ClassDef = visit_FunctionDef = _unchanged
     visit_AsyncFunctionDef = _unchanged
 
+    def statements(self, block: list[ast.stmt]) -> list[ast.stmt]:
+        holder = ast.Module(block, [])
+        self.generic_visit(holder)
+        return holder.body
+
     def expression(self, node: ast.expr) -> ast.expr:
         rewritten: ast.expr = self.visit(node)
         return rewritten
@@ -216,6 +221,23 @@ class Expressions(ast.NodeTransformer):
         target.value, node.value = _call(proxy, node, target.value), value
         return node
 
+    def visit_Match(self, node: ast.Match) -> list[ast.stmt]:
+        """One that `jumps` could not turn into `if`s. A pattern may hold names, but no calls."""
+        patterns = [case.pattern for case in node.cases]
+        for case in node.cases:
+            case.pattern = ast.MatchAs()
+        self.generic_visit(node)
+        node.subject = _call("subject", node.subject, node.subject)
+        classes = []
+        for case, pattern in zip(node.cases, patterns):
+            case.pattern = pattern
+            for part in ast.walk(pattern):
+                if isinstance(part, ast.MatchClass):
+                    name = f"{PREFIX}class{part.lineno}_{part.col_offset}"
+                    classes.append(assign([name], _call("pattern_class", part, part.cls), part))
+                    part.cls = load(name)
+        return [*classes, node]
+
     def visit_Raise(self, node: ast.Raise) -> ast.stmt:
         self.generic_visit(node)
         node.exc = node.exc and _call("raised", node, node.exc)
@@ -262,17 +284,12 @@ class Statements(Expressions):
         unset = self._variables - given if self._needed else set()
         self.unsure = {name for name in unset | set(free) if not name.startswith(PREFIX)}
         start = [assign(sorted(unset), runtime("UNBOUND"), node)] if unset else []
-        return [*map(copy.copy, declarations), *start, *self._statements(body)]
+        return [*map(copy.copy, declarations), *start, *self.statements(body)]
 
     def visit_Global(self, node: ast.Global | ast.Nonlocal) -> ast.stmt:
         return ast.copy_location(ast.Pass(), node)
 
     visit_Nonlocal = visit_Global
-
-    def _statements(self, block: list[ast.stmt]) -> list[ast.stmt]:
-        holder = ast.Module(block, [])
-        self.generic_visit(holder)
-        return holder.body
 
     def _part(self, at: ast.stmt, block: list[ast.stmt], *names: str) -> ast.FunctionDef:
         """A block as a function that binds the variables of the function around it."""
@@ -280,7 +297,7 @@ class Statements(Expressions):
         shared, outer = sorted(bound & self._variables), sorted(bound & self._globals)
         body: list[ast.stmt] = [ast.Nonlocal(shared)] if shared else []
         body += [ast.Global(outer)] if outer else []
-        body += self._statements(block) or [ast.Pass()]
+        body += self.statements(block) or [ast.Pass()]
         part = define(f"{PREFIX}{next(self._numbers)}", parameters(names), body)
         return ast.copy_location(part, at)
 
