@@ -360,3 +360,46 @@ def test_a_tracer_that_escapes_is_refused():
         td.jit(lambda x: x + kept[0])(np.ones(2))
     with raises_at(td.TraceError, "kept[0]"):
         kept[0] + 1
+
+
+@pytest.mark.parametrize("layout", [np.asfortranarray, strided])
+def test_a_reshape_is_a_view_only_of_a_dense_argument(layout):
+    def write_through(x):
+        x.reshape(-1)[0] = 1
+
+    def read_after(x):
+        flat = x.ravel()
+        x += 1
+        return flat.sum()
+
+    for function in (write_through, read_after):
+        compiled = agrees(function, np.zeros((2, 3)), backend="reference")
+        with pytest.raises(td.TraceError, match="may or may not copy"):
+            compiled(layout(np.zeros((2, 3))))
+
+
+def test_a_dataclass_keeps_what_post_init_adds():
+    @dataclasses.dataclass
+    class Circle:
+        radius: float
+
+        def __post_init__(self):
+            self.area = np.pi * self.radius**2
+
+    compiled = td.jit(lambda circle: 2 * circle.area, backend="reference")
+    assert [compiled(Circle(r)) for r in (1.0, 2.0)] == [2 * np.pi, 8 * np.pi]
+    assert compiled.compile_count == 1
+
+
+def test_setting_a_slot_makes_another_static_argument():
+    class Settings:
+        __slots__ = ("gain",)
+
+    compiled, settings = td.jit(lambda s, x: s.gain * x, backend="reference"), Settings()
+    for settings.gain in (1, 2):
+        assert compiled(settings, 3.0) == 3 * settings.gain
+
+
+def test_a_huge_int_after_a_small_one():
+    compiled = td.jit(lambda x, n: x * n)
+    assert [compiled(1.0, n) for n in (1, 2**70)] == [1.0, 2.0**70]

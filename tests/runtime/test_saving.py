@@ -317,3 +317,9 @@ def test_a_malformed_graph_under_a_good_checksum_loads_or_is_refused(monkeypatch
         except td.TreadleError:
             refused += 1
     assert 0.5 < refused / (CASES // 2) < 1
+
+
+def test_load_refuses_an_unknown_backend(tmp_path):
+    td.save(path := tmp_path / "double", lambda x: 2 * x, 1.0)
+    with pytest.raises(ValueError, match="backend must be"):
+        td.load(path, backend="gpu")

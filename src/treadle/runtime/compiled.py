@@ -23,7 +23,7 @@ from treadle.graph.effects import BOUND_HOOKS
 from treadle.runtime import foreign
 from treadle.runtime.collector import rare_collections
 from treadle.runtime.declared import DeclaredShapes
-from treadle.runtime.program import Options, Program
+from treadle.runtime.program import Options, Program, check_backend
 from treadle.runtime.signature import MISMATCH
 from treadle.runtime.specialise import History, Specialiser, form_of, is_dynamic
 from treadle.runtime.staleness import Bindings, static_key
@@ -303,6 +303,7 @@ def jit(  # type: ignore[misc]
     symbolic from the start. `backend="reference"` interprets the graph with NumPy. `optimize=False`
     skips the e-graph, and `exact` forbids whatever changes rounding. `hooks` binds `td.hook` names.
     """
+    check_backend(backend)
     options = Options(backend, optimize, exact)
 
     def decorate(function: Callable[..., Any]) -> Compiled:

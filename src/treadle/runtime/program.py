@@ -25,9 +25,10 @@ class Options:
     optimize: bool = True
     exact: bool = False
 
-    def __post_init__(self) -> None:
-        if self.backend not in BACKENDS:
-            raise ValueError(located(f"backend must be one of {BACKENDS}, not {self.backend!r}"))
+
+def check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(located(f"backend must be one of {BACKENDS}, not {backend!r}"))
 
 
 def _reference(graph: Block) -> Callable[..., list[Any]]:

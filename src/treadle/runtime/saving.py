@@ -19,7 +19,7 @@ from treadle.graph.sizes import Expr
 from treadle.graph.verify import verify
 from treadle.runtime import saved_file
 from treadle.runtime.compiled import Compiled, plain_leaf
-from treadle.runtime.program import Options
+from treadle.runtime.program import Options, check_backend
 from treadle.runtime.replay import Fixed, Input, Replay, SavedFunction
 from treadle.runtime.saved_graph import Reader, Writer, expect, portable
 from treadle.runtime.signature import Traced
@@ -66,6 +66,7 @@ def load(path: str | os.PathLike[str], *, backend: str = "cpu") -> SavedFunction
 
     Raises `FormatError` if the file is damaged or comes from a newer release.
     """
+    check_backend(backend)
     path = Path(path)
     try:
         function, tensors = saved_file.read(path)

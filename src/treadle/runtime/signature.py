@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle.graph import sizes
-from treadle.graph.dtypes import FLOAT64, INT64, DType
+from treadle.graph.dtypes import FLOAT64, INT64, Array, DType
 from treadle.graph.ir import Block, Value
 from treadle.graph.sizes import Size
 from treadle.tracing.trace import Guard
@@ -30,6 +30,12 @@ class Parameter:
     shape: tuple[Size, ...]  # Numbers, and expressions in the graph's size inputs.
     equals: Size | None = None  # For an int64 scalar: what it must be, if not itself.
     pinned: Any = None  # For another scalar: the one value that it must have.
+    order: str | None = None  # Its `order_of`, if that decides whether a reshape is a view.
+
+
+def order_of(array: Array) -> str:
+    """How an array lies in memory: "C", "F", or "" for any other way."""
+    return "C" if array.flags.c_contiguous else "F" if array.flags.f_contiguous else ""
 
 
 @dataclass
@@ -56,7 +62,7 @@ class Traced:
         inputs, count = self.graph.inputs, len(self.axes)
         names = {x: f"n{k}_{axis}" for x, (k, axis) in zip(inputs, self.axes)}
         names |= {x: f"a{k}" for k, x in enumerate(inputs[count:])}
-        scope: dict[str, Any] = {"MISMATCH": MISMATCH, "np": np}
+        scope: dict[str, Any] = {"MISMATCH": MISMATCH, "np": np, "order_of": order_of}
         lines, tests = [], []
         for k, (parameter, x) in enumerate(zip(self.parameters, inputs[count:])):
             lines.append(f"a{k} = {_passed(x, f'leaves[{parameter.leaf}]', parameter.form)}")
@@ -66,6 +72,10 @@ class Traced:
             wanted += [] if parameter.equals is None else [(f"a{k}", parameter.equals)]
             shown = [(have, sizes.show(n, names.__getitem__)) for have, n in wanted]
             tests += [f"{have} == {want}" for have, want in shown if have != want]
+            if parameter.order is not None:
+                tests.append(f"order_of(a{k}) == {parameter.order!r}")
+            if parameter.form is Form.PYTHON and x.dtype == INT64:  # A larger int is static.
+                tests.append(f"{-(2**63)} <= a{k} < {2**63}")
             if parameter.pinned is not None:
                 scope[f"bits{k}"] = np.asarray(parameter.pinned).tobytes()
                 tests.append(f"np.asarray(a{k}).tobytes() == bits{k}")

@@ -13,6 +13,7 @@ import numpy as np
 
 from treadle.errors import is_library_file
 from treadle.tracing.source.origins import names_in
+from treadle.tracing.source.state import slot_names
 
 _MISSING = object()
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -58,6 +59,8 @@ def static_key(x: Any, depth: int = 3) -> Any:
         known = _Identity(x)
     has_state = depth and not callable(x) and not isinstance(x, types.ModuleType)
     state = getattr(x, "__dict__", None) if has_state else None
+    if has_state and hasattr(x, "__slots__"):
+        state = {name: getattr(x, name, None) for name in slot_names(type(x))} | (state or {})
     return type(x), known, static_key(state, depth) if state else None
 
 

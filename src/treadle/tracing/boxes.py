@@ -46,9 +46,11 @@ class Box:
     __slots__ = (
         "aliases",
         "block",
+        "dense",
         "flags",
         "frozen",
         "outdated_at",
+        "reshaped",
         "row_major",
         "serial",
         "value",
@@ -58,6 +60,8 @@ class Box:
         self.value = value
         self.frozen = frozen  # Why a write is refused, if it always is.
         self.row_major = row_major  # Whether NumPy would surely have laid it out in C order.
+        self.dense = True  # False for an argument with gaps between its elements.
+        self.reshaped = False  # Whether a reshape has been taken to be a view of it.
         self.block = open_blocks()[-1]  # Where `value` can be seen.
         self.serial = next(serials)
         self.aliases: dict[Box, Alias] = {}
@@ -133,6 +137,7 @@ class Box:
     def write(self, value: Value) -> None:
         if self.frozen is not None:
             raise TraceError(located(f"cannot write to this array: {self.frozen}"))
+        current().layout_matters |= self.reshaped
         locked = self.flag("locked")
         for box, alias in self.linked().items():
             if box.frozen is None:

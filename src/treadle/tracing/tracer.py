@@ -103,7 +103,9 @@ class Tracer:
         """A view in another shape, whose product is the same size."""
         if (window := ops.splitting(self.dims, shape)) is not None:
             return self.through(window)
-        copied = self.copied or (None if self.is_row_major(whole=True) else self.box.value)
+        is_view = self.box.dense and self.is_row_major(whole=True)
+        self.box.reshaped |= is_view
+        copied = self.copied or (None if is_view else self.box.value)
         return Tracer(self.box, Form.ARRAY, (*self.path, shape), copied)
 
     def is_row_major(self, whole: bool = False) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -26,17 +27,26 @@ def register(cls: type, take_apart: Callable[..., Any], rebuild: Callable[..., A
     optree.register_pytree_node(kind, take_apart, rebuild, namespace=_NAMESPACE)
 
 
-def _register(cls: type) -> None:
-    names = tuple(field.name for field in dataclasses.fields(cls))
+def _is_state(cls: type, name: str) -> bool:
+    """Whether an attribute is part of the value: not Python's own note, nor a cached property."""
+    cached = isinstance(getattr(cls, name, None), functools.cached_property)
+    return not cached and not name.startswith("__")
 
-    def rebuild(_: Any, children: Any) -> Any:
+
+def _register(cls: type) -> None:
+    fields = tuple(field.name for field in dataclasses.fields(cls))
+
+    def rebuild(names: tuple[str, ...], children: Any) -> Any:
         made: Any = object.__new__(cls)  # `__post_init__` has run once already.
         for name, child in zip(names, children):
             object.__setattr__(made, name, child)
         return made
 
     def take_apart(x: Any) -> Any:
-        return [getattr(x, name) for name in names], None, names
+        names, own = fields, getattr(x, "__dict__", ())
+        if len(own) > len(fields):  # `__post_init__` may have added some.
+            names += tuple(n for n in own if n not in fields and _is_state(cls, n))
+        return [getattr(x, name) for name in names], names, names
 
     with _lock:
         if cls not in _registered:
