@@ -70,3 +70,7 @@ def test_whole_numbers_stay_exact_at_a_length_of_four():
 
 def test_scipy_names():
     agrees(lambda x: scipy.fft.irfft(scipy.fft.rfft(x, 8, workers=2), norm="ortho"), normal(3, 6))
+
+
+def test_scipy_takes_one_axis_for_several():
+    agrees(lambda x: scipy.fft.fftn(x, 5, 0, plan=None), signal(3, 4), backend="reference")

@@ -274,3 +274,14 @@ def test_scipy_linalg_checks_its_arguments():
         td.jit(lambda a: sl.inv(a))(np.full((2, 2), np.inf))
     with pytest.raises(td.UnsupportedError, match="qr with pivoting"):
         td.jit(lambda a: sl.qr(a, pivoting=True))(np.eye(2))
+
+
+def test_lstsq_keeps_the_small_singular_values_of_float32():
+    a, b = np.diag(np.array([1, 1e-8], np.float32)), np.ones(2, np.float32)
+    agrees(lambda a, b: la.lstsq(a, b), a, b, **INTERPRETED)
+
+
+@pytest.mark.parametrize("scale", [1e200, 1e-200, 1e200j, np.float32(1e30), np.float32(1e-30)])
+def test_scipys_vector_norm_does_not_overflow(scale):
+    v = np.array([3, -4], np.float32).astype(np.result_type(scale)) * scale
+    agrees(lambda v: sl.norm(v), v, tolerance=1e-6, **INTERPRETED)

@@ -110,12 +110,67 @@ def test_sizes_from_data():
         (lambda x: np.histogram(x * np.nan), ValueError, "finite"),
         (lambda x: np.searchsorted(x[0], 1, "up"), ValueError, "side must be one of"),
         (lambda x: np.clip(x.astype(np.int8), 300, None), OverflowError, "300"),
+        (lambda x: np.array([x[0, 0], len(x) * 150], np.uint8), OverflowError, "300"),
+        (lambda x: np.place(x * 2, x > 0, []), ValueError, "no values"),
         (lambda x: np.add(x, 1, out=x.astype(int)), TypeError, "cannot cast"),
     ],
 )
 def test_errors_name_the_cause_and_the_line(call, error, message):
     with pytest.raises(error, match=rf"(?s){message}.*edges\.py:\d+"):
         td.jit(call)(np.ones((2, 3)))
+
+
+def overwritten(x, made):
+    made[...] = 7
+    return x
+
+
+# Each takes floats `x[3, 4]` and bytes `u`, which are 200, 0 and 3.
+CORNERS = {
+    "an unsigned diagonal": lambda x, u: (np.triu(x, u[1]), np.triu_indices(3, u[1])),
+    "an unsigned window length": lambda x, u: np.hanning(u[2]),
+    "an unsigned spacing": lambda x, u: np.gradient(x, u[0], axis=1, edge_order=2),
+    "a wider output": lambda x, u: (
+        np.prod(u.astype(int) * 10**9 + 1, out=np.zeros(())),
+        np.cumprod(u.astype(int) * 10**9 + 1, out=np.zeros(3)),
+    ),
+    "a narrower output": lambda x, u: np.add.reduce(x * 3, out=np.zeros(4, int)),
+    "a variance in another type": lambda x, u: (
+        np.var(x * 5, dtype=int),
+        np.var(x[0] + 1j * x[1], dtype=float),
+    ),
+    "bools for weights": lambda x, u: np.histogram(u, 3, weights=u > 0),
+    "Python numbers in a flat join": lambda x, u: (np.concatenate([u, 2], None), np.append(u, 2)),
+    "items that promotion would round": lambda x, u: np.array([x[0, 0], 2**60 + 1], np.int64),
+    "axes in a range or an array": lambda x, u: (
+        np.moveaxis(x, range(2), np.array([1, 0])),
+        np.flip(x, range(2)),
+        np.tensordot(x, x, np.array([[0], [0]])),
+    ),
+    "comparing with None": lambda x, u: (x == None, x != None),  # noqa: E711
+    "flat as an array": lambda x, u: (x.flat > 0, np.sum(x.T.flat), np.exp(x.flat)),
+    "item of a tuple": lambda x, u: x.item((1, 2)),
+    "leading ones in copyto": lambda x, u: np.copyto(x[0], x[1:2]),
+    "no values": lambda x, u: (np.putmask(x, x > 0, []), np.place(x, x > 9, x[x > 9])),
+    "a copy for C order": lambda x, u: overwritten(x, x.T.astype(float, "C", copy=False)),
+    "a copy for Fortran order": lambda x, u: overwritten(x, np.asfortranarray(x[::2].T)),
+    "no copy for Fortran order": lambda x, u: overwritten(x, np.asfortranarray(x.T)),
+    "no copy for a first power": lambda x, u: overwritten(x, np.linalg.matrix_power(x[:, :3], 1)),
+    "the type of vectorize": lambda x, u: np.vectorize(lambda a: (a * 2, a > 0))(x.astype("f4")),
+}
+
+
+@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
+@pytest.mark.parametrize("name", CORNERS)
+def test_corners(name):
+    agrees(CORNERS[name], normal(3, 4), np.array([200, 0, 3], np.uint8), backend="reference")
+
+
+def test_gradients_through_the_parts_of_numbers():
+    assert td.grad(lambda v: np.modf(v)[0].sum())(np.array([-2, 0, 1.5, 3])).tolist() == [1] * 4
+    assert td.grad(lambda v: np.ldexp(v, 3).sum())(np.array([-0.0, 0, 1])).tolist() == [8] * 3
+    assert td.grad(lambda v: abs(v.view(complex)).sum())(np.array([3.0, 4])).tolist() == [0.6, 0.8]
+    assert td.grad(lambda v: (v * (1 + 2j)).view(float).sum())(np.ones(2)).tolist() == [3, 3]
 
 
 def test_clip_with_nan_and_infinite_bounds():

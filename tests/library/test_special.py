@@ -73,3 +73,26 @@ from scipy.special import expit
 assert treadle.jit(lambda x: expit(x), backend="reference")(numpy.zeros(1)) == 0.5
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_counts_and_betas_outside_the_usual_range():
+    def outside(n):
+        counts = special.comb(n, 1), special.comb(n, 0, repetition=True)
+        return counts, special.beta(n - 3, 2), special.beta(3, n - 4), special.betaln(n - 3, 2)
+
+    agrees(outside, np.array([-2.0, -1, 0, 1]), tolerance=1e-12, backend="reference")
+
+
+@pytest.mark.parametrize(
+    ("function", "point"),
+    [
+        (lambda n: special.binom(n, 2), 5.0),
+        (lambda k: special.comb(5, k), 2.0),
+        (lambda x: special.rgamma(x), 0.0),
+        (lambda x: special.rgamma(x), -3.0),
+        (lambda w: special.logsumexp(np.array([1.0, 2]), b=np.array([w, 1])), 0.0),
+    ],
+)
+def test_slopes_at_whole_numbers(function, point):
+    slope = (function(point + 1e-6) - function(point - 1e-6)) / 2e-6
+    assert td.grad(td.jit(function, backend="reference"))(point) == pytest.approx(slope, 1e-6)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -82,6 +83,16 @@ class _Flat:
 
     def __iter__(self) -> Iterator[Any]:
         yield from self.__traced__()
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return self.base.__array_function__(function, types, args, kwargs)
+
+    def __array_ufunc__(self, *args: Any, **options: Any) -> Any:
+        return self.base.__array_ufunc__(*args, **options)
+
+
+for _name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"):
+    setattr(_Flat, _name, lambda x, y, name=_name: getattr(operator, name)(ravel(x.base), y))
 
 
 attribute("flat", _Flat, lambda x, new: _Flat(x).__setitem__(slice(None), new))

@@ -35,9 +35,11 @@ def _ldexp(x: Value, exponent: Value) -> Value:
     for _ in range(3):
         steps.append(ops.minimum(ops.maximum(left, -1022), 1023))
         left = ops.sub(left, steps[-1])
+    # The copies of the sign change nothing, but keep the factors from being regrouped. Each has
+    # a slope of -1 at -0.0, so their number must be even.
     scaled = ops.cast(x, dtype=FLOAT64)
+    scaled = ops.copysign(scaled, scaled)
     for step in reversed(steps):
-        # The copy of the sign changes nothing, but keeps the factors from being regrouped.
         scaled = ops.copysign(ops.mul(scaled, _power_of_two(step)), scaled)
     return ops.cast(scaled, dtype=x.dtype)
 
@@ -53,8 +55,11 @@ def _frexp(x: Value) -> tuple[Value, Value]:
 
 def _modf(x: Value) -> tuple[Value, Value]:
     whole = ops.trunc(x)
-    zero = ops.copysign(ops.constant(0, x.dtype), x)
-    return ops.select(ops.eq(x, whole), zero, ops.sub(x, whole)), whole
+    # A zero fraction takes the sign of `x` from a negation, which keeps its slope of 1.
+    is_negative = ops.lt(_bits(x), 0)
+    size = ops.select(is_negative, ops.neg(x), x)
+    fraction = ops.select(ops.eq(size, np.inf), 0, ops.sub(size, ops.trunc(size)))
+    return ops.select(is_negative, ops.neg(fraction), fraction), whole
 
 
 def _nextafter(x: Value, goal: Value) -> Value:

@@ -8,11 +8,12 @@ import numpy as np
 
 from treadle.errors import TraceError
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import FLOAT32, FLOAT64, INT64, is_inexact, kind
-from treadle.library.arguments import as_array, on_cpu, refuse
+from treadle.graph.dtypes import FLOAT32, FLOAT64, INT64, DType, is_inexact, kind
+from treadle.library.arguments import as_array, is_listed, on_cpu, refuse
+from treadle.library.indexing import assigned
 from treadle.library.registry import implements, method
 from treadle.library.shapes import with_rank
-from treadle.library.ufuncs import deliver, laid_out
+from treadle.library.ufuncs import deliver, laid_out, lies_in
 from treadle.tracing.operands import (
     broadcast_to,
     holds_tracer,
@@ -125,6 +126,13 @@ def empty_like(
     return empty(*_like(prototype, dtype, order, shape), device=device)
 
 
+def _with_items_in(dtype: DType, rows: Any) -> Any:
+    """Nested lists with each item cast by itself, so that none is promoted or wraps on the way."""
+    if not holds_tracer(rows):
+        return np.array(rows, dtype)
+    return [_with_items_in(dtype, x) for x in rows] if is_listed(rows) else as_array(rows, dtype)
+
+
 @implements(np.array)
 def array(
     object: Any,
@@ -137,16 +145,14 @@ def array(
     ndmax: int = 0,
     like: Any = None,
 ) -> Any:
-    plain = isinstance(object, list | tuple | range) and not holds_tracer(object)
-    x = lift(np.array(object, dtype) if plain else object)
+    is_new = is_listed(object) or isinstance(object, range)
+    if is_new and dtype is not None:
+        object = _with_items_in(supported(dtype), object)
+    x = lift(object)
     dtype = x.dtype if dtype is None else supported(dtype)
     if ndmax and x.ndim > ndmax:
         refuse(f"the array would have more than {ndmax} dimensions")
-    must_copy = plain or x.dtype != dtype or x.form is not Form.ARRAY
-    if order == "C":
-        must_copy = must_copy or not x.is_row_major(whole=True)
-    elif order == "F" and x.ndim > 1:
-        must_copy = must_copy or x.is_row_major()
+    must_copy = is_new or x.dtype != dtype or x.form is not Form.ARRAY or not lies_in(x, order)
     if must_copy and copy is False:
         refuse("unable to avoid a copy while making the array", ValueError)
     if copy or must_copy:
@@ -223,7 +229,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
     source, dtype = lift(src), lift(dst).dtype
     if source.weak and kind(source.dtype) in "iu" and kind(dtype) != "b":
         source = as_array(source, dtype)
-    deliver(source, dst, casting, where)
+    deliver(assigned(source, source, lift(dst).dims), dst, casting, where)
 
 
 @implements(np.arange)

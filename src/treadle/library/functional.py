@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
+from treadle.graph.build import building
+from treadle.graph.ir import Value
 from treadle.library.arguments import as_array, as_sequence, refuse
 from treadle.library.registry import implements, unsupported
 from treadle.library.shapes import broadcast_arrays, expand_dims, moveaxis
 from treadle.tracing import control
+from treadle.tracing.boxes import journal
 from treadle.tracing.dispatch import FUNCTIONS
-from treadle.tracing.operands import axis_of
+from treadle.tracing.operands import axis_of, lift
 from treadle.tracing.source import convert
+from treadle.tracing.tracer import wrap
 
 
 def _mapped(function: Callable[..., Any], arrays: list[Any], rank: int) -> Any:
@@ -57,16 +61,25 @@ def _call_vectorized(vectorized: Any, *args: Any, **kwargs: Any) -> Any:
     varying = [key for key in given if key not in vectorized.excluded]
     arrays = broadcast_arrays(*(given[key] for key in varying))
 
-    def on_elements(*elements: Any) -> Any:
-        now = given | {key: x.item() for key, x in zip(varying, elements)}
+    def call(elements: Iterable[Any]) -> Any:
+        now = given | dict(zip(varying, elements))
         positional = [now.pop(k) for k in range(len(args))]
         return convert(vectorized.pyfunc)(*positional, **now)
 
-    made = _mapped(on_elements, list(arrays), arrays[0].ndim)
-    results = made if isinstance(made, tuple) else (made,)
-    types = vectorized.otypes or [None] * len(results)
-    results = tuple(as_array(x, dtype) for x, dtype in zip(results, types))
-    return results if isinstance(made, tuple) else results[0]
+    # NumPy finds the types by a call on its own scalars, and then passes Python's numbers.
+    types = vectorized.otypes
+    if not types:
+        with building([Value(x.dtype) for x in arrays]) as unused, journal():
+            sample = call(map(wrap, unused.inputs))
+            types = [lift(x).dtype for x in (sample if isinstance(sample, tuple) else [sample])]
+
+    def on_elements(*elements: Any) -> Any:
+        made = call(x.item() for x in elements)
+        if isinstance(made, tuple):
+            return tuple(map(as_array, made, types))
+        return as_array(made, types[0])
+
+    return _mapped(on_elements, list(arrays), arrays[0].ndim)
 
 
 FUNCTIONS[np.vectorize] = _call_vectorized

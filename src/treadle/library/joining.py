@@ -109,7 +109,7 @@ def block(arrays: Any) -> Any:
 
 @implements(np.append)
 def append(arr: Any, values: Any, axis: Any = None) -> Any:
-    return concatenate([arr, values], axis)
+    return concatenate([as_array(arr), as_array(values)], axis)
 
 
 def _split(ary: Any, cuts: Any, axis: Any, equal: bool) -> list[Any]:
@@ -210,10 +210,12 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     shifts, axes = as_sequence(shift), as_sequence(0 if axis is None else axis)
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         refuse("shift and axis must be of one length")
-    for amount, named in zip(shifts * len(axes), axes * max(len(shifts) // max(len(axes), 1), 1)):
+    count = len(axes) if len(shifts) == 1 else len(shifts)
+    for amount, named in zip((shifts * count)[:count], axes * count):
         k, by = axis_of(named, x.rank), size_of(amount)
         n = x.shape[k]
-        moved = clamped(abs(by) if by in (1, -1) and isinstance(by, int) else by % n, n)
+        # A step of one needs no remainder, which would hide the pieces' lengths from the prover.
+        moved = clamped(1 if by in (1, -1) else by % n, n)
         cut = moved if by == -1 else n - moved
         x = ops.concat([ops.narrow(x, k, cut, n - cut), ops.narrow(x, k, 0, cut)], k)
     return wrap(ops.reshape(x, original.shape), Form.ARRAY)

@@ -16,15 +16,24 @@ from treadle.library.joining import resize
 from treadle.library.registry import implements, method
 from treadle.tracing.operands import axes_of, equate, lift, size_of, value_of
 from treadle.tracing.source import convert
-from treadle.tracing.tracer import python_int, wrap
+from treadle.tracing.tracer import Tracer, python_int, wrap
+
+
+def _matrices(a: Any) -> Tracer:
+    if (x := lift(a)).ndim < 2:
+        refuse("a diagonal needs an array of at least two dimensions")
+    return x
+
+
+def _below(k: Any) -> Any:
+    """The number of the diagonal under `k`, which may be of an unsigned type."""
+    return python_int(size_of(k) - 1)
 
 
 @method("diagonal")
 @implements(np.diagonal)
 def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Any:
-    x, k = lift(a), size_of(offset)
-    if x.ndim < 2:
-        refuse("a diagonal needs an array of at least two dimensions")
+    x, k = _matrices(a), size_of(offset)
     rows, columns = axes_of((axis1, axis2), x.ndim)
     starts = {rows: sizes.positive(-k), columns: sizes.positive(k)}
     length = sizes.minimum(*(sizes.positive(x.dims[axis] - starts[axis]) for axis in starts))
@@ -61,9 +70,7 @@ def diagflat(v: Any, k: Any = 0) -> Any:
 
 @implements(np.fill_diagonal)
 def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
-    x = lift(a)
-    if x.ndim < 2:
-        refuse("a diagonal needs an array of at least two dimensions")
+    x = _matrices(a)
     if x.ndim > 2:
         equate(x.dims, x.dims[:1] * x.ndim, "all axes must be of one length")
     if wrap and x.ndim == 2:
@@ -90,7 +97,7 @@ def tril(m: Any, k: Any = 0) -> Any:
 @implements(np.triu)
 def triu(m: Any, k: Any = 0) -> Any:
     x = as_array(m)
-    return where(_lower(x, k - 1), zeros((), x.dtype), x)
+    return where(_lower(x, _below(k)), zeros((), x.dtype), x)
 
 
 @implements(np.diag_indices)
@@ -100,9 +107,7 @@ def diag_indices(n: Any, ndim: int = 2) -> Any:
 
 @implements(np.diag_indices_from)
 def diag_indices_from(arr: Any) -> Any:
-    x = lift(arr)
-    if x.ndim < 2:
-        refuse("a diagonal needs an array of at least two dimensions")
+    x = _matrices(arr)
     equate(x.dims, x.dims[:1] * x.ndim, "all axes must be of one length")
     return diag_indices(x.shape[0], x.ndim)
 
@@ -114,7 +119,7 @@ def tril_indices(n: Any, k: Any = 0, m: Any = None) -> Any:
 
 @implements(np.triu_indices)
 def triu_indices(n: Any, k: Any = 0, m: Any = None) -> Any:
-    return (~tri(n, m, k - 1, bool)).nonzero()
+    return (~tri(n, m, _below(k), bool)).nonzero()
 
 
 def _rows_and_columns(arr: Any) -> Any:

@@ -113,6 +113,8 @@ def _python_arithmetic(name: str, ufunc: np.ufunc, *operands: Tracer) -> Any:
 def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def apply(*operands: Any) -> Any:
         other = operands[-1]
+        if other is None and name in ("eq", "ne") and operands[0].ndim:
+            return wrap(ops.full(operands[0].dims, name == "ne", BOOL))
         if other is None or isinstance(other, str | bytes | dict | slice | type | type(...)):
             return NotImplemented
         if getattr(type(other), "__array_ufunc__", True) is None:
@@ -147,6 +149,7 @@ method("__rdivmod__")(lambda b, a: (a // b, a % b))
 
 @method("item")
 def _item(self: Tracer, *index: Any) -> Any:
+    index = index[0] if len(index) == 1 and isinstance(index[0], tuple) else index
     if index:
         self = self.reshape(-1)[index[0]] if len(index) == 1 else self[index]
     message = "item() needs an array with exactly one element"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -84,7 +85,7 @@ def _rounded(x: Value, decimals: Any) -> Value:
     """As in NumPy: scaled by a power of ten, rounded to even, and scaled back."""
     if kind(x.dtype) == "c":
         return ops.make_complex(*(_rounded(part(x), decimals) for part in (ops.real, ops.imag)))
-    places = int(decimals)
+    places = operator.index(decimals)
     if kind(x.dtype) != "f" and places >= 0:
         return x
     if kind(x.dtype) != "f":

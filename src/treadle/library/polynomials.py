@@ -131,7 +131,7 @@ def polyint(p: Any, m: Any = 1, k: Any = None) -> Any:
         refuse("k must be a scalar, or have a constant for each integration", ValueError)
     for step in steps:
         powers = arange(x.shape[0], 0, -1)
-        x = concatenate([x / powers, constants[step % len(constants)]], None)
+        x = concatenate([x / powers, as_array(constants[step % len(constants)])], None)
     return x
 
 

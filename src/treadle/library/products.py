@@ -139,7 +139,7 @@ def vecdot(
 @implements(np.tensordot)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     (x, y), dtype = factors([a, b])
-    if not isinstance(axes, list | tuple):
+    if not isinstance(axes, list | tuple) and not lift(axes).ndim:
         count = operator.index(axes)
         axes = range(-count, 0), range(count)
     left, right = (axes_of(as_sequence(k), z.rank) for k, z in zip(axes, (x, y)))

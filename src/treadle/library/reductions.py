@@ -12,7 +12,14 @@ from treadle.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, k
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.library import elementwise
-from treadle.library.arguments import along, refuse, require_at_least, with_axis
+from treadle.library.arguments import (
+    along,
+    common_type,
+    ordinary,
+    refuse,
+    require_at_least,
+    with_axis,
+)
 from treadle.library.elementwise import is_nan
 from treadle.library.registry import implements, method
 from treadle.library.ufuncs import deliver
@@ -36,9 +43,11 @@ def restore_axes(value: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
     )
 
 
-def sum_type(x: Any, dtype: Any) -> DType:
-    """The type of a sum or product: small integers widen."""
+def sum_type(x: Any, dtype: Any, out: Any = None) -> DType:
+    """The type of a sum or product: small integers widen, and so does all that `out` outranks."""
     own = lift(x).dtype
+    if dtype is None and out is not None:
+        return common_type(x, out)
     wide = {"b": INT64, "i": INT64, "u": UINT64}.get(kind(own), own)
     return wide if dtype is None else supported(dtype)
 
@@ -99,7 +108,7 @@ def sum(
     initial: Any = None,
     where: Any = True,
 ) -> Any:
-    x = value_of(a, sum_type(a, dtype))
+    x = value_of(a, sum_type(a, dtype, out))
     return deliver(reduction("add", x, axis, keepdims, initial, where), out, "unsafe")
 
 
@@ -114,7 +123,7 @@ def prod(
     initial: Any = None,
     where: Any = True,
 ) -> Any:
-    x = value_of(a, sum_type(a, dtype))
+    x = value_of(a, sum_type(a, dtype, out))
     return deliver(reduction("mul", x, axis, keepdims, initial, where), out, "unsafe")
 
 
@@ -184,7 +193,8 @@ def _average(x: Value, axis: Any, keepdims: bool, where: Any, lost: Any = 0) -> 
     count: Size = sizes.product(x.shape[k] for k in axes_of(axis, x.rank))
     counts = ops.size_value(count)
     if where is not True:
-        counts = reduction("add", broadcast_to(value_of(where, INT64), x.shape), axis, keepdims)
+        counted = ops.cast(value_of(where, BOOL), dtype=INT64)
+        counts = reduction("add", broadcast_to(counted, x.shape), axis, keepdims)
     divisor = ops.cast(counts, dtype=FLOAT64)
     if ops.uniform(value_of(lost)) != 0:
         divisor = ops.maximum(ops.sub(divisor, value_of(lost, FLOAT64)), 0)
@@ -218,13 +228,15 @@ def _variance(
     if correction is not None and ops.uniform(value_of(ddof)) != 0:
         refuse("ddof and correction cannot both be given", ValueError)
     result, inner = _mean_types(a, dtype)
-    x = value_of(a, inner)
-    centre = _average(x, axis, True, where) if mean is None else value_of(mean, inner)
-    gap = ops.sub(x, broadcast_to(centre, x.shape))
-    if kind(inner) == "c":
+    # A `dtype` is that of the two sums only. The deviations keep all that the elements have.
+    x = value_of(a, np.promote_types(ordinary(lift(a).dtype), inner))
+    centre = _average(value_of(a, inner), axis, True, where) if mean is None else value_of(mean)
+    gap = ops.sub(x, broadcast_to(ops.cast(centre, dtype=x.dtype), x.shape))
+    if kind(x.dtype) == "c":
         squares = ops.add(*(ops.mul(part, part) for part in (ops.real(gap), ops.imag(gap))))
     else:
         squares = ops.mul(gap, gap)
+    squares = ops.cast(squares, dtype=real_of(inner))
     spread = _average(squares, axis, keepdims, where, ddof if correction is None else correction)
     return spread, real_of(result) if dtype is None else result
 
@@ -328,19 +340,19 @@ def running(how: str, x: Value, axis: int) -> Value:
 @method("cumsum")
 @implements(np.cumsum)
 def cumsum(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
-    return deliver(running("add", *along(a, axis, sum_type(a, dtype))), out, "unsafe")
+    return deliver(running("add", *along(a, axis, sum_type(a, dtype, out))), out, "unsafe")
 
 
 @method("cumprod")
 @implements(np.cumprod)
 def cumprod(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
-    return deliver(running("mul", *along(a, axis, sum_type(a, dtype))), out, "unsafe")
+    return deliver(running("mul", *along(a, axis, sum_type(a, dtype, out))), out, "unsafe")
 
 
-def _cumulative(how: str, a: Any, axis: Any, dtype: Any, include_initial: bool) -> Value:
+def _cumulative(how: str, a: Any, axis: Any, dtype: DType, include_initial: bool) -> Value:
     if axis is None and lift(a).ndim > 1:
         refuse("an array of more than one dimension needs an axis", ValueError)
-    x, k = along(a, axis, sum_type(a, dtype))
+    x, k = along(a, axis, dtype)
     first = ops.full(with_axis(x.shape, k, int(include_initial)), how == "mul", x.dtype)
     return ops.concat([first, running(how, x, k)], k)
 
@@ -355,6 +367,7 @@ def cumulative_sum(
     out: Any = None,
     include_initial: bool = False,
 ) -> Any:
+    dtype = sum_type(x, dtype, out)
     return deliver(_cumulative("add", x, axis, dtype, include_initial), out, "unsafe")
 
 
@@ -368,4 +381,5 @@ def cumulative_prod(
     out: Any = None,
     include_initial: bool = False,
 ) -> Any:
+    dtype = sum_type(x, dtype, out)
     return deliver(_cumulative("mul", x, axis, dtype, include_initial), out, "unsafe")

@@ -63,18 +63,20 @@ def _unsigned(itemsize: int) -> Any:
     return np.dtype(f"u{itemsize}")
 
 
-def _words(x: Value, itemsize: int) -> Value:
-    """The bits of `x` as unsigned integers no wider than its type, on a new last axis."""
+def _words(x: Value, word: DType) -> Value:
+    """`x` in pieces on a new last axis: its own floats, or unsigned integers no wider than they."""
     if kind(x.dtype) == "c":
-        return ops.concat([_words(part(x), itemsize) for part in (ops.real, ops.imag)], x.rank)
+        return ops.concat([_words(part(x), word) for part in (ops.real, ops.imag)], x.rank)
+    if x.dtype == word:
+        return ops.reshape(x, (*x.shape, 1))
     own = _unsigned(x.dtype.itemsize)
     bits = ops.cast(x, dtype=UINT8) if x.dtype == BOOL else ops.bitcast(x, dtype=own)
-    shifts = ops.constant(np.arange(0, 8 * own.itemsize, 8 * itemsize), own)
+    shifts = ops.constant(np.arange(0, 8 * own.itemsize, 8 * word.itemsize), own)
     shape = (*x.shape, *shifts.shape)
     spread = ops.shift_right(
         ops.broadcast(bits, shape, range(x.rank)), ops.broadcast(shifts, shape)
     )
-    return ops.cast(spread, dtype=_unsigned(itemsize))
+    return ops.cast(spread, dtype=word)
 
 
 def _from_words(words: Value, dtype: Any) -> Value:
@@ -83,6 +85,8 @@ def _from_words(words: Value, dtype: Any) -> Value:
     if kind(dtype) == "c":
         halves = (ops.narrow(words, last, k, count // 2) for k in (0, count // 2))
         return ops.make_complex(*(_from_words(half, real_of(dtype)) for half in halves))
+    if dtype == words.dtype:
+        return ops.pick(words, last, 0)
     own = _unsigned(dtype.itemsize)
     shifts = ops.constant(np.arange(count) * 8 * words.dtype.itemsize, own)
     placed = ops.shift_left(ops.cast(words, dtype=own), ops.broadcast(shifts, words.shape))
@@ -92,7 +96,8 @@ def _from_words(words: Value, dtype: Any) -> Value:
 
 def _reinterpreted(x: Value, dtype: DType) -> Value:
     old, itemsize = x.dtype, min(real_of(x.dtype).itemsize, real_of(dtype).itemsize)
-    words = _words(x, itemsize)
+    # Between complex numbers and their parts the floats stay floats, and keep their derivatives.
+    words = _words(x, real_of(old) if real_of(old) == real_of(dtype) else _unsigned(itemsize))
     if old.itemsize != dtype.itemsize:
         *rest, length = x.shape
         total, count = length * (old.itemsize // itemsize), dtype.itemsize // itemsize

@@ -16,6 +16,7 @@ from treadle.library.arguments import as_integers, as_vector, common_type, flat,
 from treadle.library.elementwise import is_nan, where
 from treadle.library.grids import coordinates
 from treadle.library.indexing import checked_indices
+from treadle.library.reductions import combiner
 from treadle.library.registry import implements, method
 from treadle.library.shapes import stack, with_rank
 from treadle.tracing.operands import conform, lift, require, value_of
@@ -63,7 +64,8 @@ def tally(shape: Shape, places: Sequence[Value], weights: Value | None = None) -
     """How many times, or with what weight, each place in an array of this shape is named."""
     amounts = ops.full(places[0].shape, 1, INT64) if weights is None else weights
     amounts = conform(amounts, places[0].shape, "there must be one weight for each sample")
-    return ops.scatter(ops.full(shape, 0, amounts.dtype), amounts, places, "add")
+    how = combiner("add", amounts.dtype)
+    return ops.scatter(ops.full(shape, 0, amounts.dtype), amounts, places, how)
 
 
 def sorts_before(a: Value, b: Value) -> Value:

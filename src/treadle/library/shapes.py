@@ -142,7 +142,7 @@ attribute("mT", matrix_transpose)
 @implements(np.moveaxis)
 def moveaxis(a: Any, source: Any, destination: Any) -> Any:
     x = lift(a)
-    sources, targets = axes_of(source, x.ndim), axes_of(destination, x.ndim)
+    sources, targets = (axes_of(as_sequence(k), x.ndim) for k in (source, destination))
     if len(sources) != len(targets):
         raise ShapeError(located("source and destination need the same number of axes"))
     order = [axis for axis in range(x.ndim) if axis not in sources]
@@ -247,7 +247,7 @@ def sliding_window_view(
 def flip(m: Any, axis: Any = None) -> Any:
     x = lift(m)
     window = Window.whole(x.dims)
-    for k in axes_of(axis, x.ndim):
+    for k in axes_of(None if axis is None else as_sequence(axis), x.ndim):
         window = window.slice(k, x.dims[k] - 1, x.dims[k], -1)
     return x.through(window)
 
@@ -297,6 +297,9 @@ def concatenate(
         axis, rest = axis_of(axis, x.rank - 1), x.shape[1:]
         shape = with_axis(rest, axis, x.shape[0] * rest[axis])
         return deliver(ops.reshape(ops.move_axis(x, 0, axis), shape), out)
+    if axis is None and dtype is None and out is None and any(lift(x).weak for x in arrays):
+        dtype = operands.result_type(*arrays)
+        arrays = [as_array(x, dtype) for x in arrays]
     pieces = [as_array(x) if axis is not None else ravel(x) for x in arrays]
     if not pieces:
         refuse("need at least one array to concatenate")

@@ -75,8 +75,9 @@ def _slope(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
     message = "gradient needs at least edge_order + 1 elements along each axis"
     f = wrap(long_enough(f.value, last, edge_order + 1, message))
     before, here, after = _neighbours(f, last, 3)
+    spacing = spacing if lift(spacing).weak else as_inexact(spacing)  # An integer could wrap.
     if lift(spacing).ndim:
-        places = as_inexact(as_vector(spacing, "the coordinates of gradient"))
+        places = as_vector(spacing, "the coordinates of gradient")
         steps = diff(with_shape(places, f.dims[-1:], "the coordinates must match the axis"))
         p, q = (with_shape(h, here.dims[-1:], message) for h in _neighbours(steps, 0))
         inner = (q - p) / (p * q) * here
@@ -242,6 +243,7 @@ def _read(table: Value, places: Value) -> Any:
 
 def _window(length: Any, shape: Callable[[Any], Any]) -> Any:
     """A symmetric window, from its shape over -1 to 1."""
+    length = length if lift(length).weak else as_array(length, FLOAT64)  # Or it could wrap.
     points = arange(1 - length, length, 2, dtype=FLOAT64)
     return where(length == 1, 1.0, shape(points / (length - 1)))
 

@@ -37,7 +37,7 @@ from treadle.tracing.operands import (
     result_type,
     value_of,
 )
-from treadle.tracing.tracer import Tracer, wrap
+from treadle.tracing.tracer import wrap
 
 
 def taken(x: Value, places: Value, axis: int) -> Value:
@@ -101,9 +101,8 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
     lift(arr).assign(ops.reshape(written, lift(arr).dims))
 
 
-def _cycled(values: Any, target: Tracer, places: Value) -> Value:
-    """The elements at `places` of `values` repeated for ever, in the target's type."""
-    new = flat(value_of(values, target.dtype))
+def _cycled(new: Value, places: Value) -> Value:
+    """The elements at `places` of a vector that is repeated for ever."""
     if new.shape == (1,):
         return ops.broadcast(ops.reshape(new, ()), places.shape)
     return ops.gather(new, [_in_range(places, new.shape[0], 0, "wrap")])
@@ -114,17 +113,24 @@ def _cycled(values: Any, target: Tracer, places: Value) -> Value:
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
     target, x = lift(a), flat(value_of(a))
     places = _in_range(flat(as_integers(ind)), x.shape[0], 0, mode)
-    written = ops.scatter(x, _cycled(v, target, ops.iota(places.shape)), [places])
+    written = ops.scatter(x, _cycled(flat(value_of(v, x.dtype)), ops.iota(places.shape)), [places])
     target.assign(ops.reshape(written, target.dims))
 
 
 def _fill_where(array: Any, mask: Any, values: Any, counted: bool) -> None:
     target, x = lift(array), flat(value_of(array))
     chosen = conform(flat(value_of(mask, BOOL)), x.shape, "the mask must be the size of the array")
-    places = ops.iota(x.shape)
+    new, places = flat(value_of(values, x.dtype)), ops.iota(x.shape)
+    is_given = ops.lt(0, ops.size_value(new.shape[0]))
     if counted:
+        require(
+            ops.bit_or(is_given, ops.invert(chosen)), ValueError, "there are no values to place"
+        )
         places = ops.sub(running("add", ops.cast(chosen, dtype=INT64), 0), 1)
-    target.assign(ops.reshape(ops.select(chosen, _cycled(values, target, places), x), target.dims))
+    # With no values nothing is written, but there must be one to read.
+    new = ops.concat([new, ops.full([sizes.positive(1 - new.shape[0])], 0, x.dtype)], 0)
+    written = ops.select(ops.bit_and(chosen, is_given), _cycled(new, places), x)
+    target.assign(ops.reshape(written, target.dims))
 
 
 @implements(np.putmask)

@@ -17,6 +17,7 @@ from treadle.library import indexing
 from treadle.library.arguments import (
     as_array,
     as_integers,
+    common_type,
     flat,
     long_enough,
     refuse,
@@ -59,10 +60,9 @@ def _operand(ufunc: Ufunc, array: Any, dtype: Any, out: Any) -> Value:
     """The array, in the type that the ufunc combines two of its elements in."""
     if (ufunc.original.nin, ufunc.original.nout) != (2, 1):
         refuse("only a ufunc of two operands and one result can reduce", ValueError)
-    dtype = lift(out).dtype if dtype is None and out is not None else dtype
     if ufunc.original in (np.add, np.multiply):
-        return value_of(array, sum_type(array, dtype))
-    x = as_array(array, dtype)
+        return value_of(array, sum_type(array, dtype, out))
+    x = as_array(array, common_type(array, out) if dtype is None and out is not None else dtype)
     types: tuple[DType, ...] = ufunc.resolve([x, x])
     if len(set(types)) > 1 and ufunc.original not in _PRIMITIVE:
         refuse(f"{ufunc.__name__} cannot reduce an array of {x.dtype}", TraceError)
@@ -137,7 +137,8 @@ def reduce(
 ) -> Any:
     x = _operand(ufunc, array, dtype, out)
     axes = reduced_axes(axis, x.rank)
-    return deliver(restore_axes(_reduced(ufunc, x, axes, initial, where), axes, keepdims), out)
+    result = restore_axes(_reduced(ufunc, x, axes, initial, where), axes, keepdims)
+    return deliver(result, out, "unsafe")
 
 
 @_ufunc_method
@@ -145,8 +146,8 @@ def accumulate(ufunc: Ufunc, array: Any, axis: Any = 0, dtype: Any = None, out: 
     x = _operand(ufunc, array, dtype, out)
     k, how = axis_of(axis, x.rank), _PRIMITIVE.get(ufunc.original)
     if how is None or kind(x.dtype) == "c":
-        return deliver(scan_along(ufunc.build, x, k), out)
-    return deliver(running(how, x, k), out)
+        return deliver(scan_along(ufunc.build, x, k), out, "unsafe")
+    return deliver(running(how, x, k), out, "unsafe")
 
 
 @_ufunc_method
@@ -167,7 +168,7 @@ def reduceat(
         part = ops.narrow(x, k, start + zero, sizes.maximum(stop - start, 1))
         return [_reduced(ufunc, part, (k,), None, True)]
 
-    return deliver(ops.move_axis(ops.loop(starts.shape[0], [], segment)[0], 0, k), out)
+    return deliver(ops.move_axis(ops.loop(starts.shape[0], [], segment)[0], 0, k), out, "unsafe")
 
 
 @_ufunc_method

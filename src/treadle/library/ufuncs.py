@@ -127,6 +127,13 @@ def laid_out(made: Tracer, order: Any, *models: Tracer) -> Any:
     return made
 
 
+def lies_in(x: Tracer, order: Any) -> bool:
+    """Whether NumPy would take `x` to be in this order already, and not copy it."""
+    if order != "F" or x.ndim < 2:
+        return order not in ("C", "F") or x.is_row_major(whole=True)
+    return not x.is_row_major() and (not x.box.row_major or x.T.is_row_major(whole=True))
+
+
 def deliver(result: Any, out: Any = None, casting: Any = "same_kind", where: Any = True) -> Any:
     """A function's result: a new array, or `out` with the result written to it."""
     value = result if isinstance(result, Value) else value_of(result)

@@ -14,6 +14,7 @@ from treadle.graph.dtypes import COMPLEX128, FLOAT64, kind, real_of
 from treadle.graph.formula import Term
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
+from treadle.library.arguments import as_sequence
 from treadle.library.fft.transform import FFT
 from treadle.library.registry import implements
 from treadle.library.ufuncs import deliver
@@ -129,6 +130,7 @@ def _over_axes(
         a: Any, s: Any = None, axes: Any = default, norm: Any = None, out: Any = None
     ) -> Any:
         x = lift(a)
+        s, axes = (None if given is None else as_sequence(given) for given in (s, axes))
         if axes is None:
             axes = range(x.ndim) if s is None else range(-len(s), 0)
         lengths: Sequence[Any] = [None] * len(axes) if s is None else s
@@ -196,7 +198,12 @@ def _register_scipy() -> None:
 
     def like(ours: Callable[..., Any]) -> Callable[..., Any]:
         def call(
-            x: Any, *args: Any, overwrite_x: bool = False, workers: Any = None, **options: Any
+            x: Any,
+            *args: Any,
+            overwrite_x: bool = False,
+            workers: Any = None,
+            plan: Any = None,
+            **options: Any,
         ) -> Any:
             return ours(x, *args[:3], **options)
 

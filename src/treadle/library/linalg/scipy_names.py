@@ -13,7 +13,7 @@ import numpy as np
 from treadle.errors import ShapeError, located
 from treadle.graph import formula as f
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import INT32, INT64, kind
+from treadle.graph.dtypes import INT32, INT64, kind, real_of
 from treadle.graph.formula import Term
 from treadle.graph.ir import Value
 from treadle.library.linalg import decompositions, matrices, norms, systems
@@ -171,11 +171,21 @@ def _lstsq(a: Any, b: Any, cond: Any = None, lapack_driver: str | None = None) -
 
 def _norm(a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     """NumPy's, but a Python float in the cases that SciPy hands to BLAS or LAPACK."""
-    found, rank = norms.norm(a, ord, axis, keepdims), lift(a).ndim
-    direct = {1: (None, 2), 2: (1, np.inf, "fro")}.get(rank, ())
-    if axis is None and not keepdims and kind(lift(a).dtype) in "fc" and ord in direct:
-        return found.item()
-    return found
+    x = lift(a)
+    direct = {1: (None, 2), 2: (1, np.inf, "fro")}.get(x.ndim, ())
+    if axis is not None or keepdims or kind(x.dtype) not in "fc" or ord not in direct:
+        return norms.norm(x, ord, axis, keepdims)
+    return (_length(x) if x.ndim == 1 else norms.norm(x, ord)).item()
+
+
+def _length(vector: Any) -> Any:
+    """The 2-norm, scaled as BLAS does it so that the squares stay in range."""
+    wide = Term(value_of(vector, Precision(vector).working))
+    peak = f.maximum(abs(wide.real), abs(wide.imag)).reduce("maximum", 0)
+    scale = f.where(peak > 2.0**480, 2.0**-600, f.where(peak < 2.0**-480, 2.0**600, peak.like(1)))
+    parts = f.concat([wide.real, wide.imag], 0) if wide.is_complex else wide
+    found = norms.norm(wrap((parts * scale).value)) / wrap(scale.value)
+    return found.astype(real_of(_single(vector).working))
 
 
 # The Padé approximant of degree 13 is accurate to double precision up to this norm (Higham, 2005).

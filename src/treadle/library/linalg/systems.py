@@ -130,7 +130,8 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Any, Any, Any, Any]:
     stack they are always given.
     """
     types = Precision(a, b)
-    rcond = default_tolerance(types.matrix(a), types) if rcond is None else rcond
+    if rcond is None:  # Unlike `pinv`'s, NumPy's default is in double precision for any dtype.
+        rcond = default_tolerance(types.matrix(a), Precision(1.0))
     return least_squares(types, a, b, rcond)
 
 
@@ -143,7 +144,7 @@ def matrix_power(a: Any, n: Any) -> Any:
     types.working = lift(a).dtype
     base = types.square(a)
     if isinstance(exponent, int):
-        return _fixed_power(wrap(base.value) if exponent >= 0 else inv(a), abs(exponent))
+        return _fixed_power(lift(a) if exponent >= 0 else inv(a), abs(exponent))
     count = f.size_term(exponent)
     if types.result == base.dtype and not sizes.at_least(exponent, 0):
         choices = [lambda: [base.value], lambda: [value_of(inv(wrap(base.value)))]]

@@ -81,12 +81,13 @@ def logsumexp(
     weights = x.like(1)
     if b is not None:
         x, weights = map(Term, broadcast_all([x.value, working(b, dtype).value]))
-        x = f.where(weights.eq(0), -math.inf, x)
     if where is not None:
         x = f.where(_mask(where, x), x, -math.inf)
     axes = axes_of(axis, x.rank) if x.rank else ()
-    peak = _peak(x, axes)
+    peak = _peak(x if b is None else f.where(weights.eq(0), -math.inf, x), axes)
     peak = f.where(f.is_finite(peak), peak, 0)
+    if b is not None:  # A term of no weight has a slope in that weight, but must not add a NaN.
+        x = f.where(weights.eq(0) & ~f.is_finite(f.exp(x - peak)), -math.inf, x)
     total = (weights * f.exp(x - peak)).reduce("add", *axes, keep=True)
     results = [f.log(abs(total) if return_sign else total) + peak]
     if return_sign:

@@ -11,6 +11,8 @@ from treadle.graph import ops
 from treadle.graph.dtypes import FLOAT64, kind
 from treadle.graph.formula import Term
 from treadle.graph.ir import Value
+from treadle.library.arguments import as_array
+from treadle.library.elementwise import where
 from treadle.library.nn import activations, rows
 from treadle.library.nn.arguments import finished, float_type, working
 from treadle.library.registry import compiled, unsupported
@@ -77,7 +79,7 @@ _WIDE: dict[str, Callable[..., Term]] = {
     "ndtr": lambda x: 0.5 * f.erfc(x * -math.sqrt(0.5)),
     "ndtri": lambda p: 0 - math.sqrt(2) * formulas.erfcinv(2 * p),
     "rel_entr": formulas.rel_entr,
-    "rgamma": lambda x: f.where(formulas.is_pole(x), 0, 1 / formulas.gamma(x)),
+    "rgamma": formulas.rgamma,
 }
 
 
@@ -108,8 +110,10 @@ def _register() -> None:
     def comb(N: Any, k: Any, *, exact: bool = False, repetition: bool = False) -> Any:
         if exact:
             unsupported("scipy.special.comb with exact=True")
-        n, k = (lift(N) + k - 1 if repetition else lift(N)), lift(k)
-        return binom(n, k.clip(0, n.clip(0))) * ((k >= 0) & (k <= n))
+        n, k = as_array(N), as_array(k)
+        if repetition:
+            return where((k == 0) & (n >= 0), 1, binom(n + k - 1, k))[()]
+        return where((k >= 0) & (k <= n), binom(n, k), 0)[()]
 
     for name in _DIRECT | _WIDE:
         Ufunc(getattr(special, name), _builder(name))

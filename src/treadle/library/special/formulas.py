@@ -108,6 +108,12 @@ def _stirling(x: Term) -> Term:
     return f.polynomial(1 / (x * x), series) / x
 
 
+def _whole_where(is_whole: Term, value: Term) -> Term:
+    """`value`, rounded where it is known to be a whole number. It keeps its derivative."""
+    error = where(is_whole & f.is_finite(value), value - f.rint(value), 0)
+    return value - Term(stop_gradient(error.value))
+
+
 def gamma(x: Term) -> Term:
     """Stirling's series ten steps to the right, and reflection. `exp(lgamma)` would lose digits."""
     reflected = x < -0.5
@@ -121,11 +127,30 @@ def gamma(x: Term) -> Term:
     sine = f.sin(math.pi * abs(x - f.rint(x)))
     value = where(reflected, gammasgn(x) * math.pi / (y * sine * value), value)
     # Factorials are whole numbers, and are exact for as long as a float64 can say so.
-    error = where((x > 0) & (x < 18) & f.floor(x).eq(x), value - f.rint(value), 0)
-    return value - Term(stop_gradient(error.value))
+    return _whole_where((x > 0) & (x < 18) & f.floor(x).eq(x), value)
+
+
+def rgamma(x: Term) -> Term:
+    """At a pole of `gamma`, the tangent of the reflection formula: zero, with the right slope."""
+    pole = is_pole(x)
+    value = gamma(where(pole, 1 - x, x))
+    slope = where((f.floor(x) % 2).eq(1), -value, value)
+    return where(pole, where(x > -171, (x - f.floor(x)) * slope + 0, 0), 1 / value)
+
+
+def _off_poles(a: Term, b: Term) -> tuple[Term, Term, Term]:
+    """Arguments that give `beta` its limit where two poles cancel, and the sign that it takes."""
+    small, large = where(a < b, a, b), where(a < b, b, a)
+    cancels = is_pole(small) & is_pole(a + b) & (large > 0)
+    sign = where(cancels & (large % 2).eq(1), -1, a.like(1))
+    return where(cancels, 1 - (a + b), small), large, sign
 
 
 def betaln(a: Term, b: Term) -> Term:
+    return _log_beta(*_off_poles(a, b)[:2])
+
+
+def _log_beta(a: Term, b: Term) -> Term:
     small, large = where(a < b, a, b), where(a < b, b, a)
     total = a + b
     # Two large logarithms nearly cancel, so their difference is taken from Stirling's formula.
@@ -136,14 +161,15 @@ def betaln(a: Term, b: Term) -> Term:
 
 
 def beta(a: Term, b: Term) -> Term:
-    sign = gammasgn(a) * gammasgn(b) * gammasgn(a + b)
-    return where(is_nan(sign), 1, sign) * f.exp(betaln(a, b))
+    a, b, sign = _off_poles(a, b)
+    sign = sign * gammasgn(a) * gammasgn(b) * gammasgn(a + b)
+    return where(is_nan(sign), 1, sign) * f.exp(_log_beta(a, b))
 
 
 def binom(n: Term, k: Term) -> Term:
     whole = f.floor(n).eq(n) & f.floor(k).eq(k)
     value = 1 / ((n + 1) * beta(n - k + 1, k + 1))
-    return where((n < 0) & f.floor(n).eq(n), NAN, where(whole, f.rint(value), value))
+    return where((n < 0) & f.floor(n).eq(n), NAN, _whole_where(whole, value))
 
 
 def incomplete_gamma(a: Term, x: Term) -> tuple[Term, Term]:
