@@ -104,22 +104,26 @@ def main():
     parser.add_argument("--peers", default=sys.executable, help="a Python with Mosec and LitServe")
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=list(SERVERS))
     parser.add_argument("--seconds", type=int, default=10, help="the length of each measurement")
+    parser.add_argument("--rounds", type=int, default=1, help="take turns, and keep the best")
     parser.add_argument("--no-memory", action="store_true", help="skip the 100,000 requests")
     options = parser.parse_args()
     if not shutil.which("wrk"):
         sys.exit("This benchmark needs wrk, which most Linux distributions package.")
-    print("| Server | Requests/s, 64 connections | p99 there | Median of a lone request |")
-    print("|---|---:|---:|---:|")
-    memory = None
-    for server in options.servers:
+    memory, results = None, {server: [] for server in options.servers}
+    for server in options.servers * options.rounds:
         python = sys.executable if server == "treadle" else options.peers
         with running(server, python) as (process, port):
             load(server, port, 64, 2)
-            busy, lone = (load(server, port, count, options.seconds) for count in (64, 1))
-            if server == "treadle" and not options.no_memory:
+            results[server].append([load(server, port, n, options.seconds) for n in (64, 1)])
+            if server == "treadle" and not (options.no_memory or memory):
                 memory = memory_report(process, port)
-        times = f"{busy['p99'] / 1000:.1f} ms | {lone['median'] / 1000:.2f} ms"
-        print(f"| {server} | {busy['rate']:,.0f} | {times} |", flush=True)
+    print("| Server | Requests/s, 64 connections | p99 there | Median of a lone request |")
+    print("|---|---:|---:|---:|")
+    for server, rounds in results.items():
+        busy = max((busy for busy, _ in rounds), key=lambda figures: figures["rate"])
+        median = min(lone["median"] for _, lone in rounds)
+        times = f"{busy['p99'] / 1000:.1f} ms | {median / 1000:.2f} ms"
+        print(f"| {server} | {busy['rate']:,.0f} | {times} |")
     if memory:
         print(f"\nTreadle's resident memory: {memory}")
 
