@@ -13,6 +13,7 @@ from treadle.library.linalg.decompositions import (
     svd,
     svdvals,
 )
+from treadle.library.linalg.exponential import expm
 from treadle.library.linalg.norms import cond, matrix_norm, matrix_rank, norm, vector_norm
 from treadle.library.linalg.products import (
     adjoint,
@@ -26,7 +27,6 @@ from treadle.library.linalg.products import (
     trace,
     vecdot,
 )
-from treadle.library.linalg.scipy_names import expm
 from treadle.library.linalg.systems import (
     cho_solve,
     det,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +11,15 @@ import numpy as np
 
 from treadle.errors import ShapeError, located
 from treadle.graph import formula as f
-from treadle.graph import ops, sizes
+from treadle.graph import ops
 from treadle.graph.dtypes import INT32, INT64, kind, real_of
 from treadle.graph.formula import Term
 from treadle.graph.ir import Value
 from treadle.library.linalg import decompositions, matrices, norms, systems
 from treadle.library.linalg import primitives as p
 from treadle.library.linalg.arguments import Precision
-from treadle.library.registry import compiled, unsupported
+from treadle.library.linalg.exponential import expm
+from treadle.library.registry import unsupported
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import conform, lift, require, value_of
 from treadle.tracing.tracer import wrap
@@ -186,39 +186,6 @@ def _length(vector: Any) -> Any:
     parts = f.concat([wide.real, wide.imag], 0) if wide.is_complex else wide
     found = norms.norm(wrap((parts * scale).value)) / wrap(scale.value)
     return found.astype(real_of(_single(vector).working))
-
-
-# The Padé approximant of degree 13 is accurate to double precision up to this norm (Higham, 2005).
-_PADE_REACH = 5.37
-_PADE = [math.comb(13, k) / math.perm(26, k) for k in range(14)]
-
-
-@compiled
-def expm(A: Any) -> Any:
-    """The exponential of each matrix."""
-    types = Precision(A)
-    a = types.square(A)
-    size = abs(a).reduce("add", -2, keep=True).reduce("maximum", -1, keep=True)
-    halvings = f.where(f.is_finite(size) & (size > _PADE_REACH), size / _PADE_REACH, 1)
-    halvings = Term(ops.ceil(ops.log2(halvings.value))).cast(INT64)
-    a = a * Term(ops.exp2(ops.cast((-halvings).value, dtype=size.dtype))).cast(a.dtype)
-    powers = [matrices.identity(a), a @ a]
-    powers.append(powers[1] @ powers[1])
-    powers.append(powers[1] @ powers[2])
-
-    def series(c: list[float]) -> Term:
-        """The sum of `c[k] * a ** (2 * k)`."""
-        high = c[4] * powers[1] + c[5] * powers[2] + c[6] * powers[3]
-        return sum((x * y for x, y in zip(c, powers)), powers[3] @ high)
-
-    even, odd = series(_PADE[::2]), a @ series(_PADE[1::2])
-    most = ops.as_size(ops.reduce(halvings.value, "maximum"))
-    (result,) = f.iterate(
-        sizes.positive(most),
-        p.solve(even - odd, even + odd, checked=False),
-        lambda index, x: [f.where(f.size_term(index) < halvings, x @ x, x)],
-    )
-    return types.give(result)
 
 
 def _block_diag(*arrs: Any) -> Any:

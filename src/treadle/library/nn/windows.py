@@ -173,9 +173,7 @@ def conv(
     positions = [sweep.count for sweep in sweeps]
     pointwise = all((s.kernel, s.stride, s.low, s.high) == (1, 1, 0, 0) for s in sweeps)
     patches = signal if pointwise else _patches(signal, sweeps, 0)
-    if (
-        ins == 1 and outs == 1
-    ):  # Depthwise: a product of matrices with one row would waste its tile.
+    if ins == outs == 1:  # Depthwise: a product of matrices with one row would waste its tile.
         taps = w.reshape(groups, *kernel, *[1] * len(space))
         products = patches.reshape(batch, groups, *kernel, *positions) * taps
         result = products.reduce("add", *range(2, 2 + len(space))).new_axis(2)
