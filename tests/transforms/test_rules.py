@@ -41,7 +41,7 @@ def test_every_primitive_has_its_rules(name):
     on_integers = name in KINDS and set(KINDS[name]).isdisjoint("fc")
     needs_none = on_integers or op in NO_FLOAT_FROM_FLOAT or op in partials.FLAT
     assert needs_none or op in BLOCKS or op in partials.PARTIALS or op in rules.JVPS
-    assert op.elementwise or op in rows.BUILT_IN or op in rules.BATCHERS
+    assert op.elementwise or op in rows.BUILT_IN or op in rules.TAKE_LEADING_AXES
 
 
 UNARY = [

@@ -12,7 +12,7 @@ from treadle.graph.build import at_source, building
 from treadle.graph.dtypes import BOOL, INT64
 from treadle.graph.ir import Block, Effect, Node, Value
 from treadle.graph.sizes import Size
-from treadle.transforms.editing import Copier, mentions, resized, varying_places
+from treadle.transforms.editing import Copier, loop_options, mentions, resized, varying_places
 from treadle.transforms.lanes import LaneBatcher, seen, stored
 from treadle.transforms.rows import Plan
 
@@ -234,7 +234,7 @@ class _Batcher(LaneBatcher):
             return [*map(stored, results, lasts), *ys]
 
         init = list(map(stored, map(self.fitted, node.inputs, carries), lasts))
-        params = {key: node.params[key] for key in ("reverse", "exits", "hints")}
+        params = loop_options(node)
         outputs = ops.loop(self.size(node.params["count"]), init, step, varying=varying, **params)
         end = len(body.results)
         return [*map(seen, outputs, lasts), *self.unstacked(node, outputs[n:end]), *outputs[end:]]
@@ -279,7 +279,7 @@ class _Batcher(LaneBatcher):
         if exits:
             going = self.among_running(running(0, first[0]))
             init = [ops.reduce(going, "bit_or"), going, ops.full([self.rows], 0, INT64), *init]
-        params = {key: node.params[key] for key in ("reverse", "exits", "hints")}
+        params = loop_options(node)
         outputs = ops.loop(count, init, step, **params)
         finals = list(map(seen, outputs[skipped:], lasts))
         for k, twin in zip(shared, outputs[skipped + n :]):

@@ -78,6 +78,11 @@ def mentions(some: Iterable[Size], values: Container[Value]) -> bool:
     return any(symbol in values for symbol in values_in(some))
 
 
+def loop_options(loop: Node) -> dict[str, Any]:
+    """The keywords of `ops.loop` that a transformed copy keeps as they are."""
+    return {key: loop.params[key] for key in ("reverse", "exits", "hints")}
+
+
 def varying_places(body: Block) -> list[tuple[int, int, int]]:
     """The `varying` argument that a loop with this body was made with."""
     carries = body.inputs[1:]

@@ -10,7 +10,7 @@ from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size
 from treadle.transforms.custom import WITH_PULLBACK
 from treadle.transforms.definitions import differentiable
-from treadle.transforms.editing import Copier, expansion, resized, varying_places
+from treadle.transforms.editing import Copier, expansion, loop_options, resized, varying_places
 from treadle.transforms.partials import elementwise_jvp, has_partials
 from treadle.transforms.reverse import transposed
 from treadle.transforms.rules import JVPS, Tangents, or_zeros
@@ -94,7 +94,7 @@ class _Pusher(Copier):
             return results[:n] + more[: len(carried)] + results[n:] + more[len(carried) :]
 
         init = [self(x) for x in node.inputs] + [self.whole(node.inputs[k]) for k in carried]
-        params = {key: node.params[key] for key in ("reverse", "exits", "hints")}
+        params = loop_options(node)
         outputs = ops.loop(self.size(node.params["count"]), init, step, varying=varying, **params)
         end = len(body.results) + len(carried)
         tangents = outputs[n : len(init)] + outputs[end : end + len(stacked)]

@@ -18,8 +18,7 @@ from treadle.graph.window import Window
 from treadle.transforms.editing import Copier, mentions
 from treadle.transforms.products import product
 from treadle.transforms.rows import Plan
-from treadle.transforms.rules import BATCHERS
-from treadle.transforms.windows import affine, compact, indices_under, with_axis
+from treadle.transforms.windows import affine, compact, indices_under, on_each_row
 
 _NARROW = 8  # A last axis shorter than this would leave most of a vector empty.
 _SMALL = 512  # The most elements in a row that are laid out batch last.
@@ -135,12 +134,12 @@ class LaneBatcher(Copier):
             last = self.goes_last(Value(INT64, self.expected(node.output)))
             joined = ops.concat([stored(x, last) for x in inputs], params["axis"] + (not last))
             return [seen(joined, last)]
-        flags = [x in self.batched for x in node.inputs]
-        if self.mask is not None:  # A rule knows nothing of masks, so it gets only running rows.
+        # The rest take leading axes. They know nothing of masks, so they get only running rows.
+        if self.mask is not None:
             row = self.first_row(self.mask)
-            pairs = zip(inputs, flags)
+            pairs = zip(inputs, (x in self.batched for x in node.inputs))
             inputs = [self.where(self.mask, x, ops.pick(x, 0, row)) if b else x for x, b in pairs]
-        return [x for x in BATCHERS[op](inputs, flags, **self.params(node)) if x is not None]
+        return ops.emit(op, *inputs, **self.params(node))
 
     def first_row(self, flags: Value) -> Size:
         """The first row that is flagged. There must be one."""
@@ -216,7 +215,7 @@ class LaneBatcher(Copier):
 
     def view(self, x: Value, window: Window) -> Value:
         if not mentions(window.sizes(), self.batched):
-            return ops.view(self(x), with_axis(window.map(self.size), self.rows))
+            return ops.view(self(x), on_each_row(window.map(self.size), self.rows))
         once, axes = compact(window)
         shape = (self.rows, *self.shape(window.shape))
         read = self.gather(x, self.window_indices(once, self(x).shape[x in self.batched :]))
@@ -227,9 +226,9 @@ class LaneBatcher(Copier):
             return self.scatter(x, new, self.window_indices(window, x.shape[1:]), how)
         window, last = window.map(self.size), self.goes_last(x)
         if self.mask is not None:
-            old = ops.view(x, with_axis(window, self.rows)) if how == "set" else _neutral(how, x)
+            old = ops.view(x, on_each_row(window, self.rows)) if how == "set" else _neutral(how, x)
             new = self.where(self.mask, new, old)
-        window = with_axis(window, self.rows, last)
+        window = on_each_row(window, self.rows, last)
         return seen(ops.update(stored(x, last), stored(new, last), window, how), last)
 
     def scatter(self, x: Value, new: Value, indices: Sequence[Value], how: str) -> Value:
@@ -242,10 +241,12 @@ class LaneBatcher(Copier):
 
 
 def stored(x: Value, last: bool) -> Value:
+    """A batched value as it is computed: with its batch axis at the end, if `last`."""
     return ops.move_axis(x, 0, x.rank - 1) if last else x
 
 
 def seen(x: Value, last: bool) -> Value:
+    """The inverse of `stored`."""
     return ops.move_axis(x, x.rank - 1, 0) if last else x
 
 

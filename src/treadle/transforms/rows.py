@@ -9,9 +9,9 @@ from treadle.graph.ir import Block, Node, Value, values_in
 from treadle.transforms.custom import CUSTOM_VJP, WITH_PULLBACK
 from treadle.transforms.editing import defined_in, expanded, mentions
 from treadle.transforms.flow import Edge, passing, reach
-from treadle.transforms.rules import BATCHERS
+from treadle.transforms.rules import TAKE_LEADING_AXES
 
-# Besides the elementwise ones, the primitives that `batching` knows itself.
+# Besides the elementwise ones, the primitives that `lanes` and `batching` know themselves.
 BUILT_IN = {
     ops.SIZE, ops.IOTA, ops.EMPTY, ops.VIEW, ops.RESHAPE, ops.CONCAT, ops.REDUCE, ops.MATMUL,
     ops.UPDATE, ops.GATHER, ops.SCATTER, ops.LOOP, ops.COND, ops.CHECK, ops.REQUIRE, CUSTOM_VJP,
@@ -20,7 +20,7 @@ BUILT_IN = {
 
 
 def has_batch_rule(node: Node) -> bool:
-    return node.op.elementwise or node.op in BUILT_IN or node.op in BATCHERS
+    return node.op.elementwise or node.op in BUILT_IN or node.op in TAKE_LEADING_AXES
 
 
 def _nodes(block: Block) -> Iterator[Node]:

@@ -20,7 +20,7 @@ R = TypeVar("R", bound=Rule)
 
 JVPS: dict[Primitive, Rule] = {}
 VJPS: dict[Primitive, Rule] = {}
-BATCHERS: dict[Primitive, Rule] = {}
+TAKE_LEADING_AXES: set[Primitive] = set()
 
 
 def _registrar(table: dict[Primitive, Rule], primitives: Sequence[Primitive]) -> Callable[[R], R]:
@@ -50,14 +50,6 @@ def vjp_rule(*primitives: Primitive) -> Callable[[R], R]:
     return _registrar(VJPS, primitives)
 
 
-def batch_rule(*primitives: Primitive) -> Callable[[R], R]:
-    """Register `rule(inputs, batched, **params)`, which gives outputs with a leading batch axis.
-
-    Every input has that axis too; where `batched` is False, it is only a broadcast.
-    """
-    return _registrar(BATCHERS, primitives)
-
-
 def linear(*primitives: Primitive) -> None:
     """Declare primitives that are linear in their float operands, and so their own JVP rule."""
 
@@ -72,8 +64,7 @@ def linear(*primitives: Primitive) -> None:
 
 def batches_leading_axes(*primitives: Primitive) -> None:
     """Declare primitives that take any number of leading axes, the same on every operand."""
-    for op in primitives:
-        BATCHERS[op] = lambda inputs, batched, _op=op, **params: ops.emit(_op, *inputs, **params)
+    TAKE_LEADING_AXES.update(primitives)
 
 
 def or_zeros(tangent: Value | None, like: Value) -> Value:

@@ -14,7 +14,7 @@ from treadle.graph.ir import Block, Node, Value
 from treadle.graph.sizes import Size
 from treadle.transforms.editing import defined_in, mentions
 from treadle.transforms.products import product, product_under
-from treadle.transforms.windows import over_trips, shows_all, with_axis
+from treadle.transforms.windows import on_each_row, over_trips, shows_all
 
 # Builds a value for all trips at once, given the loop's stacked outputs.
 Later: TypeAlias = Callable[[Sequence[Value]], Value]
@@ -51,7 +51,7 @@ class Stacker:
                 window, base.shape
             ):
                 inner = self.stack(base, summed)
-                return lambda ys: ops.view(inner(ys), with_axis(window, self.count))
+                return lambda ys: ops.view(inner(ys), on_each_row(window, self.count))
         elif (node := x.made_by(ops.MATMUL)) and (summed or self.is_batchable(node)):
             a, b = map(self.stack, node.inputs)
             return lambda ys: (ops.matmul if summed else product)(a(ys), b(ys))

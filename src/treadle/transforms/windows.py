@@ -41,7 +41,7 @@ def shows_all(window: Window, shape: Shape) -> bool:
     return box_lengths(window) == shape or ops.splitting(shape, window.shape) == window
 
 
-def with_axis(window: Window, length: Size, last: bool = False) -> Window:
+def on_each_row(window: Window, length: Size, last: bool = False) -> Window:
     """The same window on each row of an array that has one more axis, in front or `last`."""
     rank = len(window.starts)
     if last:
