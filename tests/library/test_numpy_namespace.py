@@ -56,7 +56,8 @@ def test_code_written_for_the_array_api():
 def test_all_lists_exactly_what_is_imported():
     imports = [x for x in ast.parse(inspect.getsource(td)).body if isinstance(x, ast.ImportFrom)]
     names = {alias.asname or alias.name for node in imports for alias in node.names}
-    assert {x for x in names if x[0] != "_"} - {"TYPE_CHECKING", "library"} == set(td.__all__)
+    eager = {x for x in names if x[0] != "_"} - {"TYPE_CHECKING", "library"}
+    assert eager | {"load", "save"} == set(td.__all__)
 
 
 def test_every_numpy_function_that_compiles_is_in_td():
