@@ -210,6 +210,7 @@ def test_arguments_may_be_named_nested_or_arrays(scorer):
         (torch.ones(4, 4), 2, td.ShapeError, r"x has shape \(4, 4\).*\(any, 3\)"),
         (torch.ones(4, 3).double(), 2, td.TraceError, "float32, but is torch.float64"),
         (torch.ones(4, 3), 3, td.TraceError, "power was exported as 2"),
+        (torch.ones(4, 3), 2.0, td.TraceError, "power was exported as 2, and cannot be 2.0"),
         (torch.ones(4, 3, device="meta"), 2, td.UnsupportedError, "x is on meta"),
         ("text", 2, td.TraceError, "x must be a tensor"),
     ],
@@ -231,6 +232,38 @@ def test_a_branch_on_a_size_is_guarded_after_the_program_is_saved(tmp_path):
         close(compiled(torch.ones(6)), torch.full((6,), 2.0))
         with pytest.raises(td.ShapeError, match="exported for"):
             compiled(torch.ones(5))
+
+
+ones, FREE = torch.ones, {0: Dim.DYNAMIC}
+
+
+@pytest.mark.filterwarnings("ignore:Treadle")
+@pytest.mark.parametrize(
+    ("function", "free", "example", "fit", "unfit", "text"),
+    [
+        (lambda x, n: x + n if n > 3 else x, Dim.DYNAMIC, 5, 4, 2, "n > 3, but n is 2"),
+        (lambda x, n: x + torch.arange(n) + n, Dim.DYNAMIC, 4, 6, 1, r"n == x.shape\[0\]"),
+        (lambda x, y: x + 1 if y.shape[0] > 3 else x, FREE, ones(5), ones(4), ones(2), "> 3"),
+        (lambda x, y: x + 1 if y.shape == x.shape else x, FREE, ones(4), ones(6), ones(5), "=="),
+        (lambda x, y: cube(y) if y.shape[0] > 3 else y, FREE, ones(5), ones(4), ones(2), "> 3"),
+    ],
+    ids=["int", "int tied to an axis", "unread axis", "unread tie", "nothing native"],
+)
+def test_conditions_hold_for_every_argument(function, free, example, fit, unfit, text):
+    options = {"dynamic_shapes": (FREE, free), "fallback": True, "backend": "reference"}
+    compiled = treadle.torch.compile(function, (ones(4), example), **options)
+    close(compiled(ones(6), fit), function(ones(6), fit))
+    with pytest.raises(td.ShapeError, match=f"exported for .*{text}"):
+        compiled(ones(6), unfit)
+
+
+def test_a_size_from_data_is_checked_at_run_time():
+    rows = ({0: Dim("rows", max=3)},)
+    double = treadle.torch.compile(lambda x: x * 2, (ones(2),), dynamic_shapes=rows)
+    total = td.jit(lambda x: double(x[x > 0]).sum(), backend="reference")
+    assert total(np.float32([1, -1, 2, 0])) == 6
+    with pytest.raises(td.ShapeError, match=r"exported for x.shape\[0\] <= 3"):
+        total(np.ones(4, "f4"))
 
 
 def test_a_saved_module_runs_without_pytorch(scorer, tmp_path):

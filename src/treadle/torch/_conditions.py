@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,53 +13,104 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from treadle.errors import ShapeError, located
-from treadle.torch._metadata import example
-from treadle.torch._symbols import Symbols, expression
+from treadle.graph import ops
+from treadle.graph.ir import Value
+from treadle.graph.sizes import Shape, Size
+from treadle.torch._metadata import example, sizes_of
+from treadle.torch._symbols import Symbols, expression, is_symbol
+from treadle.tracing.operands import lift, require, size_of
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import python_int
 
 
-def size_check(program: ExportedProgram, inputs: Sequence[fx.Node]) -> Callable[[Symbols], None]:
-    """A function to trace, which guards the conditions. `inputs` are the user's own."""
-    axes, guards = {}, []
-    for node in reversed(inputs):
-        for axis, n in enumerate(getattr(example(node), "shape", ())):
-            if isinstance(n, torch.SymInt):
-                axes[expression(n)] = f"{node.name}.shape[{axis}]"
-                guards = [n.node.shape_env.simplify(g.expr) for g in n.node.shape_env.guards]
-    for term, bounds in program.range_constraints.items():
-        # PyTorch takes every size to be at least 2 while it traces, yet runs with 0 and 1.
-        guards += [term >= bounds.lower] if bounds.lower.is_Integer and bounds.lower > 2 else []
-        guards += [term <= bounds.upper] if bounds.upper.is_Integer else []
-    codes, recorded = program._guards_code, program.module_call_graph[0].signature
-    structure, names = program.call_spec.in_spec, getattr(recorded, "forward_arg_names", None)
+class Conditions:
+    """What export assumed of the dynamic axes and ints among `arguments`, the user's own inputs."""
 
-    def check(symbols: Symbols) -> None:
-        def refuse(condition: str, terms: Any) -> None:
-            found = []
-            for term in terms:
-                condition = condition.replace(str(term), name := axes.get(term, str(term)))
-                found.append(f"{name} is {current().example(symbols.size(term) or 0)}")
-            message = f"the module was exported for {condition}, but {', '.join(found)}"
-            raise ShapeError(located(message))
-
-        for claim in guards:
-            holds = symbols.truth(claim)
-            if holds is not None and not current().concrete(holds):
-                refuse(str(claim), claim.free_symbols)
+    def __init__(self, program: ExportedProgram, arguments: Sequence[fx.Node]) -> None:
+        self._arguments = arguments
+        self._dynamic = [
+            (node, axis, n)
+            for node in arguments
+            for axis, n in enumerate(sizes_of(example(node)))
+            if isinstance(n, torch.SymInt)
+        ]
+        # The graph need not read these: the module may only have branched on their sizes.
+        self.inputs = list(dict.fromkeys(node for node, _, _ in self._dynamic))
+        self._names = {
+            str(expression(n)): _name(node, axis)
+            for node, axis, n in reversed(self._dynamic)
+            if is_symbol(n)
+        }
+        self._claims: list[Any] = []
+        if self._dynamic:
+            known = self._dynamic[0][2].node.shape_env
+            self._claims = [known.simplify(guard.expr) for guard in known.guards]
+        axes = {expression(n) for node, _, n in self._dynamic if _is_tensor(node)}
+        for term, bounds in program.range_constraints.items():
+            # PyTorch takes every axis to be at least 2 while it traces, yet runs with 0 and 1.
+            if bounds.lower.is_Integer and (bounds.lower > 2 or term not in axes):
+                self._claims.append(term >= bounds.lower)
+            if bounds.upper.is_Integer:
+                self._claims.append(term <= bounds.upper)
         # A program that was saved and loaded has its guards only as Python text.
-        args, kwargs = structure.unflatten(_described(node, symbols) for node in inputs)
-        scope = {"L": dict(zip(names or (), args)) | kwargs, "math": math, "torch": torch}
-        for code in codes:
+        self._codes, self._structure = program._guards_code, program.call_spec.in_spec
+        recorded = program.module_call_graph[0].signature
+        self._parameters = getattr(recorded, "forward_arg_names", None) or ()
+
+    def check(self, given: Mapping[fx.Node, Any]) -> None:
+        """Guard the conditions, given tracers for `inputs`."""
+        shapes = {
+            node: lift(given[node]).dims if _is_tensor(node) else (size_of(given[node]),)
+            for node in self.inputs
+        }
+        sizes = {_name(node, axis): shapes[node][axis] for node, axis, _ in self._dynamic}
+        symbols = Symbols()
+        for node, shape in shapes.items():
+            symbols.bind(sizes_of(example(node)), shape)
+        for node, axis, n in self._dynamic:  # One may be tied to another, as `2 * rows` is.
+            if (wanted := symbols.size(n)) is not None and wanted != shapes[node][axis]:
+                equal = ops.eq(ops.size_value(wanted), ops.size_value(shapes[node][axis]))
+                _demand(equal, f"{_name(node, axis)} == {self._in_words(expression(n))}", sizes)
+        for claim in self._claims:
+            if (holds := symbols.truth(claim)) is not None:
+                _demand(holds, self._in_words(claim), sizes)
+        args, kwargs = self._structure.unflatten(_stand_in(x, shapes) for x in self._arguments)
+        scope = {"L": dict(zip(self._parameters, args)) | kwargs, "math": math, "torch": torch}
+        for code in self._codes:
             if not _holds(code, scope):
-                refuse(code, axes)
+                raise _refusal(code, sizes)
 
-    return check
+    def _in_words(self, term: Any) -> str:
+        return re.sub(r"\w+", lambda word: self._names.get(word[0], word[0]), str(term))
 
 
-def _described(node: fx.Node, symbols: Symbols) -> Any:
-    sizes = [symbols.size(n) for n in getattr(example(node), "shape", ())]
-    return SimpleNamespace(size=lambda: [None if n is None else python_int(n) for n in sizes])
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(example(node), torch.Tensor)
+
+
+def _name(node: fx.Node, axis: int) -> str:
+    return f"{node.name}.shape[{axis}]" if _is_tensor(node) else node.name
+
+
+def _demand(holds: Value, condition: str, sizes: dict[str, Size]) -> None:
+    decided = current().concrete(holds)
+    if decided is None:  # Inside another function, a size may come from data.
+        require(holds, ShapeError, f"the module was exported for {condition}")
+    elif not decided:
+        raise _refusal(condition, {name: n for name, n in sizes.items() if name in condition})
+
+
+def _refusal(condition: str, sizes: dict[str, Size]) -> ShapeError:
+    found = ", ".join(f"{name} is {current().example(n)}" for name, n in sizes.items())
+    return ShapeError(located(f"the module was exported for {condition}, but {found}"))
+
+
+def _stand_in(node: fx.Node, shapes: Mapping[fx.Node, Shape]) -> Any:
+    """An argument as far as the text of a guard can ask about its sizes."""
+    if _is_tensor(node):
+        sizes = [python_int(n) for n in shapes.get(node, example(node).shape)]
+        return SimpleNamespace(size=lambda: sizes)
+    return python_int(shapes[node][0]) if node in shapes else example(node)
 
 
 def _holds(code: str, scope: dict[str, Any]) -> bool:

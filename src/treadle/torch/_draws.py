@@ -21,6 +21,7 @@ from treadle.torch._metadata import (
     inputs_of,
     is_random,
     memory_order,
+    sizes_of,
     tensors_in,
     written_by,
 )
@@ -33,12 +34,8 @@ _SHAPED_LIKE = (aten.rand_like, aten.randn_like, aten.randint_like)
 def input_symbols(graph: fx.Graph) -> set[Any]:
     """The symbols whose values a call gives directly."""
     return {
-        expression(n) for node in inputs_of(graph) for n in _numbers(example(node)) if is_symbol(n)
+        expression(n) for node in inputs_of(graph) for n in sizes_of(example(node)) if is_symbol(n)
     }
-
-
-def _numbers(x: Any) -> Sequence[Any]:
-    return x.shape if isinstance(x, torch.Tensor) else [x]
 
 
 def can_draw_ahead(node: fx.Node, known: set[Any]) -> bool:
@@ -57,7 +54,7 @@ def can_draw_ahead(node: fx.Node, known: set[Any]) -> bool:
 
 def hoist_draws(graph: fx.Graph) -> None:
     """Make each such operator one more input, whose `meta["draw"]` computes it."""
-    for node in [node for node in graph.nodes if node.meta.get("draws")]:
+    for node in [node for node in graph.nodes if node.meta.get("drawn_ahead")]:
         with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
             drawn = graph.placeholder(f"random_{node.name}")
         drawn.meta.update(val=example(node), source=node.meta["source"], draw=_Draw(node))
@@ -90,6 +87,6 @@ def with_draws(graph: fx.Graph, given: Sequence[Any]) -> list[Any]:
     """The graph's inputs: those that were given, and then fresh random ones."""
     nodes, symbols = inputs_of(graph), dict[Any, Any]()
     for node, x in zip(nodes, given):
-        pairs = zip(_numbers(example(node)), _numbers(x))
+        pairs = zip(sizes_of(example(node)), sizes_of(x))
         symbols |= {expression(n): sympy.Integer(size) for n, size in pairs if is_symbol(n)}
     return [*given, *(node.meta["draw"](symbols) for node in nodes[len(given) :])]

@@ -78,7 +78,7 @@ class _Lowering:
         reason = REQUESTED if self._is_requested(node.target) else _unsupported_tensor(node)
         if reason is None and can_draw_ahead(node, self.known) and not candidates(node):
             if not in_body:
-                node.meta["draws"] = True
+                node.meta["drawn_ahead"] = True
                 return
             reason = "random numbers are drawn before the call, so not in a loop or a branch"
         if reason is None and (reason := self._choose_converter(node)) is None:

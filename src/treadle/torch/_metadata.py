@@ -7,7 +7,8 @@ Lowering adds these entries to `node.meta`:
 - `alias`: the result is a view of the first argument.
 - `trains`: a gradient is sure to be taken. `no_grad`: but not through this operator.
 - `converter`: what imports it. `missing`, if nothing does: why it must run in PyTorch.
-- `resident`: a placeholder is a weight. `draw`: a placeholder's way to draw its random numbers.
+- `resident`: a placeholder is a weight.
+- `drawn_ahead`: a random operator is to become a placeholder, whose `draw` then gives its numbers.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from __future__ import annotations
 import operator
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,11 @@ def dtype_of(dtype: torch.dtype) -> DType:
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+def sizes_of(x: Any) -> Sequence[Any]:
+    """A tensor's shape. Anything else, such as an int that may be a size, stands for itself."""
+    return x.shape if isinstance(x, torch.Tensor) else [x]
 
 
 def hint(size: Any) -> int | None:

@@ -16,7 +16,7 @@ from treadle.errors import ShapeError, TraceError, UnsupportedError, located
 from treadle.runtime import foreign
 from treadle.runtime.compiled import Compiled
 from treadle.runtime.program import BACKENDS, Options
-from treadle.torch._conditions import size_check
+from treadle.torch._conditions import Conditions
 from treadle.torch._export import exported, graph_of
 from treadle.torch._lowering import lowered
 from treadle.torch._metadata import SYMBOLIC, dtype_of, example, inputs_of, name_of, tensors_in
@@ -53,13 +53,15 @@ def compile(
     program = exported(module, args, kwargs, dynamic_shapes)
     graph, weights = graph_of(program)
     require_cpu({inputs_of(graph)[k].name: x for k, x in weights.items()})
-    check = size_check(program, [x for k, x in enumerate(inputs_of(graph)) if k not in weights])
     lowered(graph, torch_executed_ops, _trains(program))
     announce(report_on(graph, partition(graph, min_block_size, False)), fallback)
     graph, live = with_constants(graph, weights)
-    plan = Plan(graph, Settings(Options(backend, optimize, exact), min_block_size, False, check))
     buffers = {at: weights[k] for at, k in enumerate(live) if k in weights}
-    return CompiledModule(module, program, plan, buffers, Options(backend, optimize, exact))
+    arguments = [node for node, k in zip(inputs_of(graph), live) if k not in weights]
+    options = Options(backend, optimize, exact)
+    settings = Settings(options, min_block_size, keep_sharing=False)
+    plan = Plan(graph, settings, Conditions(program, arguments))
+    return CompiledModule(module, program, plan, buffers, options)
 
 
 def dry_run(
@@ -184,7 +186,7 @@ def _checked(node: fx.Node, x: Any) -> Any:
     if isinstance(like, SYMBOLIC):
         return x
     if not isinstance(like, torch.Tensor):
-        if hasattr(x, "__dlpack__") or not (x is like or x == like or (x != x and like != like)):
+        if x is not like and not _is_same_constant(x, like):
             raise TraceError(located(f"{node.name} was exported as {like!r}, and cannot be {x!r}"))
         return like
     if is_tracing():
@@ -202,6 +204,13 @@ def _checked(node: fx.Node, x: Any) -> Any:
         message = f"{node.name} has shape {shape}, but was exported for ({wanted})"
         raise ShapeError(located(f"{message}. Use dynamic_shapes for axes that change."))
     return x
+
+
+def _is_same_constant(x: Any, like: Any) -> bool:
+    """`2` and `2.0` are equal, yet give an integer tensor different dtypes."""
+    if hasattr(x, "__dlpack__") or (type(x) is not type(like) and type(x) in (bool, int, float)):
+        return False
+    return bool(x == like or (x != x and like != like))
 
 
 def _as_tensor(node: fx.Node, x: Any) -> Any:

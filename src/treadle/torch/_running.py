@@ -18,6 +18,7 @@ from treadle.runtime import foreign
 from treadle.runtime.autograd import call_recorded
 from treadle.runtime.compiled import Compiled
 from treadle.runtime.program import Options
+from treadle.torch._conditions import Conditions
 from treadle.torch._draws import with_draws
 from treadle.torch._importer import Importer, as_array
 from treadle.torch._metadata import (
@@ -42,7 +43,6 @@ class Settings:
     options: Options
     min_block_size: int
     keep_sharing: bool  # Whether results that are views of inputs, or of each other, stay so.
-    check: Callable[[Symbols], None] | None = None  # Traced first, to refuse unfit sizes.
 
 
 def _order_of(node: fx.Node) -> Order:
@@ -59,12 +59,15 @@ def _inverse(order: Sequence[int]) -> tuple[int, ...]:
 class NativePart:
     """One native call. Tensors cross in the order of their memory, so that none is copied."""
 
-    def __init__(self, part: Part, settings: Settings) -> None:
-        self.part, self.check = part, settings.check
-        tensors = [x for x in part.inputs if isinstance(example(x), torch.Tensor)]
+    def __init__(self, part: Part, options: Options, conditions: Conditions | None = None) -> None:
+        self.part, self.conditions = part, conditions
+        checked = conditions.inputs if conditions else []
+        needed = dict.fromkeys([*part.inputs, *checked])
+        tensors = [x for x in needed if isinstance(example(x), torch.Tensor)]
         axes = {expression(n) for x in tensors for n in example(x).shape if is_symbol(n)}
         # A number that is the length of an axis is read from the axis, which ties the two together.
-        self.inputs = [x for x in part.inputs if x in tensors or expression(example(x)) not in axes]
+        passed = {*tensors, *checked}
+        self.inputs = [x for x in needed if x in passed or expression(example(x)) not in axes]
         self.turned = [(k, order) for k, x in enumerate(self.inputs) if (order := _order_of(x))]
         self.result_orders = [_order_of(x) for x in part.outputs]
         self.finishers = [_finisher(*pair) for pair in zip(part.outputs, self.result_orders)]
@@ -84,7 +87,7 @@ class NativePart:
         signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
         vars(run)["__signature__"], run.__qualname__ = signature, "a PyTorch graph"
         shapes = {x.name: _pattern(x) for x in tensors}
-        self.compiled = Compiled(run, settings.options, shapes)
+        self.compiled = Compiled(run, options, shapes)
         # Autograd compiles two programs of its own from the graph, so this one needs only tracing.
         self.traced = Compiled(run, Options("reference", optimize=False), shapes)
 
@@ -94,8 +97,8 @@ class NativePart:
         for node, x in given.items():
             if isinstance(example(node), torch.Tensor):
                 symbols.bind(example(node).shape, lift(x).dims)
-        if self.check is not None:
-            self.check(symbols)
+        if self.conditions is not None:
+            self.conditions.check(given)
         importer, values = Importer(symbols), {}
         for node in self.part.inputs:
             if node in given:
@@ -201,13 +204,21 @@ class TorchPart:
 class Plan:
     """A lowered graph as a function from its inputs to its results."""
 
-    def __init__(self, graph: fx.Graph, settings: Settings) -> None:
+    def __init__(
+        self, graph: fx.Graph, settings: Settings, conditions: Conditions | None = None
+    ) -> None:
         self.graph, self.inputs, self.results = graph, inputs_of(graph), results_of(graph)
         self.draws = any("draw" in node.meta for node in self.inputs)
         parts = partition(graph, settings.min_block_size, settings.keep_sharing)
         self.report: Report = report_on(graph, parts)
+        # The first step guards the conditions, and only a native one can.
+        if conditions and conditions.inputs and not (parts and parts[0].native):
+            parts.insert(0, Part(True, []))
         self.steps: list[NativePart | TorchPart] = [
-            NativePart(part, settings) if part.native else TorchPart(part) for part in parts
+            NativePart(part, settings.options, conditions if k == 0 else None)
+            if part.native
+            else TorchPart(part)
+            for k, part in enumerate(parts)
         ]
         made = {x for part in parts if part.native for x in part.outputs}
         # What is returned as a copy: the graph's constants, and perhaps what shows its inputs.

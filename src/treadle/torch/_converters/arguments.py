@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from treadle.errors import TorchCheckError, UnsupportedError
 from treadle.graph import ops
-from treadle.graph.dtypes import FLOAT32, INT64, DType, kind
+from treadle.graph.dtypes import BOOL, FLOAT32, INT64, DType, kind
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.torch._importer import as_array, current_node, expected, result_dtype
-from treadle.torch._metadata import used_results
+from treadle.torch._metadata import dtype_of, example, used_results
 from treadle.tracing.operands import axes_of, axis_of, lift, require
 from treadle.tracing.tracer import Tracer
 
@@ -29,18 +31,34 @@ def working_dtype() -> DType:
 
 def working(x: Any) -> Any:
     """An operand, which may be None, promoted to compute the result."""
-    if x is None:
-        return None
-    x = lift(x)
-    return converted(x if x.weak else converted(x, result_dtype()), working_dtype())
+    return None if x is None else converted(converted(x, result_dtype()), working_dtype())
+
+
+def factor(x: Any) -> Any:
+    """What a tensor is multiplied or divided by. Only here is a scalar not rounded to a half."""
+    return working(x) if lift(x).ndim else converted(x, working_dtype())
+
+
+def promoted(a: Any, b: Any) -> tuple[Any, Any]:
+    """The running converter's first two arguments, in the dtype that PyTorch compares them in."""
+    dtype = dtype_of(torch.result_type(*map(_stand_in, example(current_node().args[:2]))))
+    return converted(a, dtype), converted(b, dtype)
+
+
+def _stand_in(x: Any) -> Any:
+    """Something real that promotes as an example does."""
+    if isinstance(x, torch.Tensor):
+        with torch.utils._python_dispatch._disable_current_modes():
+            return torch.empty([0] * x.ndim, dtype=x.dtype)
+    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(x), x)
 
 
 def is_constant(x: Any, number: float) -> bool:
     return not isinstance(x, Tracer) and x == number
 
 
-def scaled(x: Any, factor: Any) -> Any:
-    return working(x) if is_constant(factor, 1) else working(x) * working(factor)
+def scaled(x: Any, scale: Any) -> Any:
+    return working(x) if is_constant(scale, 1) else working(x) * factor(scale)
 
 
 def with_axis(x: Tracer, dim: Any) -> tuple[Any, int]:
@@ -71,7 +89,7 @@ def positions(index: Tracer, length: Size) -> Value:
 
 def demand(holds: Any, message: str) -> None:
     """One of PyTorch's own checks, at run time."""
-    truth = ops.cast(lift(holds).value, dtype=ops.constant(True).dtype)
+    truth = ops.cast(lift(holds).value, dtype=BOOL)
     require(truth, TorchCheckError, message.replace("{", "{{").replace("}", "}}"))
 
 

@@ -18,11 +18,13 @@ from treadle.torch._converters.arguments import (
     converted,
     decline_if,
     demand,
+    factor,
+    promoted,
     scaled,
     working,
 )
-from treadle.torch._importer import current_node
-from treadle.torch._metadata import aten, dtype_of, example
+from treadle.torch._importer import result_dtype
+from treadle.torch._metadata import aten
 from treadle.torch._registry import converts
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.tracer import Tracer
@@ -49,9 +51,8 @@ _AS_IN_NUMPY = (
 )
 for _name in _AS_IN_NUMPY.split():
     _promoting(_name, getattr(td, _name))
-for _name in ("fmax", "fmin", "nextafter", "gcd", "lcm", "logaddexp", "logaddexp2"):
+for _name in ("fmax", "fmin", "gcd", "lcm", "logaddexp", "logaddexp2"):
     _promoting(_name, getattr(np, _name))
-_promoting("mul", td.multiply)
 _promoting("neg", td.negative)
 _promoting("__and__", td.bitwise_and)
 _promoting("__or__", td.bitwise_or)
@@ -67,6 +68,7 @@ _promoting("conj_physical _conj_physical", np.conjugate)
 _promoting("erf", lambda x: ops.erf(x.value))
 _promoting("erfc", lambda x: ops.erfc(x.value))
 _promoting("lgamma", lambda x: ops.lgamma(x.value))
+converts(*_operators("mul"))(lambda a, b: working(a) * factor(b))
 converts("max.other")(lambda a, b: td.maximum(working(a), working(b)))
 converts("min.other")(lambda a, b: td.minimum(working(a), working(b)))
 converts("add")(lambda a, b, alpha=1: working(a) + scaled(b, alpha))
@@ -118,17 +120,7 @@ for _name, _scipy in {
 
 
 def _compare(function: Formula, a: Any, b: Any) -> Any:
-    first, second = (_stand_in(x) for x in example(current_node().args))
-    dtype = dtype_of(torch.result_type(first, second))
-    return function(converted(a, dtype), converted(b, dtype))
-
-
-def _stand_in(x: Any) -> Any:
-    """Something real that promotes as an example does."""
-    if isinstance(x, torch.Tensor):
-        with torch.utils._python_dispatch._disable_current_modes():
-            return torch.empty([0] * x.ndim, dtype=x.dtype)
-    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(x), x)
+    return function(*promoted(a, b))
 
 
 for _name, _function in {
@@ -147,8 +139,13 @@ def _abs(x: Any) -> Any:
     return td.where(x == 0, 0, td.abs(x)) if kind(x.dtype) in "fc" else td.abs(x)
 
 
+@converts(*_operators("nextafter"))
+def _nextafter(a: Any, b: Any) -> Any:
+    """Not in the working dtype: a step of float32 would round back to the same half."""
+    return np.nextafter(converted(a, result_dtype()), converted(b, result_dtype()))
+
+
 def _divisor(b: Any) -> Any:
-    b = working(b)
     if kind(b.dtype) in "iu":
         demand(b != 0, "ZeroDivisionError")
     return b
@@ -156,7 +153,7 @@ def _divisor(b: Any) -> Any:
 
 @converts("div")
 def _div(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
-    a, b = working(a), _divisor(b)
+    a, b = working(a), _divisor(factor(b))
     if rounding_mode == "floor":
         return a // b
     if kind(a.dtype) in "iu":
@@ -164,9 +161,9 @@ def _div(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     return a / b if rounding_mode is None else td.trunc(a / b)
 
 
-converts("floor_divide")(lambda a, b: working(a) // _divisor(b))
-converts("remainder")(lambda a, b: working(a) % _divisor(b))
-converts("fmod")(lambda a, b: td.fmod(working(a), _divisor(b)))
+converts("floor_divide")(lambda a, b: working(a) // _divisor(factor(b)))
+converts("remainder")(lambda a, b: working(a) % _divisor(working(b)))
+converts("fmod")(lambda a, b: td.fmod(working(a), _divisor(working(b))))
 
 
 @converts("pow")

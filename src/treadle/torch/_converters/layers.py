@@ -60,27 +60,24 @@ def _conv(x: Tracer, weight: Tracer, bias: Any = None, *settings: Any) -> Any:
     return windows.conv(working(x), working(weight), working(bias), *settings)
 
 
+def _convolve(x: Any, weight: Any, bias: Any, *settings: Any) -> Any:
+    stride, padding, dilation, transposed, extra, groups = settings
+    if transposed:
+        return windows.conv_transpose(x, weight, bias, stride, padding, extra, groups, dilation)
+    return windows.conv(x, weight, bias, stride, padding, dilation, groups)
+
+
 @converts("convolution")
 def _convolution(x: Tracer, weight: Tracer, bias: Any, *settings: Any) -> Any:
-    stride, padding, dilation, transposed, output_padding, groups = settings
-    if not transposed:
-        return _conv(x, weight, bias, stride, padding, dilation, groups)
-    x, weight, bias = map(working, (x, weight, bias))
-    return windows.conv_transpose(
-        x, weight, bias, stride, padding, output_padding, groups, dilation
-    )
+    return _convolve(working(x), working(weight), working(bias), *settings)
 
 
 @converts("convolution_backward")
-def _convolution_backward(gradient: Any, x: Any, weight: Any, _: Any, *settings: Any) -> Any:
-    *settings_, wanted = settings
-    stride, padding, dilation, transposed, output_padding, groups = settings_
+def _convolution_backward(gradient: Any, x: Any, weight: Any, _: Any, *rest: Any) -> Any:
+    *settings, wanted = rest
 
     def forward(x: Any, weight: Any) -> Any:
-        if not transposed:
-            return windows.conv(x, weight, None, stride, padding, dilation, groups)
-        extra = (output_padding, groups, dilation)
-        return windows.conv_transpose(x, weight, None, stride, padding, *extra)
+        return _convolve(x, weight, None, *settings)
 
     of_bias = td.sum(gradient, (0, *range(2, gradient.ndim)))
     parts = [*td.vjp(forward, x, weight)[1](gradient), of_bias]

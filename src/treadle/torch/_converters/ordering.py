@@ -11,7 +11,14 @@ import numpy as np
 import treadle as td
 from treadle.graph import formula
 from treadle.graph.dtypes import INT64
-from treadle.torch._converters.arguments import along, converted, decline_if, demand, with_axis
+from treadle.torch._converters.arguments import (
+    along,
+    converted,
+    decline_if,
+    demand,
+    promoted,
+    with_axis,
+)
 from treadle.torch._importer import as_array, expected
 from treadle.torch._registry import converts
 from treadle.tracing.tracer import Tracer
@@ -124,13 +131,14 @@ def _searchsorted(
     ranked: Any, x: Any, *, right: bool = False, side: Any = None, sorter: Any = None, **_: Any
 ) -> Any:
     side = side or ("right" if right else "left")
+    ranked, x = promoted(ranked, x)
     ranked = ranked if sorter is None else np.take_along_axis(ranked, sorter, -1)
 
     def search(pair: Any) -> Any:
         row, wanted = pair
         return np.searchsorted(row, wanted, side) if row.ndim == 1 else td.map(search, pair)
 
-    return search((ranked, as_array(x)))
+    return search((ranked, x))
 
 
 @converts("bucketize")

@@ -12,10 +12,11 @@ import torch
 import treadle as td
 from treadle.errors import TorchCheckError
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import BOOL, FLOAT64, INT64, kind
-from treadle.torch._converters.arguments import converted, demand
+from treadle.graph.dtypes import FLOAT64, INT64, kind
+from treadle.torch._converters.arguments import demand, promoted
 from treadle.torch._registry import converts
 from treadle.tracing.operands import lift, python_number, require, size_of, truth, value_of
+from treadle.tracing.source import maths
 from treadle.tracing.tracer import Tracer, python_int
 
 _OPERATORS = "add sub mul truediv floordiv mod pow neg pos abs lshift rshift and_ or_ xor"
@@ -40,7 +41,7 @@ def _first_element(x: Tracer) -> Any:
 def _equal(a: Tracer, b: Tracer) -> Any:
     if a.ndim != b.ndim or not all(m == n for m, n in zip(a.shape, b.shape)):
         return False
-    return td.all(a == b).item()
+    return td.all(td.equal(*promoted(a, b))).item()
 
 
 @converts(torch.sym_sum)
@@ -58,44 +59,18 @@ converts(torch.sym_max, max)(functools.partial(_extreme, sizes.maximum, ops.maxi
 converts(torch.sym_min, min)(functools.partial(_extreme, sizes.minimum, ops.minimum))
 
 
-def _to_integer(rounding: Any, x: Any) -> Any:
-    value = value_of(x)
-    if kind(value.dtype) == "f":
-        require(ops.eq(value, value), ValueError, "cannot convert float NaN to integer")
-        fits = ops.lt(ops.absolute(value), 2.0**63)
-        require(fits, OverflowError, "cannot convert float {} to a 64-bit integer", value)
-        value = rounding(value)
-    return python_number(ops.cast(value, dtype=INT64))
-
-
-converts(math.floor)(functools.partial(_to_integer, ops.floor))
-converts(math.ceil)(functools.partial(_to_integer, ops.ceil))
-converts(math.trunc, torch.sym_int)(functools.partial(_to_integer, ops.trunc))
-
-
-@converts(round)
-def _round(x: Any, digits: int | None = None) -> Any:
-    if digits is None:
-        return _to_integer(ops.rint, x)
-    return (td.rint(x * 10.0**digits) / 10.0**digits).item()
-
-
-def _real_function(name: str, x: Any) -> Any:
-    argument = value_of(x, FLOAT64)
-    result = getattr(ops, name)(argument)
-    defined = ops.bit_or(ops.eq(result, result), ops.ne(argument, argument))
-    require(defined, ValueError, "math domain error")
-    return python_number(result)
-
-
+converts(round)(maths.round_)
+converts(torch.sym_int)(maths.to_int)
+for _name in ("floor", "ceil", "trunc"):
+    converts(getattr(math, _name))(maths.MATH[getattr(math, _name)])
 for _name in ("sqrt", "cos", "cosh", "sin", "sinh", "tan", "tanh", "asin", "acos", "atan", "log2"):
-    _function = functools.partial(_real_function, _name)
-    converts(getattr(torch, f"_sym_{_name}"), getattr(math, _name))(_function)
+    _function = getattr(math, _name)
+    converts(_function, getattr(torch, f"_sym_{_name}"))(maths.MATH[_function])
 
 
 @converts("_assert_scalar _assert_async.msg _assert_async.default")
 def _assert(holds: Any, message: str = "an assertion failed") -> None:
-    demand(converted(holds, BOOL), message)
+    demand(holds, message)
 
 
 @converts("sym_constrain_range")

@@ -135,7 +135,6 @@ converts("permute")(lambda x, dims: td.transpose(x, list(dims)))
 converts("transpose.int")(lambda x, a, b: td.swapaxes(x, a, b) if x.ndim else x)
 converts("t")(td.transpose)
 converts("unsqueeze")(td.expand_dims)
-converts("select.int")(lambda x, dim, index: x[along(axis_of(dim, x.ndim), index)])
 converts("flip")(lambda x, dims: td.flip(x, tuple(dims)) if x.ndim else x)
 
 
@@ -144,8 +143,8 @@ def _squeeze(x: Tracer, dim: Any = None) -> Any:
     shape = example(first(current_node())).shape
     axes = axes_of(dim if x.ndim else None, x.ndim)
     ones = [axis for axis in axes if hint(shape[axis]) == 1]
-    for axis in [axis for axis in axes if hint(shape[axis]) not in (1, None)]:
-        message = "this squeeze would remove an axis that was longer than 1 in the example"
+    for axis in [axis for axis in axes if axis not in ones]:  # The result's rank cannot change.
+        message = "this squeeze would remove an axis that PyTorch traced as longer than 1"
         require(ops.ne(ops.size_value(x.dims[axis]), 1), ShapeError, message)
     return td.squeeze(x, tuple(ones))
 
@@ -162,6 +161,11 @@ def _expand(x: Tracer, size: Sequence[Any], *, implicit: bool = False) -> Any:
 @converts(prims.broadcast_in_dim)
 def _broadcast_in_dim(x: Tracer, shape: Sequence[Any], kept: Sequence[int]) -> Any:
     return _expand(td.expand_dims(x, [k for k in range(len(shape)) if k not in kept]), shape)
+
+
+@converts("select.int")
+def _select(x: Tracer, dim: int, index: Any) -> Any:
+    return x[along(axis_of(dim, x.ndim), index)]
 
 
 @converts("slice.Tensor")
@@ -184,7 +188,7 @@ def _split(x: Tracer, length: Any, dim: int = 0) -> Any:
 
 @converts("unbind.int")
 def _unbind(x: Tracer, dim: int = 0) -> Any:
-    return [x[along(axis_of(dim, x.ndim), k)] for k in range(len(expected()))]
+    return [_select(x, dim, k) for k in range(len(expected()))]
 
 
 @converts("diagonal.default")
@@ -234,7 +238,7 @@ def _scattered(view: Callable[..., Any]) -> Callable[..., Any]:
 
 
 converts("slice_scatter")(_scattered(_slice))
-converts("select_scatter")(_scattered(lambda x, dim, k: x[along(axis_of(dim, x.ndim), k)]))
+converts("select_scatter")(_scattered(_select))
 converts("as_strided_scatter")(_scattered(_as_strided))
 converts("diagonal_scatter")(_scattered(_diagonal))
 
