@@ -335,3 +335,15 @@ def test_a_forked_child_is_told_instead_of_hanging(model):
 def test_bad_options_are_named(model, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         Serving(model, **option)
+
+
+def test_a_callback_that_exits_leaves_the_others_their_answers(model):
+    def leave(_):
+        raise SystemExit
+
+    with Serving(model) as serving:
+        model.occupy(serving)
+        first, second = serving.submit([1]), serving.submit([2])
+        first.add_done_callback(leave)
+        model.open.set()
+        assert answers([first, second, serving.submit([3])]) == [[2], [4], [6]]

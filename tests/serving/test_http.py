@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import math
+import sys
 import zlib
 
 import httpx
@@ -19,6 +20,7 @@ from starlette.testclient import TestClient
 
 import treadle as td
 from treadle.serving import Serving, http
+from treadle.serving._signature import Signature
 
 
 @pytest.fixture(scope="module")
@@ -149,8 +151,26 @@ def test_a_model_without_parameter_names_takes_numbered_inputs():
 def test_a_pytorch_module_gets_tensors():
     import torch
 
-    with TestClient(http.app(torch.nn.PReLU(init=0.5))) as client:
-        assert outputs(infer(client, tensor("input", [-2, 3]))) == {"output_0": [-1, 3]}
+    module = torch.nn.PReLU(init=0.5)
+    for model in (module, {"default": module}):
+        with TestClient(http.app(model)) as client:
+            assert outputs(infer(client, tensor("input", [-2, 3]))) == {"output_0": [-1, 3]}
+    assert Signature(module).by_position([1]) == {"input": 1}  # As `--example` names it.
+
+
+def test_each_key_has_its_own_parameters():
+    with TestClient(http.app({None: lambda a, b: a - b, "k": lambda b, a: a - b})) as client:
+        for parameters in ({}, {"key": "k"}):
+            response = infer(client, tensor("a", [5]), tensor("b", [3]), parameters=parameters)
+            assert outputs(response) == {"output_0": [2]}
+
+
+def test_a_model_that_exits_fails_only_its_request():
+    with TestClient(http.app(lambda x: x if x[0] else sys.exit("no"))) as client:
+        x = tensor("x", [0])
+        assert refusal(infer(client, x), 500) == "SystemExit: no"
+        assert events_of(infer(client, x, path=INFER + "_stream").text)[-1][1]["status"] == 500
+        assert outputs(infer(client, tensor("x", [1]))) == {"output_0": [1]}
 
 
 def test_the_key_picks_the_model():

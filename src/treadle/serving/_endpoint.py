@@ -13,7 +13,7 @@ from treadle.runtime.replay import SavedFunction
 from treadle.serving._protocol import Call
 from treadle.serving._rows import Rows, flatten, has_rows
 from treadle.serving._serving import Serving
-from treadle.serving._signature import Signature, Tensor, named_outputs
+from treadle.serving._signature import Signature, Tensor, is_module, named_outputs
 from treadle.serving._targets import load_target
 from treadle.serving._tensors import Refusal, datatype_of
 from treadle.tracing import trees
@@ -35,6 +35,7 @@ class Endpoint:
         self.name = name
         self.serving._max_compiles = max_compiles
         self._models = model._model if isinstance(model._model, dict) else {None: model._model}
+        self._keyed = isinstance(model._model, dict)
         self._signatures: dict[Hashable, Signature] = {}
         self._examples: dict[Hashable, Rows] = {}
         for key, function in self._models.items():
@@ -66,13 +67,11 @@ class Endpoint:
 
     def rows(self, call: Call) -> Rows:
         """The model's arguments for a request."""
-        signature = self._signatures.get(None)
-        if signature is None:
-            try:
-                signature = self._signatures[self.serving._known_key(call.key)]
-            except KeyError as error:
-                raise Refusal(f'{error.args[0]} Give one as the parameter "key".') from None
-        args, kwargs = signature.bind(call.inputs)
+        try:
+            key = self.serving._known_key(call.key) if self._keyed else None
+        except KeyError as error:
+            raise Refusal(f'{error.args[0]} Give one as the parameter "key".') from None
+        args, kwargs = self._signatures[key].bind(call.inputs)
         if self.serving._preprocess:
             return self.serving._rows(args, kwargs)
         if len(call.inputs) > 1:
@@ -94,15 +93,16 @@ class Endpoint:
 
 
 def _on_arrays(model: Any) -> Any:
-    """A PyTorch module as a function of NumPy arrays; any other model as it is."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(model, torch.nn.Module):
+    """Each PyTorch module as a function of NumPy arrays; any other model as it is."""
+    if isinstance(model, Mapping):
+        return {key: _on_arrays(each) for key, each in model.items()}
+    if not is_module(model):
         return model
 
     @functools.wraps(model.forward)
     def forward(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = trees.tree_map(lambda x: as_tensor(x) if has_rows(x) else x, (args, kwargs))
-        with torch.no_grad():
+        with sys.modules["torch"].no_grad():
             return model(*args, **kwargs)
 
     return forward

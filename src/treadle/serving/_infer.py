@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from time import perf_counter
@@ -17,16 +16,17 @@ from treadle.serving._endpoint import Endpoint
 from treadle.serving._metrics import Metrics
 from treadle.serving._protocol import Call
 from treadle.serving._queue import Closed, Overloaded
+from treadle.serving._serving import log
 from treadle.serving._signature import named_outputs
 from treadle.serving._streams import Event
 from treadle.serving._tensors import Refusal, shown
-
-log = logging.getLogger("treadle.serving")
 
 Headers = list[tuple[bytes, bytes]]
 _JSON: Headers = [(b"content-type", b"application/json")]
 _EVENTS: Headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _GONE = 499  # the customary status, in metrics, for a client that left
+# A model's `sys.exit()` fails its request. Uncaught, it would stop the event loop.
+_FAILURES = (Exception, SystemExit)
 # What a model raises when it is the input that is wrong.
 _INPUT_ERRORS = (ValueError, TypeError, LookupError, ArithmeticError, AssertionError, TreadleError)
 
@@ -51,7 +51,7 @@ class Infer:
                 status = await self._stream(call, receive, send)
             else:
                 status = await self._answer(call, receive, send)
-        except Exception as error:
+        except _FAILURES as error:
             status, message = _explain(error)
             await refuse(send, status, message)
         finally:
@@ -112,7 +112,7 @@ class Infer:
                 async for event in events:
                     await write(event.name, self._event_json(call, event))
                     await asyncio.sleep(0)  # a stream that is behind must not hold the loop
-            except Exception as error:
+            except _FAILURES as error:
                 status, message = _explain(error)
                 await write("error", _protocol.dump({"error": message, "status": status}), False)
                 return status
@@ -188,7 +188,7 @@ def _length(headers: dict[bytes, bytes], name: bytes) -> int | None:
     return None if text is None else int(text)
 
 
-def _explain(error: Exception) -> tuple[int, str]:
+def _explain(error: BaseException) -> tuple[int, str]:
     """The status and the message that the client gets for an error."""
     if isinstance(error, Refusal):
         return error.status, str(error)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from treadle.serving import _tensors
 from treadle.serving._tensors import Refusal, shown
 
-MAX_RANK = 32
+_MAX_RANK = 32
 _NONE: dict[str, Any] = {}
 
 
@@ -149,8 +149,8 @@ def _name(entry: Any, section: str) -> str:
 def _shape(entry: dict[str, Any]) -> tuple[list[int], int]:
     """The shape, and its elements. An empty axis counts as 1, since rows cost even when empty."""
     shape = entry.get("shape")
-    if type(shape) is not list or len(shape) > MAX_RANK:
-        raise Refusal(f'"shape" must be a list of at most {MAX_RANK} sizes, not {shown(shape)}.')
+    if type(shape) is not list or len(shape) > _MAX_RANK:
+        raise Refusal(f'"shape" must be a list of at most {_MAX_RANK} sizes, not {shown(shape)}.')
     elements = 1
     for axis, size in enumerate(shape):
         if type(size) is float and size.is_integer():  # some languages have only floats

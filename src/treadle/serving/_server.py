@@ -16,10 +16,10 @@ from granian.constants import Interfaces
 from granian.log import LogLevels
 from granian.server.embed import Server
 
+from treadle.serving._serving import log
+
 if TYPE_CHECKING:
     from treadle.serving.http import App
-
-log = logging.getLogger("treadle.serving")
 
 # Granian stops accepting at this many, and idle keep-alive connections count.
 _MAX_CONNECTIONS = 16384

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import logging
 import math
 import threading
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Mapping
@@ -17,6 +17,8 @@ from treadle.serving._partition import Partition
 from treadle.serving._queue import Queue, Request, Waker
 from treadle.serving._rows import Rows
 from treadle.serving._streams import Stream
+
+log = logging.getLogger("treadle.serving")
 
 Model = Callable[..., Any]
 
@@ -249,11 +251,16 @@ class _Answer(Future[Any]):
         self._making = threading.Lock()
 
     def settle(self, request: Request) -> None:
-        with contextlib.suppress(InvalidStateError):  # it was cancelled first
+        try:
             if request.error is None:
                 self.set_result(request)
             else:
                 self.set_exception(request.error)
+        except InvalidStateError:  # it was cancelled first
+            pass
+        except BaseException:
+            # A future lets its callbacks' SystemExit through, and others' answers need this thread.
+            log.exception("A future's callback failed")
 
     def result(self, timeout: float | None = None) -> Any:
         return self._outcome(timeout).result()

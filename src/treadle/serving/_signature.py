@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,9 +43,9 @@ class Tensor(NamedTuple):
 class Signature:
     """The inputs that a callable takes. Their types come from a saved file or `declare`."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Any) -> None:
         try:
-            python = inspect.signature(function)
+            python = inspect.signature(function.forward if is_module(function) else function)
         except ValueError:  # some builtins have none
             python = inspect.signature(lambda *inputs: None)
         self.inputs: dict[str, Tensor] = {}
@@ -144,6 +145,12 @@ def output_names(tree: trees.Structure) -> list[str]:
         path = [getattr(entry, "field", entry.entry) for entry in accessor]
         names.append(_dotted(path) if path and isinstance(path[0], str) else f"output_{position}")
     return names
+
+
+def is_module(model: object) -> bool:
+    """Whether this is a PyTorch module, without importing PyTorch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module)
 
 
 def as_array(leaf: Any) -> NDArray[Any]:

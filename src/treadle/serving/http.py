@@ -20,7 +20,7 @@ try:
 
     from treadle.serving import _metrics
     from treadle.serving._endpoint import Endpoint
-    from treadle.serving._infer import Infer, log, refuse
+    from treadle.serving._infer import Infer, refuse
     from treadle.serving._server import run_server
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -28,6 +28,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from None
 
+from treadle.serving._serving import log
 from treadle.serving._targets import default_name
 
 __all__ = ["App", "app", "serve"]
