@@ -111,6 +111,8 @@ CASES = [
     ("factor-vectors", lambda a, u, v: a.T @ a @ u - a.T @ v, ["30 20", "20", "30"]),
     ("factor-vectors", lambda a, u, v: u @ a + v @ a, ["k n", "k", "k"]),
     ("sum-before-product", lambda a, b: (a @ b).sum(), ["4 k", "k 5"]),
+    ("sum-before-product", lambda a, b: (a @ b).sum(axis=0), ["m 4", "4 5"]),
+    ("sum-before-product", lambda a, b: (a @ b).sum(), ["m 4", "4 n"]),
     ("sum-before-product", lambda a, b: (a @ b).sum(axis=(0, 2)), ["b m k", "b k 3"]),
     ("merge-shared-left", lambda x: (x @ W, x @ W2, x @ W3), ["n 24"]),
     ("merge-shared-left", lambda x: (np.tanh(x @ W), x @ W2), ["b 2 24"]),

@@ -304,3 +304,11 @@ def test_equal_operands_make_equal_results():
 
 def test_it_is_on_by_default():
     assert agrees(lambda a, b, v: a @ b @ v, A, B, V).explain(A, B, V).egraph.chosen
+
+
+def test_the_sum_of_no_rows_of_a_product_is_zero_beside_infinite_weights():
+    total = td.jit(lambda x, w: (x @ w).sum(axis=0), shapes={"x": "n 64", "w": "64 64"})
+    w = np.full((64, 64), np.inf)
+    assert "sum-before-product" in total.explain(np.ones((5, 64)), w).egraph.chosen
+    assert total(np.ones((5, 64)), w).tolist() == [np.inf] * 64
+    assert total(np.ones((0, 64)), w).tolist() == [0] * 64

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
 from treadle.graph import ops
@@ -18,8 +17,10 @@ from treadle.optimize.cost import Estimates, is_constant, product_cycles
 from treadle.optimize.egraph import Stage
 from treadle.optimize.patterns import Outcome, rule
 from treadle.optimize.region import Region
-from treadle.optimize.rules.layout import (
-    can_squeeze,
+from treadle.optimize.rules.common import (
+    LARGEST_WEIGHT,
+    is_filled,
+    once,
     operands,
     param,
     remake,
@@ -30,27 +31,10 @@ from treadle.optimize.rules.layout import (
 _LONGEST = 16  # Factors regrouped at once. A longer chain takes another round.
 _FOLDED = 2**31  # The most multiplications spent on two constants while compiling.
 _NEGLIGIBLE = 2000  # Cycles.
-LARGEST_WEIGHT = 2**21  # The most elements in a constant that a rule makes.
 
 
-def swap(x: Value) -> Value:
+def _swap(x: Value) -> Value:
     return ops.move_axis(x, x.rank - 2, x.rank - 1)
-
-
-def _shared_batch(factors: list[Value]) -> set[int]:
-    """The batch axes along which every factor is the same matrix."""
-    axes = {k for k in range(factors[0].rank - 2) if all(k in repeated_axes(x) for x in factors)}
-    return axes if not axes or can_squeeze(factors, axes) else set()
-
-
-def once(make: Callable[..., Value], *factors: Value) -> Value:
-    """`make(*factors)`, done once for all the batch entries that have the same factors."""
-    axes, rank = _shared_batch(list(factors)), factors[0].rank
-    if not axes:
-        return make(*factors)
-    small = make(*(squeeze(x, axes) for x in factors))
-    shape = (*factors[0].shape[:-2], *small.shape[-2:])
-    return ops.broadcast(small, shape, [k for k in range(rank) if k not in axes])
 
 
 def _is_folded(m: int, k: int, n: int) -> bool:
@@ -65,7 +49,7 @@ def _multiply(a: Value, b: Value) -> Value:
     return ops.matmul(a, b)
 
 
-class Chain(NamedTuple):
+class _Chain(NamedTuple):
     """Factors, and a grouping of them: the place at which each range of factors is split."""
 
     factors: list[Value]
@@ -88,12 +72,14 @@ def _halves(g: Region, x: Value, shared: bool) -> tuple[Value, Value] | None:
     a, b = node.inputs
     if view is None:
         return a, b
-    return (swap(b), swap(a)) if ops.unview(swap(node.output))[1] == view.params["window"] else None
+    return (
+        (_swap(b), _swap(a)) if ops.unview(_swap(node.output))[1] == view.params["window"] else None
+    )
 
 
-def chain_of(g: Region, a: Value, b: Value, shared: bool = False) -> Chain:
+def _chain_of(g: Region, a: Value, b: Value, shared: bool = False) -> _Chain:
     """The factors of `a @ b`, grouped as they are now."""
-    chain, budget = Chain([], {}), _LONGEST - 2
+    chain, budget = _Chain([], {}), _LONGEST - 2
 
     def visit(halves: tuple[Value, Value]) -> None:
         nonlocal budget
@@ -135,7 +121,7 @@ class _Prices:
             cycles *= 1 if all(axis in axes for axes in self.repeats[start:stop]) else count
         return cycles
 
-    def total(self, chain: Chain, start: int, stop: int) -> float:
+    def total(self, chain: _Chain, start: int, stop: int) -> float:
         if stop - start == 1:
             return 0
         split = chain.splits[start, stop]
@@ -147,8 +133,8 @@ def _dimensions(factors: list[Value]) -> list[Size]:
     return [factors[0].shape[-2], *(x.shape[-1] for x in factors)]
 
 
-def best_grouping(g: Region, factors: list[Value]) -> Chain:
-    prices, chain = _Prices(g, factors, g.estimates), Chain(factors, {})
+def _best_grouping(g: Region, factors: list[Value]) -> _Chain:
+    prices, chain = _Prices(g, factors, g.estimates), _Chain(factors, {})
 
     @functools.cache
     def cheapest(start: int, stop: int) -> float:
@@ -164,7 +150,7 @@ def best_grouping(g: Region, factors: list[Value]) -> Chain:
     return chain
 
 
-def _is_robust_gain(g: Region, old: Chain, new: Chain) -> bool:
+def _is_robust_gain(g: Region, old: _Chain, new: _Chain) -> bool:
     """Clearly better at typical sizes, and not much worse at any extreme of the symbolic ones."""
     factors, count = old.factors, len(old.factors)
     shape = [*factors[0].shape[:-2], *_dimensions(factors)]
@@ -195,10 +181,10 @@ def regroup_products(g: Region, root: Value, a: Value, b: Value) -> Outcome:
         return None  # It is the best already, unless it holds the rest of a long chain.
     found, length = [], 2
     for shared in (False, True):
-        old = chain_of(g, a, b, shared)
+        old = _chain_of(g, a, b, shared)
         if len(old.factors) > length:
             length = len(old.factors)
-            if _is_robust_gain(g, old, new := best_grouping(g, old.factors)):
+            if _is_robust_gain(g, old, new := _best_grouping(g, old.factors)):
                 found.append((root, new.build(0, length)))
     return found
 
@@ -225,7 +211,7 @@ def reuse_left_product(g: Region, root: Value, a: Value, b: Value, c: Value) -> 
 
 def _factor(g: Region, root: Value, left: Value, right: Value) -> Value | None:
     """The sum or difference, as `root` says, of two products, with a shared factor taken out."""
-    first, second = (chain_of(g, a, b).factors for a, b in map(operands, (left, right)))
+    first, second = (_chain_of(g, a, b).factors for a, b in map(operands, (left, right)))
     for end, rest in ((0, slice(1, None)), (-1, slice(-1))):
         if not g.same(first[end], second[end]):
             continue
@@ -233,7 +219,7 @@ def _factor(g: Region, root: Value, left: Value, right: Value) -> Value | None:
         size = g.estimates.count((others[0][0].shape[-2], others[0][-1].shape[-1]))
         if size > LARGEST_WEIGHT and any(map(is_constant, others[0] + others[1])):
             return None
-        terms = (best_grouping(g, factors).build(0, len(factors)) for factors in others)
+        terms = (_best_grouping(g, factors).build(0, len(factors)) for factors in others)
         total = once(lambda *terms: remake(root, list(terms)), *terms)
         return ops.matmul(first[0], total) if end == 0 else ops.matmul(total, first[-1])
     return None
@@ -274,6 +260,10 @@ def sum_before_product(g: Region, root: Value, a: Value, b: Value) -> Value | No
 
     product = ops.matmul(summed(a, rows), summed(b, columns))
     done = {rows, columns} & set(axes)
+    for axis, length in ((rows, a.shape[rows]), (columns, b.shape[columns])):
+        # A sum of nothing is zero, even beside an infinite factor.
+        if axis in done and not is_filled((length,)):
+            product = ops.select(ops.lt(0, ops.size_value(length)), product, 0)
     return ops.reduce(squeeze(product, done), "add", [k for k in axes if k not in done])
 
 

@@ -11,7 +11,7 @@ from treadle.graph.ir import Node, Value
 from treadle.graph.window import Window
 from treadle.optimize.patterns import rule
 from treadle.optimize.region import Region
-from treadle.optimize.rules.layout import operands
+from treadle.optimize.rules.common import operands
 
 
 def _kept(reduction: Node) -> list[int]:

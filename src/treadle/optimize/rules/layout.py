@@ -3,53 +3,21 @@ reach the chains that mix views with reshapes, and those that appear when classe
 
 from __future__ import annotations
 
-from typing import Any
-
 from treadle.graph import ops, sizes
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
 from treadle.optimize.patterns import rule
 from treadle.optimize.region import Region
-
-
-def param(x: Value, name: str) -> Any:
-    """A parameter of the node that made a matched value."""
-    assert x.node is not None
-    return x.node.params[name]
-
-
-def operands(x: Value) -> tuple[Value, ...]:
-    assert x.node is not None
-    return x.node.inputs
-
-
-def remake(x: Value, inputs: list[Value]) -> Value:
-    """The node that made `x`, on other operands."""
-    assert x.node is not None
-    return ops.emit(x.node.op, *inputs, **x.node.params)[0]
-
-
-def repeated_axes(x: Value) -> set[int]:
-    """The axes along which `x` does not vary."""
-    node = x.made_by(ops.VIEW)
-    repeated = node.params["window"].repeated_axes() if node else ()
-    return {*repeated, *(k for k, n in enumerate(x.shape) if n == 1)}
-
-
-def squeeze(x: Value, axes: set[int]) -> Value:
-    """`x` without some of its repeated axes."""
-    kept = [k for k in range(x.rank) if k not in axes]
-    return ops.transpose(x, kept)
-
-
-def is_filled(shape: Shape) -> bool:
-    return all(sizes.at_least(n, 1) for n in shape)
-
-
-def is_inside(window: Window, shape: Shape) -> bool:
-    spans = zip(map(window.span, range(len(shape))), shape)
-    return all(sizes.at_least(low, 0) and sizes.at_least(n - 1, high) for (low, high), n in spans)
+from treadle.optimize.rules.common import (
+    can_squeeze,
+    is_inside,
+    operands,
+    param,
+    remake,
+    repeated_axes,
+    squeeze,
+)
 
 
 @rule("view-of-view", "(view inner:(view))", simplifies=True)
@@ -180,15 +148,6 @@ def compute_before_broadcast(g: Region, root: Value) -> Value | None:
         return None
     small = remake(root, [squeeze(x, axes) for x in views])
     return ops.broadcast(small, root.shape, [k for k in range(root.rank) if k not in axes])
-
-
-def can_squeeze(values: list[Value], axes: set[int]) -> bool:
-    """Whether the elements exist even when a repeated axis is empty, and nobody would read them."""
-    for x in values:
-        base, window = ops.unview(x)
-        if not is_filled(tuple(x.shape[k] for k in axes)) and not is_inside(window, base.shape):
-            return False
-    return True
 
 
 RULES = [

@@ -10,8 +10,15 @@ from treadle.optimize.cost import TILE_ROWS, UNROLLED
 from treadle.optimize.egraph import Stage
 from treadle.optimize.patterns import Outcome, rule
 from treadle.optimize.region import Region
-from treadle.optimize.rules.chains import LARGEST_WEIGHT, once
-from treadle.optimize.rules.layout import can_squeeze, is_filled, param, repeated_axes, squeeze
+from treadle.optimize.rules.common import (
+    LARGEST_WEIGHT,
+    can_squeeze,
+    is_filled,
+    once,
+    param,
+    repeated_axes,
+    squeeze,
+)
 from treadle.optimize.rules.slices import partial_axes
 
 _NARROW = 16  # Fewer columns than this leave part of a register tile idle.

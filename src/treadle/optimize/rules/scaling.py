@@ -12,8 +12,7 @@ from treadle.graph.ir import Node, Value
 from treadle.graph.window import Window
 from treadle.optimize.patterns import rule
 from treadle.optimize.region import Region
-from treadle.optimize.rules.chains import LARGEST_WEIGHT
-from treadle.optimize.rules.layout import remake, repeated_axes
+from treadle.optimize.rules.common import LARGEST_WEIGHT, remake, repeated_axes
 
 _AFFINE = (ops.add, ops.sub, ops.mul, ops.div)
 _DEEPEST = 12  # Nodes between a product and the last of its scales.

@@ -16,7 +16,7 @@ from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.optimize.patterns import Rule, parse, rule
 from treadle.optimize.region import Region
-from treadle.optimize.rules.layout import is_filled, operands, param, remake
+from treadle.optimize.rules.common import is_filled, operands, param, remake
 
 Range: TypeAlias = tuple[Size, Size, Size]  # Start, length and step.
 _WHOLE: frozenset[int] = frozenset()
