@@ -1,10 +1,9 @@
 """Time Python's own statements and tile kernels beside their alternatives, checking each result.
 
-    python benchmarks/python_loops.py [loops] [compile] [scalar] [tiles]
+    python benchmarks/python_loops.py [loops] [compile] [tiles]
 
 loops    the loop workloads with plain `for` and `while`, beside their `scan` forms
 compile  the time to compile a loop of 10 steps and one of 1,000,000
-scalar   scalar-indexed loops, with bounds checks, beside the same source under Numba
 tiles    the example tile kernels beside the same maths on whole arrays
 """
 
@@ -154,37 +153,6 @@ def conjugate_gradient():
     return run
 
 
-def dynamic_time_warping(a, b):
-    n, m = len(a), len(b)
-    cost = np.full((n + 1, m + 1), np.inf)
-    cost[0, 0] = 0.0
-    for i in range(1, n + 1):
-        for j in range(1, m + 1):
-            best = min(cost[i - 1, j], cost[i, j - 1], cost[i - 1, j - 1])
-            cost[i, j] = abs(a[i - 1] - b[j - 1]) + best
-    return cost[n, m]
-
-
-def biquad(x, b, a):
-    y = np.zeros(len(x))
-    for n in range(2, len(x)):
-        y[n] = b[0] * x[n] + b[1] * x[n - 1] + b[2] * x[n - 2] - a[1] * y[n - 1] - a[2] * y[n - 2]
-    return y
-
-
-def tridiagonal(lower, diagonal, upper, rhs):
-    n = len(rhs)
-    c, x = np.empty(n), np.empty(n)
-    c[0], x[0] = upper[0] / diagonal[0], rhs[0] / diagonal[0]
-    for i in range(1, n):
-        pivot = diagonal[i] - lower[i] * c[i - 1]
-        c[i] = upper[i] / pivot
-        x[i] = (rhs[i] - lower[i] * x[i - 1]) / pivot
-    for i in range(n - 2, -1, -1):
-        x[i] -= c[i] * x[i + 1]
-    return x
-
-
 def compare(name, ours, theirs, inputs, seconds=1.0):
     """Print the best time of each. They take turns, so that both meet the same noise."""
     got, want = ours(*inputs), theirs(*inputs)
@@ -196,6 +164,7 @@ def compare(name, ours, theirs, inputs, seconds=1.0):
             function(*inputs)
             best[k] = min(best[k], (time.perf_counter() - start) * 1e3)
     print(f"| {name} | {best[0]:.3g} | {best[1]:.3g} | {best[0] / best[1]:.2f} |", flush=True)
+    return best[0] / best[1]
 
 
 def heading(*columns):
@@ -223,19 +192,6 @@ def compile_times():
                 times.append((time.perf_counter() - start) * 1e3)
         print(f"| {make.__name__} | {times[1]:.0f} | {times[2]:.0f} |", flush=True)
     del os.environ["TREADLE_CACHE_DIR"]
-
-
-def scalar():
-    import numba
-
-    heading("ms", "treadle", "numba", "ratio")
-    a, b, c, d = w.normal(0, 4, 200_000, dtype=np.float64)
-    for function, inputs in [
-        (dynamic_time_warping, (a[:500], b[:500])),
-        (biquad, (a, np.array([0.2, 0.3, 0.1]), np.array([1.0, -0.5, 0.25]))),
-        (tridiagonal, (a, np.abs(b) + 10, c, d)),
-    ]:
-        compare(function.__name__, td.jit(function), numba.njit(function), inputs)
 
 
 def tiles():
@@ -268,7 +224,7 @@ def tiles():
         compare(name, kernel, td.jit(whole), inputs)
 
 
-SECTIONS = {"loops": loops, "compile": compile_times, "scalar": scalar, "tiles": tiles}
+SECTIONS = {"loops": loops, "compile": compile_times, "tiles": tiles}
 
 if __name__ == "__main__":
     for section in sys.argv[1:] or SECTIONS:

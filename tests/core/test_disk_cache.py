@@ -116,3 +116,19 @@ def test_processes_share_a_folder_and_nothing_in_it_is_stale(folder, tmp_path):
     assert run_script(tmp_path, SCRIPT, "warm", TREADLE_NUM_THREADS=5) == ["2.0"]
     settings.write_text("GAIN = 3\ndef helper(x):\n    return x * 10\n")
     assert run_script(tmp_path, SCRIPT) == ["30.0"]
+
+
+def test_code_from_several_threads_is_whole_when_read_back(folder, generated):
+    def layers(x):
+        for k in (3, 17, 40, 9):
+            x = np.tanh(x @ np.full((x.shape[1], k), 0.1)).T[::-1].copy().T
+        return x
+
+    x, before = np.linspace(0, 1, 600).reshape(30, 20), td.get_num_threads()
+    try:
+        for threads in (4, 1):
+            td.set_num_threads(threads)
+            np.testing.assert_allclose(td.jit(layers, dynamic=True)(x), layers(x))
+    finally:
+        td.set_num_threads(before)
+    assert len(generated) == 1

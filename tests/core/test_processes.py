@@ -1,5 +1,6 @@
 """Threads, child processes, signals, exit and memory."""
 
+import gc
 import signal
 import sys
 import threading
@@ -226,7 +227,7 @@ def test_memory_returns_when_functions_are_dropped(tmp_path):
                 assert td.jit(lambda i: table[i] + k % 20)(5) == k + k % 20
             return megabytes()
 
-        print(-churn(50) + churn(300))
+        print(-churn(50) + churn(1000))
         hungry = td.jit(lambda n: td.ones(n).cumsum()[::-1].cumsum()[n // 2])
         hungry(4)
         before = megabytes()
@@ -263,3 +264,11 @@ def test_a_graph_of_ten_thousand_operations():
     exec("def chain(x):" + "".join(f"\n  x = {step}" for step in steps) + "\n  return x", scope)
     x = np.arange(100, dtype=np.int32)
     equal(td.jit(scope["chain"])(x), scope["chain"](x))
+
+
+def test_a_compile_leaves_the_garbage_collector_as_it_was():
+    before = gc.get_threshold()
+    td.jit(lambda x: x + 1)(np.ones(3))
+    with pytest.raises(td.ShapeError):
+        td.jit(lambda x: x + x[1:])(np.ones(3))
+    assert gc.get_threshold() == before

@@ -290,3 +290,12 @@ def test_einsum_of_a_long_chain_ends_with_no_large_product():
 
     m, v = normal(50, 50), normal(50)
     assert agrees(chain, m, v, optimize=False).explain(m, v).flops < 2 * 9 * 50**2
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.float32, np.complex64])
+def test_the_operator_squares_in_numpys_dtype(dtype):
+    agrees(lambda x: (x**2, x[0] ** 2, np.power(x, 2), x[0, ...] ** 2), np.arange(4).astype(dtype))
+
+
+def test_fromiter_stops_at_its_count():
+    agrees(lambda x: np.fromiter((2 * item for item in x), np.float32, count=3), np.arange(5.0))

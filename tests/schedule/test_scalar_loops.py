@@ -80,3 +80,88 @@ def test_a_grid_with_swapped_buffers():
         return u
 
     agrees(diffuse, normal(23, 37), 3)
+
+
+def shifted(out, x, start, step, stop, lag):
+    for i in range(start, stop):
+        out[i] = x[step * i + lag] + out[i - 1]
+    return 0
+
+
+def independent(out, x, start, step, stop, lag):
+    total = 0.0
+    for i in range(start, stop):
+        out[i + lag] = x[step * i] * x[lag]
+        total += x[i]
+    return total
+
+
+def under_branches(out, x, start, step, stop, lag):
+    for i in range(stop, start, -1):
+        if x[i] > 0:
+            out[i - lag] += x[step * i]
+        if i + lag >= 0:
+            out[i + lag] -= 1
+        if x[i] > 1.5:
+            break
+    return 0
+
+
+def chased(out, x, start, step, stop, lag):
+    offsets, i = (x * 4).astype(np.int64), start
+    for k in range(stop):
+        out[k - offsets[lag]] += x[offsets[k]]
+    while i < stop and x[i] < 1.5:
+        out[(i * step) % 8] += out[i - lag]
+        i += 1
+    return i
+
+
+@pytest.mark.parametrize("function", [shifted, independent, under_branches, chased])
+def test_indices_that_may_count_from_the_end_or_leave_the_array(function):
+    def outcome(run, x, numbers):
+        out = np.ones(len(x))
+        try:
+            return float(run(out, x, *numbers)), out
+        except IndexError as error:
+            return str(error).splitlines()[0]
+
+    compiled, rng, failures = td.jit(function, dynamic=True), np.random.default_rng(0), 0
+    for _ in range(600):
+        x = rng.standard_normal(rng.integers(8, 30))
+        numbers = rng.integers([-3, -2, -2, -3], [5, 4, 14, 5]).tolist()
+        got, want = (outcome(run, x, numbers) for run in (compiled, function))
+        assert isinstance(got, str) == isinstance(want, str), numbers
+        failures += isinstance(want, str)
+        if not isinstance(want, str):
+            assert_same(got, want)
+    assert 0 < failures < 400
+
+
+def test_an_index_that_wraps_around_to_a_valid_one_still_fails():
+    @td.jit
+    def total(x, step, count):
+        result = 0.0
+        for i in range(count):
+            result += x[i * step]
+        return result
+
+    for step, count in [(2**62, 5), (4, 2**62 + 1)]:
+        with pytest.raises(IndexError):
+            total(np.ones(10), step, count)
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 7, 64, 97])
+def test_division_by_a_constant_rounds_down(divisor):
+    def divide(x, n):
+        return (
+            x // divisor,
+            x % divisor,
+            x[:n].size,
+            (n - 300) // divisor,
+            (3 * n - 5) % divisor + 1,
+        )
+
+    for dtype in (np.int8, np.int64):
+        limits = np.iinfo(dtype)
+        agrees(divide, np.array([limits.min, -98, -97, -1, 0, 96, 97, limits.max], dtype), -3)

@@ -121,6 +121,9 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
             return NotImplemented  # NumPy's sign that the other operand wants to answer.
         if operands[0].weak and isinstance(other, list | tuple):
             return NotImplemented  # `n * [0]` and `n == (1, 2)` are the sequence's business.
+        squares = name == "pow" and not reflected and type(other) is int and other == 2
+        if squares and operands[0].form is Form.ARRAY:  # As in NumPy, where bools then give int8.
+            return FUNCTIONS[np.square](operands[0])
         operands = operands[::-1] if reflected else operands
         if all(is_python_number(x) or getattr(x, "form", None) is Form.PYTHON for x in operands):
             return _python_arithmetic(name, ufunc, *map(lift, operands))

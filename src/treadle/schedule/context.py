@@ -13,7 +13,7 @@ from treadle.errors import Source
 from treadle.graph import sizes
 from treadle.graph.dtypes import FLOAT64, INT64, Array, DType
 from treadle.graph.ir import Node, Value
-from treadle.graph.sizes import Shape, Size, Symbol
+from treadle.graph.sizes import Compound, Expr, Shape, Size, Symbol
 from treadle.loops import code, services
 from treadle.loops.code import Reg
 from treadle.loops.ir import Function, Machine, Type
@@ -68,6 +68,8 @@ class Context:
     def size(self, size: Size) -> Reg:
         if isinstance(size, int):
             return code.const(size)
+        if (found := _low_bits(size)) is not None:
+            return (self.size(found[0]) & found[1]) + self.size(found[2])
         return code.integer(
             sizes.fold(
                 size,
@@ -92,6 +94,10 @@ class Context:
     def address(self, ref: Ref) -> Reg:
         assert ref.pointer is not None
         return ref.pointer + self.size(ref.offset)
+
+    def words(self, ref: Ref) -> list[Reg]:
+        """How Python is shown a dense array: its address, then its shape."""
+        return [self.address(ref), *map(self.size, ref.shape)]
 
     def table_entry(self, key: Any, entry: Array | str, dtype: DType) -> Reg:
         if key not in self._positions:
@@ -195,6 +201,17 @@ class Context:
         start, stop = ((grains * k + (parts - 1)) / parts * grain for k in (part, part + 1))
         start = code.minimum(start, total)
         return self.symbol(start, 0), self.symbol(code.minimum(stop, total) - start, 0, length)
+
+
+def _low_bits(size: Expr) -> tuple[Size, int, Size] | None:
+    """`(a, mask, b)` if `size` is `a % 2**k + b`, which sizes spell with a division."""
+    for (atom, *others), factor in (term for term in size.terms if term[0]):
+        is_remainder = isinstance(atom, Compound) and not others and atom.divisor == -factor
+        if isinstance(atom, Compound) and is_remainder and factor.bit_count() == 1:
+            rest = size - atom.operand % -factor
+            if isinstance(rest, int):
+                return atom.operand, -factor - 1, rest
+    return None
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:

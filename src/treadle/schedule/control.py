@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from treadle.graph import ops, sizes
-from treadle.graph.ir import Block, Effect, Node, Value
+from treadle.graph.ir import Block, Effect, Node, Value, values_in
 from treadle.graph.sizes import Shape
 from treadle.graph.window import Window
 from treadle.loops import code, services
@@ -20,6 +20,7 @@ from treadle.schedule.independence import why_not_parallel
 from treadle.schedule.memory import Memory, Ref, byte_count
 from treadle.schedule.plan import Plan, source
 
+_QUICK_TRIP = 200
 _SMALL_BYTES = 2048  # A carry up to this size is copied at the end of a trip, not swapped.
 
 
@@ -102,21 +103,45 @@ class LoopWriter:
         work = cost.settled(cost.work(self.body), context.scalars.__contains__)
         first, stop = context.size(start), context.size(start + count)
         brief = cost.is_at_most(work * count, services.POLL_WORK // 16)
-        with ExitStack() as loops:
-            if not brief and isinstance(work, int):
-                stretch = max(1, services.POLL_WORK // max(work, 1))
-                first = loops.enter_context(code.loop(first, stop, stretch))
-                self._test()
-                stop = first + code.minimum(stop - first, stretch)
-                services.spend(code.minimum(stop - first, 64 if self.trips else stretch) * work)
-                if self.trips is not None:  # It may leave early: only a whole stretch is dear.
-                    services.spend(code.select(first > 0, services.POLL_WORK, 0))
-            with code.loop(first, stop, unroll=self.node.params["hints"].unroll) as trip:
-                self._test()
-                if not brief and not isinstance(work, int):
-                    services.spend(code.maximum(context.size(work), 8))
-                last = context.size(self.count - 1)
-                self._trip(last - trip if self.node.params["reverse"] else trip)
+        if brief or (isinstance(work, int) and work <= _QUICK_TRIP and self._walks_an_array()):
+            self._stretch(first, stop, None)
+            return
+        if not isinstance(work, int):
+            self._stretch(first, stop, code.maximum(context.size(work), 8))
+            return
+        stretch = max(1, services.POLL_WORK // max(work, 1))
+        with code.loop(first, stop, stretch) as begin:
+            self._test()
+            length = code.minimum(stop - begin, stretch)
+            self._stretch(begin, begin + length, None)
+            # An outer loop has already counted this one, if it is as short as it was taken to be.
+            taken = length if self.done is None else self.done.get() - begin
+            usual = cost.UNKNOWN if self.done is None else cost.TRIPS
+            with code.when(taken >= min(usual, stretch)):
+                services.spend(taken * work)
+
+    def _walks_an_array(self) -> bool:
+        """Whether memory limits the count, so that the loop ends about as soon as a kernel does."""
+        index, nodes = self.body.inputs[0], list(self.body.walk())
+        if any(node.op is ops.LOOP for node in nodes):
+            return False
+        accesses = [node for node in nodes if node.op in (ops.VIEW, ops.UPDATE)]
+        lengths = {n for node in accesses for n in node.inputs[0].shape}
+        always = (node.params["window"] for node in accesses if node in self.body.nodes)
+        return any(sizes.at_least(n, self.count) for n in lengths) or any(
+            _rises_with(start, index) for window in always for start in window.starts
+        )
+
+    def _stretch(self, first: Reg, stop: Reg, work: Reg | None) -> None:
+        """Some of the trips, each of which spends `work` if that is given."""
+        if self.trips is not None:
+            stop = code.select(self.variables[0].get(), stop, first)
+        with code.loop(first, stop, unroll=self.node.params["hints"].unroll) as trip:
+            if work is not None:
+                services.spend(work)
+            last = self.context.size(self.count - 1)
+            self._trip(last - trip if self.node.params["reverse"] else trip)
+            self._test()
 
     def _test(self) -> None:
         if self.trips is not None:
@@ -150,6 +175,13 @@ class LoopWriter:
             shape: Shape = (index + 1, *y.shape)
             tape = self.context.regrown(tape.memory, y.dtype, shape, keep=True)
         return _pinned(tape.through(Window.whole(tape.shape).pick(0, index)))
+
+
+def _rises_with(start: sizes.Size, index: Value) -> bool:
+    """Whether a position is further along, one way or the other, on every trip."""
+    step, rest = sizes.split(start, index)
+    others = [x for x in values_in([rest]) if x.key >= index.key and (x.low, x.high) != (0, 0)]
+    return not others and (sizes.at_least(step, 1) or sizes.at_least(-1, step))
 
 
 def _is_small(value: Value) -> bool:

@@ -10,6 +10,7 @@ from treadle.graph.sizes import Size
 from treadle.schedule import scalar
 
 UNKNOWN = 256  # What a size is taken to be when nothing is known about it.
+TRIPS = 16  # The same for a loop that can stop early.
 THREAD_WORK = 120_000  # The least work worth a thread: a few microseconds.
 PIECE_WORK = 2_000_000  # The least that is worth handing to another thread once it has begun.
 
@@ -73,6 +74,6 @@ def work(block: Block) -> Size:
     for node in block.nodes:
         inner = sizes.total(map(work, node.blocks))
         if node.op is ops.LOOP:
-            inner = inner * (16 if node.params["exits"] else node.params["count"])
+            inner = inner * (TRIPS if node.params["exits"] else node.params["count"])
         parts.append(inner + own_work(node))
     return sizes.total(parts) + 8

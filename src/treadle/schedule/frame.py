@@ -13,6 +13,7 @@ from treadle.graph import ops
 from treadle.graph.dtypes import DType
 from treadle.graph.ir import Node, Value
 from treadle.loops import code, services
+from treadle.loops.code import Reg
 from treadle.schedule.context import Context
 from treadle.schedule.kernels import run_nest
 from treadle.schedule.memory import Memory, Ref
@@ -85,6 +86,11 @@ class Frame:
         copy = self.scratch(value)
         self.copy(value.dtype, ref, copy)
         return copy
+
+    def describe(self, values: Sequence[Value]) -> list[Reg]:
+        """The words that show Python these values."""
+        refs = [self.in_memory(value, dense=True) for value in values]
+        return [word for ref in refs for word in self.context.words(ref)]
 
     def bind(self, value: Value, ref: Ref) -> None:
         self._shadowed.setdefault(value, self.context.refs.get(value))

@@ -12,6 +12,7 @@ from treadle.graph.window import Window
 from treadle.loops import code, services
 from treadle.loops.code import Reg
 from treadle.schedule import control, scalar
+from treadle.schedule.checks import write_check
 from treadle.schedule.context import Context
 from treadle.schedule.frame import Frame
 from treadle.schedule.memory import Ref, dense_strides
@@ -53,14 +54,11 @@ class Lowering:
         elif op is ops.COND:
             control.write_cond(self, frame, node)
         elif op in (ops.CHECK, ops.REQUIRE):
-            with code.when(~context.scalar(node.inputs[0]), rare=True):
-                services.call_python(context.site(node), describe(frame, node.inputs[1:]))
-                code.leave(1)
-            context.scalars[node.output] = code.const(0)
+            write_check(frame, node)
         elif op is ops.CALLBACK:
-            words = describe(frame, node.inputs)
+            words = frame.describe(node.inputs)
             results = [frame.scratch(value) for value in node.outputs]
-            words += [word for ref in results for word in _words(context, ref)]
+            words += [word for ref in results for word in context.words(ref)]
             services.call_python(context.site(node), words)
             for value, ref in zip(node.outputs, results):
                 _bind(frame, value, ref)
@@ -209,13 +207,3 @@ def _pieces(frame: Frame, node: Node) -> list[Ref]:
         ref = frame.ref(piece)
         refs.append(replace(ref, shape=shape, offset=ref.offset - start * ref.strides[axis]))
     return refs
-
-
-def _words(context: Context, ref: Ref) -> list[Reg]:
-    return [context.address(ref), *map(context.size, ref.shape)]
-
-
-def describe(frame: Frame, values: Sequence[Value]) -> list[Reg]:
-    """How Python is shown arrays: each one's address, then its shape."""
-    refs = [frame.in_memory(value, dense=True) for value in values]
-    return [word for ref in refs for word in _words(frame.context, ref)]

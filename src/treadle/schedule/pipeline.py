@@ -13,6 +13,7 @@ from treadle.graph.rewrite import Rewriter
 from treadle.graph.verify import verify
 from treadle.loops import code, services
 from treadle.loops.ir import Function, Machine, Type, verify_function
+from treadle.schedule.bounds import hoist_checks
 from treadle.schedule.chunks import batch_products
 from treadle.schedule.context import Context
 from treadle.schedule.epilogues import fuse_epilogues
@@ -20,7 +21,7 @@ from treadle.schedule.forwarding import forward_stores
 from treadle.schedule.hoist import hoist
 from treadle.schedule.idioms import narrow_positions
 from treadle.schedule.legalize import legalize
-from treadle.schedule.lower import Lowering, describe
+from treadle.schedule.lower import Lowering
 from treadle.schedule.memory import Ref
 from treadle.schedule.products import choose_products
 from treadle.schedule.tiling import tile
@@ -62,6 +63,7 @@ def transform(graph: Block, machine: Machine, exact: bool) -> Block:
         "copy": lambda g: Rewriter().graph(g),
         "legalize": legalize,
         "hoist": hoist,
+        "hoist_checks": hoist_checks,
         "vectorise": lambda g: vectorise(g, exact),
         "tile": lambda g: tile(g, machine),
         "batch_products": batch_products,
@@ -115,7 +117,7 @@ def schedule(
         frame = Lowering(context).run(graph, homes, occupants, False)
         for k, (result, home) in enumerate(zip(graph.results, homes)):
             if home is None:
-                services.call_python(context.site(k), describe(frame, [result]))
+                services.call_python(context.site(k), frame.describe([result]))
             elif not result.shape:
                 code.store(context.address(home), context.scalar(result))
         frame.settle()

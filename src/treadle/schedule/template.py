@@ -44,11 +44,11 @@ class Product:
 
 
 class _Columns(NamedTuple):
-    """A block of the right operand: `count` columns in panels, then `loose` ones that are dense."""
+    """A block of the right operand: some columns in panels, then `loose` ones that are dense."""
 
     panels: Reg
     apart: Reg  # As `microkernels.strip` takes it.
-    count: Reg
+    paneled: Reg
     loose: Reg
     room: Reg | None = None  # Where both kinds are packed.
 
@@ -218,7 +218,7 @@ class _Matrix:
         width, depth = panel_width(context.machine, dtype), size(product.depth)
         lines = [context.address(left), size(left.strides[0])]
         arguments = [*lines, size(product.left_step), right.panels, right.apart, buffer, *ahead]
-        arguments += [depth, (right.count + (width - 1)) / width]
+        arguments += [depth, (right.paneled + (width - 1)) / width]
 
         def multiply(height: int) -> None:
             def build(name: str) -> Function:
@@ -239,6 +239,6 @@ class _Matrix:
                 context.call(
                     f"dots_{dtype.name}",
                     lambda name: microkernels.dots(name, context.machine, dtype, context.exact),
-                    *(*lines, size(rows), right.room + right.count * depth),
-                    *(buffer + right.count, depth, right.loose),
+                    *(*lines, size(rows), right.room + right.paneled * depth),
+                    *(buffer + right.paneled, depth, right.loose),
                 )

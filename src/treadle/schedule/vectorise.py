@@ -1,7 +1,6 @@
 """Turning a loop over single elements into operations on whole arrays, where that means the same.
 
-The loop's bounds checks compare affine sizes, so if they hold on its first and last trip they hold
-on all. If they do not, the loop runs as it was written, and fails where it should.
+It must have no checks left: see `bounds.py`.
 """
 
 from __future__ import annotations
@@ -27,8 +26,6 @@ class _Loop:
         self.node, self.body, self.exact = node, node.blocks[0], exact
         self.index, *self.carries = self.body.inputs
         self.local = {*self.carries, *(x for n in self.body.nodes for x in n.outputs)}
-        self.checks = [n for n in self.body.nodes if n.op in (ops.CHECK, ops.REQUIRE)]
-        self.zeros: dict[Value, Size] = {check.output: 0 for check in self.checks}
         self.totals: dict[Node, Value] = {}  # Each node that adds to a carry, and what it adds.
 
     def fits(self) -> bool:
@@ -43,30 +40,16 @@ class _Loop:
             for carry, result in zip(self.carries, self.body.results)
         ) and not any(y.shape for y in self.body.results[len(self.carries) :])
 
-    def window(self, node: Node) -> Window:
-        window: Window = node.params["window"]
-        return window.map(lambda size: sizes.substitute(size, self.zeros))
-
     def _is_affine(self, *parts: Size) -> bool:
         return is_affine(parts, self.index, self.local)
 
     def _has_array_form(self, node: Node) -> bool:
-        if node in self.checks:
-            return self._is_convex(node.inputs[0])
         if node.op is ops.SIZE:
-            return self._is_affine(sizes.substitute(node.params["size"], self.zeros))
+            return self._is_affine(node.params["size"])
         if node.op in (ops.VIEW, ops.UPDATE):
-            return not node.params["window"].shape and self._is_affine(*self.window(node).starts)
+            window = node.params["window"]
+            return not window.shape and self._is_affine(*window.starts)
         return node.op.elementwise and not node.output.shape
-
-    def _is_convex(self, condition: Value) -> bool:
-        node = condition.node
-        if node is None or condition not in self.local:
-            return condition not in self.local
-        if node.op is ops.bit_and:
-            return all(map(self._is_convex, node.inputs))
-        compares = node.op in (ops.lt, ops.le) and node.inputs[0].dtype == self.index.dtype
-        return compares and self._is_affine(*map(ops.as_size, node.inputs))
 
     def _sums(self, carry: Value, result: Value, readers: dict[Value, list[Node | None]]) -> bool:
         """Whether a scalar carry is only a running total, which nothing looks at on the way."""
@@ -87,7 +70,7 @@ class _Loop:
         for node in self.body.nodes:
             if node.op in (ops.VIEW, ops.UPDATE) and node.inputs[0] in versions:
                 count = self.node.params["count"]
-                accesses.append((node.op, over_trips(self.window(node), self.index, 0, count)))
+                accesses.append((node.op, over_trips(node.params["window"], self.index, 0, count)))
                 if node.op is ops.UPDATE:
                     if node.inputs[0] is not current:
                         return False
@@ -99,27 +82,11 @@ class _Loop:
             current is result and moving and apart and self.local.isdisjoint(values_in(carry.shape))
         )
 
-    def is_in_bounds(self, outer: Rewriter, count: Size) -> Value:
-        holds = ops.lt(0, ops.size_value(count))
-        for index in (0, count - 1):
-            copy = Rewriter(outer.replaced | {self.index: ops.size_value(index)})
-            copy.replaced |= {zero: ops.size_value(0) for zero in self.zeros}
-            for check in self.checks:
-                holds = ops.bit_and(holds, self._condition(check.inputs[0], copy))
-        return holds
-
-    def _condition(self, value: Value, copy: Rewriter) -> Value:
-        if value.node is not None and value in self.local:
-            for operand in value.node.inputs:
-                self._condition(operand, copy)
-            copy.run([value.node])
-        return copy(value)
-
     def widened(self, outer: Rewriter, count: Size) -> list[Value]:
         """If no array limits the count, it runs in stretches, so that Ctrl-C can stop it."""
         init = list(map(outer, self.node.inputs))
         accesses = (n for n in self.body.nodes if n.op in (ops.VIEW, ops.UPDATE))
-        slides = any(self.index in values_in(self.window(n).starts) for n in accesses)
+        slides = any(self.index in values_in(n.params["window"].starts) for n in accesses)
         if slides or len(self.body.results) > len(init) or sizes.at_least(_STRETCH, count):
             return self._stretch(outer, init, 0, count)
 
@@ -142,19 +109,17 @@ class _Loop:
 
         for node in self.body.nodes:
             base = node.inputs and made.get(node.inputs[0], outer(node.inputs[0]))
-            if node in self.checks:
-                result = ops.full([count], 0, node.output.dtype)
-            elif node in self.totals:
+            if node in self.totals:
                 first = next(made[x] for x in node.inputs if x in self.carries)
                 result = emit(node.op, first, ops.reduce(wide(self.totals[node]), node.op.name))[0]
             elif node.op is ops.SIZE:
-                size = sizes.substitute(node.params["size"], self.zeros)
+                size = node.params["size"]
                 step, start = (ops.size_value(outer.size(n)) for n in sizes.split(size, self.index))
                 result = ops.add(ops.mul(made[self.index], step), start)
             elif node.op is ops.VIEW and base:
-                result = ops.copy(ops.view(base, sliding(self.window(node))))
+                result = ops.copy(ops.view(base, sliding(node.params["window"])))
             elif node.op is ops.UPDATE and base:
-                window = sliding(self.window(node))
+                window = sliding(node.params["window"])
                 result = ops.update(base, wide(node.inputs[1]), window, node.params["how"])
             else:
                 result = emit(node.op, *map(wide, node.inputs), **node.params)[0]
@@ -173,12 +138,13 @@ class _Vectoriser(Rewriter):
             return super().node(node)
         count = self.size(node.params["count"])
 
-        def as_written() -> Sequence[Value]:
-            return Rewriter.node(self, node)
+        def no_trips() -> list[Value]:
+            stacked = node.outputs[len(node.inputs) :]
+            return [*map(self, node.inputs), *(ops.empty([count], y.dtype) for y in stacked)]
 
-        return ops.cond(
-            loop.is_in_bounds(self, count), [as_written, lambda: loop.widened(self, count)]
-        )
+        # An element that every trip would read need not exist if there is no trip.
+        runs = ops.lt(0, ops.size_value(count))
+        return ops.cond(runs, [no_trips, lambda: loop.widened(self, count)])
 
 
 def vectorise(graph: Block, exact: bool) -> Block:

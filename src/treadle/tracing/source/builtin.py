@@ -201,7 +201,9 @@ ON_DYNAMIC: dict[Any, Callable[..., Any]] = {
     bisect.bisect_left: _prelude("bisect_left"),
     bisect.bisect_right: _prelude("bisect_right"),
     np.ndenumerate: sequences.ndenumerate,
-    np.fromiter: lambda items, dtype, count=-1: lift(_list(items)).astype(dtype),
+    np.fromiter: lambda items, *rest, **named: FUNCTIONS[np.fromiter](
+        lift(_list(items)), *rest, **named
+    ),
     **maths.MATH,
 }
 ALWAYS: dict[Any, Callable[..., Any]] = {
