@@ -67,15 +67,32 @@ def difference(got, want, tolerance):
     return None
 
 
+class RoundedOtherwise:
+    """NumPy with `tanh` off by up to an ulp, as no change to its input makes it near 1."""
+
+    def __init__(self, rng):
+        self.rng = rng
+
+    def __getattr__(self, name):
+        return getattr(np, name)
+
+    def tanh(self, x, out=None):
+        y = np.tanh(x)
+        if y.dtype.kind == "c":
+            return np.tanh(x, out=out)
+        moved = np.nextafter(y, np.sign(y) * self.rng.integers(2, size=y.shape).astype(y.dtype))
+        return np.positive(moved, out=out)
+
+
 def is_delicate(program, want, tolerance):
     """Whether rounding alone can change the answer, as when it decides a comparison."""
     rng, unit = np.random.default_rng(0), precision(program)
-    for _ in range(12):
+    for k in range(12):
         arguments = program.arguments()
         for x in arguments:
             if x.dtype.kind in "fc":
                 x *= (1 + 8 * unit * rng.standard_normal(x.shape)).astype(x.dtype)
-        got = quietly(outcome, program.function(), arguments)
+        got = quietly(outcome, program.function(RoundedOtherwise(rng) if k % 2 else np), arguments)
         if got is None or difference(got, want, tolerance / 2):
             return True
     return False

@@ -125,11 +125,11 @@ class Program:
         ending = Statement(f"return ({''.join(f'{name}, ' for name in self.results)})")
         return str(Statement(f"def f({', '.join(self.parameters)}):", (*self.statements, ending)))
 
-    def function(self):
+    def function(self, np=np):
         source = self.source
         file = f"<fuzz {self.seed} {hash(source):x}>"
         linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-        scope = {"__name__": "fuzzed", **LIBRARY, **self.constants}
+        scope = {"__name__": "fuzzed", **LIBRARY, **self.constants, "np": np}
         exec(compile(source, file, "exec"), scope)
         return scope["f"]
 

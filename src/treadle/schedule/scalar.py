@@ -93,7 +93,11 @@ def cast(x: Reg, dtype: DType) -> Reg:
     if x.dtype.kind != "f" or dtype.kind not in "iu" or dtype in (INT32, INT64):
         return code.cast(x, dtype)
     signed = code.cast(code.cast(x, INT32 if dtype.itemsize < 4 else INT64), dtype)
-    return code.select(x >= 2.0**63, code.cast(x, dtype), signed) if dtype == UINT64 else signed
+    if dtype != UINT64:
+        return signed
+    return code.select(
+        x >= 2.0**63, code.cast(code.cast(x - 2.0**63, INT64), dtype) + 2**63, signed
+    )
 
 
 _RULES: dict[str, Callable[..., Reg]] = {
