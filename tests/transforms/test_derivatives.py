@@ -383,3 +383,17 @@ def test_a_saved_gradient_and_a_saved_rule_load(tmp_path):
     assert_same(td.load(tmp_path / "gradient")(x), 3 * x**2 + 2 / (1 + np.exp(-x)))
     td.save(tmp_path / "rule", td.jit(lambda x: softplus(x).sum()), x)
     assert_same(td.grad(td.load(tmp_path / "rule"))(x), 2 / (1 + np.exp(-x)))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1), (2,)])
+def test_indexing_a_broadcast_scalar(shape):
+    def masked(x):
+        spread = np.broadcast_to(x[1], shape)
+        return spread[spread > 0.5].sum()
+
+    def taken(x, places):
+        return np.broadcast_to(x[1], shape)[None].ravel()[places].sum()
+
+    x = np.array([0.3, 0.7])
+    np.testing.assert_array_equal(td.grad(masked)(x), [0, np.prod(shape)])
+    np.testing.assert_array_equal(td.grad(taken)(x, np.zeros(3, int)), [0, 3])

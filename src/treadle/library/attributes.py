@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from treadle.errors import UnsupportedError
-from treadle.graph import ops
+from treadle.graph import ops, sizes
 from treadle.library.arguments import as_array, on_cpu, one_of, refuse
 from treadle.library.datatypes import API_VERSIONS
 from treadle.library.registry import attribute, method, unsupported
@@ -76,7 +76,7 @@ class _Flat:
         return self.__traced__()[index].copy()
 
     def __setitem__(self, index: Any, new: Any) -> None:
-        self.base.put(wrap(ops.iota(self.__traced__().dims))[index], new)
+        self.base.put(wrap(ops.iota([sizes.product(self.base.dims)]))[index], new)
 
     def __len__(self) -> int:
         return int(self.base.size)

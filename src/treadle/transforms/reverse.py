@@ -133,6 +133,7 @@ class _Reverser:
                         nodes[k] = self.cond(node, cts)
                     else:
                         self.node(node, cts)
+                assert not any(cts.terms.get(x) for x in node.outputs), "a cotangent would be lost"
         return Block(block.inputs, nodes, block.results)
 
     def node(self, node: Node, cts: Cotangents) -> None:
@@ -169,7 +170,8 @@ class _Reverser:
     def view(self, node: Node, cts: Cotangents) -> None:
         x, out, window = node.inputs[0], node.output, node.params["window"]
         terms = cts.products_apart(out)
-        if window.repeated_axes() and any(term.place is not None for term in terms):
+        is_spread = window.repeated_axes() or not x.shape  # A scalar has no places.
+        if is_spread and any(term.place is not None for term in terms):
             terms = [Addend(total(out, terms) or zeros_like(out))]
         for value, place in terms:
             if place is None:
