@@ -24,7 +24,7 @@ def main(output, *suites):
     colours = ["#2a7f62" if ratio >= 1 else "#c0392b" for ratio in ratios]
     bars = axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=3, fontsize=8)
-    axes.set(xscale="log", xlim=(0.3, 64), ylim=(len(names) - 0.4, -0.6))
+    axes.set(xscale="log", xlim=(0.4, 100), ylim=(len(names) - 0.4, -0.6))
     axes.set_xticks([0.5, 1, 2, 4, 8, 16, 32], ["0.5", "1", "2", "4", "8", "16", "32"])
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)

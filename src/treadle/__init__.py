@@ -8,7 +8,11 @@ from numpy import (
     newaxis, pi, uint8, uint16, uint32, uint64,
 )  # fmt: skip
 
-from treadle import fft, library, linalg, nn, random
+from treadle.runtime.collector import rare_collections as _rare_collections
+
+with _rare_collections():  # These import nearly all the rest.
+    from treadle import fft, library, linalg, nn, random
+
 from treadle.cpu.threads import get_num_threads, set_num_threads
 from treadle.errors import (
     CheckError, FormatError, ShapeError, TraceError, TreadleError, UnsupportedError,

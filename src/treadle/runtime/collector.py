@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector out of a compile's way."""
+"""Keeping Python's garbage collector out of the way of a compile, or of an import."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ _ALLOCATIONS = 200_000
 
 @contextlib.contextmanager
 def rare_collections() -> Iterator[None]:
-    """A graph is many small objects that live on, which the collector takes as a reason to visit
-    every object in the process. With PyTorch loaded, each such visit costs a third of a second."""
+    """Graphs and modules are many small objects that live on, which the collector takes as a reason
+    to visit every object there is. With PyTorch loaded, one such visit takes a third of a second.
+    """
     young, *older = gc.get_threshold()
     if not 0 < young < _ALLOCATIONS:  # Collection is off, or another caller is in charge.
         yield
