@@ -98,13 +98,29 @@ def is_delicate(program, want, tolerance):
     return False
 
 
+def cancels(program, got, want, tolerance):
+    """Whether only floats differ, and moving huge uint64s by a few float ulps moves them too."""
+    rng, arguments = np.random.default_rng(0), program.arguments()
+    huge = [x for x in arguments if x.dtype == np.uint64 and (x > 2**63).any()]
+    for x in huge:
+        x -= (x > 2**63) * rng.integers(1, 9, x.shape, np.uint64) * np.uint64(2**12)
+    moved = quietly(outcome, program.function(), arguments) if huge else None
+    return moved is not None and all(
+        b.dtype.kind == "f" and difference([c], [b], tolerance)
+        for a, b, c in zip(got, want, moved)
+        if difference([a], [b], tolerance)
+    )
+
+
 def value_fault(program, compiled):
     want = quietly(outcome, program.function(), program.arguments())
     if want is None or not all(map(is_tame, want)):
         return None
     tolerance = {1e-3: 5e-2, 1e-7: 1e-3, 1e-15: 1e-9}[precision(program)]
-    found = difference(outcome(compiled, program.arguments()), want, tolerance)
-    return None if found is None or is_delicate(program, want, tolerance) else found
+    got = outcome(compiled, program.arguments())
+    if (found := difference(got, want, tolerance)) is None or is_delicate(program, want, tolerance):
+        return None
+    return None if "value" in found and cancels(program, got, want, tolerance) else found
 
 
 def gradient_fault(program, options):

@@ -54,10 +54,10 @@ def test_code_written_for_the_array_api():
 
 
 def test_all_lists_exactly_what_is_imported():
-    imports = [x for x in ast.parse(inspect.getsource(td)).body if isinstance(x, ast.ImportFrom)]
+    imports = [x for x in ast.walk(ast.parse(inspect.getsource(td))) if type(x) is ast.ImportFrom]
     names = {alias.asname or alias.name for node in imports for alias in node.names}
-    eager = {x for x in names if x[0] != "_"} - {"TYPE_CHECKING", "library"}
-    assert eager | {"load", "save"} == set(td.__all__)
+    public = {x for x in names if x[0] != "_"} - {"TYPE_CHECKING", "library"}
+    assert public == {*td.__all__, "bfloat16"}  # Which `import *` would load a library for.
 
 
 def test_every_numpy_function_that_compiles_is_in_td():
