@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.runtime.foreign import as_tensor
 from treadle.runtime.replay import SavedFunction
@@ -17,6 +17,17 @@ from treadle.serving._signature import Signature, Tensor, is_module, named_outpu
 from treadle.serving._targets import load_target
 from treadle.serving._tensors import Refusal, datatype_of
 from treadle.tracing import trees
+
+_MAX_LAYOUTS = 256
+
+
+class _Layout(NamedTuple):
+    """Where a request's inputs went among the arguments. The next of those types go there too."""
+
+    tree: trees.Structure
+    names: list[str]
+    rows: int
+    kind: Hashable
 
 
 class Endpoint:
@@ -38,6 +49,7 @@ class Endpoint:
         self._keyed = isinstance(model._model, dict)
         self._signatures: dict[Hashable, Signature] = {}
         self._examples: dict[Hashable, Rows] = {}
+        self._layouts: dict[Hashable, _Layout] = {}
         for key, function in self._models.items():
             signature = self._signatures[key] = Signature(model._preprocess or function)
             if example is not None:
@@ -67,6 +79,23 @@ class Endpoint:
 
     def rows(self, call: Call) -> Rows:
         """The model's arguments for a request."""
+        inputs = call.inputs
+        types: list[Any] = [call.key if self._keyed else None]
+        for name, array in inputs.items():
+            types += name, array.dtype, array.shape
+        if layout := self._layouts.get(key := tuple(types)):
+            tree, names, count, kind = layout
+            return Rows(tree, [*map(inputs.get, names)], count, kind)
+        rows = self._bind(call)
+        name_of = {id(array): name for name, array in inputs.items() if array.ndim}
+        if not self.serving._preprocess and name_of.keys() == set(map(id, rows.leaves)):
+            if len(self._layouts) >= _MAX_LAYOUTS:
+                self._layouts.clear()
+            names = [name_of[id(leaf)] for leaf in rows.leaves]
+            self._layouts[key] = _Layout(rows.tree, names, rows.count, rows.kind())
+        return rows
+
+    def _bind(self, call: Call) -> Rows:
         try:
             key = self.serving._known_key(call.key) if self._keyed else None
         except KeyError as error:

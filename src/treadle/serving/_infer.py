@@ -5,17 +5,18 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import CancelledError
+from functools import partial
 from time import perf_counter
 from typing import Any
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from treadle.errors import TreadleError
 from treadle.serving import _protocol
 from treadle.serving._endpoint import Endpoint
 from treadle.serving._metrics import Metrics
 from treadle.serving._protocol import Call
-from treadle.serving._queue import Closed, Overloaded
+from treadle.serving._queue import Closed, Overloaded, Request
 from treadle.serving._serving import log
 from treadle.serving._signature import named_outputs
 from treadle.serving._streams import Event
@@ -42,63 +43,66 @@ class Infer:
         self.in_flight = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The usual request awaits only here: each coroutine that it entered would add 4% to it.
         start, status = perf_counter(), _GONE
         self.in_flight += 1
         try:
             headers = dict(scope["headers"])
-            call = await self._read(headers, receive)
+            self._check_size(_length(headers, b"content-length") or 0)
+            chunks, size, more = [], 0, True
+            while more:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise CancelledError
+                chunks.append(message.get("body", b""))
+                self._check_size(size := size + len(chunks[-1]))
+                more = message.get("more_body", False)
+            call = self._parse(headers, b"".join(chunks))
+            del chunks, message  # a body may be large
             if scope["path"].endswith("_stream") or b"event-stream" in headers.get(b"accept", b""):
                 status = await self._stream(call, receive, send)
-            else:
-                status = await self._answer(call, receive, send)
+                return
+            request, done = self._serving._asend(self._endpoint.rows(call), call.key, call.timeout)
+            self._departures.watch(receive, partial(self._serving._queue.cancel, request))
+            try:
+                await done
+            except asyncio.CancelledError:
+                self._serving._queue.cancel(request)
+                raise
+            finally:
+                self._departures.forget(receive)
+            for message in self._answer(call, request):
+                await send(message)
+            status = 200
         except _FAILURES as error:
-            status, message = _explain(error)
-            await refuse(send, status, message)
+            status, reason = _explain(error)
+            await refuse(send, status, reason)
         finally:
             self.in_flight -= 1
             self.metrics.record(status, perf_counter() - start)
 
-    async def _read(self, headers: dict[bytes, bytes], receive: Receive) -> Call:
-        size, chunks, more = 0, [], True
-        promised = _length(headers, b"content-length") or 0
-        while more and max(size, promised) <= self._max_body:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                raise CancelledError
-            chunks.append(message.get("body", b""))
-            size, more = size + len(chunks[-1]), message.get("more_body", False)
-        if max(size, promised) > self._max_body:
+    def _check_size(self, size: int) -> None:
+        if size > self._max_body:
             raise Refusal(f"The body is larger than the limit of {self._max_body} bytes.", 413)
-        body = b"".join(chunks)
+
+    def _parse(self, headers: dict[bytes, bytes], body: bytes) -> Call:
         if encoding := headers.get(b"content-encoding"):
             body = _protocol.decompress(body, encoding.decode("latin-1").lower(), self._max_body)
         json_length = _length(headers, b"inference-header-content-length")
         return _protocol.read_call(body, json_length, self._max_elements)
 
-    async def _answer(self, call: Call, receive: Receive, send: Send) -> int:
+    def _answer(self, call: Call, request: Request) -> tuple[Message, Message]:
         serving = self._serving
-        request, done = serving._asend(self._endpoint.rows(call), call.key, call.timeout)
-        self._departures.watch(receive, lambda: serving._queue.cancel(request))
-        try:
-            await done
-        except asyncio.CancelledError:
-            serving._queue.cancel(request)
-            raise
-        finally:
-            self._departures.forget(receive)
         # Without postprocessing only we see the rows, so they need no copy.
         value = serving._value(request) if serving._postprocess else request.answer().value()
-        outputs = named_outputs(value)
-        body, binaries = _protocol.write_answer(self._endpoint.name, call, outputs)
-        headers = _JSON
-        if binaries:
-            headers = [
-                (b"content-type", b"application/octet-stream"),
-                (b"inference-header-content-length", b"%d" % len(body)),
-            ]
-            body = b"".join([body, *binaries])
-        await _respond(send, 200, headers, body)
-        return 200
+        body, binaries = _protocol.write_answer(self._endpoint.name, call, named_outputs(value))
+        if not binaries:
+            return _response(200, _JSON, body)
+        headers = [
+            (b"content-type", b"application/octet-stream"),
+            (b"inference-header-content-length", b"%d" % len(body)),
+        ]
+        return _response(200, headers, b"".join([body, *binaries]))
 
     async def _stream(self, call: Call, receive: Receive, send: Send) -> int:
         async def write(name: str, data: bytes, more: bool = True) -> None:
@@ -171,13 +175,16 @@ class _Departures:
 
 async def refuse(send: Send, status: int, message: str) -> None:
     extra = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
-    await _respond(send, status, _JSON + extra.get(status, []), _protocol.dump({"error": message}))
+    for part in _response(
+        status, _JSON + extra.get(status, []), _protocol.dump({"error": message})
+    ):
+        await send(part)
 
 
-async def _respond(send: Send, status: int, headers: Headers, body: bytes) -> None:
+def _response(status: int, headers: Headers, body: bytes) -> tuple[Message, Message]:
     headers = [*headers, (b"content-length", b"%d" % len(body))]
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
+    start = {"type": "http.response.start", "status": status, "headers": headers}
+    return start, {"type": "http.response.body", "body": body}
 
 
 def _length(headers: dict[bytes, bytes], name: bytes) -> int | None:

@@ -45,7 +45,8 @@ class Partition:
     def _run(self, batch: list[Piece], retry: bool) -> None:
         # `join` copies, so a model that writes to its input cannot spoil a second try.
         inputs = Rows.join([piece.rows for piece in batch], self._pad_to)
-        self._queue.count_call(sum([piece.rows.count for piece in batch]), retry)
+        counts = [piece.rows.count for piece in batch]
+        self._queue.count_call(sum(counts), retry)
         with self._hooks_bound(batch, inputs.count):
             value = self._call(batch[0].request.key, inputs)
         try:
@@ -54,10 +55,7 @@ class Partition:
             # This is the model's fault and no request's: smaller batches might only hide it.
             self._queue.fail([piece.request for piece in batch], error)
         else:
-            result = result.copy()  # the model may reuse its buffers
-            self._queue.finish(
-                batch, [result.view(start, stop) for _, start, stop in _spans(batch)]
-            )
+            self._queue.finish(batch, result.copy().split(counts))  # it may reuse its buffers
 
     def _hooks_bound(
         self, batch: list[Piece], count: int

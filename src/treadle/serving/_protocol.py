@@ -107,7 +107,7 @@ def dump(message: Any) -> bytes:
     """JSON, where NaN and the infinities are spelled as Python and Triton spell them."""
     try:
         text = orjson.dumps(message, option=orjson.OPT_SERIALIZE_NUMPY)
-        if b"null" not in text:  # which is what orjson makes of them
+        if text.find(b"null") < 0:  # which is what orjson makes of them; `in` is slower
             return text
     except orjson.JSONEncodeError:  # half of a surrogate pair, from a client's own text
         pass

@@ -14,9 +14,9 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import CancelledError
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import NamedTuple
 
 from treadle.errors import ShapeError, TreadleError
 from treadle.serving._rows import Rows
@@ -40,7 +40,8 @@ class Closed(TreadleError, RuntimeError):
     __module__ = "treadle.serving"
 
 
-class Waker(NamedTuple):
+@dataclass(slots=True)
+class Waker:
     """How to tell a caller that there is news: `call` runs on `loop`, or anywhere without one."""
 
     call: Callable[[Request], object]

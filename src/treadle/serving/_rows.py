@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,12 @@ class Rows:
     A leaf without an axis (a number, a string, a rank-0 array) belongs to all the rows alike.
     """
 
-    __slots__ = ("count", "leaves", "tree")
+    __slots__ = ("_kind", "count", "leaves", "tree")
 
-    def __init__(self, tree: trees.Structure, leaves: list[Any], count: int) -> None:
-        self.tree, self.leaves, self.count = tree, leaves, count
+    def __init__(
+        self, tree: trees.Structure, leaves: list[Any], count: int, kind: Hashable = None
+    ) -> None:
+        self.tree, self.leaves, self.count, self._kind = tree, leaves, count, kind
 
     @staticmethod
     def of_call(args: Sequence[Any], kwargs: dict[str, Any]) -> Rows:
@@ -72,11 +75,20 @@ class Rows:
 
     def kind(self) -> Hashable:
         """What must be equal for two of these to be joined."""
-        return self.tree, self.count > 0, *map(_kind, self.leaves)
+        return self._kind or (self.tree, self.count > 0, *map(_kind, self.leaves))
 
     def view(self, start: int, stop: int) -> Rows:
         leaves = [leaf[start:stop] if has_rows(leaf) else leaf for leaf in self.leaves]
         return Rows(self.tree, leaves, stop - start)
+
+    def split(self, counts: Iterable[int]) -> list[Rows]:
+        """Views of consecutive runs of rows, where every leaf has rows."""
+        parts, start = [], 0
+        for count in counts:
+            run = itemgetter(slice(start, start + count))
+            parts.append(Rows(self.tree, [*map(run, self.leaves)], count))
+            start += count
+        return parts
 
     def copy(self) -> Rows:
         return Rows(self.tree, list(map(_copy, self.leaves)), self.count)

@@ -50,7 +50,7 @@ async def _run(app: App, host: str, port: int, drain_timeout: float) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
     server: Any = Server(
-        app,
+        app._handle,
         address=host,
         port=port,
         interface=Interfaces.ASGINL,

@@ -7,7 +7,7 @@ import contextlib
 import hmac
 import importlib.metadata
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from typing import Any
 
 try:
@@ -110,17 +110,19 @@ class App(Starlette):
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await super().__call__(scope, receive, send)
-        elif self._token is not None and not self._allows(scope, self._token):
-            await refuse(send, 401, "This route needs the header 'Authorization: Bearer TOKEN'.")
-        elif (scope["method"], scope["path"]) == ("POST", self._infer_path) and (
-            not self.user_middleware
-        ):
+        await self._handle(scope, receive, send)
+
+    def _handle(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        """`__call__` without a coroutine of its own, for a server that does not insist on one."""
+        if scope["type"] == "http":
+            if self._token is not None and not self._allows(scope, self._token):
+                message = "This route needs the header 'Authorization: Bearer TOKEN'."
+                return refuse(send, 401, message)
             # Starlette's routing would add a third to the cost of a small request.
-            await self._infer(scope, receive, send)
-        else:
-            await super().__call__(scope, receive, send)
+            infers = scope["method"] == "POST" and scope["path"] == self._infer_path
+            if infers and not self.user_middleware:
+                return self._infer.__call__(scope, receive, send)
+        return super().__call__(scope, receive, send)
 
     def _allows(self, scope: Scope, token: bytes) -> bool:
         if scope["path"].removeprefix(scope.get("root_path", "")) in self._open_paths:
