@@ -347,3 +347,28 @@ def test_a_callback_that_exits_leaves_the_others_their_answers(model):
         first.add_done_callback(leave)
         model.open.set()
         assert answers([first, second, serving.submit([3])]) == [[2], [4], [6]]
+
+
+def test_requests_from_consecutive_turns_of_a_loop_share_a_batch(model):
+    async def after(turns, serving):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        return await serving.arun([turns])
+
+    async def main(serving):
+        return await asyncio.gather(*(after(turns, serving) for turns in range(5)))
+
+    model.open.set()
+    with Serving(model) as serving:
+        eventually(lambda: serving._queue._idle)
+        assert [y.tolist() for y in asyncio.run(main(serving))] == [[0], [2], [4], [6], [8]]
+    assert model.sizes() == [5]
+
+
+def test_several_event_loops_share_a_serving():
+    async def ask(serving):
+        return [(await serving.arun([k])).item() for k in range(200)]
+
+    with Serving(lambda x: 2 * x) as serving, concurrent.futures.ThreadPoolExecutor(4) as pool:
+        futures = [pool.submit(asyncio.run, ask(serving)) for _ in range(4)]
+        assert [future.result(60) for future in futures] == [list(range(0, 400, 2))] * 4

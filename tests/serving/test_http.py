@@ -297,3 +297,18 @@ def test_metrics(model):
     assert values["treadle_requests_total", "model", "failed"] == 1
     assert values["treadle_rows_total", "model"] == 4
     assert values["treadle_request_seconds_count", "model"] == 3
+
+
+def test_requests_of_the_same_types_get_their_own_arguments():
+    keyed = {"a": lambda x, y, scale=1: scale * (x - y), "b": lambda y, x: x / y}
+    with TestClient(http.app(keyed)) as client:
+        for value in (2, 4):  # the second time round, each request is like an earlier one
+            x, y, scale = tensor("x", [8]), tensor("y", [value]), tensor("scale", value, [])
+            for key, inputs, expected in [
+                ("a", (x, y), 8 - value),
+                ("a", (y, x), 8 - value),
+                ("b", (x, y), 8 / value),
+                ("a", (x, y, scale), value * (8 - value)),
+            ]:
+                response = infer(client, *inputs, parameters={"key": key})
+                assert outputs(response) == {"output_0": [expected]}

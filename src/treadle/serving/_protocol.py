@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import zlib
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from treadle.serving import _tensors
 from treadle.serving._tensors import Refusal, shown
 
 _MAX_RANK = 32
+_N = ord("n")
 _NONE: dict[str, Any] = {}
 
 
@@ -85,29 +87,35 @@ def write_answer(
 ) -> tuple[bytes, list[bytes]]:
     """The response's JSON, and the binary tensors that follow it."""
     entries, binaries = [], []
-    for name, binary in (call.outputs or dict.fromkeys(outputs, call.binary)).items():
+    for name in call.outputs or outputs:
         if name not in outputs:
             raise Refusal(f"There is no output {shown(name)}. The outputs are {list(outputs)}.")
         array = outputs[name]
-        datatype = _tensors.datatype_of(array.dtype)
-        entry: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}
-        if binary:
+        datatype, heading = _heading(name, array.dtype, array.shape)
+        if call.outputs[name] if call.outputs else call.binary:
             binaries.append(_tensors.to_bytes(array, datatype))
-            entry["parameters"] = {"binary_data_size": len(binaries[-1])}
+            rest = b'"parameters":{"binary_data_size":%d}' % len(binaries[-1])
+            entries.append(b"{%b,%b}" % (heading, rest))
         else:
-            entry["data"] = _tensors.to_json(array, datatype)
-        entries.append(entry)
-    message = {"model_name": model, "outputs": entries}
-    if call.id is not None:
-        message["id"] = call.id
-    return dump(message), binaries
+            entries.append(b'{%b,"data":%b}' % (heading, dump(_tensors.to_json(array, datatype))))
+    identity = b"" if call.id is None else b',"id":' + dump(call.id)
+    text = b'{"model_name":%b,"outputs":[%b]%b}' % (dump(model), b",".join(entries), identity)
+    return text, binaries
+
+
+@functools.lru_cache(maxsize=256)
+def _heading(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[str, bytes]:
+    """An output's datatype, and the fields of its JSON object that describe it."""
+    datatype = _tensors.datatype_of(dtype)
+    return datatype, dump({"name": name, "datatype": datatype, "shape": shape})[1:-1]
 
 
 def dump(message: Any) -> bytes:
     """JSON, where NaN and the infinities are spelled as Python and Triton spell them."""
     try:
         text = orjson.dumps(message, option=orjson.OPT_SERIALIZE_NUMPY)
-        if text.find(b"null") < 0:  # which is what orjson makes of them; `in` is slower
+        # orjson makes null of them. Looking for one letter is quick, and numbers have no "n".
+        if _N not in text or b"null" not in text:
             return text
     except orjson.JSONEncodeError:  # half of a surrogate pair, from a client's own text
         pass

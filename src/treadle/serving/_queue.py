@@ -128,7 +128,8 @@ class Queue:
 
     # The callers' side.
 
-    def add(self, request: Request, timeout: float | None) -> None:
+    def add(self, request: Request, timeout: float | None, rouse: bool = True) -> None:
+        """Without `rouse`, idle partitions sleep on until a batch is full or `rouse` is called."""
         if os.getpid() != self._pid:
             raise Closed("A Serving's threads do not survive a fork. Create it in the child.")
         request.pieces = max(1, -(-request.rows.count // self.batch_size))
@@ -147,7 +148,12 @@ class Queue:
                     self._next_deadline = request.deadline
                     self._notes.put(None)
             if timeout is None or timeout > 0:
-                self._release(request, self._window)
+                self._release(request, self._window, rouse)
+
+    def rouse(self) -> None:
+        with self._lock:
+            if self._idle and self._lines:
+                self._work.notify()
 
     def read(self, request: Request, index: int) -> tuple[str, Rows] | None:
         """A stream's next event, when `index` is its next piece; None if there is none yet."""
@@ -293,7 +299,7 @@ class Queue:
 
     # These need the lock to be held.
 
-    def _release(self, request: Request, count: int) -> None:
+    def _release(self, request: Request, count: int, rouse: bool = True) -> None:
         """Puts up to `count` more of a request's pieces in line."""
         start, stop = request.released, min(request.released + count, request.pieces)
         if request.ended or start == stop:
@@ -308,7 +314,7 @@ class Queue:
             line.pieces[request, index] = Piece(request, index, rows)
             line.rows += rows.count
         request.released = stop
-        if self._idle:
+        if self._idle and (rouse or line.rows >= size):
             self._work.notify()
 
     def _first_due(self) -> tuple[_Line | None, float]:

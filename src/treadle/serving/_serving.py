@@ -70,6 +70,8 @@ class Serving:
             batch_size=batch_size, partitions=partitions, max_queue=max_queue, max_buffer=max_buffer
         )
         self._max_compiles = math.inf  # an HTTP endpoint lowers it
+        self._arrivals = 0  # requests from event loops
+        self._gathering: asyncio.AbstractEventLoop | None = None  # where `_gather` is due to run
         # One piece more than can run keeps every partition busy with a large request.
         self._queue = Queue(batch_size, batch_timeout, max_queue, max_buffer, partitions + 1)
         partition = Partition(self._queue, self._call_model, self._hooks, pad)
@@ -180,6 +182,7 @@ class Serving:
         timeout: float | None,
         waker: Waker | None,
         streamed: bool = False,
+        rouse: bool = True,
     ) -> Request:
         if timeout is not None and math.isnan(timeout):
             raise ValueError("timeout must be a number of seconds or None, not nan.")
@@ -189,7 +192,7 @@ class Serving:
                 "With hooks a request is never split: send fewer rows at a time."
             )
         request = Request(rows, self._known_key(key), waker, streamed)
-        self._queue.add(request, timeout)
+        self._queue.add(request, timeout, rouse)
         return request
 
     def _wait(self, rows: Rows, key: Hashable, timeout: float | None) -> Any:
@@ -214,7 +217,20 @@ class Serving:
             if not done.done():
                 done.set_result(None)
 
-        return self._send(rows, key, timeout, Waker(settle, loop)), done
+        request = self._send(rows, key, timeout, Waker(settle, loop), rouse=False)
+        self._arrivals += 1
+        if self._gathering is not loop:
+            self._gathering = loop
+            loop.call_soon(self._gather, loop, 0, self._arrivals + self._queue.batch_size)
+        return request, done
+
+    def _gather(self, loop: asyncio.AbstractEventLoop, seen: int, enough: int) -> None:
+        """Rouses a partition after a turn of the loop that brings no request, so batches fill."""
+        if seen < self._arrivals < enough:
+            loop.call_soon(self._gather, loop, self._arrivals, enough)
+        else:
+            self._gathering = None
+            self._queue.rouse()
 
     def _stream(self, rows: Rows, key: Hashable, timeout: float | None) -> Stream:
         def send(rows: Rows) -> Request:
