@@ -165,3 +165,109 @@ def test_division_by_a_constant_rounds_down(divisor):
     for dtype in (np.int8, np.int64):
         limits = np.iinfo(dtype)
         agrees(divide, np.array([limits.min, -98, -97, -1, 0, 96, 97, limits.max], dtype), -3)
+
+
+def insertion_sort(out, x, start, stop, step):
+    for i in range(1, len(out)):
+        key, j = out[i], i - 1
+        while j >= 0 and out[j] > key:
+            out[j + 1] = out[j]
+            j -= 1
+        out[j + 1] = key
+
+
+def counts_up(out, x, start, stop, step):
+    i, total = start, np.float64(0)
+    while i < stop:
+        out[i] = 2 * x[i]
+        total -= x[i]
+        i += abs(step)
+    return i, total
+
+
+def closes_in(out, x, start, stop, step):
+    while start < stop and stop > -20:
+        out[start], out[stop] = out[stop], x[start]
+        start, stop = start + 1, stop - 2
+    return start, stop
+
+
+def searches(out, x, start, stop, step):
+    trips = 0
+    while x[start] < 1.5:
+        out[start] = trips
+        start, trips = start + step, trips + 1
+    return start, trips
+
+
+def breaks(out, x, start, stop, step):
+    while True:
+        if start >= stop or x[start] < -1.5:
+            break
+        out[start] = start
+        start += 1
+    return start
+
+
+def counts_beside(out, x, start, stop, step):
+    for i in range(stop):
+        out[start] += x[i]
+        start += step
+    return start
+
+
+def guards_its_taps(out, x, start, stop, step):
+    for n in range(len(out)):
+        for k in range(stop):
+            if 0 <= n - k + start < len(x):
+                out[n] += x[n - k + start] * x[k]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [insertion_sort, counts_up, closes_in, searches, breaks, counts_beside, guards_its_taps],
+)
+def test_counters_may_start_and_end_anywhere(function):
+    """In bounds, from the end, or out of bounds midway."""
+
+    def outcome(run, length, *numbers):
+        out = normal(length, seed=1)
+        try:
+            return run(out, normal(length), *numbers), out
+        except IndexError:
+            return "IndexError"
+
+    compiled, rng = td.jit(function, dynamic=True), np.random.default_rng(0)
+    for _ in range(300):
+        length, step = int(rng.integers(30)), int(rng.choice([-3, -1, 1, 2, 5]))
+        start, stop = (int(n) for n in rng.integers(-length - 2, length + 3, 2))
+        numbers = length, start, stop, step
+        assert_same(outcome(compiled, *numbers), outcome(function, *numbers))
+
+
+@pytest.mark.parametrize("start", [-(2**63), -(2**62), 2**62, 2**63 - 9])
+def test_a_huge_counter_is_out_of_bounds(start):
+    with pytest.raises(IndexError):
+        td.jit(counts_up)(np.ones(20), np.ones(20), start, 2**63 - 1, 1)
+
+
+def test_a_counting_while_is_vectorised():
+    def scale(out, x):
+        i = 0
+        while i < len(x):
+            out[i] = 2 * x[i]
+            i += 1
+
+    kernels = td.jit(scale).explain(np.ones(100), np.ones(100)).kernels
+    assert any("mul" in kernel.operations and kernel.vector_axis == 0 for kernel in kernels)
+
+
+def test_remainders_of_remainders():
+    def generate(state, counts):
+        for _ in range(50):
+            state = (state * 1103515245 - 12345) % 2**31
+            counts[state % 97] += (state - 2**30) % 12 + np.int64(-state) % 10
+        return state, counts
+
+    for seed in (-7, 0, 2**31):
+        assert_same(td.jit(generate)(seed, np.zeros(97)), generate(seed, np.zeros(97)))

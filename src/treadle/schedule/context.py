@@ -68,8 +68,11 @@ class Context:
     def size(self, size: Size) -> Reg:
         if isinstance(size, int):
             return code.const(size)
-        if (found := _low_bits(size)) is not None:
-            return (self.size(found[0]) & found[1]) + self.size(found[2])
+        if (found := _remainder(size)) is not None:
+            dividend, divisor, rest = found
+            if (inner := _remainder(dividend)) is not None:  # Then LLVM sees that it is positive.
+                dividend -= inner[2] // divisor * divisor
+            return scalar.remainder(self.size(dividend), code.const(divisor)) + rest
         return code.integer(
             sizes.fold(
                 size,
@@ -203,14 +206,14 @@ class Context:
         return self.symbol(start, 0), self.symbol(code.minimum(stop, total) - start, 0, length)
 
 
-def _low_bits(size: Expr) -> tuple[Size, int, Size] | None:
-    """`(a, mask, b)` if `size` is `a % 2**k + b`, which sizes spell with a division."""
-    for (atom, *others), factor in (term for term in size.terms if term[0]):
-        is_remainder = isinstance(atom, Compound) and not others and atom.divisor == -factor
-        if isinstance(atom, Compound) and is_remainder and factor.bit_count() == 1:
+def _remainder(size: Size) -> tuple[Size, int, int] | None:
+    """`(a, d, b)` if `size` is `a % d + b`, which sizes spell with a division."""
+    for atoms, factor in size.terms if isinstance(size, Expr) else ():
+        atom = atoms[0] if len(atoms) == 1 else None
+        if isinstance(atom, Compound) and atom.divisor == -factor:
             rest = size - atom.operand % -factor
             if isinstance(rest, int):
-                return atom.operand, -factor - 1, rest
+                return atom.operand, -factor, rest
     return None
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import islice
 from typing import Protocol
 
 from treadle.graph import ops, sizes
@@ -14,6 +15,7 @@ from treadle.graph.window import Window
 from treadle.loops import code, services
 from treadle.loops.code import Reg
 from treadle.schedule import cost
+from treadle.schedule.bounds import is_scalar
 from treadle.schedule.context import Context
 from treadle.schedule.frame import Frame
 from treadle.schedule.independence import why_not_parallel
@@ -21,6 +23,7 @@ from treadle.schedule.memory import Memory, Ref, byte_count
 from treadle.schedule.plan import Plan, source
 
 _QUICK_TRIP = 200
+_TINY_NODES, _UNROLL = 10, 4
 _SMALL_BYTES = 2048  # A carry up to this size is copied at the end of a trip, not swapped.
 
 
@@ -70,11 +73,13 @@ class LoopWriter:
         self.done = code.Variable(code.const(0)) if self.trips is not None else None
         if parts is None:
             self._trips(0, self.count)
+        elif self._is_tiny():  # A short run of these takes less time than sharing it out.
+            with code.when(parts.eq(1)):
+                self._trips(0, self.count)
+            with code.otherwise():
+                self._shared_trips(parts, work)
         else:
-            # Trips that may fail stay in order, so that the earliest failure is the one reported.
-            most = self.count if self.node.effect is Effect.NONE else 1
-            with code.task(parts, context.pieces(work * self.count, most, parts)) as (part, count):
-                self._trips(*context.share(self.count, part, count))
+            self._shared_trips(parts, work)
         if self.done is not None:
             context.scalars[self.trips] = self.done.get()
         for k, variable in self.variables.items():
@@ -84,6 +89,22 @@ class LoopWriter:
             frame.bind(self.finals[k], _current(held, self.finals[k]) if moved else held)
         for y, tape in zip(self.stacked, self.tapes):
             frame.bind(y, tape if self.trips is None else _current(tape, y))
+
+    def _shared_trips(self, parts: Reg, work: sizes.Size) -> None:
+        context = self.context
+        # Trips that may fail stay in order, so that the earliest failure is the one reported.
+        most = self.count if self.node.effect is Effect.NONE else 1
+        with code.task(parts, context.pieces(work * self.count, most, parts)) as (part, count):
+            self._trips(*context.share(self.count, part, count))
+
+    def _is_tiny(self) -> bool:
+        """Whether a trip is a few scalar instructions, beside which the loop's own count."""
+        nodes = list(islice(self.body.walk(), _TINY_NODES + 1))
+        if len(nodes) > _TINY_NODES or self.node.effect is not Effect.NONE:
+            return False
+        return all(map(is_scalar, nodes)) and all(
+            not x.shape for x in self.body.results[len(self.carries) :]
+        )
 
     def _start_carries(self, pinned: bool) -> None:
         plan = self.writer.plan(self.body)
@@ -104,21 +125,19 @@ class LoopWriter:
         first, stop = context.size(start), context.size(start + count)
         brief = cost.is_at_most(work * count, services.POLL_WORK // 16)
         if brief or (isinstance(work, int) and work <= _QUICK_TRIP and self._walks_an_array()):
-            self._stretch(first, stop, None)
+            self._stretch(first, stop)
             return
-        if not isinstance(work, int):
-            self._stretch(first, stop, code.maximum(context.size(work), 8))
-            return
-        stretch = max(1, services.POLL_WORK // max(work, 1))
+        each = code.maximum(context.size(min(work, 2**40) if isinstance(work, int) else work), 8)
+        stretch = code.maximum(services.POLL_WORK / each, 1)
         with code.loop(first, stop, stretch) as begin:
             self._test()
             length = code.minimum(stop - begin, stretch)
-            self._stretch(begin, begin + length, None)
+            self._stretch(begin, begin + length)
             # An outer loop has already counted this one, if it is as short as it was taken to be.
             taken = length if self.done is None else self.done.get() - begin
             usual = cost.UNKNOWN if self.done is None else cost.TRIPS
-            with code.when(taken >= min(usual, stretch)):
-                services.spend(taken * work)
+            with code.when(taken >= code.minimum(usual, stretch)):
+                services.spend(taken * each)
 
     def _walks_an_array(self) -> bool:
         """Whether memory limits the count, so that the loop ends about as soon as a kernel does."""
@@ -132,13 +151,20 @@ class LoopWriter:
             _rises_with(start, index) for window in always for start in window.starts
         )
 
-    def _stretch(self, first: Reg, stop: Reg, work: Reg | None) -> None:
-        """Some of the trips, each of which spends `work` if that is given."""
+    def _stretch(self, first: Reg, stop: Reg) -> None:
+        """Some of the trips."""
+        unroll = max(self.node.params["hints"].unroll, _UNROLL * self._is_tiny())
         if self.trips is not None:
             stop = code.select(self.variables[0].get(), stop, first)
-        with code.loop(first, stop, unroll=self.node.params["hints"].unroll) as trip:
-            if work is not None:
-                services.spend(work)
+        if self.done is not None and self._is_tiny():
+            # LLVM would test the count in every copy of a body that has a way out.
+            with code.loop(first, stop - (_UNROLL - 1), _UNROLL) as trip:
+                for k in range(_UNROLL):
+                    self._trip(trip + k)
+                    self._test()
+            first, unroll = self.done.get(), 1
+            stop = code.select(self.variables[0].get(), stop, first)
+        with code.loop(first, stop, unroll=unroll) as trip:
             last = self.context.size(self.count - 1)
             self._trip(last - trip if self.node.params["reverse"] else trip)
             self._test()
@@ -222,12 +248,15 @@ def write_cond(writer: Writer, frame: Frame, node: Node) -> None:
         inner.close()
 
     index = context.scalar(node.inputs[0])
+    cases = list(enumerate(node.blocks))[::-1]
+    if only_checks := not node.outputs and node.effect is not Effect.CALLS:
+        cases.sort(key=lambda case: not case[1].nodes)
     with ExitStack() as rest:
-        for k, block in reversed(list(enumerate(node.blocks))[1:]):
-            with code.when(index.eq(k)):
+        for k, block in cases[:-1]:
+            with code.when(index.eq(k), rare=only_checks):
                 branch(block)
             rest.enter_context(code.otherwise())
-        branch(node.blocks[0])
+        branch(cases[-1][1])
     for k, variable in variables.items():
         context.scalars[node.outputs[k]] = variable.get()
     for k, ref in held.items():

@@ -19,6 +19,13 @@ def floor_divide(a: Reg, b: Reg) -> Reg:
     return _divmod(a, b)[0]
 
 
+def remainder(a: Reg, b: Reg) -> Reg:
+    divisor = b.constant
+    if a.dtype.kind == "f" or type(divisor) is not int or divisor <= 0:
+        return _divmod(a, b)[1]
+    return a & divisor - 1 if divisor.bit_count() == 1 else a - floor_divide(a, b) * b
+
+
 def _divmod(a: Reg, b: Reg) -> tuple[Reg, Reg]:
     if a.dtype.kind == "f":
         return _float_divmod(a, b)
@@ -102,7 +109,7 @@ def cast(x: Reg, dtype: DType) -> Reg:
 
 _RULES: dict[str, Callable[..., Reg]] = {
     "floordiv": floor_divide,
-    "mod": lambda a, b: _divmod(a, b)[1],
+    "mod": remainder,
     "fmod": _fmod,
     "power": _power,
     "neg": lambda x: -x,

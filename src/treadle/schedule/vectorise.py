@@ -13,10 +13,12 @@ from treadle.graph.ir import Block, Node, Value, values_in
 from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
+from treadle.schedule import cost
 from treadle.schedule.slicing import is_affine, over_trips
 from treadle.schedule.views import readers_in
 
 _STRETCH = 1 << 22
+_START_WORK = 256  # What it costs to start a kernel whose length is not known, and to end it.
 
 
 class _Loop:
@@ -58,7 +60,8 @@ class _Loop:
             return False
         others = [x for x in node.inputs if x is not carry]
         reorders = self.exact and carry.dtype.kind == "f"
-        if node.op.name not in ops.COMBINERS or len(others) != 1 or reorders:
+        combines = node.op.name in ops.COMBINERS or (node.op is ops.sub and node.inputs[0] is carry)
+        if not combines or len(others) != 1 or reorders:
             return False
         self.totals[node] = others[0]
         return True
@@ -111,7 +114,8 @@ class _Loop:
             base = node.inputs and made.get(node.inputs[0], outer(node.inputs[0]))
             if node in self.totals:
                 first = next(made[x] for x in node.inputs if x in self.carries)
-                result = emit(node.op, first, ops.reduce(wide(self.totals[node]), node.op.name))[0]
+                how = "add" if node.op is ops.sub else node.op.name
+                result = emit(node.op, first, ops.reduce(wide(self.totals[node]), how))[0]
             elif node.op is ops.SIZE:
                 size = node.params["size"]
                 step, start = (ops.size_value(outer.size(n)) for n in sizes.split(size, self.index))
@@ -130,13 +134,22 @@ class _Loop:
 class _Vectoriser(Rewriter):
     def __init__(self, exact: bool) -> None:
         super().__init__()
-        self.exact = exact
+        self.exact, self.depth = exact, 0
 
     def node(self, node: Node) -> Sequence[Value]:
-        loop = _Loop(node, self.exact) if node.op is ops.LOOP else None
-        if loop is None or not loop.fits():
+        if node.op is not ops.LOOP:
             return super().node(node)
+        if not (loop := _Loop(node, self.exact)).fits():
+            self.depth += 1
+            outputs = super().node(node)
+            self.depth -= 1
+            return outputs
         count = self.size(node.params["count"])
+        if self.depth and not isinstance(count, int):  # A filter's few taps, say, at every sample.
+            pays = ops.lt(_START_WORK // cost.guess(cost.work(loop.body)), ops.size_value(count))
+            return ops.cond(
+                pays, [lambda: Rewriter.node(self, node), lambda: loop.widened(self, count)]
+            )
 
         def no_trips() -> list[Value]:
             stacked = node.outputs[len(node.inputs) :]

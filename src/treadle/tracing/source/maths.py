@@ -45,10 +45,15 @@ def to_int(x: Any, rounding: Callable[[Value], Value] = lambda value: value) -> 
     if kind((value := scalar(x)).dtype) in "biu":
         return python_number(value if kind(value.dtype) != "b" else ops.cast(value, dtype=INT64))
     value = real(x)
-    failure = ops.Failure(ValueError, "cannot convert float NaN to integer", verbatim=True)
-    ops.check(ops.eq(value, value), failure)
-    failure = ops.Failure(OverflowError, "cannot convert float {} to a 64-bit integer")
-    ops.check(ops.bit_and(ops.le(-(2.0**63), value), ops.lt(value, 2.0**63)), failure, value)
+
+    def refuse() -> list[Value]:
+        failure = ops.Failure(ValueError, "cannot convert float NaN to integer", verbatim=True)
+        ops.check(ops.eq(value, value), failure)
+        failure = ops.Failure(OverflowError, "cannot convert float {} to a 64-bit integer")
+        ops.check(ops.eq(value, -(2.0**63)), failure, value)
+        return []
+
+    ops.cond(ops.lt(ops.absolute(value), 2.0**63), [refuse, list])  # One test, for what fits.
     return python_number(ops.cast(rounding(value), dtype=INT64))
 
 
