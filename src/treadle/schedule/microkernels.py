@@ -14,7 +14,7 @@ from treadle.schedule import vectors
 
 BLOCK_COLUMNS = 256  # The length of a row in the buffer that a strip's results go to.
 TURNED_COLUMNS = 64
-_UNROLL = 4
+STEPS = 4  # Rows of a panel in one trip of the innermost loop.
 _PREFETCH_BYTES = 1024
 _WORD = Type(INT64)
 
@@ -40,14 +40,15 @@ def strip(
 ) -> Function:
     """Multiplies `rows` rows by some panels, with every sum in a register.
 
-    A full strip meanwhile prefetches from `ahead`, moving on `pace` bytes for each row of a panel.
-    Any other can also read a matrix that was never packed: if `apart` is not 0, it is the distance
+    A full strip meanwhile prefetches from `ahead`, moving on `leap` bytes for each panel and `pace`
+    for each row of one. It does so every `STEPS` rows, there and `beside` bytes further.
+    Any other strip can also read a matrix that was never packed: if `apart` is not 0, it is the distance
     between that matrix's rows.
     """
     pointer, width = Type(dtype, 1, True), panel_width(machine, dtype)
-    types = (pointer, _WORD, _WORD, pointer, _WORD, pointer, Type(UINT8, 1, True), *[_WORD] * 3)
+    types = (pointer, _WORD, _WORD, pointer, _WORD, pointer, Type(UINT8, 1, True), *[_WORD] * 5)
     with code.function(name, *types) as (made, given):
-        a, down, along, b, apart, c, ahead, pace, depth, panels = given
+        a, down, along, b, apart, c, ahead, leap, pace, beside, depth, panels = given
         is_packed = code.const(True, BOOL) if rows == tile_rows(machine) else apart.eq(0)
         next_row = code.select(is_packed, width, apart)
         next_panel = code.select(is_packed, depth * width, width)
@@ -76,13 +77,13 @@ def strip(
 
             done = code.const(0)
             if rows == tile_rows(machine):
-                done = depth & -_UNROLL
-                upcoming = ahead + first * depth * pace
-                with code.loop(0, done, _UNROLL) as k:
-                    for offset in range(_UNROLL):
+                done = depth & -STEPS
+                upcoming = ahead + first * leap
+                with code.loop(0, done, STEPS) as k:
+                    for offset in range(STEPS):
                         advance(k, offset)
-                        if offset % 2:
-                            code.prefetch(upcoming + (k + offset) * pace)
+                    code.prefetch(upcoming + k * pace)
+                    code.prefetch(upcoming + k * pace + beside)
             with code.loop(done, depth) as k:
                 advance(k, 0)
             for r, row in enumerate(sums):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from treadle.graph import sizes
-from treadle.graph.dtypes import UINT8
+from treadle.graph.dtypes import BOOL, UINT8
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
@@ -22,7 +22,7 @@ from treadle.loops.ir import Function, Machine
 from treadle.schedule import cost, microkernels
 from treadle.schedule.context import Context
 from treadle.schedule.memory import Ref
-from treadle.schedule.microkernels import BLOCK_COLUMNS, panel_width, tile_rows
+from treadle.schedule.microkernels import BLOCK_COLUMNS, STEPS, panel_width, tile_rows
 from treadle.schedule.nest import Nest
 from treadle.schedule.walker import Walker
 
@@ -182,27 +182,39 @@ class _Matrix:
         return _Columns(code.pointer_to(start, dtype), apart, columns, loose, target)
 
     def _prefetching(self, product: Product, left: Ref, right: Ref, row: Size) -> list[Reg]:
-        """What a strip should fetch for those after it, and how fast.
+        """What a strip should fetch for those after it, as `microkernels.strip` takes it.
 
-        That is its share of the next block, if there is one and it is in one piece of memory, and
+        That is its share of the next block, if there is one and it has dense rows or columns, and
         otherwise the next strip.
         """
         context, size, itemsize = self.context, self.context.size, product.result.dtype.itemsize
-        panels = size(sizes.ceildiv(left.shape[1], self.width))
-        next_strip = context.address(left) + size(self.strip * left.strides[0])
+        panels, depth = size(sizes.ceildiv(left.shape[1], self.width)), size(product.depth)
+
+        def straight(start: Reg, pace: Reg) -> list[Reg]:
+            return [start, depth * pace, pace, pace * (STEPS // 2)]
+
+        def place(ref: Ref, offset: Size) -> Reg:
+            return code.address(context.address(ref) + size(offset))
+
         pace = (self.strip * itemsize + panels - 1) / panels * int(left.strides[0] == product.depth)
-        by_rows = [code.pointer_to(next_strip, UINT8), pace]
-        if right.strides[1] != product.depth:
-            return by_rows
-        strips = code.maximum(size(self.rows // self.strip), 1)
-        pace = (strips + (self.width * itemsize - 1)) / strips
-        next_block = code.pointer_to(
-            context.address(right) + size(self.block * product.depth), UINT8
-        )
-        ahead = next_block + size(row // self.strip * product.depth) * panels * pace
-        several = size(self.all_columns) > size(self.block)
-        where = code.select(several, code.address(ahead), code.address(by_rows[0]))
-        return [code.pointer_to(where, UINT8), code.select(several, pace, by_rows[1])]
+        ahead = straight(place(left, self.strip * left.strides[0]), pace)
+        strips, number = code.maximum(size(self.rows // self.strip), 1), size(row // self.strip)
+        next_block, wanted = place(right, self.block * right.strides[1]), code.const(False, BOOL)
+        several, share = size(self.all_columns) > size(self.block), ahead
+        if right.strides[1] == product.depth:
+            pace = (strips + (self.width * itemsize - 1)) / strips
+            wanted, share = several, straight(next_block + number * depth * panels * pace, pace)
+        elif right.strides[1] == 1 and product.right_step is not None:
+            # The last strips take some rows each. Aiming at a panel's last byte suits any alignment.
+            down, line = size(product.right_step * itemsize), code.const(self.width * itemsize)
+            turn = number - code.maximum(strips - STEPS, 0)
+            start = next_block + turn * (depth / STEPS) * down + (line - 1)
+            wanted, share = (
+                several & (turn >= 0),
+                [start, line, down / STEPS, code.minimum(64 - line, 0)],
+            )
+        start, *rest = (code.select(wanted, *pair) for pair in zip(share, ahead))
+        return [code.pointer_to(start, UINT8), *rest]
 
     def _multiply(
         self, product: Product, left: Ref, right: _Columns, buffer: Reg, ahead: list[Reg]
