@@ -42,8 +42,8 @@ def strip(
 
     A full strip meanwhile prefetches from `ahead`, moving on `leap` bytes for each panel and `pace`
     for each row of one. It does so every `STEPS` rows, there and `beside` bytes further.
-    Any other strip can also read a matrix that was never packed: if `apart` is not 0, it is the distance
-    between that matrix's rows.
+    Any other strip can also read a matrix that was never packed: if `apart` is not 0, it is the
+    distance between that matrix's rows.
     """
     pointer, width = Type(dtype, 1, True), panel_width(machine, dtype)
     types = (pointer, _WORD, _WORD, pointer, _WORD, pointer, Type(UINT8, 1, True), *[_WORD] * 5)
@@ -57,7 +57,8 @@ def strip(
         # With few rows, several panels at once give enough independent sums to hide the latency.
         # Past the last panel they repeat it, into spare room in the buffer.
         together = min(tile_rows(machine) // rows, 4 if rows == 1 else 2)
-        lines = [a + down * r for r in range(rows)]
+        # If LLVM saw the rows to be evenly spaced, it would compute their addresses in the loop.
+        lines = [a + code.minimum(down * r, 2**60) for r in range(rows)]
         with code.loop(0, panels, together) as first:
             zero = code.const(0, dtype, width)
             sums = [[code.Variable(zero) for _ in range(together)] for _ in range(rows)]

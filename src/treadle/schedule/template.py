@@ -205,7 +205,7 @@ class _Matrix:
             pace = (strips + (self.width * itemsize - 1)) / strips
             wanted, share = several, straight(next_block + number * depth * panels * pace, pace)
         elif right.strides[1] == 1 and product.right_step is not None:
-            # The last strips take some rows each. Aiming at a panel's last byte suits any alignment.
+            # The last strips take some rows each. A panel's last byte suits any alignment.
             down, line = size(product.right_step * itemsize), code.const(self.width * itemsize)
             turn = number - code.maximum(strips - STEPS, 0)
             start = next_block + turn * (depth / STEPS) * down + (line - 1)

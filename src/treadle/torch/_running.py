@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -73,7 +74,7 @@ class NativePart:
         self.finishers = [_finisher(*pair) for pair in zip(part.outputs, self.result_orders)]
         written = written_in(part.nodes)
         self.written = [k for k, x in enumerate(self.inputs) if x in written]
-        self.views = [_Viewer() if _is_resident(x) else _as_argument for x in self.inputs]
+        self.as_arrays = _Viewer([_is_resident(x) for x in self.inputs])
 
         def run(*arguments: Any) -> list[Any]:
             given = list(arguments)
@@ -114,8 +115,7 @@ class NativePart:
             program, arrays = self.traced._program_for(*given)
             results = call_recorded(program, self.compiled._options, given, arrays)
         else:
-            arrays = [view(x) for view, x in zip(self.views, given)]
-            results = map(foreign.as_tensor, self.compiled(*arrays))
+            results = map(foreign.as_tensor, self.compiled(*self.as_arrays(given)))
             if self.written:
                 foreign.note_writes([given[k] for k in self.written])
         for node, finish, x in zip(self.part.outputs, self.finishers, results):
@@ -164,24 +164,33 @@ def _as_argument(x: Any) -> Any:
 
 
 class _Viewer:
-    """Gives a weight as an array, and reuses that for as long as the weight does not move.
+    """Gives tensors as arrays, and reuses those of the weights for as long as none of them moves.
 
-    The array is made from the address alone, so that it does not keep a deleted model alive.
+    Such an array is made from the address alone, so that it does not keep a deleted model alive.
     """
 
-    __slots__ = ("last",)
+    def __init__(self, resident: list[bool]) -> None:
+        self.resident = resident
+        self.last: tuple[list[int] | None, list[Any], list[int]] = None, [], []
 
-    def __init__(self) -> None:
-        self.last: tuple[int, Any] = (-1, None)
+    def __call__(self, given: list[Any]) -> list[Any]:
+        addresses = [*map(torch.Tensor.data_ptr, itertools.compress(given, self.resident))]
+        before, kept, others = self.last
+        if addresses != before:
+            kept = [_by_address(x) if stays else None for x, stays in zip(given, self.resident)]
+            others = [k for k, array in enumerate(kept) if array is None]
+            self.last = addresses, kept, others
+        arrays = kept.copy()
+        for k in others:
+            arrays[k] = _as_argument(given[k])
+        return arrays
 
-    def __call__(self, x: torch.Tensor) -> Any:
-        address, array = self.last
-        if x.data_ptr() != address:
-            array = _as_argument(x)
-            if array.size and array.ctypes.data == x.data_ptr() and array.dtype.kind != "V":
-                memory = SimpleNamespace(__array_interface__=array.__array_interface__)
-                self.last = (x.data_ptr(), np.asarray(memory))
-        return array
+
+def _by_address(x: torch.Tensor) -> Any:
+    array = _as_argument(x)
+    if array.size and array.ctypes.data == x.data_ptr() and array.dtype.kind != "V":
+        return np.asarray(SimpleNamespace(__array_interface__=array.__array_interface__))
+    return None
 
 
 class TorchPart:
