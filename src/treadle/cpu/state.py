@@ -23,3 +23,4 @@ FAILED = 1  # Statuses. The handler, or Python's error indicator, holds the exce
 OUT_OF_MEMORY = 2
 TOO_LARGE_TO_KEEP = 4  # No failure, but the slots hold more than KEPT_BYTES and should be freed.
 KEPT_BYTES = 256 << 20
+PAGE = 4096  # A slot's memory was allocated at the multiple of this below its address.

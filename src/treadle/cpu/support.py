@@ -16,6 +16,7 @@ _POLL_MILLISECONDS = 50
 _HEADER = object.__basicsize__ // 8  # An object's type is the last word of its header.
 _FIXED_ARGUMENTS = 4
 _HUGE_PAGE = 2 << 20
+_STAGGER = 25 * 64
 
 
 def _words(address: Reg) -> Reg:
@@ -62,17 +63,21 @@ def _grow() -> Function:
             code.leave(state.OUT_OF_MEMORY)
         # What is kept doubles, so that growing costs linear time. The rest gets some slack.
         size = code.maximum(size, capacity + code.select(keep.ne(0), capacity, capacity >> 2))
-        alignment = code.select(size >= 2 * _HUGE_PAGE, _HUGE_PAGE, 64)
-        size = (size + alignment - 1) & -alignment
+        # Each slot starts elsewhere in a page. A load waits for a recent store at the same place in
+        # another page, which is what a kernel would keep meeting in arrays laid end to end.
+        start = number * _STAGGER & state.PAGE - 1
+        alignment = code.select(size >= 2 * _HUGE_PAGE, _HUGE_PAGE, state.PAGE)
+        size = (start + size + alignment - 1) & -alignment
         new = code.call("aligned_alloc", WORD, alignment, size)
         with code.when(new.eq(0)):
             code.leave(state.OUT_OF_MEMORY)
         if advice := getattr(mmap, "MADV_HUGEPAGE", None):  # Far fewer page faults.
             with code.when(alignment.eq(_HUGE_PAGE)):
                 code.call("madvise", C_INT, new, size, code.const(advice, C_INT.dtype))
+        new, size = new + start, size - start
         with code.when(keep.ne(0)):
             code.call("memcpy", WORDS, _words(new), _words(old), capacity)
-        code.call("free", None, old)
+        code.call("free", None, old & -state.PAGE)
         slot[0], slot[1] = new, size
         own[state.HELD] = own[state.HELD] + size - capacity
         with code.when(own[state.HELD] > state.KEPT_BYTES):

@@ -73,4 +73,4 @@ class Workspace:
 
     def __del__(self) -> None:
         for address in self._slots[self._slots != 0].tolist():
-            self._free(address)
+            self._free(address & -state.PAGE)
