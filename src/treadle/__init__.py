@@ -8,10 +8,14 @@ from numpy import (
     newaxis, pi, uint8, uint16, uint32, uint64,
 )  # fmt: skip
 
-from treadle.runtime.collector import rare_collections as _rare_collections
+from treadle.runtime.collector import lasting_objects as _lasting_objects
 
-with _rare_collections():  # These import nearly all the rest.
+with _lasting_objects():  # These import nearly all the rest.
     from treadle import fft, library, linalg, nn, random
+    from treadle.runtime.compiled import jit
+    from treadle.runtime.transformations import (
+        grad, hessian, jacfwd, jacobian, jacrev, jvp, value_and_grad, vjp,
+    )  # fmt: skip
 
 from treadle.cpu.threads import get_num_threads, set_num_threads
 from treadle.errors import (
@@ -104,12 +108,8 @@ from treadle.library.taking import (
     choose, compress, extract, indexed_add, indexed_put, place, put, put_along_axis, putmask, take,
     take_along_axis,
 )  # fmt: skip
-from treadle.runtime.compiled import jit
 from treadle.runtime.custom_rules import custom_vjp, stop_gradient
 from treadle.runtime.rewrites import rewrite
-from treadle.runtime.transformations import (
-    grad, hessian, jacfwd, jacobian, jacrev, jvp, value_and_grad, vjp,
-)  # fmt: skip
 from treadle.runtime.vectorising import vmap
 from treadle.tracing.control import associative_scan, cond, fori_loop, map, scan, switch, while_loop
 from treadle.tracing.effects import callback, check, hook, hooks

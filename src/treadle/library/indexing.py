@@ -113,7 +113,7 @@ def slice_range(item: slice, length: Size) -> tuple[Size, Size, Size]:
     return _decided(start), sizes.positive(_decided(count)), step
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Selection:
     """What an index picks: a view, and then, if there were index arrays, one for each axis."""
 

@@ -58,7 +58,7 @@ class Register:
         return self.type.lanes
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Instruction:
     op: str
     args: tuple[Register, ...]
@@ -68,7 +68,7 @@ class Instruction:
     bodies: tuple[list[Instruction], ...] = ()
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Function:
     """Returns an int64 status, which is 0 unless it leaves early. The default is to return 0."""
 

@@ -23,3 +23,13 @@ def rare_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(young, *older)
+
+
+@contextlib.contextmanager
+def lasting_objects() -> Iterator[None]:
+    """For an import. What it makes goes straight to the oldest generation, with no visit."""
+    with rare_collections():
+        yield
+        if not gc.get_freeze_count():  # Thawing would undo the caller's own `gc.freeze`.
+            gc.freeze()
+            gc.unfreeze()

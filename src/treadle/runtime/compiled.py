@@ -48,7 +48,7 @@ class _Lock:
 os.register_at_fork(after_in_child=lambda: setattr(_Lock, "held", threading.RLock()))
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Family:
     """The programs for calls with one structure, dtypes, ranks and static arguments."""
 

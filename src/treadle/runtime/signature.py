@@ -38,7 +38,7 @@ def order_of(array: Array) -> str:
     return "C" if array.flags.c_contiguous else "F" if array.flags.f_contiguous else ""
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Traced:
     """A graph and how to call it.
 

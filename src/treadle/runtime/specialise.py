@@ -44,7 +44,7 @@ def is_dynamic(leaf: Any) -> bool:
     return form_of(leaf) is not None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class History:
     """The sizes seen on each axis, by leaf and axis, in calls of one kind."""
 

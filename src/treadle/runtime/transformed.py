@@ -68,7 +68,7 @@ class Tree:
         return [leaves[k] for k in self.places]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Body:
     """A function traced into a block, whose last results are what it left in older arrays."""
 

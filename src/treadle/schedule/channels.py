@@ -23,7 +23,7 @@ _UNKNOWN = 1024
 _NARROWEST_BYTES = 256  # Threads that write closer together than this fight over cache lines.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Channels:
     loop: Node
     carried: list[int]  # The carries that stay carries; the others are only filled row by row.

@@ -40,7 +40,7 @@ class KernelReport:
     boundary: str = ""  # Why it was not fused with the kernel that reads its results.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Context:
     machine: Machine
     exact: bool

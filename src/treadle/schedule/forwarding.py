@@ -18,7 +18,7 @@ from treadle.graph.window import Window
 _FARTHEST = 4
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Recurrence:
     carry: int
     write: Node

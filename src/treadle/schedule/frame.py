@@ -21,7 +21,7 @@ from treadle.schedule.nest import Nest, Output
 from treadle.schedule.plan import Plan, Step, harmless, source
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Move:
     """A result that is not in its home yet."""
 

@@ -31,7 +31,7 @@ from treadle.schedule.views import resolve_views, snapshot_views
 _WORDS = Type(INT64, 1, True)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Schedule:
     """`main(state, arguments, constants)`, and what a back end needs to call it.
 

@@ -21,7 +21,7 @@ _MOST_SIBLINGS = 6
 _LOOK_BACK = 8
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Step:
     """A kernel if it has a shape, else one node that is lowered by itself."""
 

@@ -57,7 +57,7 @@ def _seed(node: Node, machine: Machine) -> tuple[int, int] | None:
     return None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Group:
     axes: dict[Value, int]  # The members' outputs, in order.
     outputs: list[Value]

@@ -24,7 +24,7 @@ from treadle.schedule.nest import Nest, Output
 UNROLLED_OPERATIONS = 400  # A nest that takes no more than this becomes straight-line code.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Point:
     """A place in the nest: the indices of the open loops, and the values computed so far."""
 

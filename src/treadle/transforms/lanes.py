@@ -24,7 +24,7 @@ _NARROW = 8  # A last axis shorter than this would leave most of a vector empty.
 _SMALL = 512  # The most elements in a row that are laid out batch last.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Number:
     """An int64 value with the operators that `sizes.fold` uses."""
 

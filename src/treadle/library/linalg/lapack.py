@@ -21,7 +21,7 @@ _BLOCK = 64  # The largest block that the routines use; with less workspace they
 _REFLECTOR = _BLOCK * (_BLOCK + 1)  # The workspace for one block of reflectors.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Written:
     """An argument that the routine writes to. After the call, `term` is what it left there."""
 

@@ -95,7 +95,7 @@ class _Matches(ast.NodeTransformer):
         return ast.copy_location(test, pattern)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Loop:
     stop: str  # Set by `break` and `return`.
     skip: str  # Set by those and by `continue`.

@@ -74,7 +74,7 @@ class Region:
         return old if old == new or (guarded and current().example(old - new) == 0) else None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Packed:
     """Graph values, and what is known of the Python values that they came from or became."""
 

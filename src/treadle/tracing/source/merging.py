@@ -19,7 +19,7 @@ from treadle.tracing.source.layouts import Layout, Packed, Region
 from treadle.tracing.source.state import NOTHING, UNBOUND, SideEffect, Snapshot, Unmergeable
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Scope:
     """What a block can reach, and which of its variables nothing will read afterwards."""
 
@@ -39,7 +39,7 @@ class Scope:
         return Scope([*self.roots, *roots], self.dead)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Outcome:
     """What tracing one block did. It has been undone. With no block, it is the state as it is."""
 

@@ -47,7 +47,7 @@ class SideEffect(TraceError):
     """Python was asked for an effect that would happen once, while tracing, and never again."""
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False, repr=False)
 class Context:
     """What the conversion of statements keeps during one trace."""
 
