@@ -187,7 +187,7 @@ def _fewer(statements):
     """Each way to drop a statement, or to put a block's body in its place."""
     for k in reversed(range(len(statements))):
         before, statement, after = statements[:k], statements[k], statements[k + 1 :]
-        if not statement.text.endswith("+= 1"):  # A `while` must still end.
+        if not re.match(r"t\d+ [+-]=", statement.text):  # A `while` must still end.
             yield before + after
         if statement.body:
             yield before + statement.body + after

@@ -9,11 +9,12 @@ import linecache
 import math
 import random
 import string
-import textwrap
 import warnings
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from fuzz.elements import element_loop
+from fuzz.statements import Statement, templates
 
 import treadle as td
 
@@ -21,6 +22,7 @@ SIZES = [1, 2, 3, 3, 4, 5, 6, 7, 8, 9, 16, 17, 24, 33]
 LARGE_SIZES = [64, 100, 131, 257]  # Enough to fill register tiles and to start threads.
 OTHER_DTYPES = [*"fffdlllihbBHIL?eFD"]
 LARGEST = 200_000
+ELEMENT_LOOPS = 0.8  # Their weight among the kinds of statement, where assignments have 10.
 
 # Holes: x, y and z are any arrays, f and g float ones, i and j integer ones, and s any that no
 # write reaches. The other holes (see `Holes`) depend on the first array.
@@ -73,10 +75,6 @@ UPDATES = """
 CONDITIONS = "{x}.sum() > {number} | {x}.max() < {number} | ({x} > 1).any() | len({x}) > 4"
 
 
-def templates(text):
-    return [part.strip() for line in text.splitlines() for part in line.split("|") if part.strip()]
-
-
 def softmax(x, axis):
     e = np.exp(x - x.max(axis, keepdims=True))
     return e / e.sum(axis, keepdims=True)
@@ -99,16 +97,6 @@ LIBRARY = {
     "softmax": softmax,
     "sliding_window_view": np.lib.stride_tricks.sliding_window_view,
 }
-
-
-@dataclass(frozen=True)
-class Statement:
-    text: str
-    body: tuple["Statement", ...] = ()
-
-    def __str__(self):
-        body = "".join(map(str, self.body)) or "pass\n" * self.text.endswith(":")
-        return f"{self.text}\n{textwrap.indent(body, '    ')}"
 
 
 @dataclass(frozen=True)
@@ -400,8 +388,23 @@ class Writer:
         head = f"while t{k} < 4 and abs({carries[0]}).sum() > 0.1:"
         return [*start, Statement(f"t{k} = 0"), Statement(head, (Statement(f"t{k} += 1"), *body))]
 
+    def elements(self):
+        for _ in range(30):
+            made = element_loop(self.rng, self.counter, self.candidates("f") or ["a"])
+            scope = LIBRARY | self.values
+            quietly(exec, "".join(map(str, made)) + "ended = True", scope)
+            if "ended" in scope:
+                new = [name for name in scope if name not in self.values and name[0] in "cvw"]
+                self.values |= {name: scope[name] for name in new}
+                self.writable += [name for name in new if name[0] == "w"]
+                return made
+        return []
+
     def step(self, depth, writes=True):
-        (kind,) = self.rng.choices("awc", [10, 2 * writes, (1.5, 1, 0)[depth]])
+        weights = [10, 2 * writes, (1.5, 1, 0)[depth], ELEMENT_LOOPS * (depth == 0)]
+        (kind,) = self.rng.choices("awce", weights)
+        if kind == "e":
+            return self.elements()
         if kind == "c":
             return self.compound(depth, writes)
         return self.write() if kind == "w" else self.assignment()
