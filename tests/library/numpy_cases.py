@@ -158,7 +158,7 @@ np.nanargmax(x); np.nanargmin(x, 1)
 np.average(x); np.average(x, 1, abs(u) + 1, returned=True); np.average(x, 0, returned=True)  # finite iufc
 np.average(x, weights=b)  # finite
 np.cov(x); np.cov(u, v, bias=True); np.cov(x, rowvar=False, ddof=0)  # finite fixed
-np.cov(x, y, fweights=c + 1, aweights=c + 0.5); np.cov(u)  # finite
+np.cov(x, y, fweights=c + 1, aweights=c + 0.5); np.cov(u); np.cov(u, v[None], rowvar=False)  # finite
 np.corrcoef(u, v); np.corrcoef(u)  # finite fc
 np.median(x); np.median(x, 1); np.median(t, (0, 2), keepdims=True)  # biuf filled
 np.nanmedian(x); np.nanmedian(x, 0, keepdims=True)  # iuf builtin

@@ -271,3 +271,19 @@ def test_remainders_of_remainders():
 
     for seed in (-7, 0, 2**31):
         assert_same(td.jit(generate)(seed, np.zeros(97)), generate(seed, np.zeros(97)))
+
+
+def fourth_power(x):
+    return x[len(x) * len(x) * len(x) * len(x) - 1]
+
+
+def far_in_a_loop(x):
+    return sum(x[i * len(x) * 2**39] for i in range(len(x) - 1, len(x)))
+
+
+@pytest.mark.parametrize("function", [fourth_power, far_in_a_loop])
+def test_an_index_that_wraps_around_is_still_checked(function):
+    compiled = td.jit(function, dynamic=True)
+    assert compiled(np.ones(1)) == 1
+    with pytest.raises(IndexError):
+        compiled(np.ones(60_000))

@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, FLOAT64, INT64, UINT64, kind
-from treadle.graph.sizes import Expr, Size
+from treadle.graph.sizes import Compound, Expr, Size, Symbol
 from treadle.library.registry import method
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import (
@@ -61,6 +61,38 @@ def _is_modest(size: Size) -> bool:
     return len(terms) <= 12 and all(len(atoms) <= 4 and abs(c) < 2**40 for atoms, c in terms)
 
 
+def _reach(size: Size) -> Size | None:
+    """A bound on a size's magnitude in terms of the call's own sizes, if it has one."""
+    total: Size = 0
+    for atoms, coefficient in size.terms if isinstance(size, Expr) else [((), size)]:
+        term: Size = abs(coefficient)
+        for atom in atoms:
+            bound: Size | None
+            if isinstance(atom, Compound):
+                bound = _reach(atom.operand)
+            elif isinstance(atom, Symbol) and atom.low is not None and sizes.at_least(atom.low, 0):
+                bound = atom.expr if atom in current().examples else atom.high
+                known = bound is None or current().example(bound) is not None
+                bound = bound if known or bound is None else _reach(bound)
+            else:
+                bound = None
+            if bound is None:
+                return None
+            term *= bound
+        total += term
+    return total
+
+
+def _may_overflow(size: Size) -> bool:
+    """A size is taken to be exact, so one that wrapped around could pass for a valid index."""
+    if not isinstance(size, Expr) or all(len(a) < 2 and abs(c) < 2**14 for a, c in size.terms):
+        return False
+    if (reach := _reach(size)) is not None:
+        return current().is_negative(2**62 - reach)
+    # Only the run knows these, so keep just such products as flatten an index.
+    return any(len(atoms) > 3 or (len(atoms) > 1 and abs(c) >= 2**14) for atoms, c in size.terms)
+
+
 def _size_arithmetic(name: str, a: Size, b: Size = 0) -> Size | None:
     """The result as a symbolic size, so that indices can be proved to be in range."""
     result: Size | None = None
@@ -70,7 +102,9 @@ def _size_arithmetic(name: str, a: Size, b: Size = 0) -> Size | None:
         result = getattr(operator, name)(a, b)
     elif name == "neg":
         result = -a
-    return result if result is not None and _is_modest(result) else None
+    if result is None or not _is_modest(result) or (name == "mul" and _may_overflow(result)):
+        return None
+    return result
 
 
 def _may_be_negative(exponent: Size) -> bool:

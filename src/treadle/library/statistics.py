@@ -15,6 +15,7 @@ from treadle.library.elementwise import clip, maximum
 from treadle.library.registry import implements
 from treadle.library.shapes import concatenate, with_rank
 from treadle.tracing.operands import axes_of, conform, lift, require, value_of
+from treadle.tracing.trace import current
 from treadle.tracing.tracer import wrap
 
 
@@ -54,6 +55,10 @@ def _covariance(
         refuse("a covariance takes arrays of at most 2 dimensions")
     dtype = common_type(*arrays, 1.0) if dtype is None else dtype
     rows = [with_rank(x, 2) if rowvar or x.ndim < 2 else x.T for x in arrays]
+    if y is not None and not rowvar and arrays[1].ndim == 2:
+        spare = arrays[1].dims[0] - 1
+        if current().example(spare) is not None and current().is_zero(spare):
+            rows[1] = arrays[1]  # NumPy never turns a `y` of one row.
     x = concatenate(rows, dtype=dtype, casting="unsafe")
 
     def checked(weights: Any, name: str) -> Any:

@@ -78,7 +78,10 @@ def _is_fused(concat: Node, readers: list[Node | None]) -> bool:
     """Whether its readers should pick from the pieces, rather than have them copied together."""
     computed = any(x.node is not None and x.node.op.elementwise for x in concat.inputs)
     pointwise = all(r is not None and (r.op.elementwise or r.op is ops.REDUCE) for r in readers)
-    tiny = sizes.at_least(32, sizes.product(concat.output.shape))
+    shape = concat.output.shape
+    # Along a short last axis, as of a state's components, every vector would have to choose.
+    short = sizes.at_least(8, sizes.product(shape[concat.params["axis"] :]))
+    tiny = short or sizes.at_least(32, sizes.product(shape))
     return pointwise and len(concat.inputs) <= _MOST_FUSED_PIECES and not (computed or tiny)
 
 
