@@ -183,6 +183,8 @@ class Holes(dict):
         """Whether the result is sure to fit in memory, however the operands broadcast."""
         if "sort" in template:  # The reference back end takes it one element at a time.
             return self.first.size <= 200
+        if "> {number}].sum()" in template:  # Likewise.
+            return self.first.size <= 5000
         if ".at(" in template and self.first.dtype.kind in "biu":  # Likewise, if it has to cast.
             return self.first.size * np.size(self.writer.values[self["i"]]) <= 20_000
         shapes = [np.shape(self.writer.values[name]) for name in self.values()]
