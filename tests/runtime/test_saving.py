@@ -323,3 +323,16 @@ def test_load_refuses_an_unknown_backend(tmp_path):
     td.save(path := tmp_path / "double", lambda x: 2 * x, 1.0)
     with pytest.raises(ValueError, match="backend must be"):
         td.load(path, backend="gpu")
+
+
+@pytest.mark.parametrize("lengths", [(10, 70_000), (70_000, 10)])
+def test_a_hash_that_wraps_around_does_not_limit_the_sizes(tmp_path, lengths):
+    def weighted(x):
+        total = 0.0
+        for i in range(len(x)):
+            total += x[i] * (i * i * 2654435761 % 1024)
+        return total
+
+    example, other = map(np.ones, lengths)
+    td.save(tmp_path / "f.td", weighted, example)
+    assert td.load(tmp_path / "f.td")(other) == weighted(other)

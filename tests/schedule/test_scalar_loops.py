@@ -278,7 +278,7 @@ def fourth_power(x):
 
 
 def far_in_a_loop(x):
-    return sum(x[i * len(x) * 2**39] for i in range(len(x) - 1, len(x)))
+    return sum(x[i * len(x) * 2**22 * len(x)] for i in range(len(x) - 1, len(x)))
 
 
 @pytest.mark.parametrize("function", [fourth_power, far_in_a_loop])

@@ -349,7 +349,9 @@ def test_a_callback_that_exits_leaves_the_others_their_answers(model):
         assert answers([first, second, serving.submit([3])]) == [[2], [4], [6]]
 
 
-def test_requests_from_consecutive_turns_of_a_loop_share_a_batch(model):
+def test_requests_from_consecutive_turns_of_a_loop_share_a_batch(model, monkeypatch):
+    monkeypatch.setattr("treadle.serving._serving._GATHER_SECONDS", 60)
+
     async def after(turns, serving):
         for _ in range(turns):
             await asyncio.sleep(0)
@@ -372,3 +374,15 @@ def test_several_event_loops_share_a_serving():
     with Serving(lambda x: 2 * x) as serving, concurrent.futures.ThreadPoolExecutor(4) as pool:
         futures = [pool.submit(asyncio.run, ask(serving)) for _ in range(4)]
         assert [future.result(60) for future in futures] == [list(range(0, 400, 2))] * 4
+
+
+@pytest.mark.parametrize(("max_queue", "timeout"), [(4096, 600), (1, None)])
+def test_an_urgent_request_runs_while_its_loop_is_blocked(max_queue, timeout):
+    async def main(serving):
+        task = asyncio.create_task(serving.arun([1], timeout=timeout))
+        await asyncio.sleep(0)
+        eventually(lambda: serving.stats()["completed"])
+        return await task
+
+    with Serving(lambda x: 2 * x, max_queue=max_queue) as serving:
+        assert asyncio.run(main(serving)) == 2

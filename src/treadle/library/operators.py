@@ -87,10 +87,13 @@ def _may_overflow(size: Size) -> bool:
     """A size is taken to be exact, so one that wrapped around could pass for a valid index."""
     if not isinstance(size, Expr) or all(len(a) < 2 and abs(c) < 2**14 for a, c in size.terms):
         return False
-    if (reach := _reach(size)) is not None:
-        return current().is_negative(2**62 - reach)
-    # Only the run knows these, so keep just such products as flatten an index.
-    return any(len(atoms) > 3 or (len(atoms) > 1 and abs(c) >= 2**14) for atoms, c in size.terms)
+    if any(abs(c) >= 2 ** (32 if len(atoms) < 2 else 24) for atoms, c in size.terms if atoms):
+        return True  # A hash, which may be meant to wrap.
+    if (reach := _reach(size)) is None:
+        # Only the run knows these, so keep just such products as flatten an index.
+        return any(len(a) > 3 or (len(a) > 1 and abs(c) >= 2**14) for a, c in size.terms)
+    # Only "no" needs a guard, since a plain integer is right for any size.
+    return (current().example(reach) or 0) >= 2**63 or current().is_negative(2**63 - 1 - reach)
 
 
 def _size_arithmetic(name: str, a: Size, b: Size = 0) -> Size | None:

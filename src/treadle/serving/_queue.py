@@ -148,7 +148,7 @@ class Queue:
                     self._next_deadline = request.deadline
                     self._notes.put(None)
             if timeout is None or timeout > 0:
-                self._release(request, self._window, rouse)
+                self._release(request, self._window, rouse or 2 * self._waiting > self._max_queue)
 
     def rouse(self) -> None:
         with self._lock:

@@ -21,6 +21,7 @@ from treadle.serving._streams import Stream
 log = logging.getLogger("treadle.serving")
 
 Model = Callable[..., Any]
+_GATHER_SECONDS = 0.002
 
 
 class Serving:
@@ -217,17 +218,17 @@ class Serving:
             if not done.done():
                 done.set_result(None)
 
-        request = self._send(rows, key, timeout, Waker(settle, loop), rouse=False)
+        request = self._send(rows, key, timeout, Waker(settle, loop), rouse=timeout is not None)
         self._arrivals += 1
         if self._gathering is not loop:
             self._gathering = loop
-            loop.call_soon(self._gather, loop, 0, self._arrivals + self._queue.batch_size)
+            loop.call_soon(self._gather, loop, 0, monotonic() + _GATHER_SECONDS)
         return request, done
 
-    def _gather(self, loop: asyncio.AbstractEventLoop, seen: int, enough: int) -> None:
+    def _gather(self, loop: asyncio.AbstractEventLoop, seen: int, until: float) -> None:
         """Rouses a partition after a turn of the loop that brings no request, so batches fill."""
-        if seen < self._arrivals < enough:
-            loop.call_soon(self._gather, loop, self._arrivals, enough)
+        if seen < self._arrivals and monotonic() < until:
+            loop.call_soon(self._gather, loop, self._arrivals, until)
         else:
             self._gathering = None
             self._queue.rouse()
