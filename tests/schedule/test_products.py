@@ -86,3 +86,17 @@ def test_a_product_cut_into_pieces_is_the_same_on_any_number_of_threads(shape):
             np.testing.assert_allclose(compiled(a, b), a @ b, atol=1e-11)
     finally:
         td.set_num_threads(before)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 5])
+@pytest.mark.parametrize("columns", [16, 70, 256, 777])
+def test_a_few_rows_take_the_panels_both_ways_in_a_loop(rows, columns):
+    def run(xs, w):
+        return td.scan(lambda h, x: ((y := np.tanh((h + x) @ w))[:, :16], y), xs[0], xs)[1]
+
+    xs, w = normal(4, rows, 16), normal(16, columns, seed=1) / 4
+    h, wanted = xs[0], []
+    for x in xs:
+        wanted.append(np.tanh((h + x) @ w))
+        h = wanted[-1][:, :16]
+    np.testing.assert_allclose(td.jit(run)(xs, w), wanted, atol=1e-5)

@@ -180,12 +180,17 @@ class Context:
         return code.maximum(code.minimum(each, _MOST_PIECES), 1)
 
     @contextmanager
-    def cut(self, length: Size, step: Size) -> Iterator[tuple[Size, Size]]:
+    def cut(
+        self, length: Size, step: Size, backwards: Reg | None = None
+    ) -> Iterator[tuple[Size, Size]]:
         """A loop over `range(length)` in steps. Yields the start and the length of its stretch."""
         if isinstance(length, int) and sizes.at_least(step, length):
             yield 0, length
             return
         with code.loop(0, self.size(length), self.size(step)) as start:
+            if backwards is not None:
+                last = self.size(length - 1) / self.size(step) * self.size(step)
+                start = code.select(backwards, last - start, start)
             if isinstance(length, int) and isinstance(step, int) and length % step == 0:
                 yield self.symbol(start, 0), step
             else:

@@ -118,7 +118,9 @@ class Lowering:
         nest, products, results = _gather_nest(frame, step)
         if products:
             with context.kernel("matmul", step.shape, step.nodes, step.boundary) as report:
-                report.threaded = run_products(context, nest, products)
+                index = frame.plan.block.inputs[:1] if frame.in_loop else []
+                trip = context.scalars[index[0]] if index else None
+                report.threaded = run_products(context, nest, products, trip)
                 report.vector_axis = len(step.shape) - 1
         elif nest.stores or nest.reductions or nest.scatters:
             nest = replace(nest, upcoming=upcoming(frame, step))

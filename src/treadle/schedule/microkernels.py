@@ -43,12 +43,12 @@ def strip(
     A full strip meanwhile prefetches from `ahead`, moving on `leap` bytes for each panel and `pace`
     for each row of one. It does so every `STEPS` rows, there and `beside` bytes further.
     Any other strip can also read a matrix that was never packed: if `apart` is not 0, it is the
-    distance between that matrix's rows.
+    distance between that matrix's rows. It takes the panels from last to first if `back` is 1.
     """
     pointer, width = Type(dtype, 1, True), panel_width(machine, dtype)
-    types = (pointer, _WORD, _WORD, pointer, _WORD, pointer, Type(UINT8, 1, True), *[_WORD] * 5)
+    types = (pointer, _WORD, _WORD, pointer, _WORD, pointer, Type(UINT8, 1, True), *[_WORD] * 6)
     with code.function(name, *types) as (made, given):
-        a, down, along, b, apart, c, ahead, leap, pace, beside, depth, panels = given
+        a, down, along, b, apart, c, ahead, leap, pace, beside, depth, panels, back = given
         is_packed = code.const(True, BOOL) if rows == tile_rows(machine) else apart.eq(0)
         next_row = code.select(is_packed, width, apart)
         next_panel = code.select(is_packed, depth * width, width)
@@ -60,6 +60,8 @@ def strip(
         # If LLVM saw the rows to be evenly spaced, it would compute their addresses in the loop.
         lines = [a + code.minimum(down * r, 2**60) for r in range(rows)]
         with code.loop(0, panels, together) as first:
+            if rows < tile_rows(machine):
+                first = code.select(back.eq(0), first, (panels - 1 & -together) - first)
             zero = code.const(0, dtype, width)
             sums = [[code.Variable(zero) for _ in range(together)] for _ in range(rows)]
             chosen = [code.minimum(first + p, panels - 1) for p in range(together)]

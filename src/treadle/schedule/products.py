@@ -126,9 +126,9 @@ class _Products(Rewriter):
                 1 not in (a.shape[-2], b.shape[-1])
             )
             options += [
-                (self._tiled_time(a, b, b_reused), lambda: self._tiled(a, b, b_reused)),
+                (self._tiled_time(a, b, a_reused, b_reused), lambda: self._tiled(a, b, b_reused)),
                 (
-                    self._tiled_time(left, right, a_reused) + 3 * turning,
+                    self._tiled_time(left, right, b_reused, a_reused) + 3 * turning,
                     lambda: _flipped(self._tiled(left, right, a_reused)),
                 ),
             ]
@@ -173,19 +173,22 @@ class _Products(Rewriter):
     def _sizes(self, a: Value, b: Value) -> list[int]:
         return [max(cost.guess(n, _UNKNOWN), 1) for n in (*a.shape[-2:], b.shape[-1])]
 
-    def _tiled_time(self, a: Value, b: Value, reused: bool) -> float:
+    def _tiled_time(self, a: Value, b: Value, a_reused: bool, b_reused: bool) -> float:
         m, k, n = self._sizes(a, b)
         lanes, width = self.machine.lanes(a.dtype), panel_width(self.machine, a.dtype)
         alone = _unrepeated(b)
         sharing = max(cost.elements(b, _UNKNOWN), 1) / max(cost.elements(alone, _UNKNOWN), 1)
-        free = reused or alone.data is not None
-        vectors = -(-n // width) * width / lanes
+        free = b_reused or alone.data is not None
+        vectors, folding = -(-n // width) * width / lanes, 0
         if not free and _strides(a)[-1] == 1 and n % width <= most_loose(self.machine, a.dtype, k):
-            vectors = (n + n % width / 2) / lanes
+            vectors, folding = (n + n % width / 2) / lanes, 4 * m * (n % width)
+            if n < width and (a_reused or _unrepeated(a).data is not None):
+                folding += m * k // (2 * lanes)  # Packed the other way round, `a` is read faster.
         down, across = _strides(b)[-2:]
         packing = 0 if free else k * vectors * (2 if across == 1 else 4 if down == 1 else 10) + 50
         scattered = 0 if _strides(a)[-1] == 1 or m * k < 8192 else 2 * m * k
-        return (max(m / 2, 0.9) * k + 2 * m) * vectors + scattered + (packing + 60) / sharing
+        multiplying = (max(m / 2, 0.9) * k + 2 * m) * vectors + folding
+        return multiplying + scattered + (packing + 60) / sharing
 
     def _reduction_time(self, a: Value, b: Value) -> float:
         m, k, n = self._sizes(a, b)

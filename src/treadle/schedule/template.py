@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from treadle.graph import sizes
-from treadle.graph.dtypes import BOOL, UINT8
+from treadle.graph.dtypes import BOOL, INT64, UINT8
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
@@ -53,8 +53,11 @@ class _Columns(NamedTuple):
     room: Reg | None = None  # Where both kinds are packed.
 
 
-def run_products(context: Context, nest: Nest, products: list[Product]) -> bool:
-    """Write a nest whose last two axes are the products' rows and columns. Whether threaded."""
+def run_products(context: Context, nest: Nest, products: list[Product], trip: Reg | None) -> bool:
+    """Write a nest whose last two axes are the products' rows and columns. Whether threaded.
+
+    `trip` is the index of the loop that it is in.
+    """
     nest = nest.merged(kept=1)
     rank = len(nest.shape)
     has_rows = rank > 1 and all(nest.inputs[p.right].strides[-2] == 0 for p in products)
@@ -82,7 +85,7 @@ def run_products(context: Context, nest: Nest, products: list[Product]) -> bool:
             for n in nest.shape[:-2]:
                 index = context.symbol(loops.enter_context(code.loop(0, context.size(n))))
                 nest = nest.through(Window.whole(nest.shape).pick(0, index))
-            _Matrix(context, nest, products, width, columns).run()
+            _Matrix(context, nest, products, width, columns).run(trip)
     return parts is not None
 
 
@@ -123,8 +126,12 @@ class _Matrix:
             count = code.select(size(self.rows) <= self.strip, most, count)
         return self.context.symbol(count, 1, most) * self.width
 
-    def run(self) -> None:
-        context = self.context
+    def run(self, trip: Reg | None) -> None:
+        context, backwards = self.context, None
+        is_packed = all(p.right_step is None for p in self.products)
+        if trip is not None and is_packed and sizes.at_least(self.strip - 1, self.rows):
+            # A few rows wait for their panels, so start with those that the last trip left cached.
+            backwards = (trip & 1).ne(0)
         buffers = [code.local(p.result.dtype, self.strip * BLOCK_COLUMNS) for p in self.products]
         rooms = {
             p: context.allocate(p.result.dtype, (self.block, p.depth))
@@ -132,7 +139,7 @@ class _Matrix:
             if p.right_step is not None
         }
         with ExitStack() as loops:
-            column, across = loops.enter_context(context.cut(self.columns, self.block))
+            column, across = loops.enter_context(context.cut(self.columns, self.block, backwards))
             block = self.nest.narrowed(1, column, across)
             packed = [self._packed(p, block.inputs[p.right], rooms.get(p)) for p in self.products]
             row, down = loops.enter_context(context.cut(self.rows, self.strip))
@@ -141,7 +148,7 @@ class _Matrix:
             for product, columns, buffer in zip(self.products, packed, buffers):
                 left, right = inputs.pop(product.left), inputs.pop(product.right)
                 ahead = self._prefetching(product, left, right, row)
-                self._multiply(product, left, columns, buffer, ahead)
+                self._multiply(product, left, columns, buffer, ahead, backwards)
                 inputs[product.result] = Ref(buffer, tile.shape, (BLOCK_COLUMNS, 1))
             epilogue = replace(tile, inputs=inputs)
             Walker(context, epilogue, epilogue.vector_axis(context.machine)).run()
@@ -217,7 +224,13 @@ class _Matrix:
         return [code.pointer_to(start, UINT8), *rest]
 
     def _multiply(
-        self, product: Product, left: Ref, right: _Columns, buffer: Reg, ahead: list[Reg]
+        self,
+        product: Product,
+        left: Ref,
+        right: _Columns,
+        buffer: Reg,
+        ahead: list[Reg],
+        backwards: Reg | None,
     ) -> None:
         context, dtype, size = self.context, product.result.dtype, self.context.size
         rows, dense = left.shape[0], product.left_step == 1
@@ -231,6 +244,7 @@ class _Matrix:
         lines = [context.address(left), size(left.strides[0])]
         arguments = [*lines, size(product.left_step), right.panels, right.apart, buffer, *ahead]
         arguments += [depth, (right.paneled + (width - 1)) / width]
+        arguments.append(code.const(0) if backwards is None else code.cast(backwards, INT64))
 
         def multiply(height: int) -> None:
             def build(name: str) -> Function:
