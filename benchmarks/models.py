@@ -58,6 +58,7 @@ ENGINES = {
     "treadle": with_torch(backend="treadle"),
     "treadle-frozen": with_torch(backend="treadle", options={"freeze": True}),
     "torch": with_torch(),
+    "dynamo": with_torch(backend="eager"),  # What `torch.compile` costs before any back end.
     "inductor": with_torch(backend="inductor"),
     "onnxruntime": lambda module, example: onnx_session(module, example, free=range(4)),
 }

@@ -88,6 +88,10 @@ def ten_times():
         times = [(call(*x), steady(call, x, 0.3))[1] for x in cases]
         small, large = (peak_growth(call, x) for x in cases)
         print(f"| {name} | {times[1] / times[0]:.1f}x | {small:.0f} to {large:.0f} |")
+    for megabytes in (0.5, 6):  # What leaving a cache costs, whatever the work.
+        cases = [np.ones((2, int(n * megabytes * 2**17))) for n in (1, 10)]
+        small, large = (steady(np.copyto, pair, 0.3) for pair in cases)
+        print(f"| NumPy's copy of {megabytes} MB | {large / small:.1f}x | |")
 
 
 def odd_sizes():
