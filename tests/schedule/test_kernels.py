@@ -119,3 +119,22 @@ def test_a_carry_of_any_width(channels):
         return level, total, xs.sum(0), xs.argmax(0), xs.max(1)
 
     agrees(smooth, normal(700, channels))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("dtype", ["f4", "c16"])
+def test_indexed_writes_of_whole_rows(backend, dtype):
+    def write(x, rows, new):
+        assigned, added, lessened, partly = x.copy(), x.copy(), x.copy(), x.copy()
+        assigned[rows] = new
+        np.add.at(added, rows, new)
+        np.subtract.at(lessened, rows, new)
+        partly[rows, :, 1:] = new[..., 1:]
+        return assigned, added, lessened, partly
+
+    x, new = normal(5, 3, 4).astype(dtype), normal(2, 3, 3, 4, seed=1).astype(dtype)
+    if x.dtype.kind == "c":
+        new += 2j * new[::-1]
+    rows = np.array([[0, 4, 0], [-1, 2, 0]])
+    for got, want in zip(td.jit(write, backend=backend)(x, rows, new), write(x, rows, new)):
+        np.testing.assert_allclose(got, want, rtol=1e-6)

@@ -209,15 +209,27 @@ def _infer_scatter(x: Value, new: Value, *indices: Value, how: str) -> Value:
     return Value(x.dtype, x.shape)
 
 
+def _without_whole_axes(shape: tuple[int, ...], indices: Sequence[Array]) -> Sequence[Array]:
+    """The indices, less the last ones if they only count along their axes, as slices would."""
+    while len(indices) > 1 and indices[0].ndim and indices[0].size:
+        *others, last = indices
+        if any(index.strides[-1] for index in others) or any(last.strides[:-1]):
+            break
+        if not np.array_equal(last[(0,) * (last.ndim - 1)], np.arange(shape[len(others)])):
+            break
+        indices = [index[..., 0] for index in others]
+    return indices
+
+
 def _scatter(x: Array, new: Array, *indices: Array, how: str) -> Array:
-    assert all((index >= 0).all() for index in indices), "an index is out of range"
-    result = x.copy()
-    where: Any = tuple(index.ravel() for index in indices)
+    where: Any = tuple(index.ravel() for index in _without_whole_axes(x.shape, indices))
+    assert all((index >= 0).all() for index in where), "an index is out of range"
+    result, new = x.copy(), new.reshape(len(where[0]), *x.shape[len(where) :])
     if how == "set":
-        result[where] = new.ravel()
+        result[where] = new
     else:
         with np.errstate(all="ignore"):
-            COMBINERS[how].at(result, where, new.ravel())
+            COMBINERS[how].at(result, where, new)
     return result
 
 

@@ -85,6 +85,10 @@ def through(array: Array, window: Window) -> Array:
     shape: Any = window.shape
     if 0 in shape:
         return np.zeros(shape, array.dtype)
+    if not shape:  # Loops over single elements spend most of their time here.
+        place: Any = window.starts
+        assert all(0 <= k < n for k, n in zip(place, array.shape)), "a window is out of range"
+        return array[(*place, ...)]
     for axis, n in enumerate(array.shape):
         low, high = window.span(axis)
         assert sizes.at_least(low, 0) and sizes.at_least(n - 1, high), "a window is out of range"

@@ -191,7 +191,7 @@ def at(ufunc: Ufunc, a: Any, indices: Any, b: Any = None, /) -> None:
     how = _PRIMITIVE.get(ufunc.original)
     if ufunc.original is np.subtract:
         how, operands = "add", [ops.neg(operands[0])] if types[1] == view.dtype else operands
-    if how is not None and set(types) == {view.dtype} and kind(view.dtype) != "c":
+    if how is not None and set(types) == {view.dtype} and (kind(view.dtype) != "c" or how == "add"):
         view.assign(ops.scatter(view.value, operands[0], chosen.indices, combiner(how, view.dtype)))
         return
     columns, operands = [flat(x) for x in chosen.indices], [flat(x) for x in operands]
