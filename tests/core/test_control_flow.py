@@ -335,3 +335,18 @@ def test_a_callback_calls_python_for_a_result(backend):
     assert_same(run(xs), 2 * xs[:, ::-1] + 1)
     with raises_at(td.ShapeError, "td.callback"):
         td.jit(lambda x: td.callback(lambda x: x[1:], x, x), backend=backend)(xs)
+
+
+def test_a_scan_whose_length_is_too_tangled_to_prove_positive():
+    def run(a, c, scan):
+        square = c * a[:24] + a  # Each of its sides is now the lesser of `len(a)` and 24.
+        step = lambda state, x: ((state := state / 2 + x), state * x)  # noqa: E731
+        return scan(step, c @ (c @ np.ones((9, 9))), c.flatten()[:24])[1] + square.sum()
+
+    def plainly(step, state, xs):
+        return None, np.stack([(state := step(state, x)[0]) * x for x in xs])
+
+    a, c = np.linspace(0, 1, 9), np.linspace(-1, 1, 162).reshape(2, 9, 9)
+    np.testing.assert_allclose(td.jit(run)(a, c, td.scan), run(a, c, plainly))
+    slope = td.jit(td.grad(lambda a, c: run(a, c, td.scan).sum()))(a, c)
+    np.testing.assert_allclose(slope, 24 * c.size * (c + 1).sum((0, 1)))

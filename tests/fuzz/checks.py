@@ -112,6 +112,16 @@ def cancels(program, got, want, tolerance):
     )
 
 
+def overlaps(program, got, tolerance):
+    """Whether NumPy agrees once each assigned value is copied. Between two overlapping vectors,
+    such as a matrix's row and column, it may read an element that it has just written."""
+    source = re.sub(r"(?m)^( +\w+\[.*\] = )(.*)", r"\1np.copy(\2)", program.source)
+    scope = program.function().__globals__
+    exec(source, scope)
+    want = quietly(outcome, scope["f"], program.arguments())
+    return want is not None and difference(got, want, tolerance) is None
+
+
 def value_fault(program, compiled):
     want = quietly(outcome, program.function(), program.arguments())
     if want is None or not all(map(is_tame, want)):
@@ -120,7 +130,9 @@ def value_fault(program, compiled):
     got = outcome(compiled, program.arguments())
     if (found := difference(got, want, tolerance)) is None or is_delicate(program, want, tolerance):
         return None
-    return None if "value" in found and cancels(program, got, want, tolerance) else found
+    if "value" in found and cancels(program, got, want, tolerance):
+        return None
+    return None if overlaps(program, got, tolerance) else found
 
 
 def gradient_fault(program, options):

@@ -52,7 +52,8 @@ def _infer_loop(
         output.shape = shape(carry, outputs)
     trips = Value(INT64, name="trips")
     trips.low, trips.high = 0, sizes.positive(count)
-    length = trips.expr if exits else trips.high
+    # Not clamped, even where the prover cannot tell that it is a length: passes equate the two.
+    length = trips.expr if exits else count if isinstance(count, sizes.Expr) else trips.high
     stacked = results[len(init) :]
     if symbols := values_in(n for y in stacked for n in y.shape):
         local = {*body.inputs, *(value for node in body.nodes for value in node.outputs)}
@@ -100,7 +101,7 @@ def loop(
     varying: Sequence[tuple[int, int, int]] = (),
     hints: Hints = NO_HINTS,
 ) -> list[Value]:
-    """Run `step(index, carries) -> (*carries, *ys)` for each index below `count`.
+    """Run `step(index, carries) -> (*carries, *ys)` for each index below `count`, a length.
 
     With `reverse` the index runs down; a `y` is still stacked at its index. With `exits` the first
     carry is a bool that is tested before each trip. See `LOOP` for the outputs.

@@ -47,7 +47,7 @@ class Preparer(Copier):
     def chunked(self, node: Node) -> list[Value]:
         """A loop of about sqrt(count) trips, which keeps the hint, around one of as many."""
         body, reverse, hints = node.blocks[0], node.params["reverse"], node.params["hints"]
-        count, carried = sizes.positive(self.size(node.params["count"])), len(node.inputs)
+        count, carried = self.size(node.params["count"]), len(node.inputs)
         root = ops.ceil(ops.sqrt(ops.cast(ops.size_value(count), dtype=FLOAT64)))
         # These are values, not sizes: nothing is proved about them, and trying to would be slow.
         length = ops.maximum(ops.cast(root, dtype=INT64), 1)

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
-from treadle.graph import ops, sizes
+from treadle.graph import ops
 from treadle.graph.build import building, open_blocks
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.rewrite import prune
@@ -39,7 +39,7 @@ class ReverseLoop:
         self.node, self.cts, self.body = node, cts, node.blocks[0]
         self.index, *self.carries = self.body.inputs
         finals, stacks, trips = ops.loop_outputs(node)
-        self.count = sizes.positive(node.params["count"]) if trips is None else trips.expr
+        self.count = node.params["count"] if trips is None else trips.expr
         self.carried = [k for k, x in enumerate(self.carries) if x in cts.active]
         self.init = [cts.take_all(finals[k]) for k in self.carried]
         self.rows = [cts.take(x) for x in stacks]

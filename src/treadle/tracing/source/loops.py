@@ -316,7 +316,7 @@ def _compile(
         if after.data is not None and not after.shape:  # So flags stay known, and decidable.
             finals[k] = ops.select(ran, after, before)
     merge.finish(finals)
-    trips = ops.as_size(outputs[-1]) if exits else sizes.positive(count)
+    trips = ops.as_size(outputs[-1]) if exits else count
     appends.finish(outputs[len(init) :], trips)
     return bool(appends.given)
 
