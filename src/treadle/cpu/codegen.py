@@ -11,6 +11,7 @@ from typing import Any
 from treadle.cpu.module import Module
 from treadle.cpu.target import GENERATING, Target, llvm
 
+_LAYOUT = 2  # Of the objects in a cache entry, and how they refer to each other.
 _PASSES = ("sroa", "aggressive_dce", "simplify_cfg")
 # Showing a local array's address to an empty piece of assembly keeps the array in memory.
 _LOCAL_ARRAY = re.compile(r"(%\w+) = alloca \[.*")
@@ -97,7 +98,7 @@ def objects(module: Module, threads: int) -> list[bytes]:
     from treadle.cpu import cache  # What it imports would add a tenth to `import treadle`.
 
     target, version = module.target, llvm().llvm_version_info
-    given = (_PASSES, module.level, version, target.cpu, target.features, module.text)
+    given = (_LAYOUT, _PASSES, module.level, version, target.cpu, target.features, module.text)
     key = cache.key_of(given)
     if (found := cache.fetch(key)) is None:
         made = _generate(module, threads)

@@ -38,9 +38,10 @@ class Module:
         return sorted(map(self._text, piles), key=len)
 
     def _text(self, defined: set[str]) -> str:
-        # A call gives its arguments' types, so a declaration need not.
+        # A call gives its arguments' types, so a declaration need not. Nor may it be `dso_local`:
+        # units are loaded apart, perhaps beyond the reach of a 32-bit offset.
         parts = [
-            text if name in defined else f"declare dso_local i64 @{name}()"
+            text if name in defined else f"declare i64 @{name}()"
             for name, text in self._definitions.items()
         ]
         parts += self.declarations.values()
