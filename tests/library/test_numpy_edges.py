@@ -299,3 +299,16 @@ def test_the_operator_squares_in_numpys_dtype(dtype):
 
 def test_fromiter_stops_at_its_count():
     agrees(lambda x: np.fromiter((2 * item for item in x), np.float32, count=3), np.arange(5.0))
+
+
+@pytest.mark.parametrize("mode", ["raise", "wrap", "clip"])
+@pytest.mark.parametrize("index", [5, [5, -7]])
+def test_take_looks_at_no_index_if_there_are_no_rows(mode, index):
+    def take(x, index):
+        return np.take(x, index, 1, mode=mode)
+
+    compiled, index = td.jit(take, dynamic=True), np.array(index)
+    for x in (np.arange(16.0).reshape(2, 8), np.ones((0, 3)), np.ones((0, 0))):
+        np.testing.assert_array_equal(compiled(x, index), take(x, index), strict=True)
+    with pytest.raises(IndexError):
+        compiled(np.ones((2, 0)), index)

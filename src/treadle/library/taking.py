@@ -70,7 +70,10 @@ def _in_range(index: Value, length: Size, axis: int, mode: str) -> Value:
 @implements(np.take)
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
     x, k = along(a, axis)
-    return deliver(ops.copy(taken(x, _in_range(as_integers(indices), x.shape[k], k, mode), k)), out)
+    # With no rows to take from, NumPy looks at no index.
+    unused = sizes.positive(1 - sizes.product(x.shape[:k]))
+    index = ops.select(ops.eq(ops.size_value(unused), 0), as_integers(indices), 0)
+    return deliver(ops.copy(taken(x, _in_range(index, x.shape[k] + unused, k, mode), k)), out)
 
 
 def _places_along(x: Value, indices: Any, axis: int) -> Value:
