@@ -98,7 +98,7 @@ class LoopWriter:
             self._trips(*context.share(self.count, part, count))
 
     def _is_tiny(self) -> bool:
-        """Whether a trip is a few scalar instructions, beside which the loop's own count."""
+        """Whether a trip is so few scalar instructions that counting it costs as much again."""
         nodes = list(islice(self.body.walk(), _TINY_NODES + 1))
         if len(nodes) > _TINY_NODES or self.node.effect is not Effect.NONE:
             return False
