@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from support import normal
 
 import treadle as td
@@ -251,3 +252,71 @@ def test_a_helper_may_return_its_argument_or_a_new_container(same):
         return state
 
     same(f, X)
+
+
+READ_ONLY_VIEWS = {
+    "diag": np.diag,
+    "diagonal": lambda a: a.diagonal(1),
+    "part of a diagonal": lambda a: np.linalg.diagonal(a)[::-1][None],
+    "broadcast to its own shape": lambda a: np.broadcast_to(a, a.shape).reshape(-1),
+    "row of a broadcast": lambda a: np.broadcast_to(a[0], a.shape)[1],
+    "window": lambda a: sliding_window_view(a[0], 2)[1],
+    "bits of a diagonal": lambda a: np.diag(a).view(np.int64),
+}
+
+
+@pytest.mark.parametrize("view", READ_ONLY_VIEWS.values(), ids=READ_ONLY_VIEWS)
+def test_views_that_numpy_makes_read_only(same, view):
+    def to_view(a):
+        part = view(a)
+        part += 1
+
+    def to_copy_and_array(a):
+        part = view(a)
+        own = part.copy()
+        own += 1
+        a *= 2
+        return part, own
+
+    with pytest.raises(ValueError, match=r"(?s)read-only.*part \+= 1"):
+        td.jit(to_view)(normal(3, 3))
+    same(to_view, normal(3, 3))
+    same(to_copy_and_array, normal(3, 3))
+
+
+def test_views_that_numpy_lets_be_written(same):
+    def f(a):
+        np.einsum("ii->i", a)[:] += 1
+        sliding_window_view(a[0], 2, writeable=True)[1, 1] = 5
+        for own in np.diag(a).ravel(), np.diag(a)[[0, 1]], np.diag(np.diag(a)):
+            own += 1
+        return own
+
+    same(f, normal(3, 3))
+
+
+def test_a_view_is_read_only_after_a_branch_or_a_loop_only_if_it_was_chosen(same):
+    def branch(a, n):
+        part = np.broadcast_to(a[0], 3) if n == 0 else a[1] * 2
+        part += 1
+        return part * 1
+
+    def replaced(a, n):
+        state = np.diag(a)
+        for _ in range(n):
+            state = state * 2
+        state[0] = 1
+        return state
+
+    def moved(a, n):
+        rest = np.diag(a)
+        for _ in range(n):
+            rest = rest[1:]
+        rest[0] = 1
+
+    def array_itself(a, n):
+        total = (np.diag(a) if n == 0 else a[0] * 2).sum()
+        a[0, 0] = total
+
+    for f in branch, replaced, moved, array_itself:
+        same(f, *[(normal(3, 3), n) for n in range(3)])

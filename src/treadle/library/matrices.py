@@ -41,7 +41,8 @@ def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Any:
     walked = [*([axis] for axis in others), [rows, columns]]
     steps = tuple(tuple(int(axis in axes) for axis in range(x.ndim)) for axes in walked)
     corner = tuple(starts.get(axis, 0) for axis in range(x.ndim))
-    return x.through(Window((*(x.dims[axis] for axis in others), length), corner, steps))
+    shape = (*(x.dims[axis] for axis in others), length)
+    return x.through(Window(shape, corner, steps), read_only=True)
 
 
 @method("trace")

@@ -208,7 +208,7 @@ def squeeze(a: Any, axis: Any = None) -> Any:
 @implements(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
     x = lift(array)
-    return x.through(operands.broadcasting(x.dims, operands.shape_of(shape)))
+    return x.through(operands.broadcasting(x.dims, operands.shape_of(shape)), read_only=True)
 
 
 @implements(np.broadcast_arrays)
@@ -240,7 +240,7 @@ def sliding_window_view(
         shape = (*with_axis(window.shape, k, sizes.positive(length - width + 1)), width)
         steps = (*window.steps[:k], step, *window.steps[k + 1 :], step)
         window = Window(shape, window.starts, steps)
-    return x.through(window)
+    return x.through(window, read_only=not writeable)
 
 
 @implements(np.flip)

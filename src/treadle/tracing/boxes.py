@@ -23,6 +23,10 @@ from treadle.tracing.trace import current
 serials = itertools.count()
 NO, YES = ops.constant(False), ops.constant(True)
 
+READ_ONLY = (
+    "assignment destination is read-only: it is a diagonal, a broadcast or a sliding window of "
+    "another array. Write to a copy of it, or to that array."
+)
 _LOCKED = (
     "cannot write to this array: it was made outside the compiled function, or is in a list that "
     "grows at run time. Write to a copy, or append a copy."
@@ -65,7 +69,7 @@ class Box:
         self.block = open_blocks()[-1]  # Where `value` can be seen.
         self.serial = next(serials)
         self.aliases: dict[Box, Alias] = {}
-        # "outdated" and "locked". Each is a box, so that loops and branches carry it.
+        # "outdated", "locked" and "read-only". Each is a box, so that loops and branches carry it.
         self.flags: dict[str, Box] = {}
         self.outdated_at: Source | None = None
 
@@ -137,6 +141,8 @@ class Box:
     def write(self, value: Value) -> None:
         if self.frozen is not None:
             raise TraceError(located(f"cannot write to this array: {self.frozen}"))
+        if (read_only := self.flag("read-only")) is not NO:
+            _refuse_unless(ops.invert(read_only), READ_ONLY, ValueError)
         current().layout_matters |= self.reshaped
         locked = self.flag("locked")
         for box, alias in self.linked().items():
@@ -155,10 +161,10 @@ def _either(condition: Value, a: Value, b: Value) -> Value:
     return ops.cond(condition, [lambda: [b], lambda: [ops.view(a, Window.whole(b.shape))]])[0]
 
 
-def _refuse_unless(holds: Value, message: str) -> None:
+def _refuse_unless(holds: Value, message: str, error: type[Exception] = TraceError) -> None:
     if holds is NO:
-        raise TraceError(located(message, current_source()))
-    ops.check(holds, ops.Failure(TraceError, message))
+        raise error(located(message, current_source()))
+    ops.check(holds, ops.Failure(error, message))
 
 
 class Journal:

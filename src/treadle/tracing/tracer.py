@@ -19,6 +19,7 @@ from treadle.graph.dtypes import Array, DType, kind
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
+from treadle.tracing.boxes import READ_ONLY
 from treadle.tracing.boxes import Box as Box
 from treadle.tracing.trace import active, current
 
@@ -38,7 +39,7 @@ class UnknownValue(TraceError):
 class Tracer:
     """An array or a number whose contents will be known only at run time."""
 
-    __slots__ = ("__weakref__", "box", "copied", "form", "path")
+    __slots__ = ("__weakref__", "box", "copied", "form", "path", "read_only")
     __array_priority__ = 1000.0
 
     def __init__(
@@ -47,8 +48,10 @@ class Tracer:
         form: Form = Form.ARRAY,
         path: tuple[Window | Shape, ...] = (),
         copied: Value | None = None,
+        read_only: bool = False,
     ) -> None:
         self.box, self.form = box, form
+        self.read_only = read_only  # Of this view alone: other views of the box may be written to.
         self.path = path  # Windows, and the shapes of reshapes, from the box outwards.
         self.copied = copied  # What the box held at a reshape that NumPy may have made a copy for.
 
@@ -91,13 +94,13 @@ class Tracer:
     def weak(self) -> bool:
         return self.form is Form.PYTHON
 
-    def through(self, window: Window) -> Tracer:
+    def through(self, window: Window, read_only: bool = False) -> Tracer:
         """A view that shares this array's memory."""
         path = self.path
         if path and isinstance(last := path[-1], Window):
             path, window = path[:-1], last.then(window)
         box = self.box if self.form is Form.ARRAY else Box(self.value)
-        return Tracer(box, Form.ARRAY, (*path, window), self.copied)
+        return Tracer(box, Form.ARRAY, (*path, window), self.copied, read_only or self.read_only)
 
     def reshaped(self, shape: Shape) -> Tracer:
         """A view in another shape, whose product is the same size."""
@@ -106,7 +109,7 @@ class Tracer:
         is_view = self.box.dense and self.is_row_major(whole=True)
         self.box.reshaped |= is_view
         copied = self.copied or (None if is_view else self.box.value)
-        return Tracer(self.box, Form.ARRAY, (*self.path, shape), copied)
+        return Tracer(self.box, Form.ARRAY, (*self.path, shape), copied, is_view and self.read_only)
 
     def is_row_major(self, whole: bool = False) -> bool:
         """Whether NumPy would hold the axes in C order, and with `whole`, with no gaps."""
@@ -125,6 +128,8 @@ class Tracer:
             raise TraceError(located("a scalar does not support item assignment"))
         if self.copied is not None:
             self._refuse_copy("writing to it")
+        if self.read_only:
+            raise ValueError(located(READ_ONLY))
         self.box.write(_written(self.box.read(), self.path, new) if self.path else new)
 
     def _refuse_copy(self, action: str) -> NoReturn:
@@ -215,7 +220,7 @@ def _written(base: Value, path: tuple[Window | Shape, ...], new: Value) -> Value
     if not isinstance(step, Window):
         return ops.reshape(_written(ops.reshape(base, step), path[1:], new), base.shape)
     if not all(sizes.at_least(1, step.shape[axis]) for axis in step.repeated_axes()):
-        raise ValueError(located("assignment destination is a read-only broadcast view"))
+        raise ValueError(located(READ_ONLY))
     inner = _written(ops.view(base, step), path[1:], new) if path[1:] else new
     return ops.update(base, inner, step)
 

@@ -107,7 +107,7 @@ def _triangular_solve(
     b: Any, a: Any, upper: bool = True, transpose: bool = False, unitriangular: bool = False
 ) -> Any:
     x = td.linalg.solve_triangular(a, b, int(transpose), not upper, unitriangular)
-    return x, td.broadcast_to(a, (*x.shape[:-2], *a.shape[-2:]))
+    return x, td.broadcast_to(a, (*x.shape[:-2], *a.shape[-2:])).copy()
 
 
 @converts("cholesky_solve")

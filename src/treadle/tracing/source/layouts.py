@@ -8,6 +8,7 @@ is the same in every case is not packed at all.
 from __future__ import annotations
 
 import enum
+import operator
 import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -107,7 +108,8 @@ def _identical(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
     if isinstance(a, Tracer):
-        return (a.box, a.path, a.form, a.copied) == (b.box, b.path, b.form, b.copied)
+        fields = operator.attrgetter("box", "path", "form", "copied", "read_only")
+        return bool(fields(a) == fields(b))
     return (is_python_number(a) or isinstance(a, str | np.generic)) and repr(a) == repr(b)
 
 
@@ -316,7 +318,7 @@ class Numeric:
         self.dims: tuple[Size | None, ...] = x.dims
         self.takes_scalars = False
         window = None if owner.listed else self._window(x)
-        self.base = None if window is None else (x.box, window.steps)
+        self.base = None if window is None else (x.box, window.steps, x.read_only)
         self.place: tuple[Size | None, ...] = (*window.starts, *window.shape) if window else ()
 
     def _window(self, x: Tracer) -> Window | None:
@@ -344,7 +346,7 @@ class Numeric:
                 raise error(located(f"{self.owner.name} has {shapes}. {advice}"))
             region.update(self, "dims", dims)
         window = self._window(x) if self.base else None
-        if window is None or self.base != (x.box, window.steps):
+        if window is None or self.base != (x.box, window.steps, x.read_only):
             region.update(self, "base", None)
         else:
             pairs = zip(self.place, (*window.starts, *window.shape))
@@ -378,11 +380,11 @@ class Numeric:
 
     def unpack(self, values: Iterator[Value], out: Packed) -> Any:
         if self.base is not None:
-            box, steps = self.base
+            box, steps, read_only = self.base
             place = [ops.as_size(next(values)) if n is None else n for n in self.place]
             starts, shape = place[: box.value.rank], place[box.value.rank :]
             window = Window(tuple(map(sizes.positive, shape)), tuple(starts), steps)
-            return Tracer(box, Form.ARRAY, (window,))
+            return Tracer(box, Form.ARRAY, (window,), read_only=read_only)
         value = next(values)
         if self.form is Form.PYTHON:
             return python_number(value)

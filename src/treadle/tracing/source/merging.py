@@ -193,6 +193,7 @@ class Merge:
         for k, (option, x) in enumerate(packed.arrays):
             note((option, "outdated"), ops.invert(x.box.recovered()[1]))
             note((option, "locked"), x.box.flag("locked"))
+            note((option, "read-only"), YES if x.read_only else x.box.flag("read-only"))
             links = {x.box: Alias(YES, True), **x.box.linked()} if x.box.frozen is None else {}
             for box, alias in links.items():
                 if box.serial < self.region.serial:
