@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-library docs lint format ulps fuzz fuzz-parsers bench bench-serving \
-	torch-operators torch-models bytecode clean
+.PHONY: demo test test-library docs lint format ulps fuzz fuzz-views fuzz-parsers bench \
+	bench-serving torch-operators torch-models bytecode clean
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
@@ -34,6 +34,10 @@ ulps: .venv/dev
 # Random programs against NumPy. Each fault is shrunk and printed.
 fuzz: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
+
+# Random chains of views and copies, many more than `make test` tries.
+fuzz-views: .venv/dev
+	TREADLE_FUZZ_CASES=20000 $(BIN)/pytest tests/python/test_random_views.py
 
 # Damaged HTTP bodies and saved files, many more than `make test` tries.
 fuzz-parsers: .venv/dev

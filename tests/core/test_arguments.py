@@ -368,7 +368,7 @@ def test_a_reshape_is_a_view_only_of_a_dense_argument(layout):
         x.reshape(-1)[0] = 1
 
     def read_after(x):
-        flat = x.ravel()
+        flat = x.reshape(-1)
         x += 1
         return flat.sum()
 

@@ -13,7 +13,7 @@ from treadle.library.arguments import as_array, is_listed, on_cpu, refuse
 from treadle.library.indexing import assigned
 from treadle.library.registry import implements, method
 from treadle.library.shapes import with_rank
-from treadle.library.ufuncs import deliver, laid_out, lies_in
+from treadle.library.ufuncs import contiguous, deliver, laid_out
 from treadle.tracing.operands import (
     broadcast_to,
     holds_tracer,
@@ -25,6 +25,7 @@ from treadle.tracing.operands import (
     supported,
     value_of,
 )
+from treadle.tracing.orders import UNSURE
 from treadle.tracing.tracer import Form, Tracer, wrap
 
 
@@ -67,7 +68,8 @@ def empty(
 
 def _like(a: Any, dtype: Any, order: str, shape: Any) -> tuple[Any, Any, str]:
     a = lift(a)
-    order = "C" if order == "C" or (order != "F" and a.is_row_major()) else "F"
+    if order not in ("C", "F"):
+        order = "C" if a.is_row_major() else UNSURE
     return a.shape if shape is None else shape, a.dtype if dtype is None else dtype, order
 
 
@@ -152,13 +154,15 @@ def array(
     dtype = x.dtype if dtype is None else supported(dtype)
     if ndmax and x.ndim > ndmax:
         refuse(f"the array would have more than {ndmax} dimensions")
-    must_copy = is_new or x.dtype != dtype or x.form is not Form.ARRAY or not lies_in(x, order)
-    if must_copy and copy is False:
+    must_copy = is_new or x.dtype != dtype or x.form is not Form.ARRAY
+    if copy is False and (must_copy or (order in ("C", "F") and x.lies_in(order) is False)):
         refuse("unable to avoid a copy while making the array", ValueError)
     if copy or must_copy:
         value = value_of(x, dtype)
         value = ops.copy(value) if x.path and x.dtype == dtype else value
         x = laid_out(wrap(value, Form.ARRAY), order, x)
+    else:
+        x = contiguous(x, order)
     return with_rank(x, ndmin)
 
 

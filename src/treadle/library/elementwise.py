@@ -13,7 +13,7 @@ from treadle.graph.dtypes import BOOL, FLOAT32, INT64, UINT64, kind
 from treadle.graph.ir import Value
 from treadle.library.arguments import as_array, on_cpu, ordinary, refuse
 from treadle.library.registry import implements, method
-from treadle.library.ufuncs import Ufunc, deliver, laid_out, lies_in
+from treadle.library.ufuncs import Ufunc, contiguous, deliver, laid_out
 from treadle.tracing.operands import (
     broadcast_all,
     lift,
@@ -332,7 +332,7 @@ def _astype(
     dtype = supported(dtype)
     if not np.can_cast(x.dtype, dtype, casting):
         refuse(f"cannot cast from {x.dtype} to {dtype} with casting rule {casting!r}", TraceError)
-    if x.dtype == dtype and not copy and not x.weak and lies_in(x, order):
-        return x
+    if x.dtype == dtype and not copy and not x.weak:
+        return contiguous(x, order)
     value = ops.cast(x.value, dtype=dtype) if x.dtype != dtype else ops.copy(x.value)
     return laid_out(wrap(value, Form.ARRAY if x.form is Form.ARRAY else None), order, x)

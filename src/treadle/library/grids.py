@@ -21,7 +21,7 @@ from treadle.library.arguments import (
 from treadle.library.creation import arange, array
 from treadle.library.elementwise import log10, power, where
 from treadle.library.registry import implements
-from treadle.library.shapes import broadcast_arrays, moveaxis, ravel, stack, with_rank
+from treadle.library.shapes import broadcast_arrays, moveaxis, reshape, stack, with_rank
 from treadle.tracing.operands import (
     broadcast_all,
     length_of,
@@ -109,7 +109,7 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
     axes = list(range(len(xi)))
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]
-    grids = [_on_axis(ravel(x), axis, len(xi)) for x, axis in zip(xi, axes)]
+    grids = [_on_axis(reshape(x, -1), axis, len(xi)) for x, axis in zip(xi, axes)]
     grids = grids if sparse else broadcast_arrays(*grids)
     return tuple(x.copy() for x in grids) if copy else grids
 

@@ -17,7 +17,7 @@ from treadle.library.creation import zeros_like
 from treadle.library.elementwise import arctan2, isnan, trunc, where
 from treadle.library.registry import implements, method
 from treadle.library.reinterpreting import imag, real
-from treadle.library.ufuncs import deliver
+from treadle.library.ufuncs import deliver, laid_out
 from treadle.tracing.operands import lift, result_type, value_of
 from treadle.tracing.source import convert
 from treadle.tracing.trace import current
@@ -26,7 +26,9 @@ from treadle.tracing.tracer import Form, Tracer, python_int, wrap
 
 @method("conj", "conjugate")
 def _conjugate(self: Tracer) -> Any:
-    return wrap(np.conjugate(as_array(self)).value, self.form) if kind(self.dtype) == "c" else self
+    if kind(self.dtype) != "c":
+        return self
+    return laid_out(wrap(np.conjugate(as_array(self)).value, self.form), "K", self)
 
 
 @implements(np.angle)

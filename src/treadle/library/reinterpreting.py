@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,27 +14,7 @@ from treadle.library.arguments import refuse
 from treadle.library.registry import attribute, implements, method
 from treadle.library.ufuncs import deliver
 from treadle.tracing.operands import conform, lift, require, supported
-from treadle.tracing.tracer import Box, Form, Tracer, wrap
-
-
-class _Lens(Box):
-    """Memory that belongs to another array: reads and writes are translated, and go there."""
-
-    def __init__(
-        self, array: Tracer, show: Callable[[Value], Value], store: Callable[[Value], Value]
-    ) -> None:
-        super().__init__(show(array.value), row_major=array.is_row_major())
-        self.array, self.show, self.store = array, show, store
-
-    def get(self) -> Value:
-        return self.show(self.array.value)
-
-    def write(self, value: Value) -> None:
-        self.array.assign(self.store(value))
-
-
-def _seen_as(x: Tracer, show: Callable[[Value], Value], store: Callable[[Value], Value]) -> Any:
-    return Tracer(_Lens(x, show, store)) if x.form is Form.ARRAY else wrap(show(x.value), x.form)
+from treadle.tracing.tracer import Box, Tracer
 
 
 @implements(np.real)
@@ -43,7 +22,7 @@ def real(val: Any) -> Any:
     z = lift(val)
     if kind(z.dtype) != "c":
         return z
-    return _seen_as(z, ops.real, lambda new: ops.make_complex(new, ops.imag(z.value)))
+    return z.seen_as(ops.real, lambda new: ops.make_complex(new, ops.imag(z.value)))
 
 
 @implements(np.imag)
@@ -52,7 +31,7 @@ def imag(val: Any) -> Any:
     if kind(z.dtype) != "c":
         reason = "it is the imaginary part of real numbers."
         return Tracer(Box(ops.full(z.dims, 0, z.dtype), reason), z.form)
-    return _seen_as(z, ops.imag, lambda new: ops.make_complex(ops.real(z.value), new))
+    return z.seen_as(ops.imag, lambda new: ops.make_complex(ops.real(z.value), new))
 
 
 attribute("real", real, lambda z, new: deliver(new, real(z), "unsafe"))
@@ -114,8 +93,7 @@ def _view(self: Tracer, dtype: Any = None, type: Any = None) -> Any:
         return self[...]
     if not self.ndim and np.dtype(dtype).itemsize != self.dtype.itemsize:
         refuse("a scalar can only be viewed as a type of the same size")
-    return _seen_as(
-        self,
+    return self.seen_as(
         lambda old: _reinterpreted(old, supported(dtype)),
         lambda new: conform(_reinterpreted(new, self.dtype), self.dims, "a view of another type"),
     )

@@ -23,7 +23,7 @@ from treadle.library.arguments import (
     with_axis,
 )
 from treadle.library.registry import attribute, implements, method, unsupported
-from treadle.library.ufuncs import deliver
+from treadle.library.ufuncs import contiguous, deliver
 from treadle.tracing import operands
 from treadle.tracing.operands import axes_of, axis_of, conform, describe, lift, value_of
 from treadle.tracing.trace import current
@@ -91,10 +91,7 @@ def _reshape(self: Tracer, *shape: Any, **options: Any) -> Any:
 @implements(np.ravel)
 def ravel(a: Any, order: str = "C") -> Any:
     x = transpose(a) if _is_column_order(lift(a), order) else as_array(a)
-    flat = x.reshaped((sizes.product(x.dims),))
-    # Where the layout is unsure so is the copy, and `reshaped` refuses a write that could tell.
-    is_sure = x.box.row_major or x.box.value.rank < 2
-    return flat.copy() if is_sure and not x.is_row_major(whole=True) else flat
+    return contiguous(x, "C").reshaped((sizes.product(x.dims),))
 
 
 @method("flatten")

@@ -21,6 +21,7 @@ from treadle.tracing.operands import (
     supported,
     value_of,
 )
+from treadle.tracing.orders import UNSURE
 from treadle.tracing.trace import is_tracing
 from treadle.tracing.tracer import Form, Tracer, wrap
 
@@ -122,16 +123,26 @@ def _holds(dtype: DType, scalar: Value) -> bool:
 
 def laid_out(made: Tracer, order: Any, *models: Tracer) -> Any:
     """A new array, marked as NumPy would lay it out: orders "K" and "A" follow the models."""
-    follows = order != "F" and all(x.is_row_major() for x in models)
-    made.box.row_major = order == "C" or follows
+    if order == "F":
+        made.box.order = "F" if made.ndim > 1 else "C"
+    elif order != "C" and made.ndim > 1:
+        follows = order != UNSURE and all(x.is_row_major() for x in models)
+        made.box.order = "C" if follows else UNSURE
     return made
 
 
-def lies_in(x: Tracer, order: Any) -> bool:
-    """Whether NumPy would take `x` to be in this order already, and not copy it."""
-    if order != "F" or x.ndim < 2:
-        return order not in ("C", "F") or x.is_row_major(whole=True)
-    return not x.is_row_major() and (not x.box.row_major or x.T.is_row_major(whole=True))
+def contiguous(x: Tracer, order: Any) -> Tracer:
+    """`x` if NumPy finds it to be in this order already, and else a copy that is."""
+    if order not in ("C", "F") or x.copied is not None:
+        return x
+    x.box.owner.order_decided = True
+    if lies_in := x.lies_in(order):
+        return x
+    made: Tracer = laid_out(wrap(ops.copy(x.value) if x.path else x.value, Form.ARRAY), order)
+    made.box.order_decided = True
+    if lies_in is None:
+        made.box.may_be_part_of(x.box.owner)
+    return made
 
 
 def deliver(result: Any, out: Any = None, casting: Any = "same_kind", where: Any = True) -> Any:

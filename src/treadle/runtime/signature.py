@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from treadle.graph import sizes
-from treadle.graph.dtypes import FLOAT64, INT64, Array, DType
+from treadle.graph.dtypes import FLOAT64, INT64, DType
 from treadle.graph.ir import Block, Value
 from treadle.graph.sizes import Size
+from treadle.tracing.orders import Order, order_of
 from treadle.tracing.trace import Guard
 from treadle.tracing.tracer import Form
 from treadle.tracing.trees import Structure
@@ -30,12 +31,7 @@ class Parameter:
     shape: tuple[Size, ...]  # Numbers, and expressions in the graph's size inputs.
     equals: Size | None = None  # For an int64 scalar: what it must be, if not itself.
     pinned: Any = None  # For another scalar: the one value that it must have.
-    order: str | None = None  # Its `order_of`, if that decides whether a reshape is a view.
-
-
-def order_of(array: Array) -> str:
-    """How an array lies in memory: "C", "F", or "" for any other way."""
-    return "C" if array.flags.c_contiguous else "F" if array.flags.f_contiguous else ""
+    order: Order | None = None  # Set if it decides what a write reaches.
 
 
 @dataclass(eq=False, repr=False)

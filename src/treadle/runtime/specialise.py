@@ -21,9 +21,10 @@ from treadle.graph.rewrite import Rewriter, prune
 from treadle.graph.sizes import Expr, Size
 from treadle.runtime.declared import DeclaredShapes
 from treadle.runtime.foreign import is_tensor
-from treadle.runtime.signature import Parameter, Traced, order_of
+from treadle.runtime.signature import Parameter, Traced
 from treadle.tracing import trees
 from treadle.tracing.operands import is_python_number, supported, value_of
+from treadle.tracing.orders import order_of
 from treadle.tracing.source import call_traced
 from treadle.tracing.trace import Trace, tracing
 from treadle.tracing.tracer import Box, Form, Tracer
@@ -82,9 +83,7 @@ class Specialiser:
         with tracing(self.trace), building([*self.axes, *self.values], alone=True) as graph:
             given = list(leaves)
             for parameter, value in zip(self.parameters, self.values):
-                array = np.asarray(leaves[parameter.leaf])
-                box = Box(value, row_major=not np.isfortran(array))
-                box.dense = array.ndim < 2 or array.flags.forc
+                box = Box(value, order=order_of(np.asarray(leaves[parameter.leaf])))
                 given[parameter.leaf] = Tracer(box, parameter.form)
             arguments: Any = structure.unflatten(given)
             args, kwargs = arguments
@@ -95,8 +94,8 @@ class Specialiser:
             last = [given[parameter.leaf].value for parameter in self.parameters]
             written = [k for k, value in enumerate(self.values) if last[k] is not value]
             graph.results += [last[k] for k in written]
-        for parameter in self.parameters if self.trace.layout_matters else ():
-            parameter.order = order_of(leaves[parameter.leaf]) if parameter.shape[1:] else None
+        for parameter in self.parameters if self.trace.order_matters else ():
+            parameter.order = order_of(leaves[parameter.leaf]) if parameter.shape else None
         return self._specialised(Traced(graph, [], self.parameters, [], written, returns, static))
 
     def _declare(self, position: int, leaf: Any, name: str, form: Form) -> None:

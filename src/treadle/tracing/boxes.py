@@ -17,7 +17,9 @@ from treadle.errors import Source, TraceError, located
 from treadle.graph import ops
 from treadle.graph.build import at_source, current_source, open_blocks
 from treadle.graph.ir import Block, Value
+from treadle.graph.sizes import Shape
 from treadle.graph.window import Window
+from treadle.tracing.orders import Order, strides_of
 from treadle.tracing.trace import current
 
 serials = itertools.count()
@@ -32,8 +34,9 @@ _LOCKED = (
     "grows at run time. Write to a copy, or append a copy."
 )
 _OUTDATED = (
-    "a write changed an array that may share memory with another, depending on a loop or a "
-    "branch, and the other is used afterwards. Use .copy() where one is bound to the other's name."
+    "a write changed an array that may share memory with another, depending on a loop, a branch or "
+    "its order in memory, and the other is used afterwards. Use .copy() where one is made from, or "
+    "bound to, the other."
 )
 
 
@@ -50,28 +53,34 @@ class Box:
     __slots__ = (
         "aliases",
         "block",
-        "dense",
         "flags",
         "frozen",
+        "order",
+        "order_decided",
         "outdated_at",
-        "reshaped",
-        "row_major",
         "serial",
         "value",
     )
 
-    def __init__(self, value: Value, frozen: str | None = None, row_major: bool = True) -> None:
+    def __init__(self, value: Value, frozen: str | None = None, order: Order = "C") -> None:
         self.value = value
         self.frozen = frozen  # Why a write is refused, if it always is.
-        self.row_major = row_major  # Whether NumPy would surely have laid it out in C order.
-        self.dense = True  # False for an argument with gaps between its elements.
-        self.reshaped = False  # Whether a reshape has been taken to be a view of it.
+        self.order = order
+        self.order_decided = False  # Whether an order has decided what shares this memory.
         self.block = open_blocks()[-1]  # Where `value` can be seen.
         self.serial = next(serials)
         self.aliases: dict[Box, Alias] = {}
         # "outdated", "locked" and "read-only". Each is a box, so that loops and branches carry it.
         self.flags: dict[str, Box] = {}
         self.outdated_at: Source | None = None
+
+    @property
+    def owner(self) -> Box:
+        """The box that the memory belongs to. Flags and links are kept there."""
+        return self
+
+    def known_strides(self) -> Shape | None:
+        return strides_of(self.order, self.value.shape)
 
     def get(self) -> Value:
         """What was last put in this box. See `read`."""
@@ -102,9 +111,18 @@ class Box:
                 self.flags[name].serial = self.serial
             self.flags[name].set(value)
 
+    def version(self) -> tuple[Value, Value]:
+        """What a write changes, whether it is to this box or to one that it may be."""
+        return self.value, self.flag("outdated")
+
     def link(self, other: Box, alias: Alias) -> None:
         self.aliases[other] = other.aliases[self] = alias
         current().links.append((self, other))
+
+    def may_be_part_of(self, other: Box) -> None:
+        """Refuse to read either box after a write to the other."""
+        for box, alias in {other: Alias(YES, False), **other.linked()}.items():
+            self.link(box, Alias(alias.same, False))
 
     def linked(self) -> dict[Box, Alias]:
         """The aliases that have not gone out of scope."""
@@ -143,13 +161,14 @@ class Box:
             raise TraceError(located(f"cannot write to this array: {self.frozen}"))
         if (read_only := self.flag("read-only")) is not NO:
             _refuse_unless(ops.invert(read_only), READ_ONLY, ValueError)
-        current().layout_matters |= self.reshaped
+        current().order_matters |= self.order_decided
         locked = self.flag("locked")
         for box, alias in self.linked().items():
             if box.frozen is None:
                 locked = ops.bit_or(locked, ops.bit_and(alias.same, box.flag("locked")))
             box.set_flag("outdated", ops.bit_or(box.flag("outdated"), alias.same))
             box.outdated_at = current_source()
+            current().order_matters |= box.order_decided
         if locked is not NO:
             _refuse_unless(ops.invert(locked), _LOCKED)
         self.set_flag("outdated", NO)

@@ -18,6 +18,7 @@ from treadle.graph.dtypes import BOOL, FLOAT64, INT64, DType, kind
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
+from treadle.tracing.orders import order_of
 from treadle.tracing.trace import Outer, current
 from treadle.tracing.tracer import Box, Form, Tracer, wrap
 
@@ -81,7 +82,7 @@ def lift(x: Any) -> Tracer:
     supported(array.dtype)
     value = ops.constant(current().snapshots.of(array))
     form = Form.SCALAR if isinstance(x, np.generic) else Form.ARRAY
-    return Tracer(Box(value, CAPTURED if outside else None, not np.isfortran(array)), form)
+    return Tracer(Box(value, CAPTURED if outside else None, order_of(array)), form)
 
 
 def value_of(x: Any, dtype: DType | None = None) -> Value:

@@ -18,10 +18,10 @@ from treadle.graph.build import building, emit, resuming
 from treadle.graph.dtypes import BOOL, INT64, DType, kind
 from treadle.graph.ir import Block, Value, values_in
 from treadle.graph.sizes import Shape, Size
-from treadle.tracing.boxes import NO, Alias, Box, journal, serials
+from treadle.tracing.boxes import NO, YES, Alias, Box, journal, serials
 from treadle.tracing.operands import PYTHON_TYPES, conform, describe, lift, value_of
 from treadle.tracing.trace import current
-from treadle.tracing.tracer import Form, Tracer, wrap
+from treadle.tracing.tracer import Form, Tracer, joined_order, wrap
 
 
 @dataclass(frozen=True)
@@ -199,9 +199,21 @@ def trace_branches(
     merged = [wrap(x, slot.form) for x, slot in zip(outputs, slots)]
     for k, (_, results, _) in enumerate(traced):
         for made, (x, _) in zip(merged, results or ()):
-            if x.form is Form.ARRAY and x.box.serial < serial:
-                made.box.frozen = "whether it is another array depends on a branch. Copy it first."
-                before = made.box.aliases.get(x.box, Alias(NO, True))
-                same = ops.bit_or(before.same, ops.eq(ops.cast(index, dtype=INT64), k))
-                made.box.link(x.box, Alias(same, before.whole and not x.path))
+            if x.form is Form.ARRAY:
+                _may_be(made.box, x, ops.eq(ops.cast(index, dtype=INT64), k), serial)
     return merged
+
+
+def _may_be(made: Box, x: Tracer, chosen: Value, serial: int) -> None:
+    """Note that `made` is `x` if `chosen`. Boxes from before `serial` outlast the branch."""
+    own = x.box.owner
+    made.order = joined_order(made.order, x)
+    made.order_decided |= own.order_decided
+    for box, alias in {own: Alias(YES, True), **own.linked()}.items():
+        if box.serial < serial:
+            made.frozen = "whether it is another array depends on a branch. Copy it first."
+            before = made.aliases.get(box, Alias(NO, True))
+            # A link made inside the branch has a flag that cannot be seen from here.
+            same = ops.bit_and(chosen, alias.same) if own.serial < serial else chosen
+            whole = before.whole and alias.whole and x.is_whole and own.serial < serial
+            made.link(box, Alias(ops.bit_or(before.same, same), whole))

@@ -65,7 +65,7 @@ class Trace:
         self.links: list[tuple[Any, Any]] = []  # The pairs of boxes that may be one array.
         self.hooks: dict[str, Any] = {}  # The `hooks=` of the compiled functions being inlined.
         self.doubts = 0  # How many reads have had to look for an array under another name.
-        self.layout_matters = False  # Whether a write reaches a reshape only if that is a view.
+        self.order_matters = False  # Whether the arguments' orders decide what a write reaches.
         self.packages: set[str] = set()  # Installed ones that are the user's own.
         self.statements: Any = None  # See `source.state.Context`.
         self.snapshots = snapshots or Snapshots()

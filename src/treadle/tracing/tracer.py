@@ -8,7 +8,7 @@ The library gives `Tracer` its operators and methods.
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -19,6 +19,7 @@ from treadle.graph.dtypes import Array, DType, kind
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
+from treadle.tracing import orders
 from treadle.tracing.boxes import READ_ONLY
 from treadle.tracing.boxes import Box as Box
 from treadle.tracing.trace import active, current
@@ -47,18 +48,18 @@ class Tracer:
         box: Box,
         form: Form = Form.ARRAY,
         path: tuple[Window | Shape, ...] = (),
-        copied: Value | None = None,
+        copied: tuple[Value, Value] | None = None,
         read_only: bool = False,
     ) -> None:
         self.box, self.form = box, form
         self.read_only = read_only  # Of this view alone: other views of the box may be written to.
         self.path = path  # Windows, and the shapes of reshapes, from the box outwards.
-        self.copied = copied  # What the box held at a reshape that NumPy may have made a copy for.
+        self.copied = copied  # The box's version at a reshape that NumPy may have made a copy for.
 
     @property
     def value(self) -> Value:
         """The contents at this point of the program."""
-        if self.copied not in (None, self.box.value):
+        if self.copied is not None and self.copied != self.box.owner.version():
             self._refuse_copy("reading it after the original has changed")
         return self.seen_in(self.box.read())
 
@@ -94,6 +95,11 @@ class Tracer:
     def weak(self) -> bool:
         return self.form is Form.PYTHON
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of its memory, element for element."""
+        return not self.path and self.box is self.box.owner
+
     def through(self, window: Window, read_only: bool = False) -> Tracer:
         """A view that shares this array's memory."""
         path = self.path
@@ -102,25 +108,48 @@ class Tracer:
         box = self.box if self.form is Form.ARRAY else Box(self.value)
         return Tracer(box, Form.ARRAY, (*path, window), self.copied, read_only or self.read_only)
 
+    def seen_as(self, show: Callable[[Value], Value], store: Callable[[Value], Value]) -> Tracer:
+        """A view of this array's memory through a change, which `store` undoes for a write."""
+        if self.form is not Form.ARRAY:
+            return wrap(show(self.value), self.form)
+        return Tracer(Lens(self, show, store), read_only=self.read_only)
+
     def reshaped(self, shape: Shape) -> Tracer:
         """A view in another shape, whose product is the same size."""
         if (window := ops.splitting(self.dims, shape)) is not None:
             return self.through(window)
-        is_view = self.box.dense and self.is_row_major(whole=True)
-        self.box.reshaped |= is_view
-        copied = self.copied or (None if is_view else self.box.value)
+        is_view = bool(self.lies_in("C"))
+        self.box.owner.order_decided |= is_view
+        copied = self.copied or (None if is_view else self.box.owner.version())
         return Tracer(self.box, Form.ARRAY, (*self.path, shape), copied, is_view and self.read_only)
 
-    def is_row_major(self, whole: bool = False) -> bool:
-        """Whether NumPy would hold the axes in C order, and with `whole`, with no gaps."""
-        shape = self.box.value.shape
+    def known_strides(self) -> Shape | None:
+        """NumPy's strides, in elements, as far as they decide what is contiguous."""
+        if self.copied is not None or (strides := self.box.known_strides()) is None:
+            return None
+        for step in self.path:
+            if isinstance(step, Window):
+                moves = [zip(along, strides) for along in step.steps]
+                strides = tuple(sizes.total(d * s for d, s in move) for move in moves)
+            else:
+                strides = orders.strides_of("C", step) or ()
+        return strides
+
+    def lies_in(self, order: orders.Order) -> bool | None:
+        """Whether NumPy's array is contiguous in this order, whatever the sizes. None if unsure."""
+        if (strides := self.known_strides()) is None:
+            return None
+        wanted = orders.strides_of(order, self.dims) or ()
+        return all(n == 1 or a == b for n, a, b in zip(self.dims, strides, wanted))
+
+    def is_row_major(self) -> bool:
+        """Whether NumPy would surely hold the axes in C order."""
         for step in self.path:
             if isinstance(step, Window):
                 axes = [a for along in step.steps for a, d in enumerate(along) if d != 0]
-                if axes != sorted(axes) or (whole and not _is_contiguous(step, shape)):
+                if axes != sorted(axes):
                     return False
-            shape = step.shape if isinstance(step, Window) else step
-        return self.box.row_major or self.box.value.rank < 2
+        return orders.is_row_major(self.box.order)
 
     def assign(self, new: Value) -> None:
         """`self[...] = new`, for a value of exactly this dtype and shape."""
@@ -203,14 +232,41 @@ class Tracer:
         def __setitem__(self, index: Any, value: Any) -> None: ...
 
 
-def _is_contiguous(window: Window, shape: Shape) -> bool:
-    stride: Size = 1
-    strides = [sizes.product(shape[axis + 1 :]) for axis in range(len(shape))]
-    for n, step in zip(reversed(window.shape), reversed(window.steps)):
-        if n != 1 and sizes.total(d * s for d, s in zip(step, strides)) != stride:
-            return False
-        stride = stride * n
-    return True
+class Lens(Box):
+    """Memory that belongs to another array: reads and writes are translated, and go there."""
+
+    __slots__ = ("array", "show", "store")
+
+    def __init__(
+        self, array: Tracer, show: Callable[[Value], Value], store: Callable[[Value], Value]
+    ) -> None:
+        order: orders.Order = orders.ROWS if array.is_row_major() else orders.UNSURE
+        super().__init__(show(array.value), order=order)
+        self.array, self.show, self.store = array, show, store
+
+    @property
+    def owner(self) -> Box:
+        return self.array.box.owner
+
+    def known_strides(self) -> Shape | None:
+        if self.value.shape != self.array.dims:
+            return orders.strides_of("C", self.value.shape) if self.array.lies_in("C") else None
+        theirs = self.array.known_strides()
+        ratio = self.array.dtype.itemsize // self.value.dtype.itemsize
+        return theirs and tuple(stride * ratio for stride in theirs)
+
+    def get(self) -> Value:
+        return self.show(self.array.value)
+
+    def write(self, value: Value) -> None:
+        self.array.assign(self.store(value))
+
+
+def joined_order(order: orders.Order, x: Tracer) -> orders.Order:
+    """The order of an array that is either in `order`, itself such a join or "C", or is `x`."""
+    if not x.is_row_major():
+        return orders.UNSURE
+    return orders.ROWS if order == "C" and not x.lies_in("C") else order
 
 
 def _written(base: Value, path: tuple[Window | Shape, ...], new: Value) -> Value:

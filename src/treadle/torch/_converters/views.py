@@ -20,7 +20,6 @@ from treadle.torch._converters.arguments import along, converted, decline_if, wi
 from treadle.torch._importer import as_array, current_node, expected, result_dtype
 from treadle.torch._metadata import example, first, hint, memory_order
 from treadle.torch._registry import converts
-from treadle.tracing.boxes import Box
 from treadle.tracing.operands import (
     axes_of,
     axis_of,
@@ -33,24 +32,6 @@ from treadle.tracing.tracer import Tracer, python_int
 from treadle.transforms.custom import stop_gradient
 
 prims: Any = torch.ops.prims
-
-
-class _Lens(Box):
-    """The memory of another array, seen through a change that a write can undo."""
-
-    __slots__ = ("base", "change", "undo")
-
-    def __init__(
-        self, base: Tracer, change: Callable[[Value], Value], undo: Callable[[Value], Value]
-    ) -> None:
-        super().__init__(change(base.value))
-        self.base, self.change, self.undo = base, change, undo
-
-    def read(self) -> Value:
-        return self.change(self.base.value)
-
-    def write(self, value: Value) -> None:
-        self.base.assign(self.undo(value))
 
 
 def _untracked(old: Value, new: Value) -> Value:
@@ -66,16 +47,14 @@ def _untracked(old: Value, new: Value) -> Value:
 def _detach(x: Tracer) -> Any:
     if not is_inexact(x.dtype):
         return x
-    return Tracer(_Lens(x, stop_gradient, lambda new: _untracked(x.value, new)))
+    return x.seen_as(stop_gradient, lambda new: _untracked(x.value, new))
 
 
 @converts("view.dtype")
 def _bitcast(x: Tracer, dtype: torch.dtype) -> Any:
     old, new = x.dtype, result_dtype()
     decline_if(old.itemsize != new.itemsize, "a view with another size of element")
-    return Tracer(
-        _Lens(x, lambda v: ops.bitcast(v, dtype=new), lambda v: ops.bitcast(v, dtype=old))
-    )
+    return x.seen_as(lambda v: ops.bitcast(v, dtype=new), lambda v: ops.bitcast(v, dtype=old))
 
 
 def _to_pairs(x: Value) -> Value:
@@ -90,10 +69,10 @@ def _conjugate(x: Value) -> Value:
     return Term(x).conj().value
 
 
-converts("view_as_real")(lambda x: Tracer(_Lens(x, _to_pairs, _from_pairs)))
-converts("view_as_complex")(lambda x: Tracer(_Lens(x, _from_pairs, _to_pairs)))
-converts("_conj")(lambda x: Tracer(_Lens(x, _conjugate, _conjugate)))
-converts("_neg_view")(lambda x: Tracer(_Lens(x, ops.neg, ops.neg)))
+converts("view_as_real")(lambda x: x.seen_as(_to_pairs, _from_pairs))
+converts("view_as_complex")(lambda x: x.seen_as(_from_pairs, _to_pairs))
+converts("_conj")(lambda x: x.seen_as(_conjugate, _conjugate))
+converts("_neg_view")(lambda x: x.seen_as(ops.neg, ops.neg))
 
 # The importer casts these, and gives each memory of its own unless PyTorch would share it.
 converts(

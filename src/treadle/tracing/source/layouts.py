@@ -23,11 +23,12 @@ from treadle.graph.sizes import Size, Symbol
 from treadle.graph.window import Window
 from treadle.tracing.boxes import YES, Box, serials
 from treadle.tracing.operands import describe, is_python_number, lift, python_number
+from treadle.tracing.orders import Order
 from treadle.tracing.regions import Slot
 from treadle.tracing.source import choices, state
 from treadle.tracing.source.state import NOTHING, Unmergeable
 from treadle.tracing.trace import current
-from treadle.tracing.tracer import Form, Tracer, wrap
+from treadle.tracing.tracer import Form, Tracer, joined_order, wrap
 
 
 class Literal:
@@ -314,7 +315,9 @@ class Numeric:
 
     def __init__(self, owner: Layout, first: Any) -> None:
         self.owner, self.region, x = owner, owner.region, lift(first)
-        self.dtype, self.form, self.row_major = x.dtype, x.form, True
+        self.dtype, self.form = x.dtype, x.form
+        self.order: Order = "C"
+        self.order_decided = False
         self.dims: tuple[Size | None, ...] = x.dims
         self.takes_scalars = False
         window = None if owner.listed else self._window(x)
@@ -336,7 +339,8 @@ class Numeric:
         slot = Slot(self.dtype, (), self.form).join(Slot(x.dtype, (), x.form), "", False)
         region.update(self, "dtype", slot.dtype)
         region.update(self, "form", slot.form)
-        region.update(self, "row_major", self.row_major and x.is_row_major())
+        region.update(self, "order", joined_order(self.order, x))
+        self.order_decided |= x.box.owner.order_decided
         if x.ndim:
             dims = tuple(region.joined(a, b, guarded=True) for a, b in zip(self.dims, x.dims))
             if self.owner.listed and None in dims:
@@ -373,7 +377,7 @@ class Numeric:
         else:
             packed = self.fitted(x := lift(value))
             if x.form is Form.ARRAY and self.owner.listed:
-                x.box.set_flag("locked", YES)
+                x.box.owner.set_flag("locked", YES)
             elif x.form is Form.ARRAY:
                 out.arrays.append((self, x))
         out.add(packed, [axis for axis, n in enumerate(self.dims) if n is None])
@@ -388,7 +392,8 @@ class Numeric:
         value = next(values)
         if self.form is Form.PYTHON:
             return python_number(value)
-        x = Tracer(Box(value, IN_LIST if self.owner.listed else None, self.row_major), self.form)
+        x = Tracer(Box(value, IN_LIST if self.owner.listed else None, self.order), self.form)
+        x.box.order_decided = self.order_decided
         out.arrays.append((self, x))
         return x
 

@@ -151,7 +151,7 @@ def _pooled(items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     for x in items:
         start = length_of(pool)
         if not isinstance(x, Rows):
-            (x := lift(x)).box.set_flag("locked", YES)
+            (x := lift(x)).box.owner.set_flag("locked", YES)
             spans.append((python_int(start), python_int(x.dims[0])))
             pool.append(_rows_of(x.value))
             continue

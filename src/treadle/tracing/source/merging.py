@@ -191,16 +191,18 @@ class Merge:
                     self.region.version += 1
 
         for k, (option, x) in enumerate(packed.arrays):
+            own = x.box.owner
             note((option, "outdated"), ops.invert(x.box.recovered()[1]))
-            note((option, "locked"), x.box.flag("locked"))
-            note((option, "read-only"), YES if x.read_only else x.box.flag("read-only"))
-            links = {x.box: Alias(YES, True), **x.box.linked()} if x.box.frozen is None else {}
+            note((option, "locked"), own.flag("locked"))
+            if x.copied is None:
+                note((option, "read-only"), YES if x.read_only else own.flag("read-only"))
+            links = ({own: Alias(YES, True)} if own.frozen is None else {}) | own.linked()
             for box, alias in links.items():
                 if box.serial < self.region.serial:
-                    note((option, box), alias.same, alias.whole and not x.path)
+                    note((option, box), alias.same, alias.whole and x.is_whole)
             for other, y in packed.arrays[:k]:
-                if link := links.get(y.box):
-                    note((option, other), link.same, link.whole and not x.path and not y.path)
+                if link := links.get(y.box.owner):
+                    note((option, other), link.same, link.whole and x.is_whole and y.is_whole)
         return found
 
     def unpack(self, values: Sequence[Value]) -> None:
