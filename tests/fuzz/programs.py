@@ -152,7 +152,7 @@ def quietly(function, *args):
             return function(*args)
         except (ArithmeticError, LookupError, NameError, TypeError, ValueError, Warning):
             return None
-        except AttributeError:  # A scalar has no `mT`.
+        except (AttributeError, MemoryError):  # A scalar has no `mT`; broadcasts can be huge.
             return None
 
 

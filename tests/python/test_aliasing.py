@@ -320,3 +320,43 @@ def test_a_view_is_read_only_after_a_branch_or_a_loop_only_if_it_was_chosen(same
 
     for f in branch, replaced, moved, array_itself:
         same(f, *[(normal(3, 3), n) for n in range(3)])
+
+
+@pytest.mark.parametrize("part", [np.real, np.imag, lambda z: z.view(float)[::2]])
+def test_part_of_a_complex_array_is_not_copied_unseen_by_a_branch(same, part):
+    def read_after(z, n):
+        chosen = part(z) if n > 0 else np.zeros(len(z))
+        z += 1 + 1j
+        return chosen * 1
+
+    def write_to(z, n):
+        chosen = part(z) if n > 0 else np.zeros(len(z))
+        chosen += 1
+
+    for f in read_after, write_to:
+        compiled = same(f, (X + 1j, 0))
+        with pytest.raises(td.TraceError, match="share memory"):
+            compiled(X + 1j, 1)
+
+
+def test_links_between_arrays_pass_through_cond():
+    def f(a, n):
+        first = a if n > 0 else a * 2
+        second = td.cond(n > 1, lambda: first, lambda: first * 2)
+        third = second if n > 2 else second * 2
+        a += 1
+        return third * 1
+
+    compiled = td.jit(f)
+    for n, want in enumerate([X * 8, X * 4, X * 2, X + 1]):
+        np.testing.assert_array_equal(compiled(X.copy(), n), want)
+
+
+def test_a_reshape_that_may_copy_notices_a_write_under_another_name():
+    def f(a, n):
+        flat = (a if n > 0 else a * 2).reshape(-1)
+        a += 1
+        return flat * 1
+
+    with pytest.raises(td.TraceError, match="may or may not copy"):
+        td.jit(f)(normal(4, 4)[:, ::2], 1)

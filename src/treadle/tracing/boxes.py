@@ -70,7 +70,8 @@ class Box:
         self.block = open_blocks()[-1]  # Where `value` can be seen.
         self.serial = next(serials)
         self.aliases: dict[Box, Alias] = {}
-        # "outdated", "locked" and "read-only". Each is a box, so that loops and branches carry it.
+        # "outdated"; "frozen" and "read-only", which forbid a write to this box; and "locked",
+        # which forbids one to its aliases too. Each is a box, so that control flow carries it.
         self.flags: dict[str, Box] = {}
         self.outdated_at: Source | None = None
 
@@ -100,7 +101,7 @@ class Box:
         self.value, self.block = value, open_blocks()[-1]
 
     def flag(self, name: str) -> Value:
-        if name == "locked" and self.frozen is not None:
+        if name == "frozen" and self.frozen is not None:
             return YES
         return self.flags[name].get() if name in self.flags else NO
 
@@ -162,10 +163,9 @@ class Box:
         if (read_only := self.flag("read-only")) is not NO:
             _refuse_unless(ops.invert(read_only), READ_ONLY, ValueError)
         current().order_matters |= self.order_decided
-        locked = self.flag("locked")
+        locked = ops.bit_or(self.flag("locked"), self.flag("frozen")) if self.flags else NO
         for box, alias in self.linked().items():
-            if box.frozen is None:
-                locked = ops.bit_or(locked, ops.bit_and(alias.same, box.flag("locked")))
+            locked = ops.bit_or(locked, ops.bit_and(alias.same, box.flag("locked")))
             box.set_flag("outdated", ops.bit_or(box.flag("outdated"), alias.same))
             box.outdated_at = current_source()
             current().order_matters |= box.order_decided

@@ -194,6 +194,7 @@ class Merge:
             own = x.box.owner
             note((option, "outdated"), ops.invert(x.box.recovered()[1]))
             note((option, "locked"), own.flag("locked"))
+            note((option, "frozen"), own.flag("frozen"))
             if x.copied is None:
                 note((option, "read-only"), YES if x.read_only else own.flag("read-only"))
             links = ({own: Alias(YES, True)} if own.frozen is None else {}) | own.linked()
