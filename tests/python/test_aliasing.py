@@ -339,6 +339,17 @@ def test_part_of_a_complex_array_is_not_copied_unseen_by_a_branch(same, part):
             compiled(X + 1j, 1)
 
 
+def test_the_zero_imaginary_part_of_a_column_major_array_is_not_taken_for_row_major():
+    def f(a, n):
+        zeros = td.cond(n > 0, lambda: a.imag, lambda: a.imag * 2)
+        rows = np.ascontiguousarray(zeros)
+        rows += 1
+        return zeros.copy()
+
+    with pytest.raises(td.TraceError, match="share memory"):
+        td.jit(f)(np.asfortranarray(normal(3, 3)), 1)
+
+
 def test_links_between_arrays_pass_through_cond():
     def f(a, n):
         first = a if n > 0 else a * 2

@@ -12,7 +12,7 @@ from treadle.graph.dtypes import BOOL, UINT8, DType, kind, real_of
 from treadle.graph.ir import Value
 from treadle.library.arguments import refuse
 from treadle.library.registry import attribute, implements, method
-from treadle.library.ufuncs import deliver
+from treadle.library.ufuncs import deliver, laid_out
 from treadle.tracing.operands import conform, lift, require, supported
 from treadle.tracing.tracer import Box, Tracer
 
@@ -30,7 +30,7 @@ def imag(val: Any) -> Any:
     z = lift(val)
     if kind(z.dtype) != "c":
         reason = "it is the imaginary part of real numbers."
-        return Tracer(Box(ops.full(z.dims, 0, z.dtype), reason), z.form)
+        return laid_out(Tracer(Box(ops.full(z.dims, 0, z.dtype), reason), z.form), "A", z)
     return z.seen_as(ops.imag, lambda new: ops.make_complex(ops.real(z.value), new))
 
 
