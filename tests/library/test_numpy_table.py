@@ -76,7 +76,8 @@ class Case:
             return [layout(made[x]) if np.ndim(made[x]) else made[x] for x in self.names]
 
         want = outcome(self.function(np, dtype), operands())
-        if (sizes, special) == (SIZES[0], False) and dtype.itemsize >= 8 and dtype.kind != "c":
+        usual = dtype.itemsize == (1 if self.kinds == "u" else 8) and dtype.kind != "c"
+        if usual and (sizes, special) == (SIZES[0], False):  # The case itself must be sound.
             assert isinstance(want, Exception) == ("raises" in self.flags), want
         precision = dtype if kind(dtype) in "fc" else np.float64
         assert_matches(outcome(compiled, operands()), want, "exact" in self.flags, precision)
