@@ -179,6 +179,15 @@ def test_clip_with_nan_and_infinite_bounds():
         agrees(lambda x, a, b: np.clip(x, a, b), x, float(low), float(high))
 
 
+def test_a_power_of_a_half_is_a_root_only_where_numpy_takes_one():
+    def powers(x):
+        found = x**0.5, x ** np.full_like(x, 0.5), x[0] ** 0.5, x[1] ** 0.5
+        return found, [np.signbit(y) & (y == 0) for y in found]
+
+    with np.errstate(invalid="ignore"):
+        agrees(powers, np.array([-np.inf, -0.0, 4]))
+
+
 def test_pad_with_negative_and_interior_widths_agrees_with_jax():
     x = normal(3, 4, dtype=np.float32)
     compiled = td.jit(lambda x, widths: td.pad(x, widths, value=-1))

@@ -58,6 +58,14 @@ def test_halves_meet_scalars_as_in_pytorch(dtype):
     close(through_export(mixed, args)(*args), mixed(*args), tolerance=0)
 
 
+def test_a_power_of_a_half_is_a_root_only_where_pytorch_takes_one():
+    def powers(x):
+        found = x**0.5, x[0] ** 0.5, x[0] ** -0.5, x ** torch.tensor(0.5), x[0] ** torch.tensor(0.5)
+        return [y.nan_to_num(-1) for y in found]
+
+    agrees(through_export, powers, (torch.tensor([-torch.inf, 0, 4]),))
+
+
 def test_round_of_an_item_is_pythons():
     def rounded(x):
         return torch.full((1,), round(x.item(), 2))

@@ -102,13 +102,21 @@ def _power(base: Value, exponent: Value) -> Value:
     if number in (3, 4) and kind(base.dtype) != "c":
         squared = ops.mul(base, base)
         return ops.mul(squared, base if number == 3 else squared)
-    if number == 0.5 and base.shape:  # NumPy takes a root here, which differs at -inf and -0.0.
-        return ops.sqrt(base)
-    if number == 0.5 and kind(base.dtype) == "f":
+    if number == 0.5 and kind(base.dtype) == "f":  # A bare root differs at -inf and -0.0.
         return ops.select(ops.eq(base, -np.inf), np.inf, ops.add(ops.sqrt(base), 0))
     if number == -1 and kind(base.dtype) == "f":
         return ops.div(1, base)
     return ops.power(base, exponent)
+
+
+class _Power(Ufunc):
+    """NumPy takes the square root of an array whose exponent is the one number 0.5."""
+
+    def builder(self, values: list[Value]) -> Callable[..., Any]:
+        base, exponent = values
+        if base.shape and not exponent.shape and ops.uniform(exponent) == 0.5:
+            return lambda base, _: ops.sqrt(base)
+        return self.build
 
 
 def _reciprocal(x: Value) -> Value:
@@ -191,7 +199,7 @@ floor_divide = Ufunc(np.floor_divide, ops.floordiv)
 remainder = mod = Ufunc(np.remainder, ops.mod)
 fmod = Ufunc(np.fmod, ops.fmod)
 divmod = Ufunc(np.divmod, lambda a, b: (ops.floordiv(a, b), ops.mod(a, b)))
-power = pow = Ufunc(np.power, _power)
+power = pow = _Power(np.power, _power)
 square = Ufunc(np.square, lambda x: ops.mul(x, x))
 negative = Ufunc(np.negative, ops.neg)
 positive = Ufunc(np.positive, ops.copy)

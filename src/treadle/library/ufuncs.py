@@ -76,9 +76,10 @@ class Ufunc:
             signature = (None,) * self.original.nin + (np.dtype(dtype),) * self.original.nout
         types = self.resolve(operands, signature, casting)
         values = [value_of(x, t) for x, t in zip(operands, types)]
+        build = self.builder(values)
         if where is not True:
             *values, _ = broadcast_all([*values, value_of(where)])
-        results = self.build(*broadcast_all(values))
+        results = build(*broadcast_all(values))
         made = []
         for value, target in zip(results if isinstance(results, tuple) else [results], outs):
             if target is None or target is ...:
@@ -86,6 +87,10 @@ class Ufunc:
             else:
                 made.append(deliver(value, target, casting, where))
         return made[0] if len(made) == 1 else tuple(made)
+
+    def builder(self, values: list[Value]) -> Callable[..., Any]:
+        """What computes the result, given the operands before they are broadcast."""
+        return self.build
 
     def resolve(
         self, operands: Sequence[Tracer], signature: Any = None, casting: Any = "same_kind"

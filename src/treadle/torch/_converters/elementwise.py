@@ -172,9 +172,11 @@ def _pow(base: Any, exponent: Any) -> Any:
     if kind(base.dtype) == "i":  # A negative power truncates to 0, unless the base is 1 or -1.
         result = base ** td.abs(power)
         return td.where((power < 0) & (td.abs(base) != 1), 0, result)
-    if not isinstance(exponent, Tracer) and exponent in (-0.5, -2):
-        return 1 / base**-exponent
-    return base**power
+    if isinstance(exponent, Tracer):  # PyTorch takes a root only for a Python number.
+        return td.power(*td.broadcast_arrays(base, power))
+    if exponent in (0.5, -0.5):
+        return td.sqrt(base) if exponent > 0 else 1 / td.sqrt(base)
+    return 1 / base**2 if exponent == -2 else base**power
 
 
 @converts("where.self where.Scalar where.ScalarSelf where.ScalarOther", prims.where)
