@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import linecache
+import operator
 import textwrap
 
 import numpy as np
@@ -92,6 +93,23 @@ def test_without_source_the_protocols_still_work(same):
     space = {}
     exec("def f(x):\n    return sum(x[k] for k in range(len(x))) if len(x) > 1 else x[0]", space)
     same(space["f"], X, X[:1], backend="reference")
+
+
+def test_an_error_names_the_function_whose_source_is_missing(tmp_path):
+    def notes(function):
+        with pytest.raises(td.TraceError, match="run time") as caught:
+            td.jit(function)(X)
+        return "".join(getattr(caught.value, "__notes__", []))
+
+    space = {"step": Base().step}
+    exec(SOURCE + "def outer(x): return step(x)\ndef fine(x): return x + 1", space)
+    edited = module_at(path := tmp_path / "edited.py")
+    path.write_text("")
+    assert "source of `f` was not found" in notes(space["f"])
+    assert "source of `f` was not found" in notes(edited.f)
+    assert "source of `outer` was not found" in notes(space["outer"])
+    assert "source of `helper` was not found" in notes(lambda x: space["helper"](x))
+    assert "source of" not in notes(lambda x: operator.truth(space["fine"](x)[0]))
 
 
 def test_a_file_that_changed_after_import_is_not_trusted(tmp_path):

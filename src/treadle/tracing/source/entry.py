@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable
+from traceback import walk_tb
 from typing import Any
 
 from treadle.errors import located
@@ -12,7 +13,9 @@ from treadle.graph import sizes
 from treadle.tracing import trees
 from treadle.tracing.source import deferred, failures, lists, origins, state
 from treadle.tracing.source.calls import callee
-from treadle.tracing.source.compiling import BLOCK
+from treadle.tracing.source.compiling import BLOCK, converted_code
+from treadle.tracing.trace import current
+from treadle.tracing.tracer import UnknownValue
 
 _MOST_LISTED = 256  # A list of a known length up to this is given back item by item.
 
@@ -77,7 +80,23 @@ def call_traced(function: Callable[..., Any], args: Any, kwargs: dict[str, Any])
         return None
     except Exception as error:
         error.__traceback__ = _as_written(error.__traceback__)
+        if isinstance(error, UnknownValue):
+            _note_missing_source(error)
         raise
+
+
+def _note_missing_source(error: UnknownValue) -> None:
+    """An `if` or `while` that would compile from a file fails without one: say that this is why."""
+    missing = [
+        f.__code__ for f in current().functions if not converted_code(f.__code__, f.__globals__)
+    ]
+    running = [frame.f_code for frame, _ in walk_tb(error.__traceback__) if frame.f_code in missing]
+    if running:
+        error.add_note(
+            f"The source of `{running[-1].co_qualname}` was not found, so its loops and branches, "
+            "and those of what it calls, were not compiled. Define it in a file or a notebook "
+            "cell, and reload its module if the file has changed."
+        )
 
 
 def _as_written(traceback: types.TracebackType | None) -> types.TracebackType | None:
