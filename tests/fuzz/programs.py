@@ -180,7 +180,7 @@ class Holes(dict):
         return self[key]
 
     def fits(self, template):
-        """Whether the result is sure to fit in memory, however the operands broadcast."""
+        """Whether the result is sure to be small enough, however the operands broadcast."""
         if "sort" in template:  # The reference back end takes it one element at a time.
             return self.first.size <= 200
         if "> {number}].sum()" in template:  # Likewise.
@@ -188,7 +188,8 @@ class Holes(dict):
         if ".at(" in template and self.first.dtype.kind in "biu":  # Likewise, if it has to cast.
             return self.first.size * np.size(self.writer.values[self["i"]]) <= 20_000
         shapes = [np.shape(self.writer.values[name]) for name in self.values()]
-        shapes = shapes if "None" in template or "outer" in template else set(shapes)
+        multiplies = any(part in template for part in ("None", "outer", "{i} % len", "np.take"))
+        shapes = shapes if multiplies else set(shapes)
         summed = math.prod(self.first.shape[-1:]) ** 2 if "@" in template else 1
         return math.prod(map(math.prod, shapes)) <= 20 * LARGEST * summed
 
