@@ -38,7 +38,9 @@ WHILES = """
     len({r}) - 1; {t} > {small}; -= 2 | 0; 2 * {t} <= len({r}); += 1
     0; {t} < 7; += len({r}) // 8 + 1
 """
-INNER_WHILES = "{i} - 1; {t} >= 0; -= 1 | {i} + 1; {t} < len({r}); += 1 | {i}; {t} > {k}; -= 2"
+INNER_WHILES = """
+    {i} - 1; {t} >= 0; -= 1 | {i} + 1; {t} < len({r}); += 1 | {i}; {t} > max({k}, -99); -= 2
+"""
 
 
 class Elements(dict):
