@@ -8,6 +8,7 @@ from support import assert_same
 import treadle as td
 from treadle.graph.interpret import interpret
 from treadle.graph.rewrite import expand_composites
+from treadle.graph.rounding import Rounding
 from treadle.graph.verify import verify
 from treadle.optimize.rules import BUILT_IN
 from treadle.optimize.search import find_best
@@ -22,10 +23,12 @@ def traced(function, *args, shapes=None, **options):
     return expand_composites(program.traced.graph), program.bind
 
 
-def optimised(function, *args, rules=BUILT_IN, exact=False, tolerance=1e-10, **options):
+def optimised(
+    function, *args, rules=BUILT_IN, rounding=Rounding.DEFAULT, tolerance=1e-10, **options
+):
     """The best graph and the report, once it has been seen to give the same results."""
     graph, bind = traced(function, *args, **options)
-    best, report = find_best(graph, rules, exact)
+    best, report = find_best(graph, rules, rounding)
     verify(graph), verify(best)
     assert report.cost_after <= report.cost_before
     assert (best is graph) == (report.cost_after == report.cost_before)

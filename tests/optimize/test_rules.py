@@ -8,6 +8,7 @@ from optimize.graphs import traced
 from optimize.rule_cases import CASES
 
 from treadle.graph.interpret import Interpreter
+from treadle.graph.rounding import Rounding
 from treadle.optimize.cost import Estimates
 from treadle.optimize.region import Region
 from treadle.optimize.rules import BUILT_IN
@@ -66,7 +67,8 @@ def test_every_member_of_a_class_has_the_same_value(name, function, shapes, exac
     letters = sorted({n for shape in shapes for n in shape.split() if not n.isdigit()})
     example = arguments(shapes, dict(zip(letters, (5, 6, 7, 8))), rng, dtype, None)
     graph, bind = traced(function, *example, shapes=shapes)
-    region, runner = Region(graph, set(), Estimates(), None), Runner(BUILT_IN, exact, Limits())
+    runner = Runner(BUILT_IN, Rounding.EXACT if exact else Rounding.FAST, Limits())
+    region = Region(graph, set(), Estimates(), None)
     runner.saturate(region)
     assert runner.report.stop_reason == "saturated"
     assert (name in runner.report.applied) == (RULES[name].exact or not exact)

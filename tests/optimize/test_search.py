@@ -11,6 +11,7 @@ import treadle as td
 from treadle.graph import ops
 from treadle.graph.interpret import interpret
 from treadle.graph.printer import format_graph
+from treadle.graph.rounding import Rounding
 from treadle.optimize.patterns import rule
 from treadle.optimize.rules import BUILT_IN
 from treadle.optimize.saturate import Limits
@@ -128,11 +129,11 @@ def test_exact_keeps_only_what_changes_no_rounding():
     def function(a, b, v):
         return softmax(a @ b @ v), np.exp(a)[:2]
 
-    best, report = optimised(function, A, B, V, exact=True, tolerance=0)
+    best, report = optimised(function, A, B, V, rounding=Rounding.EXACT, tolerance=0)
     assert set(report.applied) == {"slice-into-elementwise"}
     assert product_shapes(best) == [(60, 60, 60), (60, 60, 1)]
     whole = [(x * 1000).astype(np.int64) for x in (A, B, V)]
-    best, _ = optimised(lambda a, b, v: a @ b @ v, *whole, exact=True)
+    best, _ = optimised(lambda a, b, v: a @ b @ v, *whole, rounding=Rounding.EXACT)
     assert product_shapes(best) == [(60, 60, 1)] * 2
 
 

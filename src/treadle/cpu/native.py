@@ -20,6 +20,7 @@ from treadle.graph.dtypes import Array, DType
 from treadle.graph.effects import routine_address
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.printer import format_graph
+from treadle.graph.rounding import Rounding
 from treadle.loops.ir import format_function
 from treadle.schedule.context import RESERVE_SITE
 from treadle.schedule.pipeline import is_early, is_number, schedule
@@ -84,11 +85,11 @@ class Native:
     """`run(*inputs)` gives the graph's results. `in_place` maps some to inputs they replace."""
 
     def __init__(
-        self, graph: Block, exact: bool, in_place: Mapping[int, int], *, timed: bool = False
+        self, graph: Block, rounding: Rounding, in_place: Mapping[int, int], *, timed: bool = False
     ) -> None:
-        self._graph, self._exact, self._in_place = graph, exact, in_place
+        self._graph, self._rounding, self._in_place = graph, rounding, in_place
         self._guarded = guard_pages.is_on()
-        plan = schedule(graph, host().machine, exact, in_place, timed, self._guarded)
+        plan = schedule(graph, host().machine, rounding, in_place, timed, self._guarded)
         context = plan.context
         self.kernels, self.notes = context.kernels, context.notes
         module = Module(plan.functions, host())
@@ -169,19 +170,19 @@ class Native:
 
     def module(self, target: Target | None = None) -> Module:
         target = target or host()
-        plan = schedule(self._graph, target.machine, self._exact, self._in_place)
+        plan = schedule(self._graph, target.machine, self._rounding, self._in_place)
         return Module(plan.functions, target)
 
     @property
     def scheduled(self) -> str:
         """The graph after the scheduler's own passes."""
         return format_graph(
-            schedule(self._graph, host().machine, self._exact, self._in_place).graph
+            schedule(self._graph, host().machine, self._rounding, self._in_place).graph
         )
 
     @property
     def loops(self) -> str:
-        plan = schedule(self._graph, host().machine, self._exact, self._in_place)
+        plan = schedule(self._graph, host().machine, self._rounding, self._in_place)
         return "\n\n".join(map(format_function, plan.functions))
 
     @property
@@ -194,7 +195,7 @@ class Native:
 
     def profile(self, *inputs: Any) -> list[float]:
         """The seconds that each kernel takes in one warm call, which changes no input."""
-        timed = Native(self._graph, self._exact, self._in_place, timed=True)
+        timed = Native(self._graph, self._rounding, self._in_place, timed=True)
         timers = np.zeros(len(self.kernels) + 1, np.int64)
         for _ in range(2):
             timers[:] = 0

@@ -15,6 +15,7 @@ from treadle.graph import ops
 from treadle.graph.build import at_source, building
 from treadle.graph.dtypes import is_inexact, real_of
 from treadle.graph.ir import Block, Node, Primitive, Value
+from treadle.graph.rounding import Rounding
 from treadle.optimize.egraph import EClass, ENode
 from treadle.optimize.patterns import Bound, Rule, matches
 from treadle.optimize.region import Region
@@ -73,10 +74,10 @@ class Report:
 
 
 class Runner:
-    """Saturates one region after another. With `exact`, no rounding may change."""
+    """Saturates one region after another."""
 
-    def __init__(self, rules: Sequence[Rule], exact: bool, limits: Limits) -> None:
-        self.exact, self.limits, self.report = exact, limits, Report()
+    def __init__(self, rules: Sequence[Rule], rounding: Rounding, limits: Limits) -> None:
+        self.rounding, self.limits, self.report = rounding, limits, Report()
         self.late = [rule for rule in rules if rule.late]
         self.depth = max((rule.pattern.depth for rule in rules), default=1)
         self.rules: defaultdict[Primitive, list[Rule]] = defaultdict(list)
@@ -96,7 +97,7 @@ class Runner:
         """Integers have no rounding. Half precision has so little range that order matters."""
         if rule.exact or not is_inexact(x.dtype):
             return True
-        return not self.exact and real_of(x.dtype).itemsize >= 4
+        return self.rounding > Rounding.EXACT and real_of(x.dtype).itemsize >= 4
 
 
 class _Search:

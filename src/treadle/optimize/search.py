@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from treadle.graph import ops
 from treadle.graph.ir import Block, Node, Value, map_param, values_in
 from treadle.graph.rewrite import Rewriter
+from treadle.graph.rounding import Rounding
 from treadle.optimize.cost import Estimates
 from treadle.optimize.extract import Extraction
 from treadle.optimize.patterns import Rule
@@ -18,11 +19,14 @@ _USUAL_LIMITS = Limits()
 
 
 def find_best(
-    graph: Block, rules: Sequence[Rule], exact: bool = False, limits: Limits = _USUAL_LIMITS
+    graph: Block,
+    rules: Sequence[Rule],
+    rounding: Rounding = Rounding.DEFAULT,
+    limits: Limits = _USUAL_LIMITS,
 ) -> tuple[Block, Report]:
     """The cheapest graph found, which is `graph` itself unless another one beats it."""
     start = time.perf_counter()
-    runner = Runner(rules, exact, limits)
+    runner = Runner(rules, rounding, limits)
     draft = _Optimiser(runner, graph).block(graph, None, 1)
     best = graph if draft is graph else _Copier().graph(draft)
     runner.report.total_time = time.perf_counter() - start

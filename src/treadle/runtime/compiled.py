@@ -295,16 +295,18 @@ def jit(  # type: ignore[misc]
     backend: str = "cpu",
     optimize: bool = True,
     exact: bool = False,
+    fast_math: bool = False,
     hooks: Mapping[str, Callable[[Any], Any]] | None = None,
 ) -> Any:
     """Compile a NumPy function, with its loops and branches, to one native call.
 
     `shapes` names or fixes axes (`{"x": "batch time 64"}`), and `dynamic` makes all of them
     symbolic from the start. `backend="reference"` interprets the graph with NumPy. `optimize=False`
-    skips the e-graph, and `exact` forbids whatever changes rounding. `hooks` binds `td.hook` names.
+    skips the e-graph, and `exact` forbids whatever changes rounding. `fast_math` lets elementwise
+    arithmetic be fused and rearranged too. `hooks` binds `td.hook` names.
     """
     check_backend(backend)
-    options = Options(backend, optimize, exact)
+    options = Options(backend, optimize, exact, fast_math)
 
     def decorate(function: Callable[..., Any]) -> Compiled:
         if not callable(function):

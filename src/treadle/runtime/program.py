@@ -12,6 +12,7 @@ from treadle.cpu.native import Native
 from treadle.errors import TraceError, located
 from treadle.graph.interpret import interpret
 from treadle.graph.ir import Block
+from treadle.graph.rounding import Rounding
 from treadle.graph.verify import verify
 from treadle.optimize.pipeline import optimize
 from treadle.runtime.signature import MISMATCH, Traced
@@ -24,6 +25,17 @@ class Options:
     backend: str = "cpu"
     optimize: bool = True
     exact: bool = False
+    fast_math: bool = False
+
+    def __post_init__(self) -> None:
+        if self.exact and self.fast_math:
+            raise ValueError(located("exact=True forbids what fast_math=True allows; choose one"))
+
+    @property
+    def rounding(self) -> Rounding:
+        return (
+            Rounding.EXACT if self.exact else Rounding.FAST if self.fast_math else Rounding.DEFAULT
+        )
 
 
 def check_backend(backend: str) -> None:
@@ -42,14 +54,14 @@ class Program:
     def __init__(self, traced: Traced, options: Options) -> None:
         self.traced, self.options = traced, options
         self.bind = traced.binder()
-        self.graph, self.search = optimize(traced.graph, options.optimize, options.exact)
+        self.graph, self.search = optimize(traced.graph, options.optimize, options.rounding)
         self.returned = len(traced.graph.results) - len(traced.written)
         self.native: Native | None = None
         if options.backend == "cpu":
             inputs = [len(traced.axes) + k for k in traced.written]
             pairs = enumerate(inputs, start=self.returned)
             in_place = {result: k for result, k in pairs if self.graph.inputs[k].shape}
-            self.native = Native(self.graph, options.exact, in_place)
+            self.native = Native(self.graph, options.rounding, in_place)
         self.run = self.native.run if self.native else _reference(self.graph)
         self.is_single = traced.structure.is_leaf() and not traced.static_results
 

@@ -46,7 +46,7 @@ def save(path: str | os.PathLike[str], f: Callable[..., Any], /, *args: Any, **k
     graph = writer.block(portable(traced.graph))
     function = {
         "name": getattr(f, "__name__", type(f).__name__),
-        "options": {"optimize": compiled._options.optimize, "exact": compiled._options.exact},
+        "options": {k: getattr(compiled._options, k) for k in ("optimize", "exact", "fast_math")},
         "parameters": list(_parameters(compiled._signature, args, kwargs, writer)),
         "leaves": _leaves(traced, leaves, writer),
         "axes": traced.axes,
@@ -74,12 +74,13 @@ def load(path: str | os.PathLike[str], *, backend: str = "cpu") -> SavedFunction
             replay = _replay(function, tensors)
         options = function["options"]
         optimize, exact = bool(options["optimize"]), bool(options["exact"])
+        chosen = Options(backend, optimize, exact, bool(options.get("fast_math")))
     except (FormatError, OSError):
         raise
     except Exception as error:  # Whatever a reader runs into, it is the file that is at fault.
         reason = str(error)[:200] if isinstance(error, ValueError) else type(error).__name__
         raise FormatError(f"{path} is damaged, or comes from a newer release: {reason}") from error
-    return SavedFunction(replay, Options(backend, optimize, exact), path.resolve())
+    return SavedFunction(replay, chosen, path.resolve())
 
 
 def _trace_for_any_size(

@@ -13,6 +13,7 @@ from treadle.errors import Source
 from treadle.graph import sizes
 from treadle.graph.dtypes import FLOAT64, INT64, Array, DType
 from treadle.graph.ir import Node, Value
+from treadle.graph.rounding import Rounding
 from treadle.graph.sizes import Compound, Expr, Shape, Size, Symbol
 from treadle.loops import code, services
 from treadle.loops.code import Reg
@@ -43,7 +44,7 @@ class KernelReport:
 @dataclass(eq=False, repr=False)
 class Context:
     machine: Machine
-    exact: bool
+    rounding: Rounding
     table: Reg  # The addresses of `constants`.
     timers: Reg | None = None  # When profiling: the nanoseconds spent in each kernel.
     guarded: bool = False  # Whether Python maps every temporary, between guard pages.
@@ -59,6 +60,16 @@ class Context:
     _free_slots: list[int] = field(default_factory=list)
     _stack_bytes: int = 0
     _positions: dict[Any, int] = field(default_factory=dict)
+
+    @property
+    def fuses_sums(self) -> bool:
+        """Whether a sum of products may use fused multiply-add."""
+        return self.rounding > Rounding.EXACT
+
+    @property
+    def fuses_all(self) -> bool:
+        """Whether an elementwise `a * b + c` may."""
+        return self.rounding is Rounding.FAST
 
     def scalar(self, value: Value) -> Reg:
         if value.data is not None:

@@ -75,7 +75,7 @@ class Lowering:
             return context.size(node.params["size"])
         if node.op.elementwise:
             operands = map(context.scalar, node.inputs)
-            return scalar.compute(node.op.name, *operands, exact=context.exact, **node.params)
+            return scalar.compute(node.op.name, *operands, fuses=context.fuses_all, **node.params)
         window = node.params["window"] if node.op is ops.VIEW else None
         assert window is not None, f"{node.op} cannot be scheduled"
         ref = frame.ref(node.inputs[0]).through(window)

@@ -36,7 +36,7 @@ def tile_rows(machine: Machine) -> int:
 
 
 def strip(
-    name: str, machine: Machine, dtype: DType, rows: int, dense: bool, exact: bool
+    name: str, machine: Machine, dtype: DType, rows: int, dense: bool, fuses: bool
 ) -> Function:
     """Multiplies `rows` rows by some panels, with every sum in a register.
 
@@ -73,8 +73,8 @@ def strip(
                 for line, row in zip(lines, sums):
                     left = (line + k * along)[along * offset]
                     for x, total in zip(right, row):
-                        term = code.apply("mul", left, x, contract=not exact)
-                        total.set(code.apply("add", term, total.get(), contract=not exact))
+                        term = code.apply("mul", left, x, contract=fuses)
+                        total.set(code.apply("add", term, total.get(), contract=fuses))
                 for place in places if rows < 4 else ():  # These are bound by reading the panels.
                     code.prefetch(place + soon)
 
@@ -95,7 +95,7 @@ def strip(
     return made
 
 
-def dots(name: str, machine: Machine, dtype: DType, exact: bool) -> Function:
+def dots(name: str, machine: Machine, dtype: DType, fuses: bool) -> Function:
     """Multiplies a strip of dense rows by a few dense columns, with vectors along the sum.
 
     This is for the columns after the last whole panel, which would leave most lanes of one empty.
@@ -113,15 +113,15 @@ def dots(name: str, machine: Machine, dtype: DType, exact: bool) -> Function:
                 right = code.load(b + j * depth + k, lanes, mask)
                 for line, total in zip(lines, sums):
                     left = code.load(line + k, lanes, mask)
-                    term = code.apply("mul", left, right, contract=not exact)
-                    total.set(code.apply("add", term, total.get(), contract=not exact))
+                    term = code.apply("mul", left, right, contract=fuses)
+                    total.set(code.apply("add", term, total.get(), contract=fuses))
 
             with code.loop(0, whole, lanes) as k:
                 advance(k, None)
             with code.when(whole < depth):
                 advance(whole, rest)
             for r, total in enumerate(sums):
-                c[j + r * BLOCK_COLUMNS] = vectors.fold("add", total.get(), 1, True)
+                c[j + r * BLOCK_COLUMNS] = vectors.fold("add", total.get(), 1)
     return made
 
 

@@ -10,6 +10,7 @@ from treadle.graph import sizes
 from treadle.graph.dtypes import FLOAT64, INT64
 from treadle.graph.ir import Block, Value
 from treadle.graph.rewrite import Rewriter
+from treadle.graph.rounding import Rounding
 from treadle.graph.verify import verify
 from treadle.loops import code, services
 from treadle.loops.ir import Function, Machine, Type, verify_function
@@ -58,13 +59,13 @@ def checking() -> bool:
     return os.environ.get("TREADLE_VERIFY", "0") != "0"
 
 
-def transform(graph: Block, machine: Machine, exact: bool) -> Block:
+def transform(graph: Block, machine: Machine, rounding: Rounding) -> Block:
     passes: dict[str, Callable[[Block], Block]] = {
         "copy": lambda g: Rewriter().graph(g),
         "legalize": legalize,
         "hoist": hoist,
         "hoist_checks": hoist_checks,
-        "vectorise": lambda g: vectorise(g, exact),
+        "vectorise": lambda g: vectorise(g, rounding),
         "tile": lambda g: tile(g, machine),
         "batch_products": batch_products,
         "hoist_again": hoist,
@@ -86,15 +87,15 @@ def transform(graph: Block, machine: Machine, exact: bool) -> Block:
 def schedule(
     original: Block,
     machine: Machine,
-    exact: bool,
+    rounding: Rounding,
     in_place: Mapping[int, int],
     timed: bool = False,
     guarded: bool = False,
 ) -> Schedule:
     """`in_place` gives, for some results by position, the input whose memory they replace."""
-    graph = transform(original, machine, exact)
+    graph = transform(original, machine, rounding)
     with code.function("main", _WORDS, _WORDS, _WORDS) as (main, (_, arguments, constants)):
-        context = Context(machine, exact, constants, guarded=guarded)
+        context = Context(machine, rounding, constants, guarded=guarded)
         words = (arguments[k] for k in range(1 << 30))
         for value, before in zip(graph.inputs, original.inputs):
             word = next(words)

@@ -132,10 +132,10 @@ _COSTS = {"copy": 0, "bitcast": 0, "div": 5, "sqrt": 6, "maximum": 3, "minimum":
 _COSTS |= {"floordiv": 80, "mod": 80}
 
 
-def compute(name: str, *operands: Reg, exact: bool = True, **params: DType) -> Reg:
-    """The elementwise primitive of this name."""
+def compute(name: str, *operands: Reg, fuses: bool = False, **params: DType) -> Reg:
+    """The elementwise primitive of this name. A product and a sum fuse if both have `fuses`."""
     if name in ("add", "sub", "mul"):
-        return code.apply(name, *operands, contract=not exact and operands[0].dtype.kind == "f")
+        return code.apply(name, *operands, contract=fuses and operands[0].dtype.kind == "f")
     if name in _DIRECT:
         return code.apply(name, *operands)
     if name in _RULES:

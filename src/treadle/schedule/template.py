@@ -249,7 +249,7 @@ class _Matrix:
         def multiply(height: int) -> None:
             def build(name: str) -> Function:
                 return microkernels.strip(
-                    name, context.machine, dtype, height, dense, context.exact
+                    name, context.machine, dtype, height, dense, context.fuses_sums
                 )
 
             context.call(
@@ -264,7 +264,9 @@ class _Matrix:
             with code.when(right.loose > 0):
                 context.call(
                     f"dots_{dtype.name}",
-                    lambda name: microkernels.dots(name, context.machine, dtype, context.exact),
+                    lambda name: microkernels.dots(
+                        name, context.machine, dtype, context.fuses_sums
+                    ),
                     *(*lines, size(rows), right.room + right.paneled * depth),
                     *(buffer + right.paneled, depth, right.loose),
                 )

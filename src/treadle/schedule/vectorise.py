@@ -11,6 +11,7 @@ from treadle.graph import ops, sizes
 from treadle.graph.build import emit
 from treadle.graph.ir import Block, Node, Value, values_in
 from treadle.graph.rewrite import Rewriter
+from treadle.graph.rounding import Rounding
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.schedule import cost
@@ -24,8 +25,8 @@ _START_WORK = 256  # What it costs to start a kernel whose length is not known, 
 class _Loop:
     """What is needed to widen one loop. `fits` says whether it can be."""
 
-    def __init__(self, node: Node, exact: bool) -> None:
-        self.node, self.body, self.exact = node, node.blocks[0], exact
+    def __init__(self, node: Node, rounding: Rounding) -> None:
+        self.node, self.body, self.rounding = node, node.blocks[0], rounding
         self.index, *self.carries = self.body.inputs
         self.local = {*self.carries, *(x for n in self.body.nodes for x in n.outputs)}
         self.totals: dict[Node, Value] = {}  # Each node that adds to a carry, and what it adds.
@@ -59,7 +60,7 @@ class _Loop:
         if node is None or readers[carry] != [node] or readers[result] != [None]:
             return False
         others = [x for x in node.inputs if x is not carry]
-        reorders = self.exact and carry.dtype.kind == "f"
+        reorders = self.rounding is Rounding.EXACT and carry.dtype.kind == "f"
         combines = node.op.name in ops.COMBINERS or (node.op is ops.sub and node.inputs[0] is carry)
         if not combines or len(others) != 1 or reorders:
             return False
@@ -115,7 +116,10 @@ class _Loop:
             if node in self.totals:
                 first = next(made[x] for x in node.inputs if x in self.carries)
                 how = "add" if node.op is ops.sub else node.op.name
-                result = emit(node.op, first, ops.reduce(wide(self.totals[node]), how))[0]
+                terms = wide(self.totals[node])
+                if terms.made_by(ops.mul) and self.rounding < Rounding.FAST:
+                    terms = ops.copy(terms)  # The loop rounds each product, as a sum need not.
+                result = emit(node.op, first, ops.reduce(terms, how))[0]
             elif node.op is ops.SIZE:
                 size = node.params["size"]
                 step, start = (ops.size_value(outer.size(n)) for n in sizes.split(size, self.index))
@@ -132,14 +136,14 @@ class _Loop:
 
 
 class _Vectoriser(Rewriter):
-    def __init__(self, exact: bool) -> None:
+    def __init__(self, rounding: Rounding) -> None:
         super().__init__()
-        self.exact, self.depth = exact, 0
+        self.rounding, self.depth = rounding, 0
 
     def node(self, node: Node) -> Sequence[Value]:
         if node.op is not ops.LOOP:
             return super().node(node)
-        if not (loop := _Loop(node, self.exact)).fits():
+        if not (loop := _Loop(node, self.rounding)).fits():
             self.depth += 1
             outputs = super().node(node)
             self.depth -= 1
@@ -160,7 +164,7 @@ class _Vectoriser(Rewriter):
         return ops.cond(runs, [no_trips, lambda: loop.widened(self, count)])
 
 
-def vectorise(graph: Block, exact: bool) -> Block:
-    if not any(node.op is ops.LOOP and _Loop(node, exact).fits() for node in graph.walk()):
+def vectorise(graph: Block, rounding: Rounding) -> Block:
+    if not any(node.op is ops.LOOP and _Loop(node, rounding).fits() for node in graph.walk()):
         return graph
-    return _Vectoriser(exact).graph(graph)
+    return _Vectoriser(rounding).graph(graph)

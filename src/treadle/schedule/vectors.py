@@ -46,7 +46,7 @@ def neutral(how: str, x: Reg, lanes: int) -> Reg:
     return code.const(ops.identity(how, x.dtype)[()], x.dtype, lanes)
 
 
-def fold(how: str, x: Reg, lanes: int, exact: bool) -> Reg:
+def fold(how: str, x: Reg, lanes: int, fuses: bool = False) -> Reg:
     """Combine the lanes of `x` pairwise, or pad them, until there are `lanes`: a power of two."""
     padded = max(lanes, 1 << (x.lanes - 1).bit_length())
     if x.lanes == 1 and padded > 1:
@@ -56,5 +56,5 @@ def fold(how: str, x: Reg, lanes: int, exact: bool) -> Reg:
     while x.lanes > lanes:
         half = x.lanes // 2
         low, high = (code.shuffle(x, x, range(k, k + half)) for k in (0, half))
-        x = scalar.compute(how, low, high, exact=exact)
+        x = scalar.compute(how, low, high, fuses=fuses)
     return x

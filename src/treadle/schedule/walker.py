@@ -207,8 +207,14 @@ class Walker:
                 name, operands = idioms.recognise(node)
                 if not all(x in values for x in operands):  # It began in another kernel.
                     name, operands = node.op.name, node.inputs
-                registers, exact = [values[x] for x in operands], self.context.exact
-                values[node.output] = scalar.compute(name, *registers, exact=exact, **node.params)
+                registers, fuses = [values[x] for x in operands], self._fuses(node)
+                values[node.output] = scalar.compute(name, *registers, fuses=fuses, **node.params)
+
+    def _fuses(self, node: Node) -> bool:
+        """By default, only a product that is itself a term of a sum may go unrounded."""
+        terms = (total.value for total in self.nest.reductions if total.how == "add")
+        is_term = node.op is ops.mul and node.output in terms
+        return self.context.fuses_sums if is_term else self.context.fuses_all
 
     def _indexed(
         self, table: Ref, indices: tuple[Value, ...], point: _Point
@@ -257,7 +263,7 @@ class Walker:
         return result.get()
 
     def _write(self, point: _Point) -> None:
-        exact = self.context.exact
+        fuses = self.context.fuses_sums
         for ref in self.nest.upcoming:
             if ref.pointer is not None and self._stride(ref).constant == 1:
                 for lane in range(0, point.lanes, 64 // ref.pointer.dtype.itemsize):
@@ -275,16 +281,16 @@ class Walker:
             pointer = output.ref.pointer + offset
             if output.how != "set":
                 old = vectors.load(pointer, stride, point.lanes, point.mask)
-                value = scalar.compute(output.how, old, value, exact=exact)
+                value = scalar.compute(output.how, old, value, fuses=self.context.fuses_all)
             vectors.store(pointer, stride, value, point.mask)
         for output, total in zip(self.nest.reductions, point.sums):
             value = code.splat(point.values[output.value], point.lanes)
             if self.vector in self.nest.reduced:
                 if point.mask is not None:
                     value = code.select(point.mask, value, vectors.neutral(output.how, value, 1))
-                value = vectors.fold(output.how, value, total.cell.lanes, exact)
+                value = vectors.fold(output.how, value, total.cell.lanes, fuses)
             value = code.cast(value, total.cell.dtype)
-            total.set(scalar.compute(output.how, value, total.get(), exact=exact))
+            total.set(scalar.compute(output.how, value, total.get(), fuses=fuses))
 
     def _reduce(self, depth: int, point: _Point) -> None:
         """Run the reduced axes with the totals in registers, and then store those."""
@@ -301,7 +307,7 @@ class Walker:
         self._walk(depth, replace(point, values=dict(point.values), sums=sums))
         for output, total in zip(self.nest.reductions, sums):
             assert output.ref.pointer is not None
-            result = vectors.fold(output.how, total.get(), 1, True) if across else total.get()
+            result = vectors.fold(output.how, total.get(), 1) if across else total.get()
             pointer = output.ref.pointer + self._offset(output.ref, point)
             result, stride = code.cast(result, pointer.dtype), self._stride(output.ref)
             if self.nest.continues:

@@ -42,6 +42,7 @@ _DEFAULTS: dict[str, Any] = {
     "backend": "cpu",
     "optimize": True,
     "exact": False,
+    "fast_math": False,
 }
 _CONTROL_FLOW = ("scan", "associative_scan", "while_loop", "cond", "map_impl")
 _MACHINERY = ("torch._C._functorch", "torch._functorch", "torch.autograd", "torch._dynamo")
@@ -100,7 +101,7 @@ def treadle(
 
 
 def _plan(graph: fx.Graph, chosen: dict[str, Any]) -> Plan:
-    options = Options(chosen["backend"], chosen["optimize"], chosen["exact"])
+    options = Options(chosen["backend"], chosen["optimize"], chosen["exact"], chosen["fast_math"])
     return Plan(graph, Settings(options, chosen["min_block_size"], keep_sharing=True))
 
 

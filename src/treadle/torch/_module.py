@@ -40,13 +40,14 @@ def compile(
     backend: str = "cpu",
     optimize: bool = True,
     exact: bool = False,
+    fast_math: bool = False,
 ) -> CompiledModule:
     """Compile a module, a function or an `ExportedProgram`, with its weights as they are now.
 
     `args`, `kwargs` and `dynamic_shapes` are as for `torch.export.export`. An operator that cannot
     be imported is an `UnsupportedError`, or with `fallback` runs in PyTorch, as do those in
     `torch_executed_ops` and any run of fewer than `min_block_size` operators between them.
-    `backend`, `optimize` and `exact` are as for `td.jit`.
+    `backend`, `optimize`, `exact` and `fast_math` are as for `td.jit`.
     """
     if backend not in BACKENDS:
         raise ValueError(located(f"backend must be one of {BACKENDS}, not {backend!r}"))
@@ -58,7 +59,7 @@ def compile(
     graph, live = with_constants(graph, weights)
     buffers = {at: weights[k] for at, k in enumerate(live) if k in weights}
     arguments = [node for node, k in zip(inputs_of(graph), live) if k not in weights]
-    options = Options(backend, optimize, exact)
+    options = Options(backend, optimize, exact, fast_math)
     settings = Settings(options, min_block_size, keep_sharing=False)
     plan = Plan(graph, settings, Conditions(program, arguments))
     return CompiledModule(module, program, plan, buffers, options)
@@ -76,6 +77,7 @@ def dry_run(
     backend: str = "cpu",
     optimize: bool = True,
     exact: bool = False,
+    fast_math: bool = False,
 ) -> Report:
     """The report of `compile` with these arguments. Nothing is compiled, and nothing refused."""
     program = exported(module, args, kwargs, dynamic_shapes)
