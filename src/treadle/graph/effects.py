@@ -61,15 +61,19 @@ REQUIRE = Primitive("require", _infer_check, None, _simplify_check, effect=Effec
 
 
 def check(holds: Value, failure: Failure, *details: Value) -> Size:
-    """Fail unless `holds`. Returns a size that is zero, as `require` does."""
+    """Fail unless `holds`, whether or not anything is used afterwards, as Python would.
+
+    Returns a size that is zero, but exists only once `holds` has been seen to be true. Adding it to
+    an index ties the access to its bounds check, so that no pass can move the access above it.
+    """
     return as_size(emit(CHECK, holds, *details, failure=failure)[0])
 
 
 def require(holds: Value, failure: Failure, *details: Value) -> Size:
-    """A size that is zero, but exists only once `holds` has been seen to be true.
+    """A `check` that goes away with the last use of its zero.
 
-    Adding it to an index ties the access to its bounds check: no pass can move the access above
-    the check, and the check goes away with the last access that needs it.
+    It is for a limit of Treadle's own, or a fact that an access must wait for, and never for an
+    error that Python or NumPy would raise.
     """
     return as_size(emit(REQUIRE, holds, *details, failure=failure)[0])
 

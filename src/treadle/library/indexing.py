@@ -38,28 +38,23 @@ def _from_end(index: Size, length: Size) -> Size:
     return ops.as_size(ops.select(ops.lt(value, 0), ops.size_value(index + length), value))
 
 
-def checked_index(index: Size, length: Size, axis: int, always: bool = False) -> Size:
-    """A scalar index as a position, with whatever check cannot be proved away.
-
-    The check runs only if the position is used, unless `always`.
-    """
+def checked_index(index: Size, length: Size, axis: int) -> Size:
+    """A scalar index as a position, with whatever check cannot be proved away."""
     position = _from_end(index, length)
     value, limit = ops.size_value(position), ops.size_value(length)
     inside = ops.bit_and(ops.le(0, value), ops.lt(value, limit))
-    check = ops.check if always else ops.require
-    return position + check(inside, _out_of_bounds(axis), ops.size_value(index), limit)
+    return position + ops.check(inside, _out_of_bounds(axis), ops.size_value(index), limit)
 
 
-def checked_indices(index: Value, length: Size, axis: int, always: bool = False) -> Value:
+def checked_indices(index: Value, length: Size, axis: int) -> Value:
     """An array of indices as positions. Its extremes are checked, ahead of any access."""
     if not index.shape:
-        return ops.size_value(checked_index(ops.as_size(index), length, axis, always))
+        return ops.size_value(checked_index(ops.as_size(index), length, axis))
     limit = ops.size_value(length)
     low, high = ops.reduce(index, "minimum"), ops.reduce(index, "maximum")
     above = ops.le(ops.size_value(-length), low)
     inside = ops.bit_and(above, ops.lt(high, limit))
-    check = ops.check if always else ops.require
-    zero = check(inside, _out_of_bounds(axis), ops.select(above, high, low), limit)
+    zero = ops.check(inside, _out_of_bounds(axis), ops.select(above, high, low), limit)
     return ops.add(ops.select(ops.lt(index, 0), ops.add(index, limit), index), ops.size_value(zero))
 
 
@@ -153,16 +148,6 @@ def _width(item: Any) -> int:
     return int(isinstance(item, slice))
 
 
-def _ignores_position(x: Tracer, axis: int) -> bool:
-    """Whether a read along this axis is the same anywhere, so that it would lose its check."""
-    value = x.box.value
-    if x.path and not (len(x.path) == 1 and isinstance(x.path[0], Window)):
-        return True
-    window = ops.unview(value)[1]
-    window = window.then(x.path[0]) if x.path else window  # type: ignore[arg-type]
-    return not any(window.steps[axis]) or (value.data is not None and value.data.size == 1)
-
-
 def select(x: Tracer, index: Any) -> Selection:
     items = _items(index, x.ndim)
     fancy = any(isinstance(i, Tracer) and (i.ndim or i.dtype == BOOL) for i in items)
@@ -194,12 +179,10 @@ def select(x: Tracer, index: Any) -> Selection:
                 arrays[axis] = value_of(positions)
                 axis += 1
         elif item.ndim:
-            always = _ignores_position(x, source)
-            arrays[axis] = checked_indices(value_of(item, INT64), x.dims[source], source, always)
+            arrays[axis] = checked_indices(value_of(item, INT64), x.dims[source], source)
             axis += 1
         else:
-            always = _ignores_position(x, source)
-            window = window.pick(axis, checked_index(size_of(item), x.dims[source], source, always))
+            window = window.pick(axis, checked_index(size_of(item), x.dims[source], source))
         source += _width(item)
     view = x.through(window)
     if not fancy:

@@ -233,7 +233,7 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     x, k = along(arr, axis)
     length = x.shape[k]
     if not isinstance(obj, slice) and not lift(obj).ndim:
-        place = checked_index(size_of(obj), length, k, always=True)
+        place = checked_index(size_of(obj), length, k)
         return wrap(ops.concat(_without(x, k, place, 1), k))
     kept = ones(python_int(length), bool)
     if isinstance(obj, slice) or lift(obj).dtype != BOOL:
@@ -259,7 +259,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
         refuse("the places to insert at must be a scalar or a vector")
     # One past the end is a place too, but -1 is before the last element.
     places = ops.select(ops.lt(places, 0), ops.sub(places, 1), places)
-    places = checked_indices(places, length + 1, k, always=True)
+    places = checked_indices(places, length + 1, k)
     if places.shape in ((), (1,)):
         new = new if places.shape else moveaxis(new, 0, k)
         middle = broadcast_to(new.value, with_axis(x.shape, k, new.dims[k]))

@@ -57,7 +57,7 @@ def taken_along(x: Value, places: Value, axis: int) -> Value:
 def _in_range(index: Value, length: Size, axis: int, mode: str) -> Value:
     one_of("mode", mode, ("raise", "wrap", "clip"))
     if mode == "raise":
-        return checked_indices(index, length, axis, always=True)
+        return checked_indices(index, length, axis)
     limit = ops.size_value(length)
     is_safe = ops.bit_or(ops.lt(0, limit), ops.eq(ops.size_value(sizes.product(index.shape)), 0))
     zero = require(is_safe, IndexError, "cannot index into an empty axis")
@@ -83,7 +83,7 @@ def _places_along(x: Value, indices: Any, axis: int) -> Value:
     if places.rank != x.rank:
         refuse("indices and the array must have the same number of dimensions")
     shape = broadcast_shapes(with_axis(x.shape, axis, 1), places.shape)
-    return broadcast_to(checked_indices(places, x.shape[axis], axis, always=True), shape)
+    return broadcast_to(checked_indices(places, x.shape[axis], axis), shape)
 
 
 @implements(np.take_along_axis)

@@ -83,7 +83,7 @@ def positions(index: Tracer, length: Size) -> Value:
     low, high = ops.reduce(value, "minimum"), ops.reduce(value, "maximum")
     failure = ops.Failure(IndexError, "index {} is out of range for a dimension of size {}")
     inside = ops.bit_and(ops.le(0, low), ops.lt(high, limit))
-    zero = ops.require(inside, failure, ops.select(ops.le(0, low), high, low), limit)
+    zero = ops.check(inside, failure, ops.select(ops.le(0, low), high, low), limit)
     return ops.add(value, ops.size_value(zero))
 
 
