@@ -1,14 +1,18 @@
 import collections
 import copy
 import dataclasses
+import enum
+import functools
 import json
-import mmap
 import operator
 import os
 import pickle
 import random
+import re
+import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import ml_dtypes
@@ -118,7 +122,7 @@ def test_weights_keep_their_bits(path, dtype):
     assert element == weight[0, 0, 1]
 
 
-def test_weights_are_stored_once_and_mapped(path, reloaded):
+def test_weights_are_stored_once(path, reloaded):
     table = rows(300, 100)
     loaded = reloaded(lambda x: x @ table @ table.T, rows(2, 300))
     assert path.stat().st_size < 1.1 * table.nbytes
@@ -127,10 +131,152 @@ def test_weights_are_stored_once_and_mapped(path, reloaded):
     owner = max((x.data for x in loaded._replay.graph.captures()), key=np.size)
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    assert isinstance(owner.obj, mmap.mmap)
+    assert owner.obj is loaded._data
     td.save(path, lambda x: x, 1.0)  # the old weights stay good under a new file
     x = rows(3, 300)
     np.testing.assert_allclose(loaded(x), x @ table @ table.T, atol=1e-2)
+
+
+@pytest.mark.parametrize("change", ["copy", "truncate", "remove"])
+def test_a_loaded_function_and_its_pickle_need_the_file_no_more(path, change):
+    old, new = np.random.default_rng(0).normal(size=(2, 1000, 256))
+    ids, other = np.array([900, 3]), path.with_name("other")
+    td.save(path, lambda i: old[i], ids)
+    td.save(other, lambda i: new[i], ids)
+    warm, cold = td.load(path), td.load(path)
+    warm(ids)
+    pickled = pickle.dumps(warm)
+    {
+        "copy": lambda: shutil.copyfile(other, path),
+        "truncate": lambda: path.write_bytes(b""),
+        "remove": path.unlink,
+    }[change]()
+    for loaded in (warm, cold, pickle.loads(pickled)):
+        np.testing.assert_array_equal(loaded(ids), old[ids])
+
+
+class Config:
+    def __init__(self, k):
+        self.k, self.itself = k, self
+
+    def scale(self, x):
+        return self.k * x
+
+
+class Slotted:
+    __slots__ = ("k",)
+
+    def __init__(self, k):
+        self.k = k
+
+    def __repr__(self):
+        return "Slotted()"
+
+
+class Forgetful(Config):
+    def __getstate__(self):
+        return {}
+
+
+def local_class(k):
+    class Local:
+        factor = property(lambda self: k)
+
+    return Local
+
+
+Mode = enum.Enum("Mode", "A B")
+STATIC_VALUES = {
+    "attribute": Config,
+    "slot": Slotted,
+    "state that pickle would miss": Forgetful,
+    "array": lambda k: Config(np.eye(100) + (np.arange(10_000) == 5000 + k).reshape(100, 100)),
+    "nested": lambda k: Config({"a": [Slotted({"x", "y", k})]}),
+    "zero": lambda k: Config([0.0, -0.0][k]),
+    "type of number": lambda k: Config([1, 1.0][k]),
+    "closure": lambda k: lambda x: k * x,
+    "lambda": lambda k: [lambda x: x + 1, lambda x: x - 1][k],
+    "default": lambda k: lambda x, k=k: x,
+    "partial": lambda k: functools.partial(np.sum, axis=k),
+    "method": lambda k: Config(k).scale,
+    "compiled": lambda k: td.jit(lambda x: k * x),
+    "namesake": lambda k: [np.sum, sum][k],
+    "ufunc": lambda k: [np.sin, np.cos][k],
+    "class": lambda k: local_class(k)(),
+    "enum": lambda k: list(Mode)[k],
+    "dtype": lambda k: np.dtype("<>"[k] + "f4"),
+    "scalar type": lambda k: [np.float32, np.float64][k],
+    "pattern": lambda k: re.compile("a" * 300 + str(k)),
+    "slice": slice,
+    "large int": lambda k: 2**70 + k,
+}
+
+
+@pytest.mark.parametrize("make", STATIC_VALUES.values(), ids=STATIC_VALUES)
+def test_a_static_argument_must_be_the_same_value(path, make):
+    td.save(path, lambda x, static: x + 1, 1.0, make(0))
+    loaded = td.load(path, backend="reference")
+    assert loaded(1.0, make(0)) == loaded(1.0, static=make(0)) == loaded(1.0) == 2
+    with pytest.raises(td.TraceError, match=r"saved for static=(.|\n)*test_saving.py"):
+        loaded(1.0, make(1))
+
+
+def test_an_object_that_changes_between_calls_is_refused(reloaded):
+    config = Config(np.array([2.0]))
+    loaded = reloaded(lambda x, given: given["config"].scale(x), 1.0, {"config": config})
+    assert loaded(3.0, {"config": config}) == 6
+    config.k[0] = 5
+    with pytest.raises(td.TraceError, match="cannot be shown to be the same"):
+        loaded(3.0, {"config": config})
+
+
+def test_an_object_that_cannot_be_read_can_only_be_left_out(reloaded):
+    config = Config(2.0)
+    config.lock = threading.Lock()
+    loaded = reloaded(lambda x, config: config.scale(x), 1.0, config)
+    assert loaded(3.0) == 6
+    with pytest.raises(td.TraceError, match="Leave it out"):
+        loaded(3.0, config)
+
+
+def test_a_static_object_is_known_in_another_process(path):
+    script = """
+import sys, numpy as np, treadle as td
+class Config:
+    def __init__(self):
+        self.k, self.names, self.act = np.ones(1), set("abcdef"), lambda x: 2 * x
+if sys.argv[2] == "1":
+    td.save(sys.argv[1], lambda x, config: config.act(x), 1.0, Config())
+else:
+    assert td.load(sys.argv[1], backend="reference")(3.0, Config()) == 6
+"""
+    for seed in "12":
+        environment = os.environ | {"PYTHONHASHSEED": seed}
+        subprocess.run([sys.executable, "-c", script, path, seed], check=True, env=environment)
+
+
+def test_a_file_without_digests_takes_only_what_a_name_settles(path):
+    statics = ["clip", True, np.tanh, np.float32, Config(2)]
+    td.save(path, lambda x, statics: x + 1, 1.0, statics)
+    function, tensors = saved_file.parse(path.read_bytes(), "")
+    for leaf in function["leaves"]:
+        leaf.pop("digest", None)
+    saved_file.write(path, function, tensors)
+    loaded = td.load(path, backend="reference")
+    assert loaded(1.0) == 2
+    with pytest.raises(td.TraceError, match=r"statics\[4\]=a Config, not one that cannot"):
+        loaded(1.0, statics)
+
+
+def test_an_order_that_decided_what_a_write_reaches_is_kept(reloaded):
+    def clear_first(x):
+        x.reshape(-1)[0] = 0
+
+    loaded, x = reloaded(clear_first, np.ones((2, 3))), np.ones((2, 2))
+    loaded(x)
+    assert x.tolist() == [[0, 1], [1, 1]]
+    with pytest.raises(td.TraceError, match="laid out as its example was"):
+        loaded(np.ones((2, 3), order="F"))  # NumPy's reshape would copy this one
 
 
 def test_pytrees_and_parameters_of_every_kind(reloaded):
@@ -295,7 +441,7 @@ def test_any_change_to_the_bytes_is_noticed(path):
 
 
 def test_a_malformed_graph_under_a_good_checksum_loads_or_is_refused(monkeypatch):
-    function, tensors = saved_file.read(FIXTURE)
+    function, tensors = saved_file.parse(FIXTURE.read_bytes(), "")
     text, refused = json.dumps(function), 0
     odd = [None, True, -1, 0, 1, 2, 2**70, 0.5, "", "x", "c0", "add", "a; b", [], [0], {}]
     for seed in range(CASES // 2):
@@ -306,7 +452,7 @@ def test_a_malformed_graph_under_a_good_checksum_loads_or_is_refused(monkeypatch
             owner[key] = copy.deepcopy(donor[other] if seed % 3 == 1 else chance.choice(odd))
         else:
             del owner[key]
-        monkeypatch.setattr(saved_file, "read", lambda _, damaged=damaged: (damaged, tensors))
+        monkeypatch.setattr(saved_file, "parse", lambda *_, damaged=damaged: (damaged, tensors))
         try:
             loaded = td.load(FIXTURE, backend="reference")
         except td.FormatError:

@@ -6,10 +6,8 @@ differentiates, takes tensors and explains itself with no code of its own for an
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Container
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,26 +19,12 @@ from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size
 from treadle.runtime.compiled import Compiled
 from treadle.runtime.program import Options
+from treadle.runtime.saved_static import PLAIN, Fixed
 from treadle.tracing import trees
 from treadle.tracing.operands import conform, describe, lift, require, result_type, value_of
+from treadle.tracing.orders import Order
 from treadle.tracing.trace import Guard, current
 from treadle.tracing.tracer import Tracer, wrap
-
-
-class Fixed:
-    """A static argument, which is now part of the graph. Only its description is kept."""
-
-    def __init__(self, text: str) -> None:
-        self.text = str(text)
-
-    @staticmethod
-    def describe(x: Any) -> str:
-        named = getattr(x, "__qualname__", None)
-        by_address = inspect.getattr_static(type(x), "__repr__") is object.__repr__
-        return str(named or (f"a {type(x).__qualname__}" if by_address else repr(x)))
-
-    def __repr__(self) -> str:
-        return self.text
 
 
 class Input:
@@ -53,6 +37,7 @@ class Input:
         self.weak = "weak" in flags  # The example was a Python number.
         self.pinned = "pinned" in flags  # Only the example's own value will do.
         self.written = "written" in flags
+        self.order: Order | None = None  # Set if it decided what a write reaches.
 
     def stand_in(self) -> Any:
         if self.value.shape:
@@ -105,6 +90,22 @@ class Replay:
             results.insert(position, leaf)
         return self.result.unflatten(results)
 
+    def settled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """The arguments, with each static object compared and replaced by what stands for it."""
+        try:
+            bound = self.__signature__.bind(*args, **kwargs)
+        except TypeError:
+            return args, kwargs  # The call itself says what is wrong.
+        for parameter, argument in bound.arguments.items():
+            wanted, given = (_by_name(x, parameter) for x in (self.arguments[parameter], argument))
+            for name, leaf in wanted.items():
+                if isinstance(leaf, Fixed) and type(given.get(name)) not in PLAIN:
+                    if (text := leaf.objection(given[name])) is not None:
+                        raise TraceError(self._error(f"{name}={leaf}", text))
+                    given[name] = leaf
+            bound.arguments[parameter] = trees.flatten(argument)[1].unflatten(given.values())
+        return bound.args, bound.kwargs
+
     def _match(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> list[tuple[str, Input, Tracer]]:
@@ -120,7 +121,7 @@ class Replay:
             for name, leaf in wanted.items():
                 if isinstance(leaf, Input):
                     matched.append((name, leaf, lift(given[name])))
-                elif (text := Fixed.describe(given[name])) != leaf.text:
+                elif (text := leaf.objection(given[name])) is not None:
                     raise TraceError(self._error(f"{name}={leaf}", text))
         return matched
 
@@ -131,6 +132,10 @@ class Replay:
             raise TraceError(self._error(f"{name} of dtype {dtype}", given.dtype))
         if given.ndim != rank:
             raise ShapeError(self._error(f"{name} with {rank} axes", describe(given.dims)))
+        if wanted.order is not None:
+            current().order_matters = True
+            if not given.lies_in(wanted.order):
+                raise TraceError(self._error(f"{name} laid out as its example was", "otherwise"))
         return value_of(given, dtype)
 
     def _fitted(self, name: str, wanted: Input, value: Value, copy: Rewriter) -> Value:
@@ -162,10 +167,17 @@ class Replay:
 class SavedFunction(Compiled):
     """What `td.load` returns. One compile serves all the sizes that it takes."""
 
-    def __init__(self, replay: Replay, options: Options, path: Path) -> None:
+    def __init__(self, replay: Replay, options: Options, data: bytes) -> None:
         super().__init__(replay, options, dynamic=True)
-        self._replay, self._path = replay, path
+        self._replay, self._data = replay, data  # The file's bytes, which the weights are in.
         self._disabled = False  # There is no plain Python to run instead.
+        leaves = trees.flatten(replay.arguments)[0]
+        self._takes_objects = any(isinstance(x, Fixed) and not x.is_plain for x in leaves)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._takes_objects:  # On every call, since an object can change.
+            args, kwargs = self._replay.settled(args, kwargs)
+        return Compiled.__call__(self, *args, **kwargs)
 
     def _example(self) -> dict[str, Any]:
         """Arguments of the types and sizes that it was saved with, to compile for."""
@@ -175,9 +187,9 @@ class SavedFunction(Compiled):
         return arguments
 
     def __reduce__(self) -> Any:
-        from treadle.runtime.saving import load
+        from treadle.runtime.saving import from_bytes
 
-        return functools.partial(load, backend=self._options.backend), (self._path,)
+        return from_bytes, (self._data, self._name, self._options.backend)
 
 
 def _by_name(tree: Any, root: str) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def dtype_named(name: str) -> DType:
 
 
 def write(path: Path, function: dict[str, Any], tensors: dict[str, Array]) -> None:
-    """Write the file whole or not at all, so that whoever has the old one mapped keeps it."""
+    """Write the file whole or not at all, so that no reader sees a part of it."""
     import safetensors.numpy
 
     contents = {"sha256": _BLANK, "version": VERSION, "function": function}
@@ -63,13 +63,18 @@ def write(path: Path, function: dict[str, Any], tensors: dict[str, Array]) -> No
         draft.unlink(missing_ok=True)
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The function's description, and the tensors as read-only maps of the file."""
-    with open(path, "rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
-        if file.read(1) != b"{":
+def read(path: Path) -> bytes:
+    """The whole file. A map of it would change, or kill the process, when the file is written."""
+    with open(path, "rb", buffering=0) as file:
+        if file.read(9)[8:] != b"{":
             raise FormatError(f"{path} is not a file that td.save wrote")
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        file.seek(0)
+        return file.readall()
+
+
+def parse(data: bytes, path: str) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The function's description, and the tensors as views of `data`. Errors name `path`."""
+    start = 8 + int.from_bytes(data[:8], "little")
     if start > len(data):
         raise FormatError(f"{path} is cut short: its header alone needs {start} bytes")
     header = json.loads(data[8:start])
@@ -88,7 +93,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
     return contents["function"], {name: _tensor(body, **entry) for name, entry in header.items()}
 
 
-def _checksum(data: mmap.mmap, place: int) -> str:
+def _checksum(data: bytes, place: int) -> str:
     digest = hashlib.sha256(data[:place] + _BLANK.encode())
     digest.update(memoryview(data)[place + len(_BLANK) :])
     return digest.hexdigest()

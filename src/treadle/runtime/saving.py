@@ -20,12 +20,14 @@ from treadle.graph.verify import verify
 from treadle.runtime import saved_file
 from treadle.runtime.compiled import Compiled, plain_leaf
 from treadle.runtime.program import Options, check_backend
-from treadle.runtime.replay import Fixed, Input, Replay, SavedFunction
+from treadle.runtime.replay import Input, Replay, SavedFunction
 from treadle.runtime.saved_graph import Reader, Writer, expect, portable
+from treadle.runtime.saved_static import Fixed
 from treadle.runtime.signature import Traced
 from treadle.runtime.specialise import Specialiser, is_dynamic
 from treadle.tracing import trees
 from treadle.tracing.operands import is_python_number
+from treadle.tracing.orders import strides_of
 from treadle.tracing.trace import Guard, Trace, tracing
 from treadle.tracing.tracer import Form
 
@@ -62,25 +64,29 @@ def save(path: str | os.PathLike[str], f: Callable[..., Any], /, *args: Any, **k
 
 
 def load(path: str | os.PathLike[str], *, backend: str = "cpu") -> SavedFunction:
-    """The compiled function in a file that `save` wrote. Its weights are mapped, not copied.
+    """The compiled function in a file that `save` wrote. The file is not needed afterwards.
 
     Raises `FormatError` if the file is damaged or comes from a newer release.
     """
     check_backend(backend)
-    path = Path(path)
+    return from_bytes(saved_file.read(Path(path)), os.fspath(path), backend)
+
+
+def from_bytes(data: bytes, path: str, backend: str) -> SavedFunction:
+    """`load`, given the file's contents. Pickles name this function."""
     try:
-        function, tensors = saved_file.read(path)
+        function, tensors = saved_file.parse(data, path)
         with tracing(None):
             replay = _replay(function, tensors)
         options = function["options"]
         optimize, exact = bool(options["optimize"]), bool(options["exact"])
         chosen = Options(backend, optimize, exact, bool(options.get("fast_math")))
-    except (FormatError, OSError):
+    except (FormatError, MemoryError):
         raise
     except Exception as error:  # Whatever a reader runs into, it is the file that is at fault.
         reason = str(error)[:200] if isinstance(error, ValueError) else type(error).__name__
         raise FormatError(f"{path} is damaged, or comes from a newer release: {reason}") from error
-    return SavedFunction(replay, chosen, path.resolve())
+    return SavedFunction(replay, chosen, data)
 
 
 def _trace_for_any_size(
@@ -117,7 +123,11 @@ def _parameters(
 
 
 def _leaves(traced: Traced, leaves: list[Any], writer: Writer) -> list[dict[str, Any]]:
-    entries: list[dict[str, Any]] = [{"fixed": Fixed.describe(x)} for x in leaves]
+    dynamic = {parameter.leaf for parameter in traced.parameters}
+    fixed = (None if k in dynamic else Fixed.of(x) for k, x in enumerate(leaves))
+    entries: list[dict[str, Any]] = [
+        {"fixed": x.text, "digest": x.digest} if x else {} for x in fixed
+    ]
     for k, parameter in enumerate(traced.parameters):
         example = np.asarray(leaves[parameter.leaf])
         entries[parameter.leaf] = {
@@ -127,6 +137,8 @@ def _leaves(traced: Traced, leaves: list[Any], writer: Writer) -> list[dict[str,
             + ["pinned"] * (parameter.pinned is not None)
             + ["written"] * (k in traced.written),
         }
+        if parameter.order is not None:
+            entries[parameter.leaf]["order"] = writer.param(parameter.order)
     return entries
 
 
@@ -147,7 +159,7 @@ def _replay(function: dict[str, Any], tensors: dict[str, Array]) -> Replay:
     leaves: list[Input | Fixed] = []
     for entry in function["leaves"]:
         if "fixed" in entry:
-            leaves.append(Fixed(entry["fixed"]))
+            leaves.append(Fixed(entry["fixed"], entry.get("digest")))
             continue
         value, example = next(values), reader.param(entry["example"])
         equals = None if entry["equals"] is None else reader.size(entry["equals"])
@@ -157,7 +169,10 @@ def _replay(function: dict[str, Any], tensors: dict[str, Array]) -> Replay:
             expect(min(example) >= 0, "an example's shape")
         else:
             example = value.dtype.type(example)
-        leaves.append(Input(value, example, equals, entry["flags"]))
+        leaves.append(leaf := Input(value, example, equals, entry["flags"]))
+        if "order" in entry:
+            leaf.order = reader.param(entry["order"])
+            expect(len(strides_of(leaf.order or "C", value.shape) or ()) == value.rank, "an order")
     inputs = [x for x in leaves if isinstance(x, Input)]
     expect(next(values, None) is None, "the list of arguments")
     for symbol, (k, axis) in zip(graph.inputs, function["axes"]):

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from treadle.graph.ir import Value
 from treadle.runtime.foreign import as_numpy, is_tensor
-from treadle.runtime.replay import Fixed, Input, SavedFunction
+from treadle.runtime.replay import Input, SavedFunction
+from treadle.runtime.saved_static import Fixed
 from treadle.serving._rows import flatten
 from treadle.serving._tensors import Refusal, datatype_of, shown
 from treadle.tracing import trees
