@@ -42,5 +42,7 @@ def nodes(graph, name):
 
 
 def product_shapes(graph):
-    """(m, k, n) for each product, in order."""
-    return [(*x.inputs[0].shape[-2:], x.output.shape[-1]) for x in nodes(graph, "matmul")]
+    """(m, k, n) for each product, in order, but those that run only after an overflow."""
+    spare = {x for guard in nodes(graph, "if_in_range") for x in guard.blocks[0].nodes}
+    products = [x for x in nodes(graph, "matmul") if x not in spare]
+    return [(*x.inputs[0].shape[-2:], x.output.shape[-1]) for x in products]

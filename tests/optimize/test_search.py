@@ -27,6 +27,7 @@ def test_the_extracted_graph_gives_the_same_results(name, function, shapes):
     args = [normal(*shape, seed=k) for k, shape in enumerate(sizes)]
     optimised(function, *args)
     optimised(function, *args, dynamic=True)
+    optimised(function, *args, rounding=Rounding.FAST)
 
 
 def test_a_chain_is_regrouped_towards_its_vector():
@@ -86,7 +87,7 @@ def test_a_product_is_not_merged_with_one_that_needs_it():
 
 
 def test_batch_norm_folds_into_the_weights():
-    best, _ = optimised(lambda x: batch_norm(x @ W), normal(50, 24))
+    best, _ = optimised(lambda x: batch_norm(x @ W), normal(50, 24), rounding=Rounding.FAST)
     assert [node.op.name for node in best.nodes if node.op is not ops.VIEW] == ["matmul", "add"]
 
 
@@ -107,9 +108,15 @@ def test_only_the_last_token_goes_through_the_last_layer(shapes):
     x = normal(40, 64, dtype=np.float32)
     best, report = optimised(networks.decoder(2), x, tolerance=1e-4, shapes=shapes)
     assert report.stop_reason == "saturated"
-    assert report.found == {"layer_norm": 5, "softmax": 2, "attention": 2}
+    assert report.found == {"softmax": 2}
     # Queries, scores, values, the projection, both halves of the MLP, and the logits.
     assert [m for m, _, _ in product_shapes(best)].count(1) == 7
+
+
+def test_fast_math_finds_norms_and_attention():
+    x = normal(40, 64, dtype=np.float32)
+    _, report = optimised(networks.decoder(2), x, tolerance=1e-4, rounding=Rounding.FAST)
+    assert report.found == {"layer_norm": 5, "softmax": 2, "attention": 2}
 
 
 def test_slices_that_cover_a_product_leave_it_whole():
@@ -246,7 +253,7 @@ def test_a_chain_of_reshapes_collapses():
 
 def test_a_convolutional_network_saturates():
     x = normal(2, 10, 10, 16, dtype=np.float32)
-    best, report = optimised(networks.convolutions(), x, tolerance=1e-4)
+    best, report = optimised(networks.convolutions(), x, tolerance=1e-4, rounding=Rounding.FAST)
     assert report.stop_reason == "saturated" and max(report.growth).nodes < 5000
     assert len(product_shapes(best)) == 20
     assert not nodes(best, "reduce") and not nodes(best, "mul")

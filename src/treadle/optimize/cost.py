@@ -74,6 +74,11 @@ def product_cycles(m: int, k: int, n: int, itemsize: int, packed: bool = False) 
     return m * k * math.ceil(n / (2 * lanes)) + moved * itemsize / BYTES_PER_CYCLE
 
 
+def guard_cycles(product: Value, estimates: Estimates) -> float:
+    """Looking for an overflow in a product, which must be stored for that."""
+    return 3 * (LAUNCH + estimates.count(product.shape) * product.dtype.itemsize / BYTES_PER_CYCLE)
+
+
 def is_constant(x: Value) -> bool:
     """Whether `x` is a constant, or a view of one at a fixed place."""
     if (view := x.made_by(ops.VIEW)) is None:
@@ -132,7 +137,7 @@ def flops(block: Block, estimates: Estimates) -> int:
     """
     total = 0
     for node in block.nodes:
-        if node.blocks:
+        if node.op in (ops.LOOP, ops.COND):
             trips = estimates.trips(node, unbounded=1) if node.op is ops.LOOP else 1
             total += trips * max(flops(inner, estimates) for inner in node.blocks)
         elif node.op is ops.MATMUL:

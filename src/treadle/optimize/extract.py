@@ -12,9 +12,11 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from treadle.graph import ops
+from treadle.graph.dtypes import is_inexact
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.window import Window
 from treadle.optimize.egraph import EClass, ENode
+from treadle.optimize.guards import IF_IN_RANGE
 from treadle.optimize.region import Region
 
 _TIE = 1e-4  # Cycles.
@@ -164,19 +166,21 @@ class Extraction:
         done: set[Value] = set()
 
         def define(wanted: list[Value]) -> bool:
-            stack: list[tuple[Value, Node | None]] = [(x, None) for x in reversed(wanted)]
+            stack: list[tuple[Value, list[Node]]] = [(x, []) for x in reversed(wanted)]
             started: set[Value] = set()
             while stack:
-                x, node = stack.pop()
-                if node is not None:
-                    draft.nodes.append(node)
+                x, nodes = stack.pop()
+                if nodes:
+                    draft.nodes += nodes
                 elif x in done:
                     continue
                 elif x in later or x in started:
                     return False
                 elif (node := self._definition(x)) is not None:
                     started.add(x)
-                    stack += [(x, node), *((read, None) for read in reversed(node.reads()))]
+                    nodes = self._guarded(node) if region.at_risk else [node]
+                    reads = [y for each in nodes for y in each.reads() if y is not nodes[0].output]
+                    stack += [(x, nodes), *((read, []) for read in reversed(reads))]
                     continue
                 done.add(x)
             return True
@@ -197,3 +201,53 @@ class Extraction:
         if member.value is x or any(m.value is x and m.node is None for m in eclass.members):
             return member.node if member.value is x else None
         return Node(ops.VIEW, (member.value,), {"window": Window.whole(x.shape)}, [x], None)
+
+    def _guarded(self, node: Node) -> list[Node]:
+        """A chosen node, and its guard if it gives one of the program's values in a risky way."""
+        eclass = self.region.find(node.output)
+        member, original = self.choices[eclass], eclass.members[0]
+        if member.node is not node or original.rule is not None or original.node is None:
+            return [node]
+        risky = [m for m in self._new_below(member) if m.value in self.region.at_risk]
+        results = [m for m in risky if m.node and m.node.op in (ops.MATMUL, ops.REDUCE)]
+        results = [m for m in results if is_inexact(m.value.dtype)]
+        if not results:
+            return [node]
+        untested = Value(node.output.dtype, node.output.shape)
+        tested = [untested if m is member else m.value for m in results]
+        tested += [x for m in self._feeding(results) for x in (m.value, *m.inputs)]
+        params = {"results": len(results), "written": self._as_written(original.node)}
+        return [
+            Node(node.op, node.inputs, node.params, [untested], node.source),
+            Node(IF_IN_RANGE, (untested, *tested), params, node.outputs, node.source),
+        ]
+
+    def _new_below(self, top: ENode) -> list[ENode]:
+        """A choice, and those under it down to the values that the program itself has."""
+        found = [top]
+        for member in found:
+            new = (self.choices[c] for c in self.operands[member] if c.members[0].rule is not None)
+            found += [m for m in dict.fromkeys(new) if m not in found]
+        return found
+
+    def _feeding(self, results: list[ENode]) -> list[ENode]:
+        """The products that these multiply again, so that an underflow could be magnified."""
+        at_risk, products = self.region.at_risk, []
+        below = [c for m in results if m.value.made_by(ops.MATMUL) for c in self.operands[m]]
+        for eclass in (below := list(dict.fromkeys(below))):
+            member = self.choices[eclass]
+            op, is_new = member.node and member.node.op, member.value in at_risk
+            if op is ops.MATMUL or (op is ops.mul and is_new):
+                products.append(member)
+            elif is_new or op in (ops.VIEW, ops.RESHAPE):
+                below += [c for c in dict.fromkeys(self.operands[member]) if c not in below]
+        return [member for member in products if is_inexact(member.value.dtype)]
+
+    def _as_written(self, last: Node) -> Block:
+        """The program's own way to a node's value, from what is computed anyway."""
+        region, nodes, wanted = self.region, [], set[Value]()
+        for node in reversed(region.block.nodes):
+            if node is last or (node not in region.fixed and node.output in wanted):
+                nodes.append(node)
+                wanted.update(x for x in node.inputs if not self.references[region.find(x)])
+        return Block([], nodes[::-1], [last.output])

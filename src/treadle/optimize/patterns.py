@@ -96,9 +96,9 @@ class Rule:
     exact: bool = True  # It changes no rounding.
     simplifies: bool = False  # The outcome is never worse, so it takes the place of the match.
     late: bool = False  # It looks deeper than its pattern, so it waits until the others are done.
+    guarded: bool = False  # It may overflow or underflow where the match does not: see `guards`.
+    fast: bool = False  # It changes elementwise results, so it needs `fast_math`.
 
 
-def rule(
-    name: str, pattern: str, *, exact: bool = True, simplifies: bool = False, late: bool = False
-) -> Callable[[Callable[..., Outcome]], Rule]:
-    return lambda build: Rule(name, parse(pattern), build, exact, simplifies, late)
+def rule(name: str, pattern: str, **traits: bool) -> Callable[[Callable[..., Outcome]], Rule]:
+    return lambda build: Rule(name, parse(pattern), build, **traits)

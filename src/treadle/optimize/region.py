@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+import numpy as np
+
 from treadle.graph import ops
 from treadle.graph.dtypes import INT64
 from treadle.graph.ir import Block, Node, Value, values_in
@@ -49,6 +51,7 @@ class Region(EGraph):
         self.readers: defaultdict[Value, list[Node]] = defaultdict(list)  # In the program as given.
         self.found: Counter[str] = Counter()  # Idioms, for the report.
         self.partial: dict[Value, frozenset[int]] | None = None  # See `rules.slices`.
+        self.at_risk: set[Value] = set()  # What guarded rules made, and other rules from that.
         self._bits: dict[Value, int] = {}
         self._costs: dict[ENode, float] = {}
         for k, x in enumerate(block.inputs if loop else ()):
@@ -93,7 +96,7 @@ class Region(EGraph):
         stage = Stage.CONSTANT if constant else stage
         return Facts(stage, ready, checks, depth + (node.op is ops.MATMUL))
 
-    def enter(self, value: Value, built: set[Node], rule: str) -> bool:
+    def enter(self, value: Value, built: set[Node], rule: str, at_risk: bool) -> bool:
         """Add a value that a rule made from the nodes in `built`. False if it is not allowed."""
         nodes: dict[Node, None] = {}
         stack = [value]
@@ -112,8 +115,16 @@ class Region(EGraph):
         for node in sorted(nodes, key=lambda node: node.output.key):
             self._enter_leaves(node.reads())
             self.add(node.output, node, self._facts(node, node.reads()), rule)
+            if at_risk:
+                self.at_risk.add(node.output)
         self._enter_leaves([value])
         return True
+
+    def can_guard(self, value: Value) -> bool:
+        """Whether extraction would know to guard every form of what a guarded rule made."""
+        if value.data is not None:
+            return bool(np.isfinite(value.data).all())
+        return all(member.value in self.at_risk for member in self.find(value).members)
 
     def may_replace(self, old: Value, new: Value) -> bool:
         """Whether `new` can be had as early as `old`, and still fails on the same bad index."""
@@ -157,4 +168,7 @@ class Region(EGraph):
     def cost(self, member: ENode) -> float:
         if member not in self._costs:
             self._costs[member] = self.cycles(member.node) if member.node else 0
+            if member.value in self.at_risk and member.value.made_by(ops.MATMUL):
+                share = self.share(self.stage(member.value))
+                self._costs[member] += cost.guard_cycles(member.value, self.estimates) * share
         return self._costs[member]

@@ -97,7 +97,8 @@ class Runner:
         """Integers have no rounding. Half precision has so little range that order matters."""
         if rule.exact or not is_inexact(x.dtype):
             return True
-        return self.rounding > Rounding.EXACT and real_of(x.dtype).itemsize >= 4
+        needed = Rounding.FAST if rule.fast else Rounding.DEFAULT
+        return self.rounding >= needed and real_of(x.dtype).itemsize >= 4
 
 
 class _Search:
@@ -178,8 +179,13 @@ class _Search:
             return 0
         self.built.update(self.scratch.nodes)
         self.scratch.nodes.clear()
+        guarded = rule.guarded and is_inexact(root.value.dtype)
+        guarded = guarded and self.runner.rounding is not Rounding.FAST
+        at_risk = guarded or not region.at_risk.isdisjoint([root.value, *bound.values()])
         for old, new in [(root.value, outcome)] if isinstance(outcome, Value) else outcome:
-            if not region.enter(new, self.built, rule.name) or not region.may_replace(old, new):
+            if not region.enter(new, self.built, rule.name, at_risk):
+                continue
+            if not region.may_replace(old, new) or (guarded and not region.can_guard(new)):
                 continue
             count += region.union(old, new)
             if rule.simplifies and region.stands_in_for(new, root):

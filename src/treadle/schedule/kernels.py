@@ -10,6 +10,7 @@ from dataclasses import replace
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import FLOAT32, FLOAT64
 from treadle.graph.ir import Value
+from treadle.graph.rounding import Rounding
 from treadle.graph.window import Window
 from treadle.loops import code
 from treadle.schedule import cost, scalar
@@ -26,7 +27,9 @@ _BLOCK_COLUMNS = 64
 
 def run_nest(context: Context, nest: Nest, *, outline: bool = False) -> tuple[int | None, bool]:
     """Write a nest, on threads if it may be worth it. Returns its vector axis and whether so."""
-    nest = nest.merged()
+    # Unlike a sum, a product of floats in another order soon overflows where NumPy's does not.
+    multiplies = any(r.how == "mul" and r.value.dtype.kind == "f" for r in nest.reductions)
+    nest = replace(nest.merged(), in_order=multiplies and context.rounding < Rounding.FAST)
     vector, axis = nest.vector_axis(context.machine), nest.thread_axis()
     work = sizes.product(nest.shape) * nest.operations()
     grain = 64 if axis == vector else 1
@@ -69,9 +72,10 @@ def _maybe_task(wanted: bool) -> Iterator[None]:
 def _in_blocks(context: Context, nest: Nest, vector: int | None) -> None:
     lengths = [cost.guess(n, 1024) for n in nest.shape]
     large = math.prod(lengths) * nest.element_type().itemsize > context.machine.l2_bytes
+    may_block = large and not (nest.scatters or nest.in_order)
     if vector is not None and (axis := turning_axis(nest, vector)) is not None:
         run_turned(context, nest, vector, axis)
-    elif vector is None or not large or nest.scatters or lengths[vector] < 2 * _BLOCK_COLUMNS:
+    elif vector is None or not may_block or lengths[vector] < 2 * _BLOCK_COLUMNS:
         Walker(context, nest, vector).run()
     elif (
         nest.reduced and vector not in nest.reduced and lengths[max(nest.reduced)] > 4 * _BLOCK_ROWS

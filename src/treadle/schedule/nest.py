@@ -46,6 +46,7 @@ class Nest:
     scatters: list[Output] = field(default_factory=list)
     upcoming: list[Ref] = field(default_factory=list)  # Memory to prefetch on the way.
     overlapping: bool = False  # Whether a store may reach one element from two indices.
+    in_order: bool = False  # Whether reductions must take their elements one after another.
     tables: dict[Value, Ref] = field(default_factory=dict)  # What gathers read from.
     # For each concatenation: its index along the joined axis, and each piece as if it went on.
     pieces: dict[Node, list[Ref]] = field(default_factory=dict)
@@ -154,6 +155,8 @@ class Nest:
         for axis in reversed(range(len(self.shape))):
             if any(self.indexed_stride(s.ref, s.indices, axis) != 1 for s in self.scatters):
                 continue
+            if self.in_order and axis in self.reduced:
+                continue
             length = max(cost.guess(self.shape[axis]), 1)
             lanes = min(length, width)
             each = float(operations)
@@ -175,6 +178,7 @@ class Nest:
         """The axis to divide among threads: the outermost that is long enough."""
         if self.scatters or self.overlapping:
             return None
-        axes = [k for k in range(len(self.shape)) if k not in self.reduced] or sorted(self.reduced)
+        kept = [k for k in range(len(self.shape)) if k not in self.reduced]
+        axes = kept if kept or self.in_order else sorted(self.reduced)
         long = [k for k in axes if cost.guess(self.shape[k]) >= 8]
         return long[0] if long else max(axes, key=lambda k: cost.guess(self.shape[k]), default=None)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from treadle.graph import sizes
 from treadle.graph.dtypes import FLOAT64, INT64
 from treadle.graph.ir import Block, Value
-from treadle.graph.rewrite import Rewriter
+from treadle.graph.rewrite import Expander
 from treadle.graph.rounding import Rounding
 from treadle.graph.verify import verify
 from treadle.loops import code, services
@@ -61,7 +61,7 @@ def checking() -> bool:
 
 def transform(graph: Block, machine: Machine, rounding: Rounding) -> Block:
     passes: dict[str, Callable[[Block], Block]] = {
-        "copy": lambda g: Rewriter().graph(g),
+        "expand": Expander().graph,
         "legalize": legalize,
         "hoist": hoist,
         "hoist_checks": hoist_checks,

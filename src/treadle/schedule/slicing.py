@@ -73,7 +73,7 @@ def body_axes(
                 if total
                 else []
             )
-            if total is None or not over:
+            if total is None or not over or total.params["how"] == "mul":  # That keeps its order.
                 return None
             result, axis = total.inputs[0], over[0]
             partial[result] = axis

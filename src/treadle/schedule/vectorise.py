@@ -5,7 +5,9 @@ It must have no checks left: see `bounds.py`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import partial
 
 from treadle.graph import ops, sizes
 from treadle.graph.build import emit
@@ -60,7 +62,8 @@ class _Loop:
         if node is None or readers[carry] != [node] or readers[result] != [None]:
             return False
         others = [x for x in node.inputs if x is not carry]
-        reorders = self.rounding is Rounding.EXACT and carry.dtype.kind == "f"
+        needed = Rounding.FAST if node.op is ops.mul else Rounding.DEFAULT
+        reorders = self.rounding < needed and carry.dtype.kind == "f"
         combines = node.op.name in ops.COMBINERS or (node.op is ops.sub and node.inputs[0] is carry)
         if not combines or len(others) != 1 or reorders:
             return False
@@ -120,6 +123,10 @@ class _Loop:
                 if terms.made_by(ops.mul) and self.rounding < Rounding.FAST:
                     terms = ops.copy(terms)  # The loop rounds each product, as a sum need not.
                 result = emit(node.op, first, ops.reduce(terms, how))[0]
+                if how == "add" and first.dtype.kind == "f" and self.rounding < Rounding.FAST:
+                    again = partial(self._in_order, node, outer, init, done, terms)
+                    is_finite = ops.lt(ops.absolute(result), math.inf)
+                    (result,) = ops.cond(is_finite, [again, partial(list, [result])])
             elif node.op is ops.SIZE:
                 size = node.params["size"]
                 step, start = (ops.size_value(outer.size(n)) for n in sizes.split(size, self.index))
@@ -133,6 +140,25 @@ class _Loop:
                 result = emit(node.op, *map(wide, node.inputs), **node.params)[0]
             made[node.output] = result
         return [wide(x) for x in self.body.results]
+
+    def _in_order(
+        self, total: Node, outer: Rewriter, init: list[Value], done: Size, terms: Value
+    ) -> list[Value]:
+        """A running total, trip by trip, since partial sums may overflow where it does not."""
+        place = self.body.results.index(total.output)
+        needed = {self.totals[total]}
+        for node in reversed(self.body.nodes):
+            needed.update(node.reads() if node.output in needed else ())
+
+        def step(k: Size, carries: list[Value]) -> list[Value]:
+            copy = Rewriter(outer.replaced | {self.index: ops.size_value(done + k)})
+            if needed.isdisjoint(self.carries):
+                copy.run(node for node in self.body.nodes if node.output in needed)
+            else:  # What they came from has been overwritten by now, so the terms are kept.
+                copy.replaced[self.totals[total]] = ops.pick(terms, 0, k)
+            return emit(total.op, carries[0], copy(self.totals[total]))
+
+        return ops.loop(terms.shape[0], [init[place]], step)
 
 
 class _Vectoriser(Rewriter):

@@ -15,6 +15,7 @@ from treadle.graph.ir import Value, values_in
 from treadle.graph.sizes import Size
 from treadle.optimize.cost import Estimates, is_constant, product_cycles
 from treadle.optimize.egraph import Stage
+from treadle.optimize.guards import may_underflow
 from treadle.optimize.patterns import Outcome, rule
 from treadle.optimize.region import Region
 from treadle.optimize.rules.common import (
@@ -170,7 +171,7 @@ def _is_robust_gain(g: Region, old: _Chain, new: _Chain) -> bool:
     return all(after < 3 * before + _NEGLIGIBLE for before, after in extremes)
 
 
-@rule("regroup-products", "(matmul a b)", exact=False)
+@rule("regroup-products", "(matmul a b)", exact=False, guarded=True)
 def regroup_products(g: Region, root: Value, a: Value, b: Value) -> Outcome:
     """Offers the best grouping that keeps shared products whole, and the best that does not."""
     reader = g.sole_reader(root)
@@ -184,7 +185,8 @@ def regroup_products(g: Region, root: Value, a: Value, b: Value) -> Outcome:
         old = _chain_of(g, a, b, shared)
         if len(old.factors) > length:
             length = len(old.factors)
-            if _is_robust_gain(g, old, new := _best_grouping(g, old.factors)):
+            new = _best_grouping(g, old.factors)
+            if _is_robust_gain(g, old, new) and not may_underflow(old.factors):
                 found.append((root, new.build(0, length)))
     return found
 
@@ -197,13 +199,13 @@ def _reusable(g: Region, root: Value, a: Value, b: Value) -> Value | None:
     return None
 
 
-@rule("reuse-right-product", "(matmul (matmul a b) c)", exact=False)
+@rule("reuse-right-product", "(matmul (matmul a b) c)", exact=False, guarded=True)
 def reuse_right_product(g: Region, root: Value, a: Value, b: Value, c: Value) -> Value | None:
     right = _reusable(g, root, b, c)
     return None if right is None else ops.matmul(a, right)
 
 
-@rule("reuse-left-product", "(matmul a (matmul b c))", exact=False)
+@rule("reuse-left-product", "(matmul a (matmul b c))", exact=False, guarded=True)
 def reuse_left_product(g: Region, root: Value, a: Value, b: Value, c: Value) -> Value | None:
     left = _reusable(g, root, a, b)
     return None if left is None else ops.matmul(left, c)
@@ -219,19 +221,26 @@ def _factor(g: Region, root: Value, left: Value, right: Value) -> Value | None:
         size = g.estimates.count((others[0][0].shape[-2], others[0][-1].shape[-1]))
         if size > LARGEST_WEIGHT and any(map(is_constant, others[0] + others[1])):
             return None
+        if any(map(may_underflow, others)):
+            return None
         terms = (_best_grouping(g, factors).build(0, len(factors)) for factors in others)
         total = once(lambda *terms: remake(root, list(terms)), *terms)
         return ops.matmul(first[0], total) if end == 0 else ops.matmul(total, first[-1])
     return None
 
 
-@rule("factor-products", "(add|sub left:(matmul) right:(matmul))", exact=False)
+@rule("factor-products", "(add|sub left:(matmul) right:(matmul))", exact=False, guarded=True)
 def factor_products(g: Region, root: Value, left: Value, right: Value) -> Value | None:
     """`x @ W + x @ A @ B` is `x @ (W + A @ B)`, and likewise with the shared factor last."""
     return _factor(g, root, left, right) if g.same(operands(root)[0], left) else None
 
 
-@rule("factor-vectors", "(add|sub a:(view left:(matmul)) b:(view right:(matmul)))", exact=False)
+@rule(
+    "factor-vectors",
+    "(add|sub a:(view left:(matmul)) b:(view right:(matmul)))",
+    exact=False,
+    guarded=True,
+)
 def factor_vectors(
     g: Region, root: Value, a: Value, left: Value, b: Value, right: Value
 ) -> Value | None:
@@ -247,7 +256,7 @@ def factor_integers(g: Region, root: Value, a: Value, b: Value, c: Value) -> Val
     return ops.mul(a, ops.add(b, c)) if root.dtype.kind in "iu" and b.key <= c.key else None
 
 
-@rule("sum-before-product", "(reduce (matmul a b))", exact=False)
+@rule("sum-before-product", "(reduce (matmul a b))", exact=False, guarded=True)
 def sum_before_product(g: Region, root: Value, a: Value, b: Value) -> Value | None:
     """The sum of a product's rows is the product of the sum of rows; and so for columns."""
     axes, rows, columns = param(root, "axes"), a.rank - 2, a.rank - 1

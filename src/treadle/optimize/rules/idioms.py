@@ -46,6 +46,7 @@ def _reciprocal(total: Node, like: Value) -> Value:
 
 @rule("softmax", "(div e:(exp) divisor)", exact=False)
 def softmax(g: Region, root: Value, e: Value, divisor: Value) -> Value | None:
+    """The one more rounding fits in what `exp` is allowed, since ours is within 2 ulp."""
     if _row_statistic(g, divisor, "add", e) is None:
         return None
     g.found["softmax"] += g.is_original(root)
@@ -53,7 +54,7 @@ def softmax(g: Region, root: Value, e: Value, divisor: Value) -> Value | None:
     return None if total is None else ops.mul(e, _reciprocal(total, root))
 
 
-@rule("attention", "(matmul (div e:(exp) divisor) v)", exact=False)
+@rule("attention", "(matmul (div e:(exp) divisor) v)", exact=False, fast=True)
 def attention(g: Region, root: Value, e: Value, divisor: Value, v: Value) -> Value | None:
     """The weights are normalised after their product with `v`, which has fewer elements."""
     total = _softmax_sum(g, e, divisor)
@@ -86,7 +87,7 @@ def _norm_name(g: Region, spread: Value) -> str | None:
     return "layer_norm" if centred else "rms_norm"
 
 
-@rule("norm", "(div x divisor:(view (sqrt (add spread epsilon))))", exact=False)
+@rule("norm", "(div x divisor:(view (sqrt (add spread epsilon))))", exact=False, fast=True)
 def norm(
     g: Region, root: Value, x: Value, divisor: Value, spread: Value, epsilon: Value
 ) -> Value | None:

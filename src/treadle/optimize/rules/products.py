@@ -8,6 +8,7 @@ from treadle.graph.ir import Node, Value
 from treadle.graph.sizes import Size
 from treadle.optimize.cost import TILE_ROWS, UNROLLED
 from treadle.optimize.egraph import Stage
+from treadle.optimize.guards import may_underflow
 from treadle.optimize.patterns import Outcome, rule
 from treadle.optimize.region import Region
 from treadle.optimize.rules.common import (
@@ -177,13 +178,15 @@ def find_matmul(g: Region, root: Value, a: Value, b: Value) -> Value | None:
     return _contract(a, b, param(root, "axes"))
 
 
-@rule("find-weighted-matmul", "(reduce (mul (mul a b) c))", exact=False)
+@rule("find-weighted-matmul", "(reduce (mul (mul a b) c))", exact=False, guarded=True)
 def find_weighted_matmul(g: Region, root: Value, a: Value, b: Value, c: Value) -> Value | None:
     """A third factor joins the operand whose axes it shares."""
     axes = repeated_axes(a) & repeated_axes(c)
     if param(root, "how") != "add" or not axes or not can_squeeze([a, c], axes):
         return None
     if not is_filled(tuple(a.shape[k] for k in axes)) and axes & set(param(root, "axes")):
+        return None
+    if may_underflow([a, c]):
         return None
     small = ops.mul(squeeze(a, axes), squeeze(c, axes))
     both = ops.broadcast(small, a.shape, [k for k in range(a.rank) if k not in axes])

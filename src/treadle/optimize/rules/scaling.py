@@ -78,7 +78,7 @@ def _channel_axis(node: Node, axis: int) -> int | None:
     return walked[0] if alone and x.shape[walked[0]] == out.shape[axis] else None
 
 
-@rule("fold-into-weights", "(add|sub|mul|div)", exact=False, late=True)
+@rule("fold-into-weights", "(add|sub|mul|div)", exact=False, fast=True, late=True)
 def fold_into_weights(g: Region, root: Value) -> Value | None:
     """Scales and shifts after `x @ W`, as in batch norm, become a new `W` and one shift."""
     assert root.node is not None
@@ -141,7 +141,7 @@ def _fold(path: list[Node], product: Node, channels: int) -> Value | None:
     return ops.add(value, ops.broadcast(ops.constant(shift, root.dtype), root.shape, [channels]))
 
 
-@rule("fold-input-scale", "(matmul scaled:(mul x gain) w)", exact=False)
+@rule("fold-input-scale", "(matmul scaled:(mul x gain) w)", exact=False, fast=True)
 def fold_input_scale(
     g: Region, root: Value, scaled: Value, x: Value, gain: Value, w: Value
 ) -> Value | None:
@@ -151,7 +151,7 @@ def fold_input_scale(
     return None if weights is None else ops.matmul(x, weights)
 
 
-@rule("scale-smaller-operand", "(mul (matmul a b) factor)", exact=False)
+@rule("scale-smaller-operand", "(mul (matmul a b) factor)", exact=False, fast=True)
 def scale_smaller_operand(
     g: Region, root: Value, a: Value, b: Value, factor: Value
 ) -> Value | None:
