@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-library docs lint format ulps fuzz fuzz-views fuzz-parsers bench \
+.PHONY: demo test test-library test-torch docs lint format ulps fuzz fuzz-views fuzz-parsers bench \
 	bench-serving torch-operators torch-models bytecode clean
 
 demo: .venv/core
@@ -13,6 +13,18 @@ test: lint bytecode
 # Compiles every case of the library's differential tests, in every dtype.
 test-library: .venv/dev
 	TREADLE_TEST_ALL=1 $(BIN)/pytest -n auto tests/library/test_numpy_table.py tests/library/test_numpy_ufuncs.py
+
+# The PyTorch tests on the oldest release that Treadle supports and on the newest that pip finds,
+# each in an environment of its own. `make test-torch TORCH=2.14.1` picks one.
+TORCH ?= 2.13.0 newest
+TORCH_ENVS ?= $(HOME)/.cache/treadle-torch
+
+test-torch: $(addprefix test-torch-,$(TORCH))
+
+test-torch-%:
+	test -d $(TORCH_ENVS)-$* || $(PYTHON) -m venv $(TORCH_ENVS)-$*
+	$(TORCH_ENVS)-$*/bin/pip install -q -U "torch$(if $(filter newest,$*),,==$*)" -e ".[test-torch]"
+	$(TORCH_ENVS)-$*/bin/pytest tests/pytorch $(ARGS)
 
 docs: .venv/dev
 	$(BIN)/python tools/list_functions.py
