@@ -166,3 +166,31 @@ def test_errors_are_raised_as_in_pytorch():
             compiled(torch.tensor([index]), torch.tensor(1))
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         compiled(torch.tensor([1]), torch.tensor(0))
+
+
+@both_ways
+def test_views_with_another_size_of_element(way):
+    def repack(words, reals):
+        octets = words.view(torch.uint8)
+        octets[0, 1::4] = 200
+        reals.view(torch.int64)[1] ^= -(2**63)
+        return octets >> 4, words.view(torch.int64) + 0, reals.view(torch.bfloat16)[:, 1::2] * 2
+
+    words = torch.randint(-(2**31), 2**31, (3, 4), dtype=torch.int32)
+    agrees(way, repack, (words, torch.randn(2, 2)))
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_view_that_only_pytorch_can_make(writes):
+    def model(x):
+        y = x * 2
+        turned = y.t()
+        if writes:
+            turned[0] += 1
+            y[1] *= 3
+        return (turned + 1).sin(), y + 1, turned[1]
+
+    x, options = torch.randn(2, 2), {"torch_executed_ops": ["aten.t"], "min_block_size": 1}
+    with pytest.warns(UserWarning, match="aten.t.default"):
+        close(through_dynamo(model, (), options=options)(x), model(x))
+        close(treadle.torch.compile(model, (x,), **options)(x), model(x))

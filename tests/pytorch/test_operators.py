@@ -1,12 +1,14 @@
 """A seeded sample of PyTorch's operator database. `make torch-operators` runs all of it."""
 
 import random
+import subprocess
+import sys
 
 import operator_database
 import pytest
 import torch
 import torch.nn.functional as F
-from torch_support import agrees, close, through_export
+from torch_support import agrees, both_ways, close, gradients, through_dynamo, through_export
 
 import treadle as td
 
@@ -77,3 +79,78 @@ def test_a_squeeze_is_refused_where_data_would_change_its_rank():
     compiled = agrees(through_export, lambda x: x[x > 0].squeeze(), (torch.tensor([1, 2, 0]),))
     with pytest.raises(td.ShapeError, match="squeeze"):
         compiled(torch.tensor([1, 0, 0]))
+
+
+def test_operators_that_pytorch_has_dropped_do_not_break_the_import():
+    script = """
+import torch, torch._dynamo, torch._ops
+gone = {"relu", "lstm", "dropout", "rand_like", "multinomial", "where", "iota"}
+lookup = torch._ops._OpNamespace.__getattribute__
+def without(space, name):
+    return lookup(space, "no_such_operator" if name in gone else name)
+def refuse(space, name, find=torch._ops._OpNamespace.__getattr__):
+    return find(space, "no_such_operator" if name in gone else name)
+torch._ops._OpNamespace.__getattribute__, torch._ops._OpNamespace.__getattr__ = without, refuse
+import treadle.torch
+from treadle.torch._metadata import operators
+assert operators("relu max.no_such_overload max.dim") == [torch.ops.aten.max.dim]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@both_ways
+def test_the_gradient_of_clamp_at_a_bound_is_that_of_this_pytorch(way):
+    def clamps(x, low, high):
+        by_numbers = x.clamp(0, 1), x.clamp(min=0), x.clamp_max(1), x.clamp(1, 1), x.clip(1, 0)
+        return *by_numbers, x.clamp(low, high), x.clamp_min(low), x.clamp(max=high)
+
+    x = torch.tensor([-1.0, 0, 0.5, 1, 2, 1, 2, 0, 1])
+    args = x, torch.tensor([0.0] * 5 + [1] * 4), torch.tensor([1.0] * 7 + [0] * 2)
+    close(gradients(way(clamps, args), args), gradients(clamps, args))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [2, 8])
+def test_a_factor_of_zero_hides_a_nan_where_it_does_in_pytorch(size, dtype):
+    def products(good, bad):
+        cases = [(good, bad, {"alpha": 0}), (bad, good, {"beta": 0})]
+        return [
+            (
+                torch.addmm(c[0], a[0], good[0], **factor),
+                torch.addmv(c[0, 0], a[0], good[0, 0], **factor),
+                torch.addbmm(c[0], a, good, **factor),
+                torch.baddbmm(c, a, good, **factor),
+                torch.addr(c[0], a[0, 0], good[0, 0], **factor),
+            )
+            for c, a, factor in cases
+        ]
+
+    good = torch.ones(2, size, size, dtype=dtype)
+    agrees(through_export, products, (good, good * torch.nan))
+
+
+@both_ways
+def test_a_reduction_works_in_the_dtype_of_its_out(way):
+    def reduce(x, small, whole, wide):
+        torch.cumsum(x, 0, out=whole[0])
+        torch.cumprod(x + 1, 0, out=whole[1])
+        torch.sum(x.expand(3, 3), 1, out=whole[2])
+        torch.prod(x.expand(3, 3) + 1, 1, out=whole[3])
+        large = (x * 1e38).expand(3, 3)
+        torch.sum(large * 1.5, 1, out=wide[0])
+        torch.mean(large * 1.5, 1, out=wide[1])
+        torch.var(large, 1, out=wide[2])
+        torch.add(small, small, out=wide[3])  # This one wraps first.
+
+    x, small = torch.tensor([0.75, 0.75, 1.75]), torch.full((3,), 100, dtype=torch.int8)
+    agrees(way, reduce, (x, small, torch.zeros(4, 3).int(), torch.zeros(4, 3).double()))
+
+
+def test_data_is_the_tensor_without_its_gradient():
+    def model(x):
+        y = x * 2
+        y.data.add_(1)
+        return y.data * x + y
+
+    x = torch.randn(3)
+    close(gradients(through_dynamo(model, ()), [x]), gradients(model, [x]))

@@ -61,6 +61,7 @@ def treadle(
     if unknown := sorted(set(options or {}) - set(_DEFAULTS)):
         raise ValueError(f"unknown options {unknown}; Treadle's are {list(_DEFAULTS)}")
     chosen = _DEFAULTS | dict(options or {})
+    _detach_for_data(module)
     nodes = inputs_of(module.graph)
     # Under Inductor's `freezing` setting, Dynamo leaves the weights in the module, not in inputs.
     held = {**dict(module.named_parameters()), **dict(module.named_buffers())}
@@ -98,6 +99,16 @@ def treadle(
         return results
 
     return run
+
+
+def _detach_for_data(module: fx.GraphModule) -> None:
+    """`x.data` is no operator, so tracing would lose its tie to `x`."""
+    for inner in [m for m in module.modules() if isinstance(m, fx.GraphModule)]:
+        found = [n for n in inner.graph.nodes if name_of(n.target) == "_get_data_attr"]
+        for node in found:
+            node.op, node.target = "call_method", "detach"
+        if found:
+            inner.recompile()
 
 
 def _plan(graph: fx.Graph, chosen: dict[str, Any]) -> Plan:

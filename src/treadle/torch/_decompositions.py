@@ -16,10 +16,10 @@ from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_map
 
-from treadle.torch._metadata import bodies_of, example, is_random
+from treadle.torch._metadata import bodies_of, example, is_random, operators
 from treadle.torch._passes import faking
 from treadle.torch._recurrent_shapes import RECURRENT, capturing
-from treadle.torch._registry import F, aten_named, overloads
+from treadle.torch._registry import F, overloads
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _OWN: dict[Any, Callable[..., Any]] = {}
@@ -29,7 +29,7 @@ def decomposes(names: str) -> Callable[[F], F]:
     """Register a rule, written in PyTorch, for these ATen operators."""
 
     def register(rule: F) -> F:
-        _OWN.update({op: rule for name in names.split() for op in overloads(aten_named(name))})
+        _OWN.update({op: rule for named in operators(names) for op in overloads(named)})
         return rule
 
     return register

@@ -21,6 +21,7 @@ from treadle.torch._metadata import (
     inputs_of,
     is_random,
     memory_order,
+    operators,
     sizes_of,
     tensors_in,
     written_by,
@@ -28,7 +29,7 @@ from treadle.torch._metadata import (
 from treadle.torch._passes import insert, replace
 from treadle.torch._symbols import expression, is_symbol
 
-_SHAPED_LIKE = (aten.rand_like, aten.randn_like, aten.randint_like)
+_SHAPED_LIKE = operators("rand_like randn_like randint_like")
 
 
 def input_symbols(graph: fx.Graph) -> set[Any]:

@@ -13,7 +13,15 @@ from treadle.errors import Source, UnsupportedError, located
 from treadle.torch import _converters  # noqa: F401 (registers them)
 from treadle.torch._decompositions import rules_for, traced
 from treadle.torch._draws import can_draw_ahead, hoist_draws, input_symbols
-from treadle.torch._metadata import bodies_of, dtype_of, example, name_of, tensors_in
+from treadle.torch._metadata import (
+    bodies_of,
+    dtype_of,
+    example,
+    name_of,
+    root_of,
+    tensors_in,
+    written_in,
+)
 from treadle.torch._passes import PASSES, inline, own_copy
 from treadle.torch._registry import candidates
 from treadle.torch._trial import objection, signature_of
@@ -47,7 +55,18 @@ def lowered(graph: fx.Graph, torch_executed_ops: Iterable[Any], trains: bool) ->
     for node in graph.nodes:
         if node.op == "call_function" and not node.meta.keys() & {"converter", "missing"}:
             lowering.node(node, False, ())
+    _keep_shared_memory_together(graph)
     return graph
+
+
+def _keep_shared_memory_together(graph: fx.Graph) -> None:
+    """Native code would not know that a view from PyTorch shows memory that is written to."""
+    written = written_in(graph.nodes)
+    for node in graph.nodes:
+        if node.meta.get("alias") and "missing" in node.meta and root_of(node) in written:
+            for user in node.users:
+                if user.op == "call_function":
+                    user.meta.setdefault("missing", node.meta["missing"])
 
 
 class _Lowering:

@@ -13,6 +13,7 @@ Lowering adds these entries to `node.meta`:
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import os
 import re
@@ -37,6 +38,16 @@ _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32
 _DTYPES: dict[Any, DType] = {
     getattr(torch, n): np.dtype(n) for n in f"{_NAMES} complex64 complex128".split()
 }
+
+
+def operators(names: str) -> list[Any]:
+    """Those of the named operators that this PyTorch has. The namespace is ATen unless given."""
+    found = []
+    for name in names.split():
+        path = name.replace("::", ".") if "::" in name else f"aten.{name}"
+        with contextlib.suppress(AttributeError):
+            found.append(operator.attrgetter(path)(torch.ops))
+    return found
 
 
 def example(x: Any) -> Any:
@@ -110,8 +121,8 @@ def first(node: fx.Node) -> Any:
 def used_results(node: fx.Node) -> frozenset[int]:
     """The positions of those that are read, if an operator has several results."""
     parts = [user for user in node.users if user.target is operator.getitem]
-    checks = aten._linalg_check_errors.default  # Treadle's own routines raise what these would.
-    return frozenset(x.args[1] for x in parts if any(user.target is not checks for user in x.users))  # type: ignore[misc]
+    checks = operators("_linalg_check_errors.default")  # Our own routines raise what these would.
+    return frozenset(x.args[1] for x in parts if any(user.target not in checks for user in x.users))  # type: ignore[misc]
 
 
 def root_of(node: fx.Node) -> fx.Node:

@@ -1,7 +1,8 @@
 """Splitting a lowered graph into parts that take turns, natively and in PyTorch.
 
 Native results never share memory, so a view is never handed from one part to another. Its base
-is, and each part that needs the view makes it again.
+is, and each part that needs the view makes it again. The exception is a view that only PyTorch can
+make, which is handed over if nothing writes to its memory.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from treadle.torch._metadata import (
     computes,
     example,
+    first,
     is_random,
     results_of,
     root_of,
@@ -34,6 +36,12 @@ class Part:
 
 def _is_held(node: fx.Node) -> bool:
     return "constant" in node.meta or "module" in node.meta
+
+
+def _is_remade(node: fx.Node) -> bool:
+    """Whether this is a constant, or a view that any part can make."""
+    maker = first(node) if node.target is operator.getitem else node
+    return _is_held(node) or (node.meta.get("alias", False) and "missing" not in maker.meta)
 
 
 def _stages(graph: fx.Graph) -> dict[fx.Node, int]:
@@ -88,7 +96,7 @@ def partition(graph: fx.Graph, min_block_size: int, keep_sharing: bool) -> list[
     if not parts and kept:
         parts.append(Part(True, []))
     for node in kept:  # The last part computes a result if it is a view or a constant.
-        if node.meta.get("alias") or _is_held(node):
+        if _is_remade(node):
             parts[-1].nodes.append(node)
     if views:
         parts.append(Part(False, views))
@@ -112,7 +120,7 @@ def _with_views(nodes: Sequence[fx.Node]) -> set[fx.Node]:
     found, stack = set(nodes), list(nodes)
     while stack:
         for x in stack.pop().all_input_nodes:
-            if x not in found and (_is_held(x) or x.meta.get("alias")):
+            if x not in found and _is_remade(x):
                 found.add(x)
                 stack.append(x)
     return found

@@ -25,6 +25,7 @@ from treadle.torch._metadata import (
     first,
     inputs_of,
     is_random,
+    operators,
     root_of,
     shares_memory,
     source_of,
@@ -35,12 +36,13 @@ from treadle.torch._registry import candidates, overloads
 
 _higher = torch.ops.higher_order
 _INHERITED = ("source", "no_grad", "trains")
-_IDLE = {
-    aten._assert_tensor_metadata.default,  # Dtypes and ranks are checked at the call.
-    torch.ops.profiler._record_function_enter_new.default,
-    torch.ops.profiler._record_function_exit._RecordFunction,
-}
-_DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+_IDLE = operators(
+    "_assert_tensor_metadata.default "  # Dtypes and ranks are checked at the call.
+    "profiler::_record_function_enter_new.default profiler::_record_function_exit._RecordFunction"
+)
+# These convert their operand to the dtype of `out=`. Others convert only their result.
+_IN_DTYPE_OF_OUT = operators("sum nansum prod mean nanmean cumsum cumprod std var logsumexp")
+_DROPOUTS = operators("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 
 
 def own_copy(module: fx.GraphModule, outer: dict[str, Any] | None = None) -> fx.Graph:
@@ -150,9 +152,15 @@ def split_writes(graph: fx.Graph) -> None:
         if reshapes and root_of(written[0]).op == "placeholder":
             continue  # The caller's tensor would have to change shape.
         outs = {a.name for a in node.target._schema.arguments if a.is_out}
-        result = insert(
-            node, pure, *node.args, **{k: v for k, v in node.kwargs.items() if k not in outs}
-        )
+        kwargs = {k: v for k, v in node.kwargs.items() if k not in outs}
+        args = list(node.args)
+        if outs and node.target.overloadpacket in _IN_DTYPE_OF_OUT:
+            dtype = example(written[0]).dtype
+            if "dtype" in arguments_of(node):
+                kwargs["dtype"] = dtype
+            elif not example(args[0]).is_complex():
+                args[0] = insert(node, aten._to_copy.default, args[0], dtype=dtype)
+        result = insert(node, pure, *args, **kwargs)
         parts = [result]
         if len(written) > 1:
             parts = [insert(node, operator.getitem, result, k) for k in range(len(written))]

@@ -16,9 +16,9 @@ import torch
 from torch._dynamo.symbolic_convert import tls as dynamo
 from torch._subclasses.fake_tensor import FakeTensor
 
-from treadle.torch._metadata import aten
+from treadle.torch._metadata import operators
 
-RECURRENT = (aten.rnn_tanh.input, aten.rnn_relu.input, aten.gru.input, aten.lstm.input)
+RECURRENT = operators("rnn_tanh.input rnn_relu.input gru.input lstm.input")
 _capturing: ContextVar[bool] = ContextVar("capturing", default=False)
 
 

@@ -10,7 +10,7 @@ from torch import fx
 from torch._ops import OpOverloadPacket
 
 from treadle.errors import located
-from treadle.torch._metadata import aten
+from treadle.torch._metadata import operators
 
 F = TypeVar("F", bound=Callable[..., Any])
 Validator = Callable[[fx.Node], Any]
@@ -63,23 +63,18 @@ def converter(
 
 
 def converts(*targets: Any) -> Callable[[F], F]:
-    """Register a built-in converter. A string holds ATen names, such as `"max.dim argmax"`.
+    """Register a built-in converter. A string holds names, such as `"max.dim prims::where"`.
 
     It declines arguments that it cannot handle by raising `UnsupportedError`.
     """
 
     def register(function: F) -> F:
         for given in targets:
-            for target in map(aten_named, given.split()) if isinstance(given, str) else [given]:
+            for target in operators(given) if isinstance(given, str) else [given]:
                 _register(target, Converter(function, 0, None, built_in=True))
         return function
 
     return register
-
-
-def aten_named(name: str) -> Any:
-    packet, _, overload = name.partition(".")
-    return getattr(getattr(aten, packet), overload) if overload else getattr(aten, packet)
 
 
 def candidates(node: fx.Node) -> list[Converter]:

@@ -10,11 +10,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-import torch._higher_order_ops.associative_scan
-import torch._higher_order_ops.map
-import torch._higher_order_ops.scan
-
 from treadle.torch._registry import converts
 from treadle.tracing import control
 from treadle.tracing.operands import truth
@@ -22,14 +17,13 @@ from treadle.tracing.regions import trace_branches
 
 Body = Callable[..., Any]
 Operands = Sequence[Any]
-_higher = torch.ops.higher_order
 
 
 def _listed(results: Any) -> list[Any]:
     return list(results) if isinstance(results, tuple | list) else [results]
 
 
-@converts(_higher.scan)
+@converts("higher_order::scan")
 def _scan(body: Body, init: Operands, xs: Operands, extra: Operands = (), **_: Any) -> Any:
     def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
         results = _listed(body(*carry, *x, *extra))
@@ -39,17 +33,17 @@ def _scan(body: Body, init: Operands, xs: Operands, extra: Operands = (), **_: A
     return [*carry, *ys]
 
 
-@converts(_higher.associative_scan)
+@converts("higher_order::associative_scan")
 def _associative_scan(body: Body, xs: Operands, extra: Operands = ()) -> Any:
     return control.associative_scan(lambda a, b: _listed(body(*a, *b, *extra)), list(xs))
 
 
-@converts(_higher.map_impl)
+@converts("higher_order::map_impl")
 def _map(body: Body, xs: Operands, extra: Operands = ()) -> Any:
     return control.map(lambda x: _listed(body(*x, *extra)), list(xs))
 
 
-@converts(_higher.while_loop)
+@converts("higher_order::while_loop")
 def _while_loop(test: Body, body: Body, init: Operands, extra: Operands = (), **_: Any) -> Any:
     return control.while_loop(
         lambda state: _listed(test(*state, *extra))[0],
@@ -58,7 +52,7 @@ def _while_loop(test: Body, body: Body, init: Operands, extra: Operands = (), **
     )
 
 
-@converts(_higher.cond)
+@converts("higher_order::cond")
 def _cond(pred: Any, if_true: Body, if_false: Body, operands: Operands = ()) -> Any:
     results: list[Any] = []
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 import treadle as td
 from treadle.graph import ops
 from treadle.graph.dtypes import FLOAT64, INT64, kind
@@ -22,7 +20,7 @@ def _full(size: Any, fill_value: Any, **_: Any) -> Value:
     return ops.broadcast(converted(fill_value, result_dtype()).value, shape_of(list(size)))
 
 
-@converts("empty.memory_format empty_strided empty_permuted", torch.ops.prims.empty_strided)
+@converts("empty.memory_format empty_strided empty_permuted prims::empty_strided")
 def _empty(size: Any, *_: Any, **__: Any) -> Value:
     return ops.empty(shape_of(list(size)), result_dtype())
 
@@ -59,6 +57,6 @@ def _arange(*bounds: Any, step: Any = 1, **_: Any) -> Any:
     return start + td.arange(converted(td.ceil((end - start) / step), INT64).item()) * step
 
 
-@converts(torch.ops.prims.iota)
+@converts("prims::iota")
 def _iota(length: Any, *, start: Any, step: Any, **_: Any) -> Any:
     return start + td.arange(length) * step

@@ -23,20 +23,18 @@ from treadle.torch._converters.arguments import (
     scaled,
     working,
 )
-from treadle.torch._importer import result_dtype
-from treadle.torch._metadata import aten
+from treadle.torch._importer import current_node, result_dtype
+from treadle.torch._metadata import example, operators, tensors_in
 from treadle.torch._registry import converts
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.tracer import Tracer
 
-prims: Any = torch.ops.prims
 Formula = Callable[..., Any]
 
 
 def _operators(names: str) -> list[Any]:
     """These ATen operators, and the primitives of the same names that decompositions use."""
-    spaces = (aten, prims)
-    return [getattr(space, n) for n in names.split() for space in spaces if hasattr(space, n)]
+    return [op for name in names.split() for op in operators(f"{name} prims::{name}")]
 
 
 def _promoting(names: str, function: Formula) -> None:
@@ -179,7 +177,7 @@ def _pow(base: Any, exponent: Any) -> Any:
     return 1 / base**2 if exponent == -2 else base**power
 
 
-@converts("where.self where.Scalar where.ScalarSelf where.ScalarOther", prims.where)
+@converts("where.self where.Scalar where.ScalarSelf where.ScalarOther prims::where")
 def _where(condition: Any, a: Any, b: Any) -> Any:
     return td.where(converted(condition, BOOL), working(a), working(b))
 
@@ -187,13 +185,30 @@ def _where(condition: Any, a: Any, b: Any) -> Any:
 converts("masked_fill")(lambda x, mask, value: _where(mask, value, x))
 
 
+@functools.cache
+def _share_at_bound(is_tensor: bool) -> float:
+    """The gradient of `clamp` where it meets its bound. PyTorch's releases differ on it."""
+    with torch.utils._python_dispatch._disable_current_modes():
+        with torch.inference_mode(False), torch.enable_grad():
+            x = torch.zeros((), requires_grad=True, device="cpu")
+            y = x.clamp(min=torch.zeros_like(x) if is_tensor else 0.0)
+            return float(torch.autograd.grad(y, x)[0])
+
+
 @converts("clamp clamp_min")
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
-    x = working(x)
-    for bound, beyond in ((working(min), td.less), (working(max), td.greater)):
+    share = _share_at_bound(bool(tensors_in(example(current_node().args[1:]))))
+    x, low, high = map(working, (x, min, max))
+    below, above = (td.less, td.greater) if share else (td.less_equal, td.greater_equal)
+    kept = x
+    for bound, beyond in ((low, below), (high, above)):
         if bound is not None:
-            x = td.where(beyond(x, bound) | td.isnan(bound), bound, x)
-    return x
+            kept = td.where(beyond(kept, bound) | td.isnan(bound), bound, kept)
+    if share != 0.5:
+        return kept
+    shared = x if low is None else td.maximum(x, low)
+    shared = shared if high is None else td.minimum(shared, high)
+    return shared if low is None or high is None else td.where(low == high, kept, shared)
 
 
 converts("clamp_max")(lambda x, max: _clamp(x, None, max))

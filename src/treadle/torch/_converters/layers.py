@@ -27,6 +27,20 @@ def _linear(x: Tracer, weight: Tracer, bias: Any = None) -> Any:
     return product if bias is None else product + working(bias)
 
 
+def _term(x: Any, scale: Any, skips: Any = True) -> Any:
+    """`scale * x`. Where PyTorch `skips` a term whose scale is 0, a NaN in it does not spread."""
+    if skips is False or (not isinstance(scale, Tracer) and scale != 0):
+        return scaled(x, scale)
+    return td.where(td.logical_and(scale == 0, skips), 0, scaled(x, scale))
+
+
+def _is_blas(a: Tracer, b: Tracer) -> Any:
+    """Whether PyTorch leaves this product to BLAS, which skips it if `alpha` is 0."""
+    if result_dtype().char not in ("fd" if b.ndim == 1 else "fdFD"):
+        return False
+    return a.ndim < 3 or a.shape[1] * a.shape[2] * b.shape[2] >= 400
+
+
 @converts("addmm.default baddbmm.default addmv")
 def _add_product(bias: Tracer, a: Tracer, b: Tracer, *, beta: Any = 1, alpha: Any = 1) -> Any:
     # Rows that were flattened for this product are not, so that their reshape back cancels.
@@ -34,14 +48,20 @@ def _add_product(bias: Tracer, a: Tracer, b: Tracer, *, beta: Any = 1, alpha: An
     if flat is not None and flat.inputs[0].shape[-1:] == a.dims[-1:]:
         whole = _add_product(bias, as_array(flat.inputs[0]), b, beta=beta, alpha=alpha).value
         return as_array(ops.reshape(whole, (a.dims[0], whole.shape[-1])))
-    product = scaled(working(a) @ working(b), alpha)
-    return product if is_constant(beta, 0) else product + scaled(bias, beta)
+    product = _term(working(a) @ working(b), alpha, is_constant(alpha, 1) or _is_blas(a, b))
+    return product if is_constant(beta, 0) else product + _term(bias, beta)
 
 
 @converts("addbmm")
 def _addbmm(bias: Tracer, a: Tracer, b: Tracer, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    product = scaled(td.sum(working(a) @ working(b), 0), alpha)
-    return product if is_constant(beta, 0) else product + scaled(bias, beta)
+    product = _term(td.sum(working(a) @ working(b), 0), alpha, result_dtype().char in "fdFD")
+    return product if is_constant(beta, 0) else product + _term(bias, beta)
+
+
+@converts("addr")
+def _addr(bias: Tracer, a: Tracer, b: Tracer, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    product = scaled(a, alpha)[:, None] * working(b)
+    return product if is_constant(beta, 0) else product + _term(bias, beta)
 
 
 @converts("bilinear")

@@ -65,7 +65,7 @@ for _name in ("floor", "ceil", "trunc"):
     converts(getattr(math, _name))(maths.MATH[getattr(math, _name)])
 for _name in ("sqrt", "cos", "cosh", "sin", "sinh", "tan", "tanh", "asin", "acos", "atan", "log2"):
     _function = getattr(math, _name)
-    converts(_function, getattr(torch, f"_sym_{_name}"))(maths.MATH[_function])
+    converts(_function, getattr(torch, f"_sym_{_name}", _function))(maths.MATH[_function])
 
 
 @converts("_assert_scalar _assert_async.msg _assert_async.default")

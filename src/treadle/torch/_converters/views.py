@@ -12,7 +12,7 @@ import torch
 import treadle as td
 from treadle.errors import ShapeError
 from treadle.graph import formula, ops, sizes
-from treadle.graph.dtypes import is_inexact, kind
+from treadle.graph.dtypes import DType, is_inexact, kind
 from treadle.graph.formula import Term
 from treadle.graph.ir import Value
 from treadle.graph.window import Window
@@ -30,8 +30,6 @@ from treadle.tracing.operands import (
 )
 from treadle.tracing.tracer import Tracer, python_int
 from treadle.transforms.custom import stop_gradient
-
-prims: Any = torch.ops.prims
 
 
 def _untracked(old: Value, new: Value) -> Value:
@@ -53,8 +51,26 @@ def _detach(x: Tracer) -> Any:
 @converts("view.dtype")
 def _bitcast(x: Tracer, dtype: torch.dtype) -> Any:
     old, new = x.dtype, result_dtype()
-    decline_if(old.itemsize != new.itemsize, "a view with another size of element")
-    return x.seen_as(lambda v: ops.bitcast(v, dtype=new), lambda v: ops.bitcast(v, dtype=old))
+    if old == new:
+        return x
+    decline_if({kind(old), kind(new)} & {"b", "c"}, "a view of bools or complex numbers")
+    return x.seen_as(lambda v: _reinterpreted(v, new), lambda v: _reinterpreted(v, old))
+
+
+def _reinterpreted(x: Value, dtype: DType) -> Value:
+    """The same bytes as elements of another type. The lowest bytes of an element come first."""
+    old, new = x.dtype.itemsize, dtype.itemsize
+    if old == new:
+        return ops.bitcast(x, dtype=dtype)
+    bits, wide = as_array(ops.bitcast(x, dtype=np.dtype(f"u{old}"))), f"u{max(old, new)}"
+    shifts = np.arange(0, 8 * max(old, new), 8 * min(old, new), dtype=wide)
+    *outer, length = bits.shape
+    if new < old:
+        bits = (bits[..., None] >> shifts).reshape(*outer, length * len(shifts))
+    else:
+        parts = bits.reshape(*outer, length // len(shifts), len(shifts))
+        bits = td.sum(converted(parts, shifts.dtype) << shifts, -1)
+    return ops.bitcast(converted(bits, np.dtype(f"u{new}")).value, dtype=dtype)
 
 
 def _to_pairs(x: Value) -> Value:
@@ -77,10 +93,9 @@ converts("_neg_view")(lambda x: x.seen_as(ops.neg, ops.neg))
 # The importer casts these, and gives each memory of its own unless PyTorch would share it.
 converts(
     "alias contiguous to _to_copy lift_fresh lift_fresh_copy resolve_conj resolve_neg",
-    prims.convert_element_type,
-    prims.view_of,
+    "prims::convert_element_type prims::view_of",
 )(lambda x, *_, **__: x)
-converts("clone", prims.clone)(lambda x, **_: td.copy(x))
+converts("clone prims::clone")(lambda x, **_: td.copy(x))
 
 
 @converts("copy.default")
@@ -137,7 +152,7 @@ def _expand(x: Tracer, size: Sequence[Any], *, implicit: bool = False) -> Any:
     return x.through(broadcasting(x.dims, tuple(shape)))
 
 
-@converts(prims.broadcast_in_dim)
+@converts("prims::broadcast_in_dim")
 def _broadcast_in_dim(x: Tracer, shape: Sequence[Any], kept: Sequence[int]) -> Any:
     return _expand(td.expand_dims(x, [k for k in range(len(shape)) if k not in kept]), shape)
 
@@ -222,7 +237,7 @@ converts("as_strided_scatter")(_scattered(_as_strided))
 converts("diagonal_scatter")(_scattered(_diagonal))
 
 
-@converts("cat.default", prims.cat)
+@converts("cat.default prims::cat")
 def _cat(tensors: Sequence[Tracer], dim: int = 0) -> Any:
     kept = [x for x in tensors if x.ndim == expected().ndim]  # An empty vector joins anything.
     return td.concatenate([converted(x, result_dtype()) for x in kept], dim)
