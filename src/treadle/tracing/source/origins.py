@@ -46,6 +46,10 @@ def names_in(code: CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner)
 
 
+def is_users_file(file: str) -> bool:
+    return _is_users(file, None)
+
+
 def is_users_function(function: FunctionType) -> bool:
     return _is_users(function.__code__.co_filename, function.__globals__.get("__name__"))
 
