@@ -1,3 +1,4 @@
+import array
 import asyncio
 import concurrent.futures
 import gc
@@ -243,12 +244,75 @@ def test_a_split_request_keeps_its_key():
     assert answers(futures) == [(narrow * 2).tolist(), (wide * 2).tolist()]
 
 
-@pytest.mark.parametrize("wrong", [lambda x: x[:1], lambda x: (x, x.sum())])
-def test_a_result_without_a_row_for_each_row_fails_the_whole_batch(wrong):
+@pytest.mark.parametrize("wrong", [lambda x: x[:0], lambda x: (x, x.sum())])
+def test_a_result_without_a_row_for_each_row_is_an_error(wrong):
     with Serving(wrong, batch_size=3, batch_timeout=600) as serving:
         for future in [serving.submit([k]) for k in range(3)]:
-            with pytest.raises(td.ShapeError, match="for a batch of 3 rows"):
+            with pytest.raises(td.ShapeError, match="for a batch of 1 rows"):
                 future.result(60)
+
+
+@pytest.mark.parametrize("model", [lambda x: x[x > 0], lambda x: np.repeat(x, 1 + (x < 0))])
+def test_a_wrong_row_count_fails_only_the_request_at_fault(model):
+    with Serving(model, batch_size=5, batch_timeout=600) as serving:
+        first, wrong, last = [serving.submit(rows) for rows in ([1], [2, -3], [4, 5])]
+        assert answers([first, last]) == [[1], [4, 5]]
+        assert isinstance(wrong.exception(60), td.ShapeError)
+
+
+class Metres(np.ndarray):
+    def __array_ufunc__(self, *args, **kwargs):
+        return NotImplemented
+
+
+class Labelled:
+    """As pandas' objects are: no ndarray, but with NumPy's protocols."""
+
+    __array_ufunc__ = Metres.__array_ufunc__
+
+    def __array__(self, dtype=None, copy=None):
+        return np.ones((1, 2))
+
+
+MASKED = np.ma.masked_equal([[1.0, -999]], -999)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        MASKED,
+        {"inner": [MASKED]},
+        [[1.0, np.ma.masked]],
+        [[1.0, 2.0], MASKED[0]],
+        np.ones((1, 2)).view(np.matrix),
+        np.ones((1, 2)).view(Metres),
+        Labelled(),
+    ],
+)
+def test_arrays_with_a_meaning_of_their_own_are_refused_both_ways(rows):
+    with Serving(lambda x: rows) as serving:
+        with pytest.raises(td.UnsupportedError, match=r"differently(.|\n)*test_batching.py"):
+            serving.submit(rows)
+        with pytest.raises(td.UnsupportedError, match="computes differently"):
+            serving.run([1.0])
+
+
+def test_a_subclass_that_computes_as_an_array_is_served(tmp_path):
+    class Tagged(np.ndarray):
+        tag = "raw"
+
+    mapped = np.memmap(tmp_path / "rows", float, "w+", shape=2)
+    with Serving(lambda x: x + 1) as serving:
+        for rows in (mapped, np.zeros(2).view(Tagged)):
+            assert serving.run(rows).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("buffer", [bytearray([1, 2]), array.array("i", [1, 2])])
+def test_a_buffer_reaches_the_model_as_it_was_sent(buffer):
+    with Serving(lambda x, extra: x + sum(extra * 2), batch_timeout=600) as serving:
+        future = serving.submit([10], buffer)
+        buffer[0] = 100
+    assert answers([future]) == [[16]]
 
 
 def test_the_limit_counts_rows(model):

@@ -8,7 +8,6 @@ from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any
 
-from treadle.errors import ShapeError
 from treadle.serving._queue import Piece, Queue
 from treadle.serving._rows import Rows
 from treadle.tracing.effects import hooks
@@ -49,13 +48,8 @@ class Partition:
         self._queue.count_call(sum(counts), retry)
         with self._hooks_bound(batch, inputs.count):
             value = self._call(batch[0].request.key, inputs)
-        try:
-            result = Rows.of_result(value, inputs.count, "The model's result")
-        except ShapeError as error:
-            # This is the model's fault and no request's: smaller batches might only hide it.
-            self._queue.fail([piece.request for piece in batch], error)
-        else:
-            self._queue.finish(batch, result.copy().split(counts))  # it may reuse its buffers
+        result = Rows.of_result(value, inputs.count, "The model's result")
+        self._queue.finish(batch, result.copy().split(counts))  # it may reuse its buffers
 
     def _hooks_bound(
         self, batch: list[Piece], count: int

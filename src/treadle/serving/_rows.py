@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
+import copy
 import sys
 from collections.abc import Hashable, Iterable, Sequence
 from operator import itemgetter
@@ -10,12 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import ShapeError
+from treadle.errors import ShapeError, UnsupportedError, located
 from treadle.runtime.foreign import is_tensor
 from treadle.tracing import trees
 
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic)
 _SMALL_BYTES = 1 << 16
+_PLAIN_CLASSES = (object, np.ndarray, np.memmap, np.recarray)
+# What a subclass of ndarray may replace, and still compute as an ndarray does.
+_HARMLESS = {
+    "__doc__", "__module__", "__new__", "__init__", "__array_finalize__", "__array_priority__",
+    "__repr__", "__str__", "__reduce__", "__reduce_ex__", "__setstate__", "__dict__",
+}  # fmt: skip
 _ONE_ARGUMENT = trees.flatten(((0,), {}))[1]
 
 
@@ -117,6 +125,7 @@ def _is_literal(value: Any) -> bool:
 
 
 def _as_leaf(leaf: Any) -> Any:
+    _refuse_own_meaning(leaf)
     if type(leaf) is list:
         # As objects, texts of different lengths have one dtype, and so can share a batch.
         text = bool(leaf) and isinstance(leaf[0], str | bytes)
@@ -126,9 +135,32 @@ def _as_leaf(leaf: Any) -> Any:
     return leaf
 
 
+def _refuse_own_meaning(leaf: Any) -> None:
+    """Batches are plain arrays, so a mask, a label or a unit would be lost on the way."""
+    if type(leaf) is list:
+        if not all(issubclass(kind, _SCALARS) for kind in set(map(type, leaf))):
+            for item in leaf:
+                _refuse_own_meaning(item)
+    elif _has_own_meaning(type(leaf)) and not is_tensor(leaf):
+        message = (
+            f"A {type(leaf).__name__} computes differently from an ndarray, and cannot be part of "
+            "a batch. Use plain arrays, such as its data and its mask, or np.asarray(x)."
+        )
+        raise UnsupportedError(located(message))
+
+
+def _has_own_meaning(kind: type) -> bool:
+    if not issubclass(kind, np.ndarray):  # pandas, xarray and their like answer for NumPy's ufuncs.
+        return hasattr(kind, "__array__") and getattr(kind, "__array_ufunc__", None) is not None
+    added = (vars(base) for base in kind.__mro__ if base not in _PLAIN_CLASSES)
+    return any(hasattr(np.ndarray, name) and name not in _HARMLESS for own in added for name in own)
+
+
 def _copy(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
         return leaf.copy()
+    if isinstance(leaf, bytearray | array.array):
+        return copy.copy(leaf)
     return leaf.detach().clone() if is_tensor(leaf) else leaf
 
 
