@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import socket
 import threading
@@ -26,8 +27,55 @@ def model(x):
     return {"y": x * 2, "pid": np.full(len(x), os.getpid())}
 
 
-def connect():
-    return httpx.Client(base_url="http://127.0.0.1:8000/ml", timeout=60, trust_env=False)
+def widen(x):
+    """A megabyte for each row, as an array or as JSON."""
+    return np.repeat(x[:, None].astype(float) + 10_000, 1 << 17, axis=1)
+
+
+def connect(prefix="ml"):
+    return httpx.Client(base_url=f"http://127.0.0.1:8000/{prefix}", timeout=60, trust_env=False)
+
+
+def read_slowly(handle):
+    """The replica waits for a reader that stops, and goes on when the reader does."""
+    count = 100
+
+    def stats():
+        return handle.stats.remote().result(timeout_s=60)
+
+    def rows_once_idle():
+        before = None
+        while before != (before := stats()["rows"]):
+            time.sleep(1)
+        return before
+
+    def pause_then_finish(firsts):
+        start = rows_once_idle()
+        got = [next(firsts)]
+        ahead = rows_once_idle() - start
+        print(f"the replica ran {ahead} of {count} rows for a reader that took one")
+        assert ahead < count / 3
+        assert got + list(firsts) == list(range(10_000, 10_000 + count))
+
+    def by_handle():
+        for event in handle.options(stream=True).stream.remote(np.arange(count)):
+            yield event.value[0, 0]
+
+    def by_http():
+        body = {"inputs": [tensor("x", list(range(count)))]}
+        with connect("wide") as client:
+            with client.stream("POST", INFER + "_stream", json=body) as response:
+                for line in response.iter_lines():
+                    if found := re.search(r'"data":\[(\d+)', line):
+                        yield int(found[1])
+
+    pause_then_finish(by_handle())
+    pause_then_finish(by_http())
+    leaving = by_http()
+    next(leaving)
+    rows_once_idle()
+    leaving.close()
+    eventually(lambda: stats()["cancelled"] == 1)
 
 
 def keep_asking(numbers, pids, stop):
@@ -80,6 +128,8 @@ if __name__ == "__main__":
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this through test_ray.py"
     ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=100 << 20)
     try:
+        read_slowly(serve.run(treadle.serving.ray.app(widen, batch_size=1), route_prefix="/wide"))
+        serve.delete("default")
         application = treadle.serving.ray.app(
             model,
             num_replicas=2,

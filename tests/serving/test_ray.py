@@ -45,5 +45,5 @@ def loopback_only():
         yield run
 
 
-def test_two_replicas_stream_and_outlive_the_death_of_one(loopback_only):
+def test_replicas_wait_for_slow_readers_and_outlive_the_death_of_one(loopback_only):
     assert loopback_only(sys.executable, HERE / "ray_scenario.py") == 0

@@ -22,7 +22,7 @@ from treadle.errors import ShapeError, TreadleError
 from treadle.serving._rows import Rows
 
 # Roughly what Python spends on one unread event, beside its arrays.
-_EVENT_BYTES = 512
+EVENT_BYTES = 512
 
 OUTCOMES = ("completed", "failed", "cancelled", "timed_out", "rejected")
 _COUNTERS = ("requests", *OUTCOMES, "batches", "rows", "retries")
@@ -160,7 +160,7 @@ class Queue:
         with self._lock:
             if request.events:
                 name, rows = request.events.popleft()
-                request.unread_bytes -= rows.nbytes() + _EVENT_BYTES
+                request.unread_bytes -= rows.nbytes() + EVENT_BYTES
                 return name, rows
             if index in request.answers:
                 self._release(request, 1)
@@ -246,7 +246,7 @@ class Queue:
                 news.append(request)
                 if request.unread_bytes < self._max_buffer:
                     request.events.append((name, rows))
-                    request.unread_bytes += rows.nbytes() + _EVENT_BYTES
+                    request.unread_bytes += rows.nbytes() + EVENT_BYTES
                 else:
                     message = f"The stream's reader fell more than {self._max_buffer} bytes behind."
                     self._end(request, Overloaded(message), "failed")

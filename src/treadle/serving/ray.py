@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
+
+import numpy as np
 
 try:
     from ray import serve
@@ -15,10 +18,12 @@ except ModuleNotFoundError as error:
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from treadle.serving import Event, Serving, http
+from treadle.serving._pacing import Pacer
 from treadle.serving._targets import default_name
+from treadle.tracing import trees
 
 __all__ = ["app"]
 
@@ -81,9 +86,10 @@ class _Replica:
         return await self._app.serving.arun(*args, **kwargs)
 
     async def stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Event]:
+        pacer = Pacer()
         with self._app.serving.astream(*args, **kwargs) as events:
             async for event in events:
-                yield event
+                yield await pacer.paced(event, sum(map(_size, trees.flatten(event.value)[0])))
 
     async def stats(self) -> dict[str, int]:
         return self._app.serving.stats()
@@ -101,4 +107,17 @@ class _Delegate(Response):
         self._application = application
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._application(scope, receive, send)
+        pacer = Pacer()
+
+        async def send_paced(message: Message) -> None:
+            if message.get("more_body"):
+                message = await pacer.paced(message, len(message["body"]))
+            await send(message)
+
+        await self._application(scope, receive, send_paced)
+
+
+def _size(leaf: Any) -> int:
+    if isinstance(leaf, np.ndarray) and leaf.dtype == object:
+        return sum(map(sys.getsizeof, leaf.flat))
+    return getattr(leaf, "nbytes", None) or sys.getsizeof(leaf)
