@@ -120,6 +120,29 @@ def test_limits(echo):
     assert "expands past" in refusal(echo.post(INFER, **packed), 413)
 
 
+@pytest.mark.parametrize(
+    ("accept", "events"),
+    [
+        ("Text/Event-Stream", True),
+        ("application/json, text/event-stream", True),
+        ("*/*;q=0.1, text/event-stream; q=0.5", True),
+        ("text/event-stream;q=0", False),
+        ("text/event-stream;q=0.000, */*;q=0", False),
+        ("text/event-stream;q=0.5, application/json", False),
+        ("*/*", False),
+    ],
+)
+def test_the_weights_of_an_accept_header(echo, accept, events):
+    response = echo.post(INFER, json={"inputs": [tensor("x", [1])]}, headers={"accept": accept})
+    assert response.headers["content-type"] == ["application/json", "text/event-stream"][events]
+
+
+def test_metadata_gives_an_untyped_input_a_datatype_that_it_takes(echo):
+    (entry,) = echo.get("/v2/models/model").json()["inputs"]
+    assert entry["parameters"] == {"any_type": True}
+    assert outputs(infer(echo, tensor(entry["name"], [1], datatype=entry["datatype"])))
+
+
 @pytest.mark.parametrize(("name", "pack"), [("gzip", gzip.compress), ("deflate", zlib.compress)])
 def test_compressed_bodies(echo, name, pack):
     body = pack(json.dumps({"inputs": [tensor("x", [1])]}).encode())

@@ -1,5 +1,7 @@
 """`treadle serve` as a process on loopback, with real clients."""
 
+import contextlib
+import http.client
 import json
 import signal
 import socket
@@ -38,6 +40,16 @@ def triton_input(name, array, binary):
 def metric(address, start):
     lines = httpx.get(f"http://{address}/metrics", trust_env=False).text.splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith(start))
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_client_that_sends_too_much_gets_its_413(address, chunked):
+    """This client reads nothing until it has sent the whole body."""
+    body = b" " * (64 << 20)
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=60)) as connection:
+        connection.request("POST", "/v2/models/m/infer", iter([body]) if chunked else body)
+        response = connection.getresponse()
+        assert response.status == 413 and b"larger than the limit" in response.read()
 
 
 def raw_post(address, path, value):

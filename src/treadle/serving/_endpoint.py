@@ -19,6 +19,8 @@ from treadle.serving._tensors import Refusal, datatype_of
 from treadle.tracing import trees
 
 _MAX_LAYOUTS = 256
+# The protocol has no word for "any", and clients parse the datatype, so it is one of those taken.
+_ANY_TYPE = {"datatype": "FP32", "shape": [-1], "parameters": {"any_type": True}}
 
 
 class _Layout(NamedTuple):
@@ -111,7 +113,7 @@ class Endpoint:
 
     def metadata(self) -> dict[str, Any]:
         signature = self._signatures.get("default") or next(iter(self._signatures.values()))
-        untyped = [{"name": name, "datatype": "", "shape": []} for name in signature.required]
+        untyped = [{"name": name, **_ANY_TYPE} for name in signature.required]
         return {
             "name": self.name,
             "versions": ["1"],

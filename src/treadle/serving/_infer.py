@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import re
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from functools import partial
@@ -25,6 +27,7 @@ from treadle.serving._tensors import Refusal, shown
 Headers = list[tuple[bytes, bytes]]
 _JSON: Headers = [(b"content-type", b"application/json")]
 _EVENTS: Headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_DISCARD_SECONDS = 10  # for how long the rest of a refused body is read
 _GONE = 499  # the customary status, in metrics, for a client that left
 # A model's `sys.exit()` fails its request. Uncaught, it would stop the event loop.
 _FAILURES = (Exception, SystemExit)
@@ -44,22 +47,22 @@ class Infer:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The usual request awaits only here: each coroutine that it entered would add 4% to it.
-        start, status = perf_counter(), _GONE
+        start, status, more = perf_counter(), _GONE, True
         self.in_flight += 1
         try:
             headers = dict(scope["headers"])
             self._check_size(_length(headers, b"content-length") or 0)
-            chunks, size, more = [], 0, True
+            chunks, size = [], 0
             while more:
                 message = await receive()
+                more = message.get("more_body", False)
                 if message["type"] == "http.disconnect":
                     raise CancelledError
                 chunks.append(message.get("body", b""))
                 self._check_size(size := size + len(chunks[-1]))
-                more = message.get("more_body", False)
             call = self._parse(headers, b"".join(chunks))
             del chunks, message  # a body may be large
-            if scope["path"].endswith("_stream") or b"event-stream" in headers.get(b"accept", b""):
+            if scope["path"].endswith("_stream") or _wants_events(headers.get(b"accept", b"")):
                 status = await self._stream(call, receive, send)
                 return
             request, done = self._serving._asend(self._endpoint.rows(call), call.key, call.timeout)
@@ -76,7 +79,7 @@ class Infer:
             status = 200
         except _FAILURES as error:
             status, reason = _explain(error)
-            await refuse(send, status, reason)
+            await refuse(send, status, reason, receive if more else None)
         finally:
             self.in_flight -= 1
             self.metrics.record(status, perf_counter() - start)
@@ -173,12 +176,36 @@ class _Departures:
             on_leaving()
 
 
-async def refuse(send: Send, status: int, message: str) -> None:
+async def refuse(send: Send, status: int, message: str, unread: Receive | None = None) -> None:
+    """Sends an error. `unread` gives the rest of the request's body, if there is more of it."""
     extra = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
-    for part in _response(
+    start, body = _response(
         status, _JSON + extra.get(status, []), _protocol.dump({"error": message})
-    ):
-        await send(part)
+    )
+    await send(start)
+    if unread is None:
+        await send(body)
+        return
+    # Most clients read nothing until they have sent it all, and would see only a broken pipe.
+    await send({**body, "more_body": True})
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_DISCARD_SECONDS):
+            while (await unread()).get("more_body"):
+                pass
+    await send({"type": "http.response.body", "body": b""})
+
+
+def _wants_events(accept: bytes) -> bool:
+    """Whether an Accept header names server-sent events, and likes JSON no better."""
+    if not accept or b"text/event-stream" not in (accept := accept.lower()):
+        return False
+    weights = {}
+    for entry in accept.split(b","):
+        weight = re.search(rb";\s*q\s*=\s*(\d*\.?\d+)", entry)
+        weights[entry.partition(b";")[0].strip()] = float(weight[1]) if weight else 1.0
+    json = (weights[x] for x in (b"application/json", b"application/*", b"*/*") if x in weights)
+    events = weights.get(b"text/event-stream", 0)
+    return events > 0 and events >= next(json, 0)
 
 
 def _response(status: int, headers: Headers, body: bytes) -> tuple[Message, Message]:

@@ -117,7 +117,7 @@ class App(Starlette):
         if scope["type"] == "http":
             if self._token is not None and not self._allows(scope, self._token):
                 message = "This route needs the header 'Authorization: Bearer TOKEN'."
-                return refuse(send, 401, message)
+                return refuse(send, 401, message, receive)
             # Starlette's routing would add a third to the cost of a small request.
             infers = scope["method"] == "POST" and scope["path"] == self._infer_path
             if infers and not self.user_middleware:
