@@ -137,6 +137,42 @@ def test_ctrl_c_stops_endless_loops_and_the_functions_still_work(tmp_path):
     assert words == ["done"]
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ctrl_c_stops_kernels_that_would_run_for_hours(tmp_path, threads):
+    script = """
+        import os, signal, sys, threading
+
+        def spread(x, rank):
+            return np.broadcast_to(x, (len(x),) * rank)
+
+        def pairs(x):
+            total = 0.0
+            for i in range(len(x)):
+                for j in range(len(x)):
+                    total = abs(total - x[i] * x[j])
+            return total
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        td.set_num_threads(int(sys.argv[1]))
+        for function in [
+            lambda x: np.sin(x[:, None] * x).sum(),
+            lambda x: np.sin(x[:, None] * x).max(axis=0),
+            lambda x: np.sin(x[:, None] + x).prod(),
+            lambda x: np.sin(np.arange(len(x) ** 2) * x[0]).sum(),
+            lambda x: spread(x, 2) @ spread(x, 2)[:, :16],
+            pairs,
+        ]:
+            compiled = td.jit(function, dynamic=True)
+            want = compiled(np.ones(20))
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            try:
+                compiled(np.ones(10**6))
+            except KeyboardInterrupt:
+                print(np.array_equal(compiled(np.ones(20)), want))
+    """
+    assert run_script(tmp_path, script, str(threads)) == ["True"] * 6
+
+
 def test_exit_while_workers_and_other_callers_are_running(tmp_path):
     script = """
         import threading, time

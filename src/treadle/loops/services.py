@@ -6,9 +6,10 @@ Each is an instruction that a back end implements. One that fails makes its task
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from treadle.graph.dtypes import INT32, INT64, DType
+from treadle.graph.dtypes import BOOL, INT32, INT64, DType
 from treadle.loops import code
 from treadle.loops.code import Operand, Reg
 from treadle.loops.ir import Type
@@ -61,3 +62,21 @@ def clock() -> Reg:
 def spend(work: Operand) -> None:
     """Count work done, and now and then look for Ctrl-C or for another thread's failure."""
     code.instruction("spend", None, code.integer(work))
+
+
+@contextmanager
+def stretches(start: Reg, stop: Reg, length: int, each: int) -> Iterator[tuple[Reg, Reg]]:
+    """Yields the ends of each stretch of a range, and spends `each` an index between stretches.
+
+    This is for trips too quick to count singly. A short range costs only two comparisons more.
+    """
+    done = code.Variable(start)
+    with code.forever():
+        first = done.get()
+        end = code.minimum(first + length, stop)
+        yield first, end
+        with code.when(end < stop, rare=True):
+            done.set(end)
+            spend(length * each)
+        with code.otherwise():
+            code.break_if(code.const(True, BOOL))

@@ -24,6 +24,7 @@ from treadle.schedule.memory import Memory, Ref, byte_count
 _STACK_BUFFER = 2048  # Arrays up to this many bytes go on the stack, and may end up in registers.
 _STACK_TOTAL = 96 << 10
 _MOST_PIECES = 16
+_STRETCH = 2048  # The most trips of a kernel's loop that go uncounted.
 RESERVE_SITE = -1
 
 
@@ -207,6 +208,24 @@ class Context:
             else:
                 rest = code.minimum(self.size(length) - start, self.size(step))
                 yield self.symbol(start, 0), self.symbol(rest, 1, step)
+
+    def spend(self, work: Size, total: Size) -> None:
+        """Count some of a kernel's work towards the next look for Ctrl-C, if the total is long."""
+        if not cost.is_at_most(total, services.POLL_WORK):
+            services.spend(self.size(work + 8))
+
+    @contextmanager
+    def loop(self, start: Reg, stop: Reg, step: int, length: Size, each: Size) -> Iterator[Reg]:
+        """A kernel's loop over at most `length` indices of `each` work, which Ctrl-C can stop."""
+        if not isinstance(each, int) or cost.is_at_most(length * each, services.POLL_WORK):
+            with code.loop(start, stop, step) as index:
+                yield index
+                self.spend(each * step, length * each)
+            return
+        trips = max(min(services.POLL_WORK // max(each * step, 1), _STRETCH), 1)
+        with services.stretches(start, stop, trips * step, each) as (first, end):
+            with code.loop(first, end, step) as index:
+                yield index
 
     def call(self, name: str, build: Callable[[str], Function], *args: Reg) -> None:
         """Call a function that the whole program shares, writing it if it is new."""

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Protocol
 
 from treadle.graph import ops, sizes
-from treadle.graph.ir import Block, Effect, Node, Value, values_in
+from treadle.graph.ir import Block, Effect, Node, Value
 from treadle.graph.sizes import Shape
 from treadle.graph.window import Window
 from treadle.loops import code, services
@@ -23,6 +23,7 @@ from treadle.schedule.memory import Memory, Ref, byte_count
 from treadle.schedule.plan import Plan, source
 
 _QUICK_TRIP = 200
+_STRETCH = 4096  # Fewer quick trips than this are left for an outer loop to count.
 _TINY_NODES, _UNROLL = 10, 4
 _SMALL_BYTES = 2048  # A carry up to this size is copied at the end of a trip, not swapped.
 
@@ -123,9 +124,15 @@ class LoopWriter:
         context = self.context
         work = cost.settled(cost.work(self.body), context.scalars.__contains__)
         first, stop = context.size(start), context.size(start + count)
-        brief = cost.is_at_most(work * count, services.POLL_WORK // 16)
-        if brief or (isinstance(work, int) and work <= _QUICK_TRIP and self._walks_an_array()):
+        if cost.is_at_most(work * count, services.POLL_WORK // 16):
             self._stretch(first, stop)
+            return
+        is_innermost = not any(node.op is ops.LOOP for node in self.body.walk())
+        if isinstance(work, int) and work <= _QUICK_TRIP and is_innermost:
+            trips = _STRETCH if self.done is None else _STRETCH // 4
+            with services.stretches(first, stop, trips, work) as ends:
+                self._stretch(*ends)
+                self._test()
             return
         each = code.maximum(context.size(min(work, 2**40) if isinstance(work, int) else work), 8)
         stretch = code.maximum(services.POLL_WORK / each, 1)
@@ -138,18 +145,6 @@ class LoopWriter:
             usual = cost.UNKNOWN if self.done is None else cost.TRIPS
             with code.when(taken >= code.minimum(usual, stretch)):
                 services.spend(taken * each)
-
-    def _walks_an_array(self) -> bool:
-        """Whether memory limits the count, so that the loop ends about as soon as a kernel does."""
-        index, nodes = self.body.inputs[0], list(self.body.walk())
-        if any(node.op is ops.LOOP for node in nodes):
-            return False
-        accesses = [node for node in nodes if node.op in (ops.VIEW, ops.UPDATE)]
-        lengths = {n for node in accesses for n in node.inputs[0].shape}
-        always = (node.params["window"] for node in accesses if node in self.body.nodes)
-        return any(sizes.at_least(n, self.count) for n in lengths) or any(
-            _rises_with(start, index) for window in always for start in window.starts
-        )
 
     def _stretch(self, first: Reg, stop: Reg) -> None:
         """Some of the trips."""
@@ -201,13 +196,6 @@ class LoopWriter:
             shape: Shape = (index + 1, *y.shape)
             tape = self.context.regrown(tape.memory, y.dtype, shape, keep=True)
         return _pinned(tape.through(Window.whole(tape.shape).pick(0, index)))
-
-
-def _rises_with(start: sizes.Size, index: Value) -> bool:
-    """Whether a position is further along, one way or the other, on every trip."""
-    step, rest = sizes.split(start, index)
-    others = [x for x in values_in([rest]) if x.key >= index.key and (x.low, x.high) != (0, 0)]
-    return not others and (sizes.at_least(step, 1) or sizes.at_least(-1, step))
 
 
 def _is_small(value: Value) -> bool:

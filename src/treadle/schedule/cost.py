@@ -11,6 +11,7 @@ from treadle.schedule import scalar
 
 UNKNOWN = 256  # What a size is taken to be when nothing is known about it.
 TRIPS = 16  # The same for a loop that can stop early.
+LONGEST_NARROW_SUM = 512  # A kernel adds up any more float32 terms in float64.
 THREAD_WORK = 120_000  # The least work worth a thread: a few microseconds.
 PIECE_WORK = 2_000_000  # The least that is worth handing to another thread once it has begun.
 

@@ -31,7 +31,7 @@ def run_nest(context: Context, nest: Nest, *, outline: bool = False) -> tuple[in
     multiplies = any(r.how == "mul" and r.value.dtype.kind == "f" for r in nest.reductions)
     nest = replace(nest.merged(), in_order=multiplies and context.rounding < Rounding.FAST)
     vector, axis = nest.vector_axis(context.machine), nest.thread_axis()
-    work = sizes.product(nest.shape) * nest.operations()
+    work = nest.work()
     grain = 64 if axis == vector else 1
     parts = None if axis is None else context.parts(work, sizes.ceildiv(nest.shape[axis], grain))
     if axis is None or parts is None:
@@ -94,7 +94,8 @@ def _in_blocks(context: Context, nest: Nest, vector: int | None) -> None:
 @contextmanager
 def _bands(context: Context, nest: Nest, axis: int, width: int) -> Iterator[Nest]:
     with context.cut(nest.shape[axis], width) as stretch:
-        yield nest.narrowed(axis, *stretch)
+        yield (band := nest.narrowed(axis, *stretch))
+        context.spend(band.work(), nest.work())
 
 
 def _sum_by_rows(context: Context, nest: Nest, vector: int) -> None:

@@ -130,6 +130,9 @@ class Nest:
         memory = sum(ref.in_memory for ref in self.inputs.values()) + 2 * len(self.stores)
         return max(1, computing + memory + 2 * len(self.reductions) + 3 * len(self.scatters))
 
+    def work(self) -> Size:
+        return sizes.product(self.shape) * self.operations()
+
     def element_type(self) -> DType:
         """The type that decides how many lanes a vector has."""
         values = [*self.inputs, *(node.output for node in self.members)]

@@ -13,7 +13,7 @@ import numpy as np
 
 from treadle.graph import ops, sizes
 from treadle.graph.build import emit
-from treadle.graph.dtypes import Array
+from treadle.graph.dtypes import FLOAT32, Array
 from treadle.graph.ir import Block, Node, Primitive, Value
 from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size
@@ -195,10 +195,11 @@ class _Products(Rewriter):
         lanes = self.machine.lanes(a.dtype)
         (down, a_along), (b_along, across) = _strides(a)[-2:], _strides(b)[-2:]
         options = [float(m * k * n)]
+        widening = 3 if a.dtype == FLOAT32 and k > cost.LONGEST_NARROW_SUM else 1
         if across == 1:
-            options.append(m * k * -(-n // lanes))
+            options.append(m * k * -(-n // lanes) * widening)
         if down == 1:
-            options.append(n * k * -(-m // lanes))
+            options.append(n * k * -(-m // lanes) * widening)
         if a_along == 1 and b_along == 1:
             options.append(m * n * (-(-k // lanes) + 4))
         # What is tiny stays in registers, whatever its layout.

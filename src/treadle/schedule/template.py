@@ -85,7 +85,7 @@ def run_products(context: Context, nest: Nest, products: list[Product], trip: Re
             for n in nest.shape[:-2]:
                 index = context.symbol(loops.enter_context(code.loop(0, context.size(n))))
                 nest = nest.through(Window.whole(nest.shape).pick(0, index))
-            _Matrix(context, nest, products, width, columns).run(trip)
+            _Matrix(context, nest, products, width, columns).run(trip, work)
     return parts is not None
 
 
@@ -126,7 +126,7 @@ class _Matrix:
             count = code.select(size(self.rows) <= self.strip, most, count)
         return self.context.symbol(count, 1, most) * self.width
 
-    def run(self, trip: Reg | None) -> None:
+    def run(self, trip: Reg | None, work: Size) -> None:
         context, backwards = self.context, None
         is_packed = all(p.right_step is None for p in self.products)
         if trip is not None and is_packed and sizes.at_least(self.strip - 1, self.rows):
@@ -152,6 +152,8 @@ class _Matrix:
                 inputs[product.result] = Ref(buffer, tile.shape, (BLOCK_COLUMNS, 1))
             epilogue = replace(tile, inputs=inputs)
             Walker(context, epilogue, epilogue.vector_axis(context.machine)).run()
+            depth = sizes.total(p.depth for p in self.products)
+            context.spend(down * across * depth // 2 + epilogue.work(), work)
         for room in rooms.values():
             context.release(room.memory)
 

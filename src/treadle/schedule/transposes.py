@@ -44,7 +44,7 @@ def turning_axis(nest: Nest, vector: int) -> int | None:
 
 
 def run_turned(context: Context, nest: Nest, vector: int, axis: int) -> None:
-    strided, rank = _strided(nest, vector), len(nest.shape)
+    strided, rank, work = _strided(nest, vector), len(nest.shape), nest.work()
     order = [*(k for k in range(rank) if k not in (axis, vector)), axis, vector]
     nest = nest.through(Window.arrange(rank, order, tuple(nest.shape[k] for k in order)))
     with ExitStack() as loops:
@@ -55,6 +55,7 @@ def run_turned(context: Context, nest: Nest, vector: int, axis: int) -> None:
             nest = nest.narrowed(k, *loops.enter_context(context.cut(nest.shape[k], step)))
         turned = {x: _turned(context, x, nest.inputs[x]) for x in strided}
         Walker(context, replace(nest, inputs=nest.inputs | turned), 1).run()
+        context.spend(nest.work(), work)
 
 
 def _turned(context: Context, x: Value, tile: Ref) -> Ref:

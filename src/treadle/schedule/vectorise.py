@@ -90,7 +90,7 @@ class _Loop:
         )
 
     def widened(self, outer: Rewriter, count: Size) -> list[Value]:
-        """If no array limits the count, it runs in stretches, so that Ctrl-C can stop it."""
+        """If no array limits the count, it runs in stretches, which bounds its temporaries."""
         init = list(map(outer, self.node.inputs))
         accesses = (n for n in self.body.nodes if n.op in (ops.VIEW, ops.UPDATE))
         slides = any(self.index in values_in(n.params["window"].starts) for n in accesses)

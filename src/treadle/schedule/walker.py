@@ -8,7 +8,9 @@ otherwise a loop of masked ones.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import FLOAT32, FLOAT64, INT32, DType
@@ -71,7 +73,7 @@ class Walker:
     def _sum_type(self, output: Output) -> DType:
         """A long float32 sum is accumulated in float64."""
         dtype = output.value.dtype
-        in_turn = 512 if self.vector is not None else 16
+        in_turn = cost.LONGEST_NARROW_SUM if self.vector is not None else 16
         short = sizes.at_least(in_turn, self.nest.reduced_count())
         return FLOAT64 if (dtype, output.how) == (FLOAT32, "add") and not short else dtype
 
@@ -90,8 +92,13 @@ class Walker:
             for index in range(cost.guess(self.nest.shape[axis])):
                 self._walk(depth + 1, point.at(axis, code.const(index)))
         else:
-            with code.loop(0, self.context.size(self.nest.shape[axis])) as i:
+            with self._loop(axis, code.const(0), self.context.size(self.nest.shape[axis])) as i:
                 self._walk(depth + 1, point.at(axis, i))
+
+    def _loop(self, axis: int, start: Reg, stop: Reg, step: int = 1) -> AbstractContextManager[Reg]:
+        shape, inner = self.nest.shape, self.order[self.order.index(axis) + 1 :]
+        each = self.operations * sizes.product(shape[k] for k in inner)
+        return self.context.loop(start, stop, step, shape[axis], each)
 
     def _is_small(self, depth: int) -> bool:
         """Whether the loops from this one inwards are short enough to unroll."""
@@ -111,7 +118,9 @@ class Walker:
             body(replace(point.at(axis, index), lanes=lanes, mask=mask, interior=mask is None))
 
         def masked(start: Reg, stop: Reg) -> None:
-            with code.loop(start, stop, self.width) as i:
+            is_brief = (low, high) == (0, length) and axis == self.order[-1]
+            loop = code.loop if is_brief else partial(self._loop, axis)
+            with loop(start, stop, self.width) as i:
                 left = code.cast(code.minimum(stop - i, self.width), INT32)
                 step(i, self.width, code.ramp(self.width, INT32) < left)
 
@@ -122,7 +131,7 @@ class Walker:
                 for index in range(0, main, self.wide):
                     step(code.const(index), self.wide)
             else:
-                with code.loop(0, main, self.wide) as i:
+                with self._loop(axis, code.const(0), code.const(main), self.wide) as i:
                     step(i, self.wide)
             for lanes in self._remainder(length - main):
                 step(code.const(main), lanes)
@@ -135,7 +144,7 @@ class Walker:
         stop = start + (code.maximum(size(high) - start, 0) & -wide)
         if low != 0:
             masked(code.const(0), start)
-        with code.loop(start, stop, wide) as i:
+        with self._loop(axis, start, stop, wide) as i:
             step(i, wide)
         masked(stop, size(length))
 
