@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test test-library test-torch docs lint format ulps fuzz fuzz-views fuzz-parsers bench \
-	bench-serving torch-operators torch-models bytecode clean
+	test-derivatives bench-serving torch-operators torch-models bytecode clean
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,10 @@ test-torch-%:
 	test -d $(TORCH_ENVS)-$* || $(PYTHON) -m venv $(TORCH_ENVS)-$*
 	$(TORCH_ENVS)-$*/bin/pip install -q -U "torch$(if $(filter newest,$*),,==$*)" -e ".[test-torch]"
 	$(TORCH_ENVS)-$*/bin/pytest tests/pytorch $(ARGS)
+
+# Compiles each function's first and second derivatives, and tries them at all its special points.
+test-derivatives: .venv/dev
+	TREADLE_TEST_ALL=1 $(BIN)/pytest -n auto tests/transforms/test_special_points.py
 
 docs: .venv/dev
 	$(BIN)/python tools/list_functions.py

@@ -9,6 +9,7 @@ import numpy as np
 from treadle.errors import TraceError
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import FLOAT64, INT32, INT64, UINT8, UINT64, kind
+from treadle.graph.formula import Term
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.library.arguments import along, float_info, one_of, refuse, with_axis
@@ -17,6 +18,7 @@ from treadle.library.registry import implements
 from treadle.library.ufuncs import Ufunc
 from treadle.tracing.operands import lift, size_of
 from treadle.tracing.tracer import wrap
+from treadle.transforms.partials import with_slopes_of
 
 
 def _bits(x: Value) -> Value:
@@ -68,7 +70,8 @@ def _nextafter(x: Value, goal: Value) -> Value:
     least = ops.copysign(ops.constant(float_info(x.dtype).smallest_subnormal, x.dtype), goal)
     moved = ops.select(ops.eq(x, 0), least, ops.bitcast(bits, dtype=x.dtype))
     moved = ops.select(ops.eq(x, goal), x if x.dtype == np.float16 else goal, moved)
-    return ops.select(ops.bit_or(is_nan(x), is_nan(goal)), np.nan, moved)
+    moved = ops.select(ops.bit_or(is_nan(x), is_nan(goal)), np.nan, moved)
+    return with_slopes_of(Term(moved), Term(x)).value
 
 
 def _spacing(x: Value) -> Value:

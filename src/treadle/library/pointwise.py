@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import TraceError
+from treadle.graph import formula as f
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, FLOAT64, kind
+from treadle.graph.formula import Term
 from treadle.graph.ir import Value
 from treadle.library.arguments import as_array, as_inexact, float_info, refuse
 from treadle.library.creation import zeros_like
@@ -22,6 +24,7 @@ from treadle.tracing.operands import lift, result_type, value_of
 from treadle.tracing.source import convert
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, python_int, wrap
+from treadle.transforms.partials import with_slopes_of
 
 
 @method("conj", "conjugate")
@@ -114,10 +117,12 @@ def fix(x: Any, out: Any = None) -> Any:
 
 @implements(np.sinc)
 def sinc(x: Any) -> Any:
-    angle = np.pi * as_array(x)
-    safe = where(angle == 0, 1, angle)
-    # The series makes the first two derivatives right at zero as well.
-    return where(angle == 0, 1 - angle * angle / 6, np.sin(safe) / safe)[()]
+    angle = Term(value_of(np.pi * as_array(x)))
+    near = abs(angle) < 1  # Where the derivatives of the quotient cancel.
+    small, large = f.where(near, angle, 0), f.where(near, 1, angle)
+    terms = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(11))]
+    twin = f.where(near, f.polynomial(small * small, terms), f.sin(large) / large)
+    return wrap(with_slopes_of(f.where(angle.eq(0), 1, f.sin(angle) / angle), twin).value)
 
 
 @implements(np.i0)

@@ -14,6 +14,7 @@ from treadle.transforms.custom import CUSTOM_VJP, WITH_PULLBACK
 from treadle.transforms.editing import expanded, expansion
 from treadle.transforms.flow import active_values, all_nodes
 from treadle.transforms.partials import PARTIALS
+from treadle.transforms.squares import with_smooth_squares
 
 _PRODUCTS: dict[Primitive, Callable[..., Value]] = {
     ops.REDUCE: structure.running_product,
@@ -57,7 +58,7 @@ def differentiable(
 
     The derivative is of the first `count` results, by the inputs at the positions `wrt`.
     """
-    block = expanded(block)
+    block = with_smooth_squares(block)
     while True:
         active = active_values(block, [block.inputs[k] for k in wrt], block.results[:count])
         lacking = {

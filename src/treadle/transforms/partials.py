@@ -17,7 +17,7 @@ from treadle.graph import ops
 from treadle.graph.dtypes import FLOAT64, kind
 from treadle.graph.formula import Term, where
 from treadle.graph.ir import Primitive, Value
-from treadle.transforms.custom import STOP_GRADIENT, alike
+from treadle.transforms.custom import STOP_GRADIENT, alike, stop_gradient
 from treadle.transforms.rules import Tangents, jvp_rule, linear, sum_of, vjp_rule
 
 Partial: TypeAlias = Callable[..., Term]
@@ -42,6 +42,27 @@ UNLESS_ZERO = Primitive(
 )
 
 
+SLOPES_OF = Primitive(
+    "slopes_of", lambda x, twin: alike(x), expand=lambda x, twin: x, elementwise=True
+)
+
+
+def with_slopes_of(x: Term, twin: Term) -> Term:
+    """`x`, with the derivatives of `twin`: the same function, written to be differentiated.
+
+    A program that takes no derivative does not compute `twin`.
+    """
+    return Term(ops.emit(SLOPES_OF, stop_gradient(x.value), twin.value)[0])
+
+
+# The root of a sum of squares. At zero that has a kink, not an infinite slope.
+LENGTH = Primitive("length", alike, expand=ops.sqrt, elementwise=True)
+
+
+def length(squares: Term) -> Term:
+    return Term(ops.emit(LENGTH, squares.value)[0])
+
+
 def is_finite_constant(x: Value) -> bool:
     data = ops.unview(x)[0].data
     return data is not None and bool(np.isfinite(data).all())
@@ -52,23 +73,29 @@ def _share(g: Term, out: Term, own: Term, other: Term) -> Term:
     return where(own.eq(out), where(other.eq(out), g * 0.5, g), 0)
 
 
+def _unless_masked(t: Term, out: Term, g: Term, scaled: Term) -> Term:
+    """`t`, but for the NaN that a zero `g` makes of a first or second derivative."""
+    return where(g.eq(0) & (f.is_nan(scaled) | f.is_nan(t)), 0, t)
+
+
 def _by_base(g: Term, out: Term, x: Term, y: Term) -> Term:
-    return g * (y * f.power(x, where(x.eq(0) & y.eq(0), 1, y - 1)))
+    # `x ** 0` is flat, even where the negative powers that its zero multiplies overflow.
+    x = where(y.eq(0) & ~f.is_finite(1 / (x * x)), Term(stop_gradient(x.value)), x)
+    return g * (y * f.power(x, where(y.eq(0) & ~f.is_finite(1 / x), 1, y - 1)))
 
 
-def digamma(argument: Term) -> Term:
-    """By reflection to the right of 1/2, ten steps of the recurrence, and Stirling's series."""
-    x = argument.cast(FLOAT64)
-    reflected = x < 0.5
-    y = where(reflected, 1 - x, x)
-    far = y + 10
-    inverse = 1 / (far * far)
-    bernoulli = [1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12]
-    result = f.log(far) - 0.5 / far - inverse * f.polynomial(inverse, bernoulli)
-    for k in range(10):
-        result = result - 1 / (y + k)
-    angle = math.pi * where(reflected, x - f.rint(x), 0.25)
-    return where(reflected, result - math.pi / f.tan(angle), result).cast(argument.dtype)
+def _by_exponent(g: Term, out: Term, x: Term, y: Term) -> Term:
+    return g * (out * f.log(where(x.eq(0) | (out.eq(0) & f.is_inf(x)), 1, x)))
+
+
+def _cosine(side: Term, hypotenuse: Term) -> Term:
+    """Their ratio, or its limit if the side is infinite."""
+    return where(f.is_inf(side), f.copysign(1, side), side / hypotenuse)
+
+
+def _turn(g: Term, side: Term, y: Term, x: Term) -> Term:
+    """`g * side / (x * x + y * y)`, whose squares could overflow or vanish."""
+    return g * (_cosine(side, f.hypot(y, x)) / f.hypot(y, x))
 
 
 def _same(g: Term, *_: Term) -> Term:
@@ -91,7 +118,7 @@ PARTIALS: dict[Primitive, Sequence[Partial | None]] = {
     ops.div: [lambda g, out, a, b: g / b, lambda g, out, a, b: -(g / b) * out],
     ops.mod: [_same, lambda g, out, a, b: -g * (a // b)],
     ops.fmod: [_same, lambda g, out, a, b: -g * f.rint((a - out) / b)],
-    ops.power: [_by_base, lambda g, out, x, y: g * (out * f.log(where(x.eq(0), 1, x)))],
+    ops.power: [_by_base, _by_exponent],
     ops.maximum: [_share, lambda g, out, a, b: _share(g, out, b, a)],
     ops.minimum: [_share, lambda g, out, a, b: _share(g, out, b, a)],
     ops.select: [
@@ -99,14 +126,16 @@ PARTIALS: dict[Primitive, Sequence[Partial | None]] = {
         lambda g, out, c, a, b: where(c, g, 0),
         lambda g, out, c, a, b: where(c, 0, g),
     ],
-    UNLESS_ZERO: [None, lambda t, out, g, scaled: where(g.eq(0) & f.is_nan(scaled), 0, t)],
+    UNLESS_ZERO: [None, _unless_masked],
+    SLOPES_OF: [None, _same],
+    LENGTH: [lambda g, out, x: where(x.eq(0), 0, g * 0.5 / where(x.eq(0), 1, out))],
     ops.absolute: [lambda g, out, x: where(x >= 0, g, -g)],
     ops.copysign: [lambda g, out, x, y: where(x >= 0, g, -g) * f.copysign(1, y), None],
     ops.sqrt: [lambda g, out, x: g * 0.5 / out],
     ops.cbrt: [lambda g, out, x: g / (3 * out * out)],
     ops.hypot: [
-        lambda g, out, a, b: g * where(out.eq(0), 0.5, a / out),
-        lambda g, out, a, b: g * where(out.eq(0), 0.5, b / out),
+        lambda g, out, a, b: g * where(out.eq(0), 0.5, _cosine(a, out)),
+        lambda g, out, a, b: g * where(out.eq(0), 0.5, _cosine(b, out)),
     ],
     ops.exp: [lambda g, out, x: g * out],
     ops.exp2: [lambda g, out, x: g * out * _LN2],
@@ -122,8 +151,8 @@ PARTIALS: dict[Primitive, Sequence[Partial | None]] = {
     ops.acos: [lambda g, out, x: -g / f.sqrt((1 - x) * (1 + x))],
     ops.atan: [lambda g, out, x: g / (1 + x * x)],
     ops.atan2: [
-        lambda g, out, y, x: g * (x / (x * x + y * y)),
-        lambda g, out, y, x: -g * (y / (x * x + y * y)),
+        lambda g, out, y, x: _turn(g, x, y, x),
+        lambda g, out, y, x: _turn(-g, y, y, x),
     ],
     ops.sinh: [lambda g, out, x: g * f.cosh(x)],
     ops.cosh: [lambda g, out, x: g * f.sinh(x)],
@@ -139,8 +168,54 @@ PARTIALS: dict[Primitive, Sequence[Partial | None]] = {
 # These only pass `g` on, or choose between it and zero.
 _NO_FACTOR = (
     ops.add, ops.sub, ops.neg, ops.copy, ops.maximum, ops.minimum, ops.select, ops.absolute,
-    ops.copysign, UNLESS_ZERO,
+    ops.copysign, UNLESS_ZERO, SLOPES_OF,
 )  # fmt: skip
+
+
+def with_partials(*partials: Partial) -> Callable[[Callable[..., Term]], Callable[..., Term]]:
+    """Make an elementwise formula a primitive of its name, which has these derivatives."""
+
+    def define(formula: Callable[..., Term]) -> Callable[..., Term]:
+        op = Primitive(
+            formula.__name__,
+            lambda *xs: alike(xs[0]),
+            expand=lambda *xs: formula(*map(Term, xs)).value,
+            elementwise=True,
+        )
+        PARTIALS[op] = partials
+        return lambda *xs: Term(ops.emit(op, *(x.value for x in xs))[0])
+
+    return define
+
+
+def _trigamma(argument: Term) -> Term:
+    """The derivative of each step of `digamma`."""
+    x = argument.cast(FLOAT64)
+    reflected = x < 0.5
+    y = where(reflected, 1 - x, x)
+    inverse = 1 / (y + 10)
+    bernoulli = [7 / 6, -691 / 2730, 5 / 66, -1 / 30, 1 / 42, -1 / 30, 1 / 6]
+    result = inverse * (1 + inverse * (0.5 + inverse * f.polynomial(inverse * inverse, bernoulli)))
+    for k in range(10):
+        result = result + 1 / (y + k) / (y + k)
+    pole = math.pi / f.sin(math.pi * where(reflected, x - f.rint(x), 0.25))
+    return where(reflected, pole * pole - result, result).cast(argument.dtype)
+
+
+@with_partials(lambda g, out, x: g * _trigamma(x))
+def digamma(argument: Term) -> Term:
+    """By reflection to the right of 1/2, ten steps of the recurrence, and Stirling's series."""
+    x = argument.cast(FLOAT64)
+    reflected = x < 0.5
+    y = where(reflected, 1 - x, x)
+    far = y + 10
+    inverse = 1 / (far * far)
+    bernoulli = [1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12]
+    result = f.log(far) - 0.5 / far - inverse * f.polynomial(inverse, bernoulli)
+    for k in range(10):
+        result = result - 1 / (y + k)
+    angle = math.pi * where(reflected, x - f.rint(x), 0.25)
+    return where(reflected, result - math.pi / f.tan(angle), result).cast(argument.dtype)
 
 
 def has_partials(op: Primitive, inputs: Sequence[Value]) -> bool:

@@ -40,7 +40,8 @@ def _gaussian_unit(approximate: bool | str) -> Callable[[Term], Term]:
     if approximate in (False, "none"):
         return lambda x: 0.5 * x * (1 + f.erf(x * math.sqrt(0.5)))
     scale = math.sqrt(8 / math.pi)  # (1 + tanh(u)) / 2 is logistic(2u), which does not cancel.
-    return lambda x: x * logistic(x * (scale + 0.044715 * scale * (x * x)))
+    # It is saturated long before the bound, which keeps an infinity out of its derivative.
+    return lambda x: x * logistic(x * (scale + 0.044715 * scale * f.minimum(x * x, 1e4)))
 
 
 def _applied(function: Callable[[Term], Term], x: Any) -> Any:

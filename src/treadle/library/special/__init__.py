@@ -13,6 +13,7 @@ from treadle.graph.formula import Term
 from treadle.graph.ir import Value
 from treadle.library.arguments import as_array
 from treadle.library.elementwise import where
+from treadle.library.memory_order import with_numpys_order
 from treadle.library.nn import activations, rows
 from treadle.library.nn.arguments import finished, float_type, working
 from treadle.library.registry import compiled, unsupported
@@ -60,12 +61,12 @@ _WIDE: dict[str, Callable[..., Term]] = {
     "beta": formulas.beta,
     "betaln": formulas.betaln,
     "binom": formulas.binom,
-    "boxcox": lambda x, power: formulas.boxcox(f.log(x), power),
-    "boxcox1p": lambda x, power: formulas.boxcox(f.log1p(x), power),
+    "boxcox": lambda x, power: formulas.boxcox(x, f.log(x), power),
+    "boxcox1p": lambda x, power: formulas.boxcox(1 + x, f.log1p(x), power),
     "digamma": lambda x: f.where(
         x.eq(0), -1 / x, f.where(formulas.is_pole(x), math.nan, digamma(x))
     ),
-    "entr": lambda x: f.where(x < 0, -math.inf, 0 - formulas.times_log(x, x, f.log, 1)),
+    "entr": formulas.entr,
     "erfcinv": formulas.erfcinv,
     "erfcx": formulas.erfcx,
     "erfinv": formulas.erfinv,
@@ -102,6 +103,13 @@ def _factorial(n: Any, exact: bool = False) -> Any:
     return wrap(f.where(x < 0, 0, formulas.gamma(x + 1)).value)
 
 
+def _log_softmax(x: Any, axis: Any = None) -> Any:
+    """SciPy's, in which what is finite beside an infinity has no share."""
+    x = as_array(x)
+    is_lost = (x.max(axis, keepdims=True) == math.inf) & (x < math.inf)
+    return where(is_lost, -math.inf, rows.log_softmax(x, axis))[()]
+
+
 def _register() -> None:
     from scipy import special
 
@@ -120,14 +128,14 @@ def _register() -> None:
     others: dict[str, Callable[..., Any]] = {
         "comb": comb,
         "factorial": _factorial,
-        "log_softmax": lambda x, axis=None: rows.log_softmax(x, axis),
+        "log_softmax": _log_softmax,
         "logsumexp": rows.logsumexp,
         "softmax": lambda x, axis=None: rows.softmax(x, axis),
         "softplus": lambda x: activations.softplus(x),
     }
-    FUNCTIONS.update(
-        {getattr(special, name): x for name, x in others.items() if hasattr(special, name)}
-    )
+    for name, function in others.items():
+        if hasattr(special, name):
+            FUNCTIONS[getattr(special, name)] = with_numpys_order(name, function)
 
 
 FUNCTIONS.when_imported("scipy.special", _register)
