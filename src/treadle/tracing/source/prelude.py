@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
+
+import numpy as np
 
 _MISSING: Any = ...
 
@@ -15,14 +18,38 @@ def sum(items: Any, /, start: Any = 0) -> Any:
 
 
 def fsum(items: Any, /) -> float:
-    """Neumaier's sum, which keeps what each addition loses."""
-    total = lost = 0.0
+    """Shewchuk's exact sum: `parts` holds floats that grow in size and share no binary place."""
+    parts, count = np.empty(2100), 1  # A float64 has no more places than that.
+    parts[0] = special = infinite = 0.0
     for item in items:
         x = float(item)
-        big, small = (total, x) if abs(total) >= abs(x) else (x, total)
-        total = big + small
-        lost += (big - total) + small
-    return total + lost if abs(total) < float("inf") else total
+        if not math.isfinite(x):
+            special, infinite = special + x, infinite + (x if math.isinf(x) else 0.0)
+            parts[0], count, x = 0.0, 1, 0.0
+        kept = 0
+        for k in range(count):
+            x, lost = _two_sum(x, float(parts[k]))
+            parts[kept] = lost
+            kept += lost != 0
+        if not math.isfinite(x):
+            raise OverflowError("intermediate overflow in fsum")
+        parts[kept], count = x, kept + 1
+    if math.isnan(infinite):
+        raise ValueError("-inf + inf in fsum")
+    total = lost = 0.0
+    while count > 0 and lost == 0:
+        count -= 1
+        total, lost = _two_sum(total, float(parts[count]))
+    # What is left breaks a tie that the last addition rounded to even.
+    if count > 0 and (lost < 0) == (parts[count - 1] < 0) and total + 2 * lost - total == 2 * lost:
+        total += 2 * lost
+    return total + special
+
+
+def _two_sum(a: float, b: float) -> tuple[float, float]:
+    """The rounded sum, and what the rounding lost."""
+    big, small = (a, b) if abs(a) >= abs(b) else (b, a)
+    return big + small, small - (big + small - big)
 
 
 def prod(items: Any, /, *, start: Any = 1) -> Any:
