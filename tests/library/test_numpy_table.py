@@ -148,7 +148,32 @@ def transformed_checks(case):
     yield "transformations", check
 
 
-@pytest.mark.parametrize("checks", [native_checks, dtype_checks, transformed_checks])
+def order_checks(case):
+    """What is known of a result's order in memory, which decides if `ravel` copies, is true."""
+    dtype = np.dtype(next(f"{k}{n}" for k, n in zip("ficu", (8, 8, 16, 1)) if k in case.kinds))
+
+    def check(order):
+        made = make(dtype, *SIZES[0])
+        operands = [
+            np.array(made[x], order=order) if np.ndim(made[x]) else made[x] for x in case.names
+        ]
+        want = outcome(case.function(np, dtype), operands)
+
+        def compare(*traced):
+            got = case.function(Traced(), dtype)(*traced)
+            for ours, theirs in zip(trees.flatten(got)[0], trees.flatten(want)[0]):
+                if hasattr(ours, "lies_in") and sum(n > 1 for n in np.shape(theirs)) > 1:
+                    assert theirs.flags.c_contiguous or not ours.lies_in("C")
+                    assert theirs.flags.f_contiguous or not ours.lies_in("F")
+
+        if not isinstance(want, Exception):
+            td.jit(compare, **CHEAPLY)(*operands)
+
+    if set(case.names) & set("xytqb") and "dense" not in case.flags:
+        yield from ((f"order {order}", functools.partial(check, order)) for order in "CF")
+
+
+@pytest.mark.parametrize("checks", [native_checks, dtype_checks, transformed_checks, order_checks])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.text[:40])
 def test_case(case, checks):
     for label, check in checks(case):

@@ -22,6 +22,8 @@ STEPS = """
     X.ravel() | X.ravel('F') | X.flatten() | X.reshape(-1) | X.reshape(2, -1) | X.view(np.int64)
     X.reshape(-1, order='F') | np.moveaxis(X, 0, -1) | np.diagonal(X) | np.zeros_like(X)
     np.broadcast_to(X, X.shape) | np.einsum('ii->i', X) | np.meshgrid(X, copy=False)[0]
+    X[..., [0, 1]] | X[[1, 0]] | X[..., :4] | X[:1] | np.sort(X) | X.cumsum(0) | X.sum(0) | X @ X.T
+    np.concatenate([X, X]) | np.round(X)
 """
 STEPS = [step.strip() for line in STEPS.strip().splitlines() for step in line.split("|")]
 BINDINGS = [
@@ -103,3 +105,15 @@ def test_making_an_argument_contiguous_copies_exactly_when_numpy_does(make, part
     for order in ORDERS.values():
         ours, theirs = (order(np.arange(12.0).reshape(3, 4)) for _ in range(2))
         assert_same((compiled(ours), ours), (centred(theirs), theirs))
+
+
+def test_a_slice_of_the_whole_width_is_not_taken_for_a_copy():
+    @td.jit(dynamic=True)
+    def mark(x, k):
+        x[:, :k].ravel()[0] = 1
+
+    x = np.zeros((3, 4))
+    mark(x, 3)
+    assert not x.any()
+    with pytest.raises(td.TraceError, match="order in memory"):
+        mark(x, 4)

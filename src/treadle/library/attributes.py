@@ -9,10 +9,11 @@ from typing import Any
 
 from treadle.errors import UnsupportedError
 from treadle.graph import ops, sizes
-from treadle.library.arguments import as_array, on_cpu, one_of, refuse
+from treadle.library.arguments import on_cpu, one_of, refuse
 from treadle.library.datatypes import API_VERSIONS
 from treadle.library.registry import attribute, method, unsupported
 from treadle.library.shapes import ravel
+from treadle.library.storing import stored
 from treadle.library.ufuncs import deliver
 from treadle.tracing.operands import lift
 from treadle.tracing.tracer import Tracer, wrap
@@ -52,7 +53,7 @@ def _array_namespace(self: Tracer, /, *, api_version: str | None = None) -> Any:
 def _fill(self: Tracer, value: Any) -> None:
     if lift(value).ndim:
         refuse("an array can only be filled with a scalar")
-    deliver(as_array(value, self.dtype), self)
+    deliver(stored(value, self.dtype, as_item=True), self)
 
 
 @method("tolist")
@@ -76,7 +77,8 @@ class _Flat:
         return self.__traced__()[index].copy()
 
     def __setitem__(self, index: Any, new: Any) -> None:
-        self.base.put(wrap(ops.iota([sizes.product(self.base.dims)]))[index], new)
+        places = wrap(ops.iota([sizes.product(self.base.dims)]))[index]
+        self.base.put(places, wrap(stored(new, self.base.dtype, as_item=not places.ndim)))
 
     def __len__(self) -> int:
         return int(self.base.size)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import graphlib
 import itertools
 import math
 import operator
@@ -17,11 +18,12 @@ from treadle.graph import ops
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
-from treadle.library.arguments import as_array, refuse
+from treadle.library.arguments import as_array, common_type, refuse
 from treadle.library.products import contract, factors
 from treadle.library.registry import implements
-from treadle.library.ufuncs import deliver
+from treadle.library.ufuncs import deliver, laid_out
 from treadle.tracing.operands import broadcast_shapes, broadcast_to, conforming
+from treadle.tracing.orders import UNSURE
 from treadle.tracing.trace import current
 
 # An operand's number, or a pair of plans whose results are multiplied.
@@ -162,7 +164,7 @@ def einsum(
     dtype: Any = None,
     order: str = "K",
     casting: Any = "safe",
-    optimize: Any = True,
+    optimize: Any = False,
 ) -> Any:
     """`numpy.einsum`, as pairwise matrix products in a cheap order, whatever `optimize` says."""
     subscripts, given = _as_subscripts(operands)
@@ -171,7 +173,24 @@ def einsum(
     arrays, inputs = map(list, zip(*map(_with_distinct_labels, arrays, inputs)))
     if len(arrays) == 1 and len(inputs[0]) == len(result) > 0 and out is None and dtype is None:
         return arrays[0].transpose([inputs[0].index(k) for k in result])
+    if dtype is None and out is not None:
+        dtype = common_type(*arrays, out)
     values, dtype = factors(arrays, dtype)
     if not all(np.can_cast(x.dtype, dtype, casting) for x in arrays):
         refuse(f"an operand of einsum cannot be cast to {dtype} under {casting!r}", TraceError)
-    return deliver(ops.cast(_product(values, inputs, result), dtype=dtype), out, casting)
+    made = deliver(ops.cast(_product(values, inputs, result), dtype=dtype), out, casting)
+    is_plain = order in ("C", "K") and not optimize and _keeps_order(inputs, result)
+    return made if is_plain or out is not None else laid_out(made, UNSURE)
+
+
+def _keeps_order(inputs: list[list[str]], result: list[str]) -> bool:
+    """Whether the result's axes are in an order that all the operands agree with."""
+    sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
+    for labels in (*inputs, result):
+        for outer, inner in itertools.pairwise(labels):
+            sorter.add(inner, outer)
+    try:
+        sorter.prepare()
+    except graphlib.CycleError:
+        return False
+    return True

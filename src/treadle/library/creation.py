@@ -8,11 +8,12 @@ import numpy as np
 
 from treadle.errors import TraceError
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import FLOAT32, FLOAT64, INT64, DType, is_inexact, kind
+from treadle.graph.dtypes import FLOAT32, FLOAT64, INT64, is_inexact, kind
 from treadle.library.arguments import as_array, is_listed, on_cpu, refuse
 from treadle.library.indexing import assigned
 from treadle.library.registry import implements, method
 from treadle.library.shapes import with_rank
+from treadle.library.storing import stored
 from treadle.library.ufuncs import contiguous, deliver, laid_out
 from treadle.tracing.operands import (
     broadcast_to,
@@ -128,13 +129,6 @@ def empty_like(
     return empty(*_like(prototype, dtype, order, shape), device=device)
 
 
-def _with_items_in(dtype: DType, rows: Any) -> Any:
-    """Nested lists with each item cast by itself, so that none is promoted or wraps on the way."""
-    if not holds_tracer(rows):
-        return np.array(rows, dtype)
-    return [_with_items_in(dtype, x) for x in rows] if is_listed(rows) else as_array(rows, dtype)
-
-
 @implements(np.array)
 def array(
     object: Any,
@@ -148,8 +142,8 @@ def array(
     like: Any = None,
 ) -> Any:
     is_new = is_listed(object) or isinstance(object, range)
-    if is_new and dtype is not None:
-        object = _with_items_in(supported(dtype), object)
+    if dtype is not None and (is_new or isinstance(object, list) or lift(object).weak):
+        object, is_new = wrap(stored(object, supported(dtype))), True
     x = lift(object)
     dtype = x.dtype if dtype is None else supported(dtype)
     if ndmax and x.ndim > ndmax:
@@ -258,15 +252,15 @@ def arange(
         count = sizes.positive(-((first - last) // stride))
         scaled = ops.mul(ops.iota([count]), ops.size_value(stride))
         return wrap(ops.cast(ops.add(scaled, ops.size_value(first)), dtype=dtype))
-    a, b, d = (value_of(x, FLOAT64) for x in bounds)
-    steps = ops.ceil(ops.div(ops.sub(b, a), d))
+    begin: Any = bounds[0]  # The bounds' own arithmetic decides the length and the second element.
+    steps = ops.ceil(value_of((bounds[1] - begin) / bounds[2], FLOAT64))
     require(ops.lt(ops.absolute(steps), 2.0**62), ValueError, "arange cannot compute its length")
     count = sizes.positive(ops.as_size(ops.cast(steps, dtype=INT64)))
     # NumPy steps by the first difference, as the result's type has rounded it.
     inner = FLOAT32 if is_inexact(dtype) and dtype.itemsize == 2 else dtype
-    a, second = (ops.cast(ops.cast(x, dtype=dtype), dtype=inner) for x in (a, ops.add(a, d)))
+    a, second = (ops.cast(stored(x, dtype), dtype=inner) for x in (begin, begin + bounds[2]))
     value = ops.add(ops.mul(ops.cast(ops.iota([count]), dtype=inner), ops.sub(second, a)), a)
-    return wrap(ops.cast(value, dtype=dtype))
+    return wrap(ops.cast(ops.select(ops.eq(ops.iota([count]), 1), second, value), dtype=dtype))
 
 
 def _from_diagonal(compare: ops.Elementwise, rows: Any, columns: Any, k: Any, dtype: Any) -> Any:

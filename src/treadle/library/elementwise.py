@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import TraceError
-from treadle.graph import ops
+from treadle.graph import formula, ops
 from treadle.graph.dtypes import BOOL, FLOAT32, INT64, UINT64, kind
+from treadle.graph.formula import Term
 from treadle.graph.ir import Value
 from treadle.library.arguments import as_array, on_cpu, ordinary, refuse
 from treadle.library.registry import implements, method
@@ -23,6 +24,7 @@ from treadle.tracing.operands import (
     value_of,
 )
 from treadle.tracing.tracer import Form, Tracer, wrap
+from treadle.transforms.partials import with_slopes_of
 
 Build = Callable[..., Value]
 
@@ -114,9 +116,23 @@ class _Power(Ufunc):
 
     def builder(self, values: list[Value]) -> Callable[..., Any]:
         base, exponent = values
-        if base.shape and not exponent.shape and ops.uniform(exponent) == 0.5:
+        spread = broadcast_all(values)[1]
+        if spread.shape == exponent.shape or any(map(any, ops.unview(spread)[1].steps)):
+            return self.build
+        if ops.uniform(exponent) == 0.5:
             return lambda base, _: ops.sqrt(base)
-        return self.build
+        return (
+            _root_at_half
+            if kind(base.dtype) == "f" and ops.uniform(exponent) is None
+            else self.build
+        )
+
+
+def _root_at_half(base: Value, exponent: Value) -> Value:
+    """A power, but for the two bases whose square root is something else."""
+    x, power = Term(base), Term(ops.power(base, exponent))
+    root = formula.where(x.eq(-np.inf), np.nan, formula.copysign(power, x))
+    return with_slopes_of(formula.where(Term(exponent).eq(0.5), root, power), power).value
 
 
 def _reciprocal(x: Value) -> Value:

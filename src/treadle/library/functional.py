@@ -10,6 +10,7 @@ import numpy as np
 from treadle.graph.build import building
 from treadle.graph.ir import Value
 from treadle.library.arguments import as_array, as_sequence, refuse
+from treadle.library.memory_order import with_numpys_order
 from treadle.library.registry import implements, unsupported
 from treadle.library.shapes import broadcast_arrays, expand_dims, moveaxis
 from treadle.tracing import control
@@ -82,4 +83,4 @@ def _call_vectorized(vectorized: Any, *args: Any, **kwargs: Any) -> Any:
     return _mapped(on_elements, list(arrays), arrays[0].ndim)
 
 
-FUNCTIONS[np.vectorize] = _call_vectorized
+FUNCTIONS[np.vectorize] = with_numpys_order("vectorize", _call_vectorized)

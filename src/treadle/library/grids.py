@@ -58,8 +58,10 @@ def linspace(
     first, last = broadcast_arrays(as_array(start, inner), as_array(stop, inner))
     index = _on_axis(wrap(ops.iota([count])), 0, first.ndim + 1)
     gaps = sizes.maximum(count - 1 if endpoint else count, 1)
-    step = (last - first) / as_array(python_int(gaps), inner)
-    points = index.astype(inner) * step + first
+    span, count_of_gaps = last - first, as_array(python_int(gaps), inner)
+    step, places = span / count_of_gaps, index.astype(inner)
+    # A step that vanishes may stand for a span that does not.
+    points = where((step == 0).any(), places / count_of_gaps * span, places * step) + first
     if endpoint:
         points = where(index == python_int(gaps), last, points)
     if dtype is not None:

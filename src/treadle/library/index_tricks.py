@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from treadle.graph.dtypes import kind
-from treadle.library.arguments import as_array, common_type
+from treadle.library.arguments import as_array
 from treadle.library.creation import arange
 from treadle.library.grids import linspace, meshgrid
 from treadle.library.registry import unsupported
@@ -17,12 +17,30 @@ from treadle.tracing.operands import lift, result_type
 from treadle.tracing.trace import is_tracing
 
 
+def _bounds(item: slice) -> tuple[Any, Any, Any]:
+    return 0 if item.start is None else item.start, item.stop, 1 if item.step is None else item.step
+
+
+def _is_counted(item: slice) -> bool:
+    """Whether the step is imaginary: a count, with the end included."""
+    return kind(lift(_bounds(item)[2]).dtype) == "c"
+
+
 def _range(item: slice) -> Any:
-    """The numbers that a slice stands for. An imaginary step is a count, with the end included."""
-    start, step = 0 if item.start is None else item.start, 1 if item.step is None else item.step
-    if kind(lift(step).dtype) == "c":
-        return linspace(start, item.stop, abs(as_array(step)).astype(int))
-    return arange(start, item.stop, step)
+    """The numbers that a slice stands for in `r_`."""
+    start, stop, step = _bounds(item)
+    if _is_counted(item):
+        return linspace(start, stop, abs(as_array(step)).astype(int))
+    return arange(start, stop, step)
+
+
+def _ticks(item: slice, dtype: Any) -> Any:
+    """The same numbers as a grid rounds them: multiples of the step, from the start."""
+    start, stop, step = _bounds(item)
+    count = _range(item).shape[0]
+    if _is_counted(item):
+        step = (stop - start) / (count - 1 + (count == 1))
+    return arange(count, dtype=dtype) * step + start
 
 
 class _Subscripted:
@@ -52,11 +70,15 @@ class _Joiner(_Subscripted):
 
 class _Grid(_Subscripted):
     def build(self, key: Any) -> Any:
-        if isinstance(key, slice):
+        if isinstance(key, slice) and not _is_counted(key):
             return _range(key)
-        ranges = [_range(item) for item in key]
-        dtype, sparse = common_type(*ranges), self.original is np.ogrid
-        grids = meshgrid(*(as_array(x, dtype) for x in ranges), sparse=sparse, indexing="ij")
+        items = [key] if isinstance(key, slice) else key
+        numbers = [abs(x) for item in items for x in _bounds(item)]
+        ticks = [_ticks(item, result_type(*numbers)) for item in items]
+        if isinstance(key, slice):
+            return ticks[0]
+        sparse = self.original is np.ogrid
+        grids = meshgrid(*ticks, sparse=sparse, indexing="ij")
         return grids if sparse else stack(grids)
 
 

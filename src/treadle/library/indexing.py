@@ -14,8 +14,10 @@ from treadle.graph.ir import Value
 from treadle.graph.sizes import Compound, Expr, Shape, Size
 from treadle.graph.window import Window
 from treadle.library.registry import method
+from treadle.library.storing import stored
 from treadle.tracing import operands
 from treadle.tracing.operands import lift, size_of, value_of
+from treadle.tracing.orders import UNSURE, Order
 from treadle.tracing.regions import keep_walked_symbolic
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, wrap
@@ -115,6 +117,7 @@ class Selection:
     view: Tracer
     indices: list[Value] | None
     is_scalar: bool
+    order: Order = "C"  # That of NumPy's copy of what the index arrays pick.
 
     @property
     def shape(self) -> Shape:
@@ -190,7 +193,17 @@ def select(x: Tracer, index: Any) -> Selection:
     # The index arrays' axes stand where they were if they were neighbours, and otherwise first.
     at = [k for k, item in enumerate(items) if isinstance(item, Tracer)]
     before = place if place is not None and at[-1] - at[0] == len(at) - 1 else 0
-    return Selection(view, _per_axis(window.shape, arrays, before), False)
+    indices, whole = _per_axis(window.shape, arrays, before), view.ndim - len(arrays)
+    leaders = [item for item in items if isinstance(item, Tracer) and item.dtype != BOOL]
+    if not all(y.is_row_major() for y in leaders + [view] * (whole > 1)):
+        return Selection(view, indices, False, UNSURE if indices[0].rank > 1 else "C")
+    # In memory the index arrays' axes always come first.
+    axes = range(indices[0].rank)
+    picked = axes[before : before + len(axes) - whole]
+    outermost = [*picked, *(k for k in axes if k not in picked)]
+    return Selection(
+        view, indices, False, tuple((k, 1) for k in outermost[::-1]) if before else "C"
+    )
 
 
 def _fitted_mask(mask: Tracer, shape: Shape) -> Tracer:
@@ -220,13 +233,15 @@ def getitem(x: Tracer, index: Any) -> Tracer:
         raise TypeError(located("a Python number is not subscriptable"))
     chosen = select(x, index)
     if chosen.indices is not None:
-        return wrap(ops.gather(chosen.view.value, chosen.indices))
+        made = wrap(ops.gather(chosen.view.value, chosen.indices))
+        made.box.order = chosen.order
+        return made
     return wrap(chosen.view.value) if chosen.is_scalar else chosen.view
 
 
-def assigned(new: Any, target: Tracer, shape: Shape) -> Value:
+def assigned(new: Any, target: Tracer, shape: Shape, as_item: bool = False) -> Value:
     """The right-hand side of an assignment, in the target's dtype and in this shape."""
-    value, trace = value_of(new, target.dtype), current()
+    value, trace = stored(new, target.dtype, as_item), current()
     while value.rank > len(shape) and trace.example(value.shape[0]) == 1:
         trace.is_zero(value.shape[0] - 1)
         value = ops.pick(value, 0, 0)
@@ -245,7 +260,7 @@ def setitem(x: Tracer, index: Any, new: Any) -> None:
             x.assign(ops.select(chosen, ops.broadcast(assigned(new, x, rest), x.dims), x.value))
             return
     selection = select(x, index)
-    value, view = assigned(new, x, selection.shape), selection.view
+    value, view = assigned(new, x, selection.shape, selection.indices is None), selection.view
     view.assign(
         value if selection.indices is None else ops.scatter(view.value, value, selection.indices)
     )

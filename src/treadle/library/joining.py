@@ -33,6 +33,7 @@ from treadle.library.registry import implements, method
 from treadle.library.searching import tally, true_positions
 from treadle.library.shapes import atleast_3d, concatenate, moveaxis, with_rank
 from treadle.library.sorting import stable_order
+from treadle.library.storing import stored
 from treadle.library.taking import taken
 from treadle.tracing.operands import (
     axis_of,
@@ -249,7 +250,7 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
 @implements(np.insert)
 def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     x, k = along(arr, axis)
-    length, new = x.shape[k], with_rank(as_array(values, x.dtype), x.rank)
+    length, new = x.shape[k], with_rank(wrap(stored(values, x.dtype)), x.rank)
     if isinstance(obj, slice):
         obj = arange(python_int(length))[obj]
     elif lift(obj).dtype == BOOL:

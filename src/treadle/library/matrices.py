@@ -10,7 +10,7 @@ import numpy as np
 from treadle.graph import ops, sizes
 from treadle.graph.window import Window
 from treadle.library.arguments import as_array, clamped, flat, refuse
-from treadle.library.creation import arange, ones, tri, zeros
+from treadle.library.creation import arange, array, ones, tri, zeros
 from treadle.library.elementwise import where
 from treadle.library.joining import resize
 from treadle.library.registry import implements, method
@@ -80,7 +80,8 @@ def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
         return
     length = clamped(x.dims[0], x.dims[1]) if x.ndim == 2 else x.dims[0]
     target = x.through(Window((length,), (0,) * x.ndim, ((1,) * x.ndim,)))
-    target[...] = resize(val, python_int(length)) if lift(val).ndim else val
+    new = array(val, x.dtype)
+    target[...] = resize(new, python_int(length)) if new.ndim else new
 
 
 def _lower(m: Any, k: Any) -> Any:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from treadle.errors import TraceError
 from treadle.graph.dtypes import BOOL, is_inexact
 from treadle.library import reductions
-from treadle.library.arguments import as_array
+from treadle.library.arguments import as_array, refuse
 from treadle.library.elementwise import fmax, fmin, isnan, where
 from treadle.library.registry import implements
 from treadle.library.ufuncs import deliver
@@ -74,8 +75,23 @@ def nanargmin(a: Any, axis: Any = None, out: Any = None, *, keepdims: bool = Fal
 
 
 @implements(np.nanmean)
-def nanmean(a: Any, *args: Any, where: Any = True, **options: Any) -> Any:
-    return reductions.mean(a, *args, where=_counted(a, where), **options)
+def nanmean(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+) -> Any:
+    _require_room_for_nan(a, dtype, out)
+    return reductions.mean(a, axis, dtype, out, keepdims, where=_counted(a, where))
+
+
+def _require_room_for_nan(a: Any, dtype: Any, out: Any) -> None:
+    for given in (dtype, None if out is None else as_array(out).dtype):
+        if given is not None and is_inexact(as_array(a).dtype) and not is_inexact(np.dtype(given)):
+            refuse("if the array is inexact, then dtype and out must be inexact", TraceError)
 
 
 def _spread(
@@ -88,8 +104,9 @@ def _spread(
     keepdims: bool = False,
     **options: Any,
 ) -> Any:
+    _require_room_for_nan(a, dtype, out)
     mask = options["where"] = _counted(a, options.get("where", True))
-    result = measure(_replaced(a, 0), axis, dtype, None, ddof, keepdims, **options)
+    result = measure(_replaced(a, 0), axis, dtype, out, ddof, keepdims, **options)
     if is_inexact(as_array(a).dtype):
         lost = ddof if options.get("correction") is None else options["correction"]
         is_defined = mask.sum(axis, keepdims=keepdims) > lost

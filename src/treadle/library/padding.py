@@ -15,6 +15,7 @@ from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.library.arguments import as_sequence, one_of, refuse, require_at_least, with_axis
 from treadle.library.registry import compiled, implements, unsupported
+from treadle.library.storing import require_to_fit
 from treadle.library.taking import taken
 from treadle.tracing.operands import axis_of, length_of, lift, require, size_of, value_of
 from treadle.tracing.tracer import Form, wrap
@@ -62,6 +63,8 @@ def _by_axis(given: Any, rank: int, longest: int = 2) -> list[list[Any]]:
 
 
 def _scalar(value: Any, like: Value) -> Value:
+    if kind(like.dtype) == "i":
+        require_to_fit(value_of(value), like.dtype)
     scalar = value_of(value, like.dtype)
     if scalar.shape:
         refuse("the value to pad with must be a scalar")

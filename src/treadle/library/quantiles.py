@@ -10,6 +10,7 @@ from treadle.errors import TraceError
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import FLOAT64, INT64, is_inexact, kind
 from treadle.library.arguments import as_array, as_inexact, one_of, ordinary, refuse, with_axis
+from treadle.library.creation import empty
 from treadle.library.elementwise import clip, isnan, where
 from treadle.library.reductions import restore_axes
 from treadle.library.registry import implements
@@ -71,19 +72,23 @@ class _Samples:
         rows = [ops.iota(shape, k) for k in range(len(shape) - self.last, len(shape))]
         return wrap(ops.gather(x, [*rows, broadcast_to(index, shape)]))
 
-    def finished(self, result: Any, out: Any, keepdims: bool) -> Any:
+    def finished(self, result: Any, out: Any, keepdims: bool, casting: str = "same_kind") -> Any:
         if is_inexact(result.dtype):
             result = where(self.is_undefined, as_array(np.nan, result.dtype), result)
         axes = tuple(k + result.ndim - self.last for k in self.axes)
-        return deliver(restore_axes(result.value, axes, keepdims), out)
+        return deliver(restore_axes(result.value, axes, keepdims), out, casting)
 
 
 def _median(a: Any, axis: Any, out: Any, keepdims: bool, skip_nan: bool) -> Any:
     samples = _Samples(a, axis, skip_nan)
     low, high = (samples.at(k // 2) for k in (samples.count - 1, samples.count))
-    mean = stack([low, high]).mean(0)
-    middle = where(samples.count % 2 == 1, as_array(low, mean.dtype), mean)
-    return samples.finished(middle, out, keepdims)
+    dtype = None if out is None or skip_nan else lift(out).dtype
+    mean, only = (
+        x.mean(0, out=None if dtype is None else empty(low.shape, dtype))
+        for x in (stack([low, high]), as_array(low)[None])
+    )
+    middle = where(samples.count % 2 == 1, only, mean)
+    return samples.finished(middle, out, keepdims, "unsafe")
 
 
 @implements(np.median)

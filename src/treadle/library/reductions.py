@@ -9,6 +9,7 @@ import numpy as np
 
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, kind, real_of
+from treadle.graph.formula import Term
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.library import elementwise
@@ -22,8 +23,10 @@ from treadle.library.arguments import (
 )
 from treadle.library.elementwise import is_nan
 from treadle.library.registry import implements, method
+from treadle.library.storing import stored
 from treadle.library.ufuncs import deliver
 from treadle.tracing.operands import axes_of, broadcast_to, lift, supported, value_of
+from treadle.transforms.partials import length
 
 _ON_BOOLS = {"add": "bit_or", "maximum": "bit_or", "mul": "bit_and", "minimum": "bit_and"}
 
@@ -76,7 +79,7 @@ def reduction(
     else:
         result, combine = ops.reduce(x, how, axes), getattr(ops, how)
     if initial is not None:
-        result = combine(broadcast_to(value_of(initial, x.dtype), result.shape), result)
+        result = combine(broadcast_to(stored(initial, x.dtype, as_item=True), result.shape), result)
     return restore_axes(result, axes, keepdims)
 
 
@@ -182,14 +185,20 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return deliver(reduction("add", ops.cast(value_of(a, BOOL), dtype=INT64), axis, keepdims))
 
 
-def _mean_types(a: Any, dtype: Any) -> tuple[DType, DType]:
+def _mean_types(a: Any, dtype: Any, out: Any) -> tuple[DType, DType]:
     """The type of a mean, and the type to compute it in."""
     own = lift(a).dtype
     result = supported(dtype) if dtype is not None else FLOAT64 if kind(own) in "biu" else own
-    return result, FLOAT32 if result.itemsize == 2 and kind(result) == "f" else result
+    inner = FLOAT32 if result.itemsize == 2 and kind(result) == "f" else result
+    if out is None:
+        return result, inner
+    return lift(out).dtype, common_type(a, out) if dtype is None and inner == own else inner
 
 
-def _average(x: Value, axis: Any, keepdims: bool, where: Any, lost: Any = 0) -> Value:
+def _average(
+    x: Value, axis: Any, keepdims: bool, where: Any, lost: Any = 0, out: Any = None
+) -> Value:
+    """NumPy keeps the sum in `out`, if there is one, and divides it there."""
     count: Size = sizes.product(x.shape[k] for k in axes_of(axis, x.rank))
     counts = ops.size_value(count)
     if where is not True:
@@ -199,9 +208,10 @@ def _average(x: Value, axis: Any, keepdims: bool, where: Any, lost: Any = 0) -> 
     if ops.uniform(value_of(lost)) != 0:
         divisor = ops.maximum(ops.sub(divisor, value_of(lost, FLOAT64)), 0)
     total = reduction("add", x, axis, keepdims, where=where)
-    dtype = x.dtype if kind(x.dtype) in "fc" else FLOAT64
+    total = total if out is None else ops.cast(total, dtype=lift(out).dtype)
+    dtype = total.dtype if kind(total.dtype) in "fc" and total.dtype.itemsize > 2 else FLOAT64
     quotient = ops.div(ops.cast(total, dtype=dtype), ops.cast(divisor, dtype=dtype))
-    return ops.cast(quotient, dtype=x.dtype)
+    return ops.cast(quotient, dtype=total.dtype)
 
 
 @method("mean")
@@ -215,19 +225,26 @@ def mean(
     *,
     where: Any = True,
 ) -> Any:
-    result, inner = _mean_types(a, dtype)
-    average = _average(value_of(a, inner), axis, keepdims, where)
+    result, inner = _mean_types(a, dtype, out)
+    average = _average(value_of(a, inner), axis, keepdims, where, out=out)
     return deliver(ops.cast(average, dtype=result), out, "unsafe")
 
 
 def _variance(
-    a: Any, axis: Any, dtype: Any, keepdims: bool, where: Any, mean: Any, lost: tuple[Any, Any]
+    a: Any,
+    axis: Any,
+    dtype: Any,
+    out: Any,
+    keepdims: bool,
+    where: Any,
+    mean: Any,
+    lost: tuple[Any, Any],
 ) -> tuple[Value, DType]:
     """The variance before its last rounding, and the type to round it to."""
     ddof, correction = lost
     if correction is not None and ops.uniform(value_of(ddof)) != 0:
         refuse("ddof and correction cannot both be given", ValueError)
-    result, inner = _mean_types(a, dtype)
+    result, inner = _mean_types(a, dtype, None)
     # A `dtype` is that of the two sums only. The deviations keep all that the elements have.
     x = value_of(a, np.promote_types(ordinary(lift(a).dtype), inner))
     centre = _average(value_of(a, inner), axis, True, where) if mean is None else value_of(mean)
@@ -236,8 +253,12 @@ def _variance(
         squares = ops.add(*(ops.mul(part, part) for part in (ops.real(gap), ops.imag(gap))))
     else:
         squares = ops.mul(gap, gap)
-    squares = ops.cast(squares, dtype=real_of(inner))
-    spread = _average(squares, axis, keepdims, where, ddof if correction is None else correction)
+    lose = ddof if correction is None else correction
+    if out is not None:
+        wide = inner if dtype is not None else common_type(deliver(squares), out)
+        spread = _average(ops.cast(squares, dtype=wide), axis, keepdims, where, lose, out)
+        return spread, spread.dtype
+    spread = _average(ops.cast(squares, dtype=real_of(inner)), axis, keepdims, where, lose)
     return spread, real_of(result) if dtype is None else result
 
 
@@ -255,7 +276,7 @@ def var(
     mean: Any = None,
     correction: Any = None,
 ) -> Any:
-    spread, result = _variance(a, axis, dtype, keepdims, where, mean, (ddof, correction))
+    spread, result = _variance(a, axis, dtype, out, keepdims, where, mean, (ddof, correction))
     return deliver(ops.cast(spread, dtype=result), out, "unsafe")
 
 
@@ -273,8 +294,10 @@ def std(
     mean: Any = None,
     correction: Any = None,
 ) -> Any:
-    spread, result = _variance(a, axis, dtype, keepdims, where, mean, (ddof, correction))
-    root = elementwise.sqrt(deliver(spread)).value
+    spread, result = _variance(a, axis, dtype, out, keepdims, where, mean, (ddof, correction))
+    if out is not None and kind(result) != "f":
+        return elementwise.sqrt(deliver(spread), out=out)
+    root = (length(Term(spread)) if kind(spread.dtype) == "f" else np.sqrt(deliver(spread))).value
     return deliver(ops.cast(root, dtype=result), out, "unsafe")
 
 

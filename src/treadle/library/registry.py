@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar, cast
 import numpy as np
 
 from treadle.errors import UnsupportedError, located
+from treadle.library.memory_order import with_numpys_order
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.trace import Outer, is_tracing
 from treadle.tracing.tracer import Tracer
@@ -40,6 +41,7 @@ def implements(*originals: Callable[..., Any], extra: Collection[str] = ()) -> C
     """
 
     def register(function: F) -> F:
+        function = with_numpys_order(originals[0].__name__, function)
         for original in originals:
             FUNCTIONS[original] = _in_place_of(original, function)
         alone = compiled(function)

@@ -25,6 +25,7 @@ from treadle.library.indexing import checked_indices
 from treadle.library.reductions import combiner, running
 from treadle.library.registry import compiled, implements, method
 from treadle.library.searching import true_positions
+from treadle.library.storing import stored
 from treadle.library.ufuncs import deliver
 from treadle.tracing.operands import (
     axis_of,
@@ -97,7 +98,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
     x, k = along(arr, axis)
     places = _places_along(x, indices, k)
-    new = broadcast_to(value_of(values, x.dtype), places.shape)
+    new = broadcast_to(stored(values, x.dtype), places.shape)
     others = with_axis(x.shape, k, 1)
     rows = [broadcast_to(ops.iota(others, j), places.shape) for j in range(x.rank)]
     written = ops.scatter(x, new, [*rows[:k], places, *rows[k + 1 :]])
@@ -116,14 +117,14 @@ def _cycled(new: Value, places: Value) -> Value:
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
     target, x = lift(a), flat(value_of(a))
     places = _in_range(flat(as_integers(ind)), x.shape[0], 0, mode)
-    written = ops.scatter(x, _cycled(flat(value_of(v, x.dtype)), ops.iota(places.shape)), [places])
+    written = ops.scatter(x, _cycled(flat(stored(v, x.dtype)), ops.iota(places.shape)), [places])
     target.assign(ops.reshape(written, target.dims))
 
 
 def _fill_where(array: Any, mask: Any, values: Any, counted: bool) -> None:
     target, x = lift(array), flat(value_of(array))
     chosen = conform(flat(value_of(mask, BOOL)), x.shape, "the mask must be the size of the array")
-    new, places = flat(value_of(values, x.dtype)), ops.iota(x.shape)
+    new, places = flat(stored(values, x.dtype)), ops.iota(x.shape)
     is_given = ops.lt(0, ops.size_value(new.shape[0]))
     if counted:
         require(

@@ -23,6 +23,7 @@ from treadle.library.arguments import (
     refuse,
 )
 from treadle.library.elementwise import in_float32, is_nan
+from treadle.library.memory_order import with_numpys_order
 from treadle.library.reductions import (
     combiner,
     reduced_axes,
@@ -32,6 +33,7 @@ from treadle.library.reductions import (
     scan_along,
     sum_type,
 )
+from treadle.library.storing import stored
 from treadle.library.ufuncs import METHODS, Ufunc, deliver
 from treadle.tracing.operands import axis_of, broadcast_to, lift, require, supported, value_of
 from treadle.tracing.tracer import wrap
@@ -52,7 +54,7 @@ _PRIMITIVE: dict[np.ufunc, str] = {
 
 
 def _ufunc_method(function: Callable[..., Any]) -> Callable[..., Any]:
-    METHODS[function.__name__] = function
+    METHODS[function.__name__] = with_numpys_order(f"ufunc.{function.__name__}", function)
     return function
 
 
@@ -91,7 +93,9 @@ def _in_order(ufunc: Ufunc, x: Value, mask: Value, axes: tuple[int, ...], initia
     if skipped:
         message = f"zero-size array to reduction operation {ufunc.__name__} which has no identity"
         x = long_enough(x, 0, 1, message)
-    start = ops.pick(x, 0, 0) if skipped else broadcast_to(value_of(initial, x.dtype), shape[1:])
+    start = (
+        ops.pick(x, 0, 0) if skipped else broadcast_to(stored(initial, x.dtype, True), shape[1:])
+    )
 
     def step(index: Size, total: list[Value]) -> list[Value]:
         new, wanted = (ops.pick(z, 0, index + skipped) for z in (x, mask))

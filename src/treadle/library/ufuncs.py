@@ -21,7 +21,7 @@ from treadle.tracing.operands import (
     supported,
     value_of,
 )
-from treadle.tracing.orders import UNSURE
+from treadle.tracing.orders import UNSURE, strides_of
 from treadle.tracing.trace import is_tracing
 from treadle.tracing.tracer import Form, Tracer, wrap
 
@@ -141,13 +141,22 @@ def contiguous(x: Tracer, order: Any) -> Tracer:
     if order not in ("C", "F") or x.copied is not None:
         return x
     x.box.owner.order_decided = True
-    if lies_in := x.lies_in(order):
+    if x.lies_in(order):
         return x
     made: Tracer = laid_out(wrap(ops.copy(x.value) if x.path else x.value, Form.ARRAY), order)
     made.box.order_decided = True
-    if lies_in is None:
-        made.box.may_be_part_of(x.box.owner)
+    if ops.uniform(shares := _happens_to_lie_in(x, order)) is not False:
+        made.box.may_be_part_of(x.box.owner, shares)
     return made
+
+
+def _happens_to_lie_in(x: Tracer, order: Any) -> Value:
+    """Whether the sizes of a call may make `x` contiguous, as a slice of the whole width is."""
+    holds = ops.constant(True)
+    for n, have, want in zip(x.dims, x.known_strides() or (), strides_of(order, x.dims) or ()):
+        fits = ops.bit_or(*(ops.eq(ops.size_value(gap), 0) for gap in (n - 1, have - want)))
+        holds = ops.bit_and(holds, ops.bit_and(fits, ops.lt(0, ops.size_value(n))))
+    return holds
 
 
 def deliver(result: Any, out: Any = None, casting: Any = "same_kind", where: Any = True) -> Any:

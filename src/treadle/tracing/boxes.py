@@ -120,10 +120,10 @@ class Box:
         self.aliases[other] = other.aliases[self] = alias
         current().links.append((self, other))
 
-    def may_be_part_of(self, other: Box) -> None:
-        """Refuse to read either box after a write to the other."""
+    def may_be_part_of(self, other: Box, shares: Value = YES) -> None:
+        """Refuse to read either box after a write to the other, if it `shares` its memory."""
         for box, alias in {other: Alias(YES, False), **other.linked()}.items():
-            self.link(box, Alias(alias.same, False))
+            self.link(box, Alias(ops.bit_and(alias.same, shares), False))
 
     def linked(self) -> dict[Box, Alias]:
         """The aliases that have not gone out of scope."""
