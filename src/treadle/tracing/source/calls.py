@@ -240,7 +240,8 @@ def _numpy(
         args[0] = lists.to_join(args[0], plain.__name__, kwargs.get("axis", [*args, 0][1]))
     names, count = list(kwargs), len(args)
     values = [*args, *map(_as_argument, kwargs.values())]
-    values = [lift(x) if lists.is_growing(x) else x for x in values]
+    if plain not in (np.array, np.asarray):  # These check a list's items against a dtype.
+        values = [lift(x) if lists.is_growing(x) else x for x in values]
     return choices.apply(lambda *xs: traced(*xs[:count], **dict(zip(names, xs[count:]))), *values)
 
 
