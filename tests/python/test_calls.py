@@ -191,5 +191,4 @@ def test_warnings_and_log_records_wait_for_their_branch(caplog):
 def test_max_never_wraps_a_python_int_into_a_small_type():
     byte = np.array([200], np.uint8)
     assert td.jit(lambda x: min(x[0], 1000))(byte) == 200
-    with pytest.raises(OverflowError):
-        td.jit(lambda x: max(x[0], 300))(byte)
+    assert td.jit(lambda x: max(x[0], 300))(byte) == 300

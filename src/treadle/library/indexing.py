@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -227,10 +228,21 @@ def _per_axis(shape: Shape, arrays: dict[int, Value], before: int) -> list[Value
     return [picked[axis] for axis in range(len(shape))]
 
 
+def _for_each_kind(index: Any, access: Callable[[Any], Any]) -> Any:
+    """`access(index)`, if the path decides what kind of index a part of it is; else None."""
+    items = index if type(index) is tuple else (index,)
+    for k, item in enumerate(items):
+        if hasattr(type(item), "__apply__") and not item.__is_integer__():
+            return item.__apply__(lambda x, k=k: access((*items[:k], x, *items[k + 1 :])))
+    return None
+
+
 @method("__getitem__")
-def getitem(x: Tracer, index: Any) -> Tracer:
+def getitem(x: Tracer, index: Any) -> Any:
     if x.weak:
         raise TypeError(located("a Python number is not subscriptable"))
+    if (found := _for_each_kind(index, lambda option: getitem(x, option))) is not None:
+        return found
     chosen = select(x, index)
     if chosen.indices is not None:
         made = wrap(ops.gather(chosen.view.value, chosen.indices))
@@ -241,6 +253,9 @@ def getitem(x: Tracer, index: Any) -> Tracer:
 
 def assigned(new: Any, target: Tracer, shape: Shape, as_item: bool = False) -> Value:
     """The right-hand side of an assignment, in the target's dtype and in this shape."""
+    if hasattr(type(new), "__apply__"):  # Its type depends on the path.
+        value = value_of(new.__apply__(lambda x: wrap(assigned(x, target, shape, as_item))))
+        return operands.conform(value, shape, "the assigned array")
     value, trace = stored(new, target.dtype, as_item), current()
     while value.rank > len(shape) and trace.example(value.shape[0]) == 1:
         trace.is_zero(value.shape[0] - 1)
@@ -252,6 +267,8 @@ def assigned(new: Any, target: Tracer, shape: Shape, as_item: bool = False) -> V
 def setitem(x: Tracer, index: Any, new: Any) -> None:
     if x.form is not Form.ARRAY:
         raise TypeError(located("a scalar does not support item assignment"))
+    if _for_each_kind(index, lambda option: setitem(x, option, new) is None):
+        return
     if isinstance(index, Tracer | np.ndarray) and index.dtype == BOOL and index.ndim <= x.ndim:
         rest = x.dims[index.ndim :]
         if lift(new).ndim <= len(rest):  # One value for every chosen place: no need to count them.

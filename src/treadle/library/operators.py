@@ -156,6 +156,8 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
             return NotImplemented
         if getattr(type(other), "__array_ufunc__", True) is None:
             return NotImplemented  # NumPy's sign that the other operand wants to answer.
+        if hasattr(type(other), "__apply__"):
+            return NotImplemented  # Its type depends on the path, so it answers for each.
         if operands[0].weak and isinstance(other, list | tuple):
             return NotImplemented  # `n * [0]` and `n == (1, 2)` are the sequence's business.
         squares = name == "pow" and not reflected and type(other) is int and other == 2
@@ -173,6 +175,9 @@ def _in_place(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
     def apply(self: Tracer, other: Any) -> Any:
         if self.form is not Form.ARRAY:
             return getattr(self, f"__{name}__")(other)
+        if hasattr(type(other), "__apply__"):
+            other.__apply__(lambda option: apply(self, option) is None)
+            return self
         return FUNCTIONS[ufunc](self, other, out=self)
 
     return apply

@@ -122,6 +122,8 @@ class Writer:
             return None if kind is type(None) else {kind.__name__: children}
         if issubclass(kind, dict) and all(isinstance(k, _PLAIN) for k in structure.entries()):
             return {"dict": children, "keys": structure.entries()}
+        if kind is trees.Alternatives:
+            return {"alternatives": children, "keys": structure.entries()[1:]}
         if hasattr(kind, "_fields"):
             return {"namedtuple": children, "name": kind.__name__, "keys": kind._fields}
         if dataclasses.is_dataclass(kind):
@@ -317,6 +319,7 @@ def _skeleton(written: Any) -> Any:
     makers: dict[str, Callable[[], Any]] = {
         "tuple": lambda: tuple(children),
         "list": lambda: children,
+        "alternatives": lambda: trees.Alternatives(keys, *children),
         "dict": lambda: dict(zip(keys, children, strict=True)),
     }
     if kind in makers:

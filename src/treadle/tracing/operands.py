@@ -69,7 +69,7 @@ def lift(x: Any) -> Tracer:
             if hasattr(type(row), "__rows__"):  # The list has a length that the run decides.
                 return lift(row.__rows__(x))
     if isinstance(x, list | tuple) and holds_tracer(x):
-        rows = [lift(row) for row in x]
+        rows = [lift(row.__widest__() if hasattr(type(row), "__widest__") else row) for row in x]
         dtype = np.result_type(*(row.dtype for row in rows))
         shape = rows[0].dims
         parts = [conform(value_of(row, dtype), shape, "the rows of an array") for row in rows]

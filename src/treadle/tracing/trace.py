@@ -68,6 +68,7 @@ class Trace:
         self.order_matters = False  # Whether the arguments' orders decide what a write reaches.
         self.packages: set[str] = set()  # Installed ones that are the user's own.
         self.statements: Any = None  # See `source.state.Context`.
+        self.asked: list[Size] = []  # The sizes whose examples have been looked at.
         self.snapshots = snapshots or Snapshots()
 
     def resolve(self, size: Size) -> Size:
@@ -78,7 +79,13 @@ class Trace:
         size = self.resolve(size)
         if not all(symbol in self.examples for symbol in sizes.symbols_of([size])):
             return None
+        self.asked.append(size)
         return int(sizes.fold(size, lambda symbol: int(self.examples[symbol])))
+
+    def guard_examples(self, found: list[Size]) -> None:
+        """Make sure of these sizes being what they are in the call being traced."""
+        for size in dict.fromkeys(found):
+            self.is_zero(size - (self.example(size) or 0))
 
     def is_zero(self, size: Size) -> bool:
         """Whether a size that has an example is zero. Guards the answer."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import optree
 
 Structure: TypeAlias = optree.PyTreeSpec
@@ -25,6 +26,27 @@ def register(cls: type, take_apart: Callable[..., Any], rebuild: Callable[..., A
     """Make a class a node, with optree's pair of functions."""
     kind: Any = cls
     optree.register_pytree_node(kind, take_apart, rebuild, namespace=_NAMESPACE)
+
+
+class Alternatives:
+    """A result that is one of some arrays and numbers. It is rebuilt as the one that `tag` picks.
+
+    `forms` says for each whether it is a Python number (0), a NumPy scalar (1) or an array (2).
+    """
+
+    def __init__(self, forms: Sequence[int], tag: Any, *options: Any) -> None:
+        self.forms, self.children = tuple(map(int, forms)), (tag, *options)
+
+
+def _picked(forms: tuple[int, ...], children: Any) -> Any:
+    tag, *options = children
+    form, option = forms[int(tag)], options[int(tag)]
+    if form == 0:
+        return option.item()
+    return np.asarray(option) if form == 2 and isinstance(option, np.generic) else option
+
+
+register(Alternatives, lambda x: (x.children, x.forms, ("tag", *x.forms)), _picked)
 
 
 def _is_state(cls: type, name: str) -> bool:

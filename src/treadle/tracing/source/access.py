@@ -20,6 +20,7 @@ from treadle.tracing.source import (
     choices,
     deferred,
     lists,
+    mixed,
     origins,
     state,
 )
@@ -66,6 +67,7 @@ def _from_data(index: Tracer) -> bool:
 
 
 def get_item(x: Any, index: Any) -> Any:
+    index = mixed.as_index(index)
     if isinstance(x, Tracer):
         return x[index]
     if isinstance(x, Choice) or isinstance(index, Choice):
@@ -126,6 +128,7 @@ def _sequence_item(x: Any, index: Any) -> Any:
 
 
 def set_item(x: Any, index: Any, value: Any) -> None:
+    index = mixed.as_index(index)
     if isinstance(x := narrowed(x), Choice):
         choices.apply(lambda option: set_item(option, index, value), x)
     elif isinstance(x, Tracer) or _is_array(x):
@@ -180,6 +183,7 @@ class _Items:
         set_item(self.x, index, value)
 
     def __delitem__(self, index: Any) -> None:
+        index = mixed.as_index(index)
         state.before_change(self.x)
         if lists.is_growing(self.x) and isinstance(index, slice) and index != slice(None):
             raise TraceError(
@@ -239,7 +243,7 @@ class Fields(_Properties):
 
 def binary(name: str, a: Any, b: Any) -> Any:
     if name == "mul":
-        for x, times in ((a, b), (b, a)):
+        for x, times in ((a, mixed.as_index(b)), (b, mixed.as_index(a))):
             if (
                 type(x) is list
                 and isinstance(times, Tracer)

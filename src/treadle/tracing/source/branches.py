@@ -26,6 +26,8 @@ _DEEPEST = 24  # How often an `if` may be open inside itself.
 # Computing these needlessly costs less than a branch, and they cannot fail or poison a gradient.
 _CHEAP = {ops.SIZE, ops.add, ops.sub, ops.neg, ops.absolute, ops.cast, ops.select, ops.invert}
 _CHEAP |= {ops.eq, ops.ne, ops.lt, ops.le, ops.bit_and, ops.bit_or, ops.maximum, ops.minimum}
+_BOOKKEEPING = {ops.cast, ops.select, ops.invert}  # Mostly for numbers of mixed type, and dead.
+_MISUSES = (TypeError, ValueError, AttributeError, IndexError)
 
 
 def truth(x: Any) -> Any:
@@ -138,20 +140,29 @@ def run_block(
     function: Callable[[], Any],
     outcome: Outcome,
     excusing: bool = True,
-    deferring: tuple[type[Exception], ...] = (),
+    errors: list[Exception] | None = None,
 ) -> Any:
-    """Call a function in a block that may never run. What it raises is raised by the run."""
-    excuses = state.context().excuses
+    """Call a function in a block that may never run. What it raises is raised by the run.
+
+    So are errors of type and shape, if there is a list of `errors` to note them in.
+    """
+    excuses, trace = state.context().excuses, current()
+    asked = len(trace.asked)
     try:
         return function()
     except (failures.Unreachable, Exception) as error:
-        if not failures.defer(error, deferring):
+        if not failures.defer(error):
             final = (UnknownValue, Unmergeable, SideEffect, _Recursion, RecursionError)
-            if not (excusing and excuses and isinstance(error, Exception)) or isinstance(
-                error, final
-            ):
+            if not (excusing and isinstance(error, Exception)) or isinstance(error, final):
                 raise
-            excuses[-1].append(failures.with_stack(error))
+            if errors is not None and isinstance(error, _MISUSES):
+                trace.guard_examples(trace.asked[asked:])  # Other sizes may not fail.
+                failures.defer(failures.raised(error))
+                errors.append(error)
+            elif excuses:
+                excuses[-1].append(failures.with_stack(error))
+            else:
+                raise
         outcome.fails = True
         return NOTHING
 
@@ -161,17 +172,19 @@ def choose(
     arms: Sequence[Callable[[], Any]],
     scope: Scope | None = None,
     excusing: bool = True,
-    deferring: tuple[type[Exception], ...] = (),
+    of_options: bool = False,
 ) -> Any:
     """`arms[index]()`, with all that the arm does to variables, containers and arrays."""
     if index.data is not None:
         return arms[int(index.data)]()
     result = types.CellType(NOTHING)
     merge = Merge((scope or Scope(list(arms))).with_roots(result))
-    outcomes = [Outcome() for _ in arms]
+    outcomes, errors = [Outcome() for _ in arms], list[Exception]()
     for arm, outcome in zip(arms, outcomes):
         with building() as outcome.block, merge.recording(outcome):
-            result.cell_contents = run_block(arm, outcome, excusing, deferring)
+            result.cell_contents = run_block(arm, outcome, excusing, errors if of_options else None)
+    if len(errors) == len(arms):
+        raise errors[0]
     packs = merge.pack(outcomes)
     blocks = [outcome.block for outcome in outcomes if outcome.block is not None]
     live = [packed for packed, outcome in zip(packs, outcomes) if not outcome.fails]
@@ -191,7 +204,10 @@ def choose(
 def _selected(index: Value, blocks: Sequence[Block]) -> list[Value] | None:
     """The results without a branch, if both arms are a few cheap steps on scalars."""
     nodes = [node for block in blocks for node in block.nodes]
-    if index.dtype != BOOL or len(nodes) > 8 or any(x.shape for b in blocks for x in b.results):
+    steps = sum(node.op not in _BOOKKEEPING for node in nodes)
+    if index.dtype != BOOL or steps > 8 or len(nodes) > 24:
+        return None
+    if any(x.shape for block in blocks for x in block.results):
         return None
     if any(node.op not in _CHEAP or node.output.shape for node in nodes):
         return None

@@ -13,7 +13,7 @@ import numpy as np
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import COMPLEX128, INT64, kind
 from treadle.tracing.dispatch import FUNCTIONS
-from treadle.tracing.operands import PYTHON_TYPES, lift, python_number, result_type, value_of
+from treadle.tracing.operands import PYTHON_TYPES, python_number, size_of, value_of
 from treadle.tracing.source import (
     branches,
     choices,
@@ -21,13 +21,15 @@ from treadle.tracing.source import (
     lists,
     loops,
     maths,
+    mixed,
     sequences,
     state,
 )
 from treadle.tracing.source.functions import run_prelude
-from treadle.tracing.source.layouts import is_numeric
 from treadle.tracing.source.sequences import Generator, Indexed, Range
-from treadle.tracing.tracer import Form, Tracer, python_int, wrap
+from treadle.tracing.tracer import Form, Tracer, python_int
+
+_PYTHON_INT = mixed.Type(Form.PYTHON, INT64)
 
 
 def is_dynamic(x: Any) -> bool:
@@ -64,11 +66,19 @@ def _stand_in(x: Any) -> Any:
 
 
 def _isinstance(x: Any, classes: Any) -> Any:
-    return choices.apply(lambda y: isinstance(_stand_in(y), classes) or isinstance(y, classes), x)
+    def test(y: Any) -> bool:
+        asks_for_tracers = isinstance(y, Tracer) and Tracer in mixed.leaves(classes)
+        return asks_for_tracers or isinstance(_stand_in(y), classes)
+
+    return choices.apply(test, x)
 
 
 def _by_type(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, *rest: choices.apply(lambda y: function(_stand_in(y), *rest), x)
+
+
+def _of_each(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return choices.apply(functools.partial(function, **kwargs), *map(choices.narrowed, args))
 
 
 def _complex(real: Any = 0.0, imag: Any = None) -> Any:
@@ -79,30 +89,18 @@ def _complex(real: Any = 0.0, imag: Any = None) -> Any:
 
 def _pick(name: str, a: Any, b: Any) -> Any:
     """`min(a, b)` or `max(a, b)`, of two numbers."""
-    if not isinstance(a, Tracer) and not isinstance(b, Tracer):
+    if not deferred.is_traced((a, b)):
         return min(a, b) if name == "min" else max(a, b)
-    x, y = lift(a), lift(b)
-    if x.weak and y.weak and x.dtype == y.dtype == INT64:
-        both = ops.as_size(x.value), ops.as_size(y.value)
+    if all(not isinstance(x, mixed.Mixed) and mixed.type_of(x) == _PYTHON_INT for x in (a, b)):
+        both = size_of(a), size_of(b)
         if sum(len(getattr(n, "terms", ())) for n in both) <= 8:  # So that bounds can be proved.
             return python_int((sizes.minimum if name == "min" else sizes.maximum)(*both))
-    dtype = x.dtype if x.dtype == y.dtype else result_type(x, y)
-    better = value_of(b < a if name == "min" else b > a)
-    # Only the winner has to fit the type: `min(byte, 1000)` is a byte.
-    wide = INT64 if kind(dtype) in "iu" and dtype.itemsize < 8 and x.weak != y.weak else dtype
-    value = ops.select(better, *(ops.cast(z.value, dtype=wide) for z in (y, x)))
-    value = value_of(wrap(value, Form.PYTHON), dtype)
-    return wrap(value, Form.PYTHON if x.weak and y.weak else Form.SCALAR)
+    return mixed.selected(value_of(branches.truth(b < a if name == "min" else b > a)), b, a)
 
 
 def _extreme(name: str, *args: Any, **options: Any) -> Any:
     items = choices.narrowed(args[0]) if len(args) == 1 else tuple(map(choices.narrowed, args))
-    if (
-        type(items) in (list, tuple)
-        and items
-        and not options
-        and all(is_numeric(x) and not getattr(x, "ndim", 0) for x in items)
-    ):
+    if type(items) in (list, tuple) and items and not options and all(map(mixed.is_scalar, items)):
         return functools.reduce(functools.partial(_pick, name), items)
     return run_prelude("extreme", name, items, **options)
 
@@ -141,7 +139,7 @@ def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> list[An
         return [
             items[k] for k in sorted(range(len(items)), key=scores.__getitem__, reverse=reverse)
         ]
-    keys = lift(scores)[::-1] if reverse else lift(scores)
+    keys = lists.widest_array(scores)[:: -1 if reverse else 1]
     order = (
         FUNCTIONS[np.lexsort](keys.T[::-1])
         if keys.ndim > 1
@@ -182,7 +180,7 @@ ON_DYNAMIC: dict[Any, Callable[..., Any]] = {
     int: maths.to_int,
     float: lambda x: python_number(maths.real(x)),
     complex: _complex,
-    round: maths.round_,
+    round: functools.partial(_of_each, maths.round_),
     pow: _pow,
     isinstance: _isinstance,
     type: _by_type(type),
@@ -202,7 +200,7 @@ ON_DYNAMIC: dict[Any, Callable[..., Any]] = {
     bisect.bisect_right: _prelude("bisect_right"),
     np.ndenumerate: sequences.ndenumerate,
     np.fromiter: lambda items, *rest, **named: FUNCTIONS[np.fromiter](
-        lift(_list(items)), *rest, **named
+        lists.widest_array(_list(items)), *rest, **named
     ),
     **maths.MATH,
 }
@@ -244,6 +242,8 @@ def container_method(owner: list[Any] | tuple[Any, ...] | dict[Any, Any], name: 
             return None
         if name in ("index", "count", "remove") and len(args) == 1 and is_dynamic((owner, args)):
             return run_prelude(name, owner, *args)
+        if name in ("pop", "insert"):
+            args = (*mixed.as_index(args[:1]), *args[1:])
         dynamic = lists.is_growing(owner) or (bool(args) and isinstance(args[0], Tracer))
         if dynamic and isinstance(owner, list):
             if name == "pop":

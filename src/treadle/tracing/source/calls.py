@@ -163,6 +163,8 @@ def _reads_items(cls: type) -> bool:
 
 
 def _cast(cls: Any, x: Any) -> Any:
+    if isinstance(x, choices.Choice):
+        return x.__apply__(functools.partial(_cast, cls))
     made = FUNCTIONS[np.array](x, cls)
     return made if made.ndim else made[()]
 
@@ -240,8 +242,9 @@ def _numpy(
         args[0] = lists.to_join(args[0], plain.__name__, kwargs.get("axis", [*args, 0][1]))
     names, count = list(kwargs), len(args)
     values = [*args, *map(_as_argument, kwargs.values())]
-    if plain not in (np.array, np.asarray):  # These check a list's items against a dtype.
-        values = [lift(x) if lists.is_growing(x) else x for x in values]
+    typed = plain in (np.array, np.asarray) and (args[1:] or kwargs.get("dtype") is not None)
+    if not (typed and args and lists.is_flat(args[0])):  # Else each number is cast by itself.
+        values = [lists.for_numpy(x) for x in values]
     return choices.apply(lambda *xs: traced(*xs[:count], **dict(zip(names, xs[count:]))), *values)
 
 

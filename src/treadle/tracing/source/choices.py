@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from treadle.errors import TraceError, located
 from treadle.graph import ops
+from treadle.graph.dtypes import BOOL, INT64, DType
 from treadle.graph.ir import Value
-from treadle.tracing.operands import python_number
-from treadle.tracing.source.state import UNBOUND, Marker
-from treadle.tracing.trace import is_tracing
+from treadle.tracing.boxes import NO
+from treadle.tracing.operands import is_python_number, lift, python_number, result_type, value_of
+from treadle.tracing.source.state import NOTHING, UNBOUND, Marker
+from treadle.tracing.trace import current, is_tracing
+from treadle.tracing.tracer import Form, Tracer, wrap
 
 FORGOTTEN = Marker("<an object made in a compiled loop>")
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
@@ -21,7 +27,6 @@ _OTHER_OPERATORS = "eq ne lt le gt ge neg pos abs invert getitem setitem"
 class Choice:
     """`options[tag]`, for a tag known only at run time. No two options are of one kind."""
 
-    __array_ufunc__ = None  # Arrays leave their operators to us.
     __slots__ = ("_options", "_tag")
 
     def __init__(self, tag: Value, options: Sequence[Any]) -> None:
@@ -31,10 +36,23 @@ class Choice:
         return self._options
 
     def __traced__(self) -> Any:
-        if isinstance(value := narrowed(self), Choice):
-            advice = "Give it one type and rank in every branch."
-            raise TraceError(located(f"this value is {self!r}, depending on a branch. {advice}"))
-        return value
+        """As one tracer, for `td.scan`, the transformations and their kin, which promote."""
+        value = narrowed(self)
+        return _promoted(value) if type(value) is Choice else value
+
+    def __apply__(self, function: Callable[[Any], Any]) -> Any:
+        return apply(function, narrowed(self))
+
+    def __is_integer__(self) -> bool:
+        return False
+
+    def __array_ufunc__(self, ufunc: np.ufunc, name: str, *args: Any, **options: Any) -> Any:
+        return _call(getattr(ufunc, name), args, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if not any(isinstance(x, Choice) for x in (*args, *options.values())):
+            return lift(0).__array_function__(function, types, args, options)  # It is in a list.
+        return _call(function, args, options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not is_tracing():
@@ -43,6 +61,65 @@ class Choice:
 
     def __repr__(self) -> str:
         return " or ".join(map(repr, self._options))
+
+
+def _call(function: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> Any:
+    """A NumPy function that unconverted code gave a choice to."""
+    if type(out := options.get("out")) is tuple and len(out) == 1:
+        options = options | {"out": out[0]}
+
+    def call(*given: Any) -> Any:
+        return function(*given[: len(args)], **dict(zip(options, given[len(args) :])))
+
+    return apply(call, *args, *options.values())
+
+
+def _ends(x: Any) -> list[Any]:
+    """The options of a value, with those of the choices among them."""
+    return [y for option in x._options for y in _ends(option)] if isinstance(x, Choice) else [x]
+
+
+def flattened(x: Any) -> tuple[Value, list[Any]]:
+    """The `_ends` of a value, and a tag for them."""
+    if not isinstance(x, Choice):
+        return ops.size_value(0), [x]
+    tag, options = ops.size_value(0), list[Any]()
+    for k, (own, inner) in enumerate(map(flattened, x._options)):
+        tag = ops.select(is_number(x._tag, k), ops.add(own, len(options)), tag)
+        options += inner
+    return x._tag if len(options) == len(x._options) else tag, options
+
+
+def holds_numbers(x: Any) -> bool:
+    """Whether `x` is a choice of nothing but numbers and arrays."""
+    return isinstance(x, Choice) and all(
+        is_python_number(y) or isinstance(y, Tracer | np.ndarray | np.generic) for y in _ends(x)
+    )
+
+
+def promotion(options: Sequence[Tracer]) -> DType:
+    """NumPy's promotion of some tracers."""
+    return options[0].dtype if len({x.dtype for x in options}) == 1 else result_type(*options)
+
+
+def _promoted(x: Choice) -> Any:
+    """A choice of numbers and arrays as one array. A number is broadcast."""
+    options = [lift(y) for y in _ends(x)] if holds_numbers(x) else []
+    options = [y for y in options if y.dims != (0,)] or options  # `np.array([])` has no type.
+    ranks = {y.ndim for y in options}
+    if not options or len(ranks - {0}) > 1:
+        advice = "Give it one type and rank in every branch."
+        raise TraceError(located(f"this value is {x!r}, depending on a branch. {advice}"))
+    dtype, model = promotion(options), max(options, key=lambda y: y.ndim)
+
+    def fitted(option: Any) -> Tracer:
+        y = lift(option)
+        if y.dims == (0,) and model.ndim:
+            return wrap(ops.empty((0, *model.dims[1:]), dtype))
+        value = value_of(y, dtype)
+        return wrap(value if y.ndim else ops.broadcast(value, model.dims), Form.ARRAY)
+
+    return apply(fitted, x)
 
 
 def choice(tag: Value, options: Sequence[Any]) -> Any:
@@ -56,13 +133,23 @@ def parts(x: Any) -> tuple[Value, tuple[Any, ...]]:
     return (x._tag, x._options) if isinstance(x, Choice) else (ops.size_value(0), (x,))
 
 
+def is_number(tag: Value, k: int) -> Value:
+    """`tag == k`. Where the tag was selected from constants, that is the condition itself."""
+    if (node := tag.made_by(ops.select)) is not None:
+        condition, yes, no = node.inputs
+        if yes.data is not None and no.data is not None:
+            cases = [(condition, yes), (ops.invert(condition), no)]
+            return functools.reduce(ops.bit_or, (test for test, n in cases if n.data == k), NO)
+    return ops.eq(tag, k)
+
+
 def renumbered(tag: Value, numbers: Sequence[int]) -> Value:
     """`numbers[tag]`."""
     if list(numbers) == list(range(len(numbers))):
         return tag
     result = ops.size_value(numbers[0])
     for k, number in list(enumerate(numbers))[1:]:
-        result = ops.select(ops.eq(tag, k), ops.size_value(number), result)
+        result = ops.select(is_number(tag, k), ops.size_value(number), result)
     return result
 
 
@@ -104,15 +191,55 @@ def bound(x: Any, name: str) -> Any:
 
 def apply(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, in one branch for each option of each argument that is a choice."""
-    from treadle.tracing.source.branches import choose  # Merging branches makes choices.
+    if not (found := [x for x in args if isinstance(x, Choice)]):
+        return function(*args)
+    from treadle.tracing.source import branches, mixed  # Merging branches makes choices.
 
-    for k, x in enumerate(args):
-        if isinstance(x, Choice):
-            tag, options = parts(x)
-            before, after = args[:k], args[k + 1 :]
-            arms = [lambda o=o, a=before, b=after: apply(function, *a, o, *b) for o in options]
-            return choose(tag, arms, deferring=(TypeError, AttributeError))
-    return function(*args)
+    others = [x for x in found if not isinstance(x, mixed.Mixed)]
+    if not others and (result := mixed.without_branching(function, args)) is not NOTHING:
+        return result
+    tag, options = parts((others or found)[0])
+
+    def arm(k: int) -> Any:
+        def option(x: Any) -> Any:
+            shares = isinstance(x, Choice) and x._tag is tag and len(x._options) == len(options)
+            return x._options[k] if shares else x
+
+        return apply(function, *map(option, args))
+
+    if holds_numbers((others or found)[0]) and (known := guarded(tag)) is not None:
+        return arm(known)
+    arms = [functools.partial(arm, k) for k in range(len(options))]
+    return branches.choose(tag, arms, of_options=True)
+
+
+def settled(x: Any) -> Any:
+    """`x`, or its option if guards can decide that."""
+    tag, options = parts(x)
+    return x if (known := guarded(tag)) is None else options[known]
+
+
+def guarded(x: Value, budget: int = 8) -> int | None:
+    """A tag or a truth, under guards, if comparisons of the call's sizes are all that decide it.
+
+    That is mostly whether a loop ran at all. A branch would keep the arrays after it from fusing.
+    """
+    if x.data is not None:
+        return int(x.data)
+    if x.node is None or not x.node.op.elementwise or not budget:
+        return None
+    op, inputs, trace = x.node.op, x.node.inputs, current()
+    if op is ops.select:
+        truth = guarded(inputs[0], budget - 1)
+        return None if truth is None else guarded(inputs[2 - truth], budget - 1)
+    if x.dtype != BOOL:
+        return None
+    if all(y.dtype == INT64 and trace.example(ops.as_size(y)) is not None for y in inputs):
+        return int(bool(trace.concrete(x)))
+    found = [guarded(y, budget - 1) if y.dtype in (BOOL, INT64) else None for y in inputs]
+    if None in found or op.evaluate is None:
+        return None
+    return int(op.evaluate(*map(np.asarray, found, (y.dtype for y in inputs)), **x.node.params))
 
 
 def is_option(x: Choice, other: Any) -> Any:
@@ -133,7 +260,8 @@ def _forward(name: str, function: Callable[..., Any], reflected: bool = False) -
 def decided(x: Choice) -> Any:
     """The option that the arguments decide, for Python's own protocols."""
     tag, options = parts(x)
-    return options[python_number(tag)]
+    option = options[known if (known := guarded(tag)) is not None else python_number(tag)]
+    return decided(option) if isinstance(option, Choice) else option
 
 
 def _define_protocols() -> None:
@@ -143,8 +271,10 @@ def _define_protocols() -> None:
         _forward(f"i{name}", getattr(operator, f"__i{name}__"))
     for name in _OTHER_OPERATORS.split():
         _forward(name, getattr(operator, name))
-    for protocol in (bool, int, float, len, iter, hash, str, operator.index):
-        setattr(Choice, f"__{protocol.__name__}__", lambda x, f=protocol: f(decided(x)))
+    _forward("divmod", lambda a, b: (a // b, a % b))
+    _forward("rdivmod", lambda a, b: (a // b, a % b), reflected=True)
+    for protocol in (bool, int, float, complex, len, iter, hash, str, format, operator.index):
+        setattr(Choice, f"__{protocol.__name__}__", lambda x, *a, f=protocol: f(decided(x), *a))
 
 
 _define_protocols()

@@ -107,13 +107,21 @@ trees.register(
 )
 
 
+def _late(x: Any) -> Any:
+    if not choices.holds_numbers(x):
+        return _Late(x)
+    tag, options = choices.flattened(x)  # A saved file can hold these.
+    arrays = [lift(option) for option in options]
+    return trees.Alternatives([y.form for y in arrays], wrap(tag), *(wrap(y.value) for y in arrays))
+
+
 def exported(result: Any) -> Any:
     """A function's result as a pytree of arrays, though its structure may depend on the run."""
     leaves, structure = trees.flatten(result, lists.is_growing)
     late = [lists.is_growing(x) or isinstance(x, choices.Choice | Text) for x in leaves]
     if not any(late):
         return result
-    return structure.unflatten(_Late(x) if wanted else x for x, wanted in zip(leaves, late))
+    return structure.unflatten(_late(x) if wanted else x for x, wanted in zip(leaves, late))
 
 
 @dataclass(frozen=True)

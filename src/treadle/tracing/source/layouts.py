@@ -7,6 +7,7 @@ is the same in every case is not packed at all.
 
 from __future__ import annotations
 
+import copy
 import enum
 import operator
 import types
@@ -22,10 +23,10 @@ from treadle.graph.ir import Value
 from treadle.graph.sizes import Size, Symbol
 from treadle.graph.window import Window
 from treadle.tracing.boxes import YES, Box, serials
-from treadle.tracing.operands import describe, is_python_number, lift, python_number
+from treadle.tracing.operands import describe, is_python_number, lift
 from treadle.tracing.orders import Order
 from treadle.tracing.regions import Slot
-from treadle.tracing.source import choices, state
+from treadle.tracing.source import choices, mixed, state
 from treadle.tracing.source.state import NOTHING, Unmergeable
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, joined_order, wrap
@@ -84,6 +85,7 @@ class Packed:
     varying: list[tuple[int, int]] = field(default_factory=list)  # By position and axis.
     arrays: list[tuple[Numeric, Tracer]] = field(default_factory=list)
     containers: list[tuple[Option, Any]] = field(default_factory=list)
+    kinds: dict[Layout, list[Any]] = field(default_factory=dict)  # Of the places that are choices.
 
     def add(self, value: Value, varying: Sequence[int] = ()) -> None:
         self.varying += [(len(self.values), axis) for axis in varying]
@@ -96,6 +98,7 @@ class Option(Protocol):
     def widen(self, x: Any) -> None: ...
     def pack(self, x: Any, out: Packed) -> None: ...
     def unpack(self, values: Iterator[Value], out: Packed) -> Any: ...
+    def copy(self) -> Option: ...
     def key(self) -> Any: ...
 
 
@@ -121,7 +124,7 @@ class Layout:
         self.region, self.name, self.listed = region, name, listed
         self.only: Any = NOTHING  # The one value seen so far, while there is just one.
         self.options: dict[Any, Option] = {}
-        self.scalar_first: bool | None = None
+        self.is_new = True
 
     def child(self, suffix: str, listed: bool = False) -> Layout:
         return Layout(self.region, self.name + suffix, self.listed or listed)
@@ -129,8 +132,8 @@ class Layout:
     def widen(self, x: Any) -> None:
         if x is NOTHING or (self.only is not NOTHING and _identical(self.only, x)):
             return
-        if self.scalar_first is None:
-            self.scalar_first = is_numeric(x) and not getattr(x, "ndim", 0)
+        if self.is_new:
+            self.is_new = False
             if not self.listed and self.region.outlasts(x):
                 self.only = x
                 self.region.version += 1
@@ -138,41 +141,27 @@ class Layout:
         first, self.only = self.only, NOTHING
         if is_numeric(first):  # Others are shown again, as they are then.
             self.widen(first)
-        for option in choices.parts(x)[1]:
+        for option in _parts(x)[1]:
             if (kind := self._kind(option)) not in self.options:
                 self.options[kind] = self._new_option(kind, option)
                 self.region.version += 1
             self.options[kind].widen(option)
-        self._broadcast_scalar()
-
-    def _broadcast_scalar(self) -> None:
-        """State that starts as a number takes the shape that the loop gives it."""
-        shaped = [x for x in self.options.values() if isinstance(x, Numeric) and x.dims]
-        if (
-            self.region.looping
-            and self.scalar_first
-            and not self.listed
-            and len(shaped) == 1
-            and None not in shaped[0].dims
-            and self.options.pop(("array", 0), None)
-        ):
-            self.options = dict(sorted(self.options.items(), key=lambda kv: kv[1] != shaped[0]))
-            self.scalar_first = False
-            shaped[0].takes_scalars = True
 
     def _kind(self, x: Any) -> Any:
-        if is_numeric(x):
-            first = next(iter(self.options.values()), None)
-            wide = isinstance(first, Numeric) and first.takes_scalars and not getattr(x, "ndim", 0)
-            return "array", len(first.dims) if wide else getattr(x, "ndim", 0)  # type: ignore[union-attr]
+        if mixed.is_scalar(x):
+            return ("number",)
+        if is_numeric(x) and not is_python_number(x):
+            return "array", x.ndim, x.dtype.newbyteorder("=")
         may_grow = self.region.looping and not self.listed
         if type(x) is list or (type(x) is tuple and (may_grow or _has_rows(x))):
             return "items", type(x)
         if (children := children_of(x)) is not None:
-            return "parts", type(x), frozenset(children)
+            return "parts", type(x), (tuple if isinstance(x, dict) else frozenset)(children)
         if self.region.looping and not self.region.outlasts(x):
             return "object", id(choices.FORGOTTEN)
-        return ("value", type(x), x) if isinstance(x, _BY_VALUE) else ("object", id(x))
+        return (
+            ("value", type(x), x) if isinstance(x, (*_BY_VALUE, int, float)) else ("object", id(x))
+        )
 
     def _new_option(self, kind: Any, x: Any) -> Option:
         from treadle.tracing.source.lists import Items  # Lists hold layouts, and layouts lists.
@@ -182,25 +171,20 @@ class Layout:
             raise Unmergeable(located(f"{self.name} is a new Python value on every trip. {advice}"))
         if kind[0] in ("object", "value"):
             return Static(choices.FORGOTTEN if kind[1] == id(choices.FORGOTTEN) else x)
-        if kind[0] == "array":
-            return Numeric(self, x)
+        if kind[0] in ("number", "array"):
+            return Number(self.region) if kind[0] == "number" else Numeric(self, x)
         return Items(self, x) if kind[0] == "items" else Parts(self, x)
 
     def pack(self, x: Any, out: Packed) -> None:
         if self.only is not NOTHING:
             return
-        tag, options = choices.parts(x)
+        tag, options = _parts(x)
         kinds = [] if x is NOTHING else [self._kind(option) for option in options]
         if len(self.options) > 1:
             out.add(choices.renumbered(tag, [list(self.options).index(k) for k in kinds] or [0]))
+            out.kinds[self] = kinds
         for kind, option in self.options.items():
-            given = [options[k] for k, own in enumerate(kinds) if own == kind] or [NOTHING]
-            if len(given) > 1:  # A number or an array, in a loop that broadcasts the number.
-                assert isinstance(option, Numeric)
-                fitted = [option.fitted(lift(y)) for y in given]
-                first = ops.eq(tag, kinds.index(kind))
-                given = [wrap(ops.select(first, *fitted))]
-            option.pack(given[0], out)
+            option.pack(options[kinds.index(kind)] if kind in kinds else NOTHING, out)
 
     def unpack(self, values: Iterator[Value], out: Packed) -> Any:
         if not self.options:
@@ -208,9 +192,20 @@ class Layout:
         tag = next(values) if len(self.options) > 1 else ops.size_value(0)
         return choices.choice(tag, [option.unpack(values, out) for option in self.options.values()])
 
+    def copy(self) -> Layout:
+        """The layout of list items as it is now, for rows that must not widen along with it."""
+        made = copy.copy(self)
+        made.options = {kind: option.copy() for kind, option in self.options.items()}
+        return made
+
     def key(self) -> Any:
         """Equal for two layouts of list items that pack alike."""
         return tuple((kind, option.key()) for kind, option in self.options.items())
+
+
+def _parts(x: Any) -> tuple[Value, tuple[Any, ...]]:
+    """The tag and the options of a value, for which all numbers are of one kind."""
+    return (ops.size_value(0), (x,)) if isinstance(x, mixed.Mixed) else choices.parts(x)
 
 
 def _has_rows(x: tuple[Any, ...]) -> bool:
@@ -231,6 +226,9 @@ class Static:
 
     def unpack(self, values: Iterator[Value], out: Packed) -> Any:
         return self.value
+
+    def copy(self) -> Static:
+        return self
 
     def key(self) -> Any:
         return None
@@ -294,6 +292,11 @@ class Parts:
             note_container(self, made, self.listed, out)
         return made
 
+    def copy(self) -> Parts:
+        made = copy.copy(self)
+        made.children = {key: child.copy() for key, child in self.children.items()}
+        return made
+
     def key(self) -> Any:
         return tuple((key, child.key()) for key, child in self.children.items())
 
@@ -306,8 +309,34 @@ def note_container(option: Option, x: Any, listed: bool, out: Packed) -> None:
         out.containers.append((option, x))
 
 
+class Number:
+    """A Python number or a NumPy scalar, of any of some types."""
+
+    def __init__(self, region: Region) -> None:
+        self.region, self.types = region, mixed.Types()
+
+    def widen(self, x: Any) -> None:
+        before = self.key()
+        self.types.add(x)
+        self.region.version += self.key() != before
+
+    def pack(self, x: Any, out: Packed) -> None:
+        out.values += self.types.pack(x)
+
+    def unpack(self, values: Iterator[Value], out: Packed) -> Any:
+        return self.types.unpack(values)
+
+    def copy(self) -> Number:
+        made = Number(self.region)
+        made.types.constants.update(self.types.constants)
+        return made
+
+    def key(self) -> Any:
+        return self.types.key()
+
+
 class Numeric:
-    """A number or an array of one rank.
+    """An array of one rank and dtype.
 
     While every case is a view of one older array, with the same steps, only the place of the view
     is packed: it is still a view afterwards. Otherwise the contents are.
@@ -315,30 +344,22 @@ class Numeric:
 
     def __init__(self, owner: Layout, first: Any) -> None:
         self.owner, self.region, x = owner, owner.region, lift(first)
-        self.dtype, self.form = x.dtype, x.form
+        self.dtype = x.dtype
         self.order: Order = "C"
         self.order_decided = False
         self.dims: tuple[Size | None, ...] = x.dims
-        self.takes_scalars = False
         window = None if owner.listed else self._window(x)
         self.base = None if window is None else (x.box, window.steps, x.read_only)
         self.place: tuple[Size | None, ...] = (*window.starts, *window.shape) if window else ()
 
     def _window(self, x: Tracer) -> Window | None:
         window = x.path[0] if len(x.path) == 1 else None if x.path else Window.whole(x.dims)
-        if (
-            x.form is Form.ARRAY
-            and x.box.serial < self.region.serial
-            and isinstance(window, Window)
-        ):
+        if x.box.serial < self.region.serial and isinstance(window, Window):
             return None if any(self.region.is_local(*step) for step in window.steps) else window
         return None
 
     def widen(self, value: Any) -> None:
         x, region = lift(value), self.region
-        slot = Slot(self.dtype, (), self.form).join(Slot(x.dtype, (), x.form), "", False)
-        region.update(self, "dtype", slot.dtype)
-        region.update(self, "form", slot.form)
         region.update(self, "order", joined_order(self.order, x))
         self.order_decided |= x.box.owner.order_decided
         if x.ndim:
@@ -361,7 +382,7 @@ class Numeric:
         sure = self.owner.listed or x.copied is not None
         value = x.value if sure else x.seen_in(x.box.recovered()[0])
         varying = frozenset(axis for axis, n in enumerate(self.dims) if n is None)
-        slot = Slot(self.dtype, tuple(n or 0 for n in self.dims), self.form, varying)
+        slot = Slot(self.dtype, tuple(n or 0 for n in self.dims), Form.ARRAY, varying)
         return slot.fit(wrap(value, x.form), self.owner.name)
 
     def pack(self, value: Any, out: Packed) -> None:
@@ -376,9 +397,9 @@ class Numeric:
             return
         else:
             packed = self.fitted(x := lift(value))
-            if x.form is Form.ARRAY and self.owner.listed:
+            if self.owner.listed:
                 x.box.owner.set_flag("locked", YES)
-            elif x.form is Form.ARRAY:
+            else:
                 out.arrays.append((self, x))
         out.add(packed, [axis for axis, n in enumerate(self.dims) if n is None])
 
@@ -389,13 +410,13 @@ class Numeric:
             starts, shape = place[: box.value.rank], place[box.value.rank :]
             window = Window(tuple(map(sizes.positive, shape)), tuple(starts), steps)
             return Tracer(box, Form.ARRAY, (window,), read_only=read_only)
-        value = next(values)
-        if self.form is Form.PYTHON:
-            return python_number(value)
-        x = Tracer(Box(value, IN_LIST if self.owner.listed else None, self.order), self.form)
+        x = Tracer(Box(next(values), IN_LIST if self.owner.listed else None, self.order))
         x.box.order_decided = self.order_decided
         out.arrays.append((self, x))
         return x
+
+    def copy(self) -> Numeric:
+        return copy.copy(self)
 
     def key(self) -> Any:
         return self.dtype, self.dims

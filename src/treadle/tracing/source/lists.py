@@ -7,19 +7,25 @@ and `copy` therefore mean the right thing; converted code does the rest through 
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from treadle.errors import TraceError, located
 from treadle.graph import ops, sizes
+from treadle.graph.dtypes import FLOAT64, DType
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.tracing.boxes import YES, Box
 from treadle.tracing.operands import lift, size_of
+from treadle.tracing.source import choices, mixed
 from treadle.tracing.source.layouts import (
     IN_LIST,
     Layout,
+    Number,
     Numeric,
     Packed,
     Region,
@@ -57,9 +63,9 @@ class Rows:
         self.is_read = True
         return self._length
 
-    def item(self, index: Size, copy: bool = False) -> Any:
+    def item(self, index: Size, own: bool = False) -> Any:
         parts = (ops.pick(x, 0, index) for x in self.columns)
-        item = self.layout.unpack(map(ops.copy, parts) if copy else parts, Packed())
+        item = self.layout.unpack(map(ops.copy, parts) if own else parts, Packed())
         if self.pool is None:
             return item
         start, length = map(size_of, item)
@@ -71,9 +77,9 @@ class Rows:
 
     def sample(self) -> Any:
         """A value with the type of an item."""
-        return self.layout.unpack(
-            (ops.empty(x.shape[1:], x.dtype) for x in self._columns), Packed()
-        )
+        # An empty scalar would be a constant, and so be taken for the only value.
+        parts = (ops.pick(ops.empty((1, *x.shape[1:]), x.dtype), 0, 0) for x in self._columns)
+        return self.layout.unpack(parts, Packed())
 
     def mapped(self, function: Callable[[Any], Sequence[Value]]) -> list[Value]:
         """The graph values that `function` gives for each item, stacked."""
@@ -85,12 +91,21 @@ class Rows:
         return Rows(self.layout, columns, length, self.pool)
 
     def __rows__(self, items: Sequence[Any]) -> Tracer:
-        """`np.array(items)`, for a list that holds these rows."""
-        rows = as_rows(items)
-        rows.refuse_uneven("make one array of")
-        if [type(option) for option in rows.layout.options.values()] == [Numeric]:
-            return wrap(rows.narrowed(0, rows.length).columns[0])
-        return wrap(rows.mapped(lambda item: [lift(item).value])[0])
+        """One array of a list that holds these rows, whatever its length and its items' types."""
+        return widest_array(items)
+
+    def __dtypes__(self) -> dict[DType, Value]:
+        """Whether each dtype is among the items."""
+        self.refuse_uneven("make one array of")
+        flags = mixed.present(self.sample())
+        unsure = [
+            dtype for dtype, flag in flags.items() if flag is not YES and flags.keys() - {dtype}
+        ]
+        flags = dict.fromkeys(flags, ops.lt(0, ops.size_value(self.length)))
+        if unsure:
+            columns = self.mapped(lambda item: [mixed.present(item)[dtype] for dtype in unsure])
+            flags.update(zip(unsure, (ops.reduce(x, "bit_or") for x in columns)))
+        return flags
 
     def refuse_uneven(self, action: str) -> None:
         if self.pool is not None:
@@ -104,6 +119,70 @@ class Rows:
 
     def __repr__(self) -> str:
         return "<items made at run time>"
+
+
+def _samples(items: Sequence[Any]) -> list[Any]:
+    return [x.sample() if isinstance(x, Rows) else x for x in items]
+
+
+def is_flat(x: Any) -> bool:
+    """Whether `x` is a list of nothing but numbers."""
+    return type(x) in (list, tuple) and all(map(mixed.is_scalar, _samples(x)))
+
+
+def _array(items: Sequence[Any], dtype: DType) -> Tracer:
+    if not is_growing(items):
+        return wrap(ops.cast(lift(mixed.cast_all(items, dtype)).value, dtype=dtype))
+    if len(items) > 1 and is_flat(items):
+        return wrap(ops.concat([_array([x], dtype).value for x in items], 0))
+    rows = as_rows(items)
+    rows.refuse_uneven("make one array of")
+    option, *others = rows.layout.options.values()
+    if not others and isinstance(option, Number) and dtype in option.types.dtypes:
+        place = option.types.is_mixed + option.types.dtypes.index(dtype)
+        return wrap(rows.narrowed(0, rows.length).columns[place])
+    if not others and isinstance(option, Numeric):
+        return wrap(ops.cast(rows.narrowed(0, rows.length).columns[0], dtype=dtype))
+
+    def row(item: Any) -> list[Value]:
+        return [ops.cast(lift(mixed.cast_all(item, dtype)).value, dtype=dtype)]
+
+    return wrap(rows.mapped(row)[0])
+
+
+def _dtype_of(items: Sequence[Any]) -> Any:
+    return choices.settled(mixed.array_dtype(mixed.present(items) or {FLOAT64: YES}))
+
+
+def widest_array(items: Sequence[Any]) -> Tracer:
+    """A list as an array of a dtype that holds whatever its items may be."""
+    return _array(items, np.result_type(*mixed.present(items) or [FLOAT64]))
+
+
+def as_array(items: Sequence[Any]) -> Any:
+    """`np.array(items)`. It is a choice if the run decides its dtype, or whether it has a rank."""
+
+    def filled() -> Any:
+        return choices.apply(lambda dtype: _array(items, dtype), _dtype_of(items))
+
+    def empty() -> Any:
+        return wrap(ops.empty((0,), FLOAT64))
+
+    has_items = ops.lt(0, ops.size_value(length_of(items)))
+    if is_flat(items) and list(mixed.present(_samples(items))) == [FLOAT64]:
+        return _array(items, FLOAT64)
+    makers = choices.choice(ops.select(has_items, ops.size_value(0), 1), [filled, empty])
+    return choices.apply(lambda make: make(), choices.settled(makers))
+
+
+def for_numpy(items: Any) -> Any:
+    """An argument of a NumPy function. If it is a list, the run decides nothing inside it."""
+    if is_growing(items):
+        return as_array(items)
+    if type(items) not in (list, tuple) or not any(map(choices.holds_numbers, mixed.leaves(items))):
+        return items
+    tag, dtypes = choices.parts(_dtype_of(items))
+    return choices.choice(tag, [mixed.cast_all(items, dtype) for dtype in dtypes])
 
 
 def _unknown_items() -> UnknownValue:
@@ -148,6 +227,10 @@ def _pooled(items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """A list of arrays as two lists: the span of each, and all their rows."""
     spans: list[Any] = []
     pool: list[Any] = []
+    samples = [(x.pool or x).sample() if isinstance(x, Rows) else x for x in items]
+    if len(mixed.present(samples)) > 1:
+        problem = "the arrays in a run-time list differ in both length and dtype"
+        raise Unmergeable(located(f"{problem}. Give them one dtype with astype."))
     for x in items:
         start = length_of(pool)
         if not isinstance(x, Rows):
@@ -285,7 +368,7 @@ def pop(items: list[Any], index: Any = -1) -> Any:
             [] if isinstance(index, int) and index == 0 else [rows.narrowed(0, sizes.positive(at))]
         )
         items[:] = [*before, rows.narrowed(at + 1, sizes.positive(left - at))]
-    return rows.item(at, copy=True)  # The list may be pushed to in place while it is still in use.
+    return rows.item(at, own=True)  # The list may be pushed to in place while it is still in use.
 
 
 def repeated(items: Sequence[Any], times: Size) -> Any:
@@ -395,9 +478,15 @@ class Items:
             length = (
                 sizes.positive(ops.as_size(next(values))) if self.length is None else self.length
             )
-            made = self.type([Rows(self.item, columns, length)])  # type: ignore[call-arg]
+            made = self.type([Rows(self.item.copy(), columns, length)])  # type: ignore[call-arg]
         if self.type is list:
             note_container(self, made, self.owner.listed, out)
+        return made
+
+    def copy(self) -> Items:
+        made = copy.copy(self)
+        made.fixed = self.fixed and [layout.copy() for layout in self.fixed]
+        made.item, made._fresh = self.item.copy(), set(self._fresh)
         return made
 
     def key(self) -> Any:
@@ -414,7 +503,7 @@ def to_join(items: Sequence[Any], function: str, axis: Any) -> Any:
     ops.check(ops.lt(0, ops.size_value(length_of(items))), failure)
     rows = as_rows(items)
     if rows.pool is None:
-        return lift([rows])
+        return choices.apply(lambda dtype: _array([rows], dtype), _dtype_of(items))
     pool = rows.pool.columns[0]
     along = {"hstack": pool.rank == 1, "vstack": pool.rank > 1}
     if not along.get(function, function.startswith("concat") and axis in (0, -pool.rank, None)):

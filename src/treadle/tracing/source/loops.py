@@ -245,6 +245,12 @@ def _loop(
 
 def _starts_unlike(merge: Merge, start: Packed, last: Packed) -> bool:
     """Whether some state is of another nature after the first trip than before it."""
+    # A number that becomes an array, or an array that changes its dtype, would be a choice.
+    for layout, kinds in start.kinds.items():
+        later = last.kinds.get(layout, [])
+        numeric = all(kind[0] in ("number", "array") for kind in (*kinds, *later))
+        if kinds and later and numeric and set(kinds).isdisjoint(later):
+            return True
     after = dict(last.arrays)
     for option, x in start.arrays:
         y = after.get(option, x)

@@ -15,6 +15,7 @@ from treadle.graph.dtypes import FLOAT64, INT64, kind
 from treadle.graph.ir import Value
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import lift, only_element, python_number, size_of
+from treadle.tracing.source import choices, mixed
 from treadle.tracing.source.functions import run_prelude
 from treadle.tracing.tracer import python_int, wrap
 
@@ -24,7 +25,7 @@ _RANGE = ops.Failure(OverflowError, "math range error", verbatim=True)
 
 def scalar(x: Any) -> Value:
     """The one element of an array, or a number."""
-    value = lift(x).value
+    value = lift(mixed.widest(x)).value
     message = "only an array of one element can be converted to a Python number"
     return only_element(value, message) if value.shape else value
 
@@ -42,6 +43,8 @@ def _is_finite(x: Value) -> Value:
 
 def to_int(x: Any, rounding: Callable[[Value], Value] = lambda value: value) -> Any:
     """`int(x)`, after rounding it if it is a float."""
+    if isinstance(x, choices.Choice) and not mixed.has_one_dtype(x):
+        return x.__apply__(lambda option: to_int(option, rounding))
     if kind((value := scalar(x)).dtype) in "biu":
         return python_number(value if kind(value.dtype) != "b" else ops.cast(value, dtype=INT64))
     value = real(x)

@@ -13,7 +13,7 @@ from treadle.errors import TraceError, located
 from treadle.graph import ops, sizes
 from treadle.graph.sizes import Size
 from treadle.tracing.operands import lift, require, size_of
-from treadle.tracing.source import choices, lists, state
+from treadle.tracing.source import choices, lists, mixed, state
 from treadle.tracing.source.layouts import is_numeric
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, python_int, wrap
@@ -154,7 +154,7 @@ def is_number(x: Any) -> bool:
     """Whether `x` is a scalar, or a tuple of them."""
     if isinstance(x, tuple):
         return all(map(is_number, x))
-    return is_numeric(x) and not getattr(x, "ndim", 0)
+    return isinstance(x, mixed.Mixed) or (is_numeric(x) and not getattr(x, "ndim", 0))
 
 
 def _are_alike(items: Sequence[Any]) -> bool:
