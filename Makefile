@@ -58,6 +58,8 @@ fuzz-views: .venv/dev
 # Damaged HTTP bodies and saved files, many more than `make test` tries.
 fuzz-parsers: .venv/dev
 	TREADLE_FUZZ_CASES=50000 $(BIN)/pytest tests/serving/test_http_fuzz.py tests/runtime/test_saving.py
+	TREADLE_FUZZ_CASES=30000 $(BIN)/pytest tests/runtime/test_edited_files.py
+	TREADLE_FUZZ_CASES=30000 TREADLE_GUARD_PAGES=start $(BIN)/pytest tests/runtime/test_edited_files.py
 
 # `make bench SUITE=gradients ARGS="--rounds 3"` runs benchmarks/gradients.py.
 SUITE ?= run

@@ -12,7 +12,7 @@ import functools
 import hashlib
 import os
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,9 @@ from treadle.errors import Source, UnsupportedError, located
 from treadle.graph import ops, sizes
 from treadle.graph.build import building, constant
 from treadle.graph.control import NO_HINTS, Hints
-from treadle.graph.dtypes import INT64, Array, is_supported, real_of
+from treadle.graph.dtypes import BOOL, INT64, UINT8, Array, is_supported, real_of
 from treadle.graph.effects import Hook
-from treadle.graph.ir import PRIMITIVES, Block, Node, Value
+from treadle.graph.ir import PRIMITIVES, Block, Node, Value, values_in
 from treadle.graph.rewrite import Expander, prune
 from treadle.graph.sizes import Atom, Compound, Expr, Shape, Size
 from treadle.graph.window import Window
@@ -205,6 +205,8 @@ class Reader:
         for name, entry in constants.items():
             array, dtype = tensors[entry["tensor"]], dtype_named(entry["dtype"])
             expect(array.dtype == real_of(dtype), "a constant's dtype")
+            if dtype == BOOL:  # Machine code takes a bool to be 0 or 1.
+                array = np.asarray(array.view(UINT8) != 0)
             array = array.view(dtype).squeeze(-1) if dtype.kind == "c" else array
             self._constants[name] = constant(array.transpose(entry["axes"]))
 
@@ -218,6 +220,8 @@ class Reader:
             value.low, value.high = (None if n is None else self.size(n) for n in entry["bounds"])
         for value, entry in zip(inputs, entries):
             value.shape = self.shape(entry["shape"])
+        symbols = values_in(n for x in inputs for n in (*x.shape, x.low or 0, x.high or 0))
+        expect(not any(x.shape for x in symbols), "a symbol")  # Only now are their shapes known.
         nodes = [self._node(node) for node in written["nodes"]]
         return Block(inputs, nodes, list(map(self._value, written["results"])))
 
@@ -250,8 +254,7 @@ class Reader:
                 return Hook(name, self.tree(structure))
             case {"failure": [name, str() as message, bool() as verbatim]}:
                 # A field such as {0.x} would read attributes of the check's operands.
-                fields = [field for _, field, _, _ in string.Formatter().parse(message) if field]
-                expect(all(field.isdigit() for field in fields), "a check's message")
+                expect(all(field.isdigit() for field in _fields(message)), "a check's message")
                 return ops.Failure(_ERRORS[name], message, verbatim)
         raise ValueError("a parameter is of no known kind")
 
@@ -308,6 +311,12 @@ class Reader:
 def expect(holds: object, what: str) -> None:
     if not holds:
         raise ValueError(f"{what} is malformed")
+
+
+def _fields(message: str) -> Iterator[str]:
+    for _, field, form, _ in string.Formatter().parse(message):
+        yield from [field] if field else []
+        yield from _fields(form or "")
 
 
 def _skeleton(written: Any) -> Any:

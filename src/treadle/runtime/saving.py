@@ -14,13 +14,13 @@ import numpy as np
 from treadle.errors import FormatError, UnsupportedError, located
 from treadle.graph.dtypes import INT64, Array
 from treadle.graph.ir import values_in
-from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Expr
 from treadle.graph.verify import verify
 from treadle.runtime import saved_file
 from treadle.runtime.compiled import Compiled, plain_leaf
 from treadle.runtime.program import Options, check_backend
 from treadle.runtime.replay import Input, Replay, SavedFunction
+from treadle.runtime.saved_bounds import confined
 from treadle.runtime.saved_graph import Reader, Writer, expect, portable
 from treadle.runtime.saved_static import Fixed
 from treadle.runtime.signature import Traced
@@ -153,7 +153,6 @@ def _replay(function: dict[str, Any], tensors: dict[str, Array]) -> Replay:
     reader = Reader(function["constants"], tensors)
     graph = reader.block(function["graph"])
     verify(graph, blame="the file's writer")
-    Rewriter().graph(graph)  # A call copies the graph, which looks closer at the parameters.
     count = len(function["axes"])
     values = iter(graph.inputs[count:])
     leaves: list[Input | Fixed] = []
@@ -190,6 +189,7 @@ def _replay(function: dict[str, Any], tensors: dict[str, Array]) -> Replay:
     expect(static.keys() <= set(range(result.num_leaves)), "the result")
     signature, arguments = _signature(function["parameters"], leaves, reader)
     axes = [(k, axis) for k, axis in function["axes"]]
+    graph = confined(graph, count, guards)
     return Replay(str(function["name"]), signature, arguments, graph, axes, guards, result, static)
 
 
