@@ -6,6 +6,8 @@ These run between guard pages, so an access that gets past the checks kills the 
 import json
 import os
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -249,6 +251,13 @@ MALFORMED = {
 def test_operands_that_do_not_suit_their_primitive_are_refused(path, nodes):
     with pytest.raises(td.FormatError, match="damaged"):
         forged(path, nodes)
+
+
+def test_the_rules_hold_when_python_drops_its_asserts(path):
+    with pytest.raises(td.FormatError):
+        forged(path, MALFORMED["a larger reshape"])
+    command = [sys.executable, "-O", "-c", "import sys, treadle; treadle.load(sys.argv[1])", path]
+    assert "FormatError" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
 def test_every_factorisation_says_what_its_operands_must_be():

@@ -10,7 +10,7 @@ import numpy as np
 from treadle.graph import elementwise, layout
 from treadle.graph.build import constant, emit
 from treadle.graph.dtypes import INT64, Array, DType, kind
-from treadle.graph.ir import Primitive, Value
+from treadle.graph.ir import Primitive, Value, ensure
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
 
@@ -39,8 +39,8 @@ def identity(how: str, dtype: DType) -> Array:
 
 
 def _infer_reduce(x: Value, *, how: str, axes: tuple[int, ...]) -> Value:
-    assert kind(x.dtype) in elementwise.KINDS[how] and how in COMBINERS, (how, x)
-    assert list(axes) == sorted(set(axes)) and all(0 <= axis < x.rank for axis in axes)
+    ensure(kind(x.dtype) in elementwise.KINDS[how] and how in COMBINERS, how, x)
+    ensure(list(axes) == sorted(set(axes)) and all(0 <= axis < x.rank for axis in axes))
     return Value(x.dtype, [n for axis, n in enumerate(x.shape) if axis not in axes])
 
 
@@ -74,8 +74,8 @@ def reduce(x: Value, how: str, axes: Sequence[int] | None = None) -> Value:
 
 
 def _infer_matmul(a: Value, b: Value) -> Value:
-    assert a.dtype == b.dtype and kind(a.dtype) in "iufc" and a.rank == b.rank >= 2, (a, b)
-    assert a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2], (a, b)
+    ensure(a.dtype == b.dtype and kind(a.dtype) in "iufc" and a.rank == b.rank >= 2, a, b)
+    ensure(a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2], a, b)
     return Value(a.dtype, (*a.shape[:-1], b.shape[-1]))
 
 
@@ -102,8 +102,8 @@ def matmul(a: Value, b: Value) -> Value:
 
 
 def _infer_update(x: Value, new: Value, *, window: Window, how: str) -> Value:
-    assert how in ("set", "add") and len(window.starts) == x.rank
-    assert (new.dtype, new.shape) == (x.dtype, window.shape), (x, new, window)
+    ensure(how in ("set", "add") and len(window.starts) == x.rank)
+    ensure((new.dtype, new.shape) == (x.dtype, window.shape), x, new, window)
     return Value(x.dtype, x.shape)
 
 
@@ -151,8 +151,8 @@ def update(x: Value, new: Value, window: Window, how: str = "set") -> Value:
 
 
 def _check_indices(x: Value, indices: Sequence[Value]) -> None:
-    assert len(indices) == x.rank > 0, (x, indices)
-    assert all((i.dtype, i.shape) == (INT64, indices[0].shape) for i in indices), indices
+    ensure(len(indices) == x.rank > 0, x, indices)
+    ensure(all((i.dtype, i.shape) == (INT64, indices[0].shape) for i in indices), indices)
 
 
 def _infer_gather(x: Value, *indices: Value) -> Value:
@@ -204,8 +204,8 @@ def gather(x: Value, indices: Sequence[Value]) -> Value:
 
 def _infer_scatter(x: Value, new: Value, *indices: Value, how: str) -> Value:
     _check_indices(x, indices)
-    assert (new.dtype, new.shape) == (x.dtype, indices[0].shape), (x, new, indices)
-    assert how == "set" or kind(x.dtype) in elementwise.KINDS[how]
+    ensure((new.dtype, new.shape) == (x.dtype, indices[0].shape), x, new, indices)
+    ensure(how == "set" or kind(x.dtype) in elementwise.KINDS[how])
     return Value(x.dtype, x.shape)
 
 

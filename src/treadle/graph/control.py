@@ -12,7 +12,7 @@ from typing import NamedTuple
 from treadle.graph import sizes
 from treadle.graph.build import building, emit
 from treadle.graph.dtypes import BOOL, INT64
-from treadle.graph.ir import Block, Node, Primitive, Value, values_in
+from treadle.graph.ir import Block, Node, Primitive, Value, ensure, values_in
 from treadle.graph.layout import as_size, size_value
 from treadle.graph.sizes import Size
 
@@ -35,8 +35,8 @@ def _infer_loop(
     *init: Value, count: Size, body: Block, reverse: bool, exits: bool, hints: Hints
 ) -> list[Value]:
     carries, results = body.inputs[1:], body.results
-    assert len(init) == len(carries) <= len(results) and not (reverse and exits)
-    assert not exits or (init[0].dtype, init[0].shape) == (BOOL, ())
+    ensure(len(init) == len(carries) <= len(results) and not (reverse and exits))
+    ensure(not exits or (init[0].dtype, init[0].shape) == (BOOL, ()))
     outputs = [Value(carry.dtype) for carry in carries]
     varying = varying_sizes(body)
 
@@ -47,8 +47,8 @@ def _infer_loop(
     for k in varying:
         outputs[k].low = 0
     for carry, first, result, output in zip(carries, init, results, outputs):
-        assert carry.dtype == first.dtype == result.dtype, (carry, first, result)
-        assert (first.shape, result.shape) == (shape(carry, init), shape(carry, results))
+        ensure(carry.dtype == first.dtype == result.dtype, carry, first, result)
+        ensure((first.shape, result.shape) == (shape(carry, init), shape(carry, results)))
         output.shape = shape(carry, outputs)
     trips = Value(INT64, name="trips")
     trips.low, trips.high = 0, sizes.positive(count)
@@ -57,7 +57,7 @@ def _infer_loop(
     stacked = results[len(init) :]
     if symbols := values_in(n for y in stacked for n in y.shape):
         local = {*body.inputs, *(value for node in body.nodes for value in node.outputs)}
-        assert local.isdisjoint(symbols), "the shape of a stacked output changes between trips"
+        ensure(local.isdisjoint(symbols), "the shape of a stacked output changes between trips")
     return outputs + [Value(y.dtype, (length, *y.shape)) for y in stacked] + [trips] * exits
 
 
@@ -136,10 +136,10 @@ def _size_results(branches: Sequence[Block]) -> dict[tuple[Size, ...], int]:
 
 
 def _infer_cond(index: Value, *, branches: tuple[Block, ...]) -> list[Value]:
-    assert not index.shape and index.dtype in (BOOL, INT64)
-    assert len(branches) == 2 or (index.dtype == INT64 and len(branches) > 2)
+    ensure(not index.shape and index.dtype in (BOOL, INT64))
+    ensure(len(branches) == 2 or (index.dtype == INT64 and len(branches) > 2))
     kinds = {tuple((x.dtype, x.rank) for x in branch.results) for branch in branches}
-    assert len(kinds) == 1 and not any(branch.inputs for branch in branches), kinds
+    ensure(len(kinds) == 1 and not any(branch.inputs for branch in branches), kinds)
     outputs = [Value(x.dtype, x.shape) for x in branches[0].results]
     given = _size_results(branches)
     for options, places in _open_sizes(branches).items():

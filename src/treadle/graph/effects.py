@@ -14,7 +14,7 @@ import numpy as np
 from treadle.errors import Source, located
 from treadle.graph.build import constant, emit
 from treadle.graph.dtypes import BOOL, INT64, Array, DType
-from treadle.graph.ir import Effect, Primitive, Value
+from treadle.graph.ir import Effect, Primitive, Value, ensure
 from treadle.graph.layout import as_size
 from treadle.graph.sizes import Shape, Size
 
@@ -46,7 +46,7 @@ class Failure:
 
 
 def _infer_check(holds: Value, *details: Value, failure: Failure) -> Value:
-    assert (holds.dtype, holds.shape) == (BOOL, ()), holds
+    ensure((holds.dtype, holds.shape) == (BOOL, ()), holds)
     token = Value(INT64, name="ok")
     token.low = token.high = 0
     return token

@@ -10,7 +10,7 @@ import numpy as np
 from treadle.graph import layout, sizes
 from treadle.graph.build import constant, emit
 from treadle.graph.dtypes import BOOL, INT64, Array, DType, kind, real_of
-from treadle.graph.ir import Primitive, Value
+from treadle.graph.ir import Primitive, Value, ensure
 
 # The kinds of dtype that each primitive takes, by name.
 KINDS: dict[str, str] = {}
@@ -37,10 +37,10 @@ def _define(
 ) -> Elementwise:
     def infer(*operands: Value, **params: Any) -> Value:
         last = operands[-1]
-        assert kind(last.dtype) in kinds, f"{name} does not take {last.dtype}"
+        ensure(kind(last.dtype) in kinds, name, "does not take", last.dtype)
         for x in operands[name == "select" :]:
-            assert x.dtype == last.dtype, f"{name} of {operands}"
-        assert all(x.shape == last.shape for x in operands), f"{name} of {operands}"
+            ensure(x.dtype == last.dtype, name, "of", operands)
+        ensure(all(x.shape == last.shape for x in operands), name, "of", operands)
         return Value(result(last.dtype, *params.values()), last.shape)
 
     def evaluate(*arrays: Array, **params: Any) -> Array:

@@ -144,6 +144,12 @@ class Block:
                 yield from block.walk()
 
 
+def ensure(holds: object, *about: object) -> None:
+    """An `assert` that `python -O` keeps, for the rules that a loaded graph is held to."""
+    if not holds:
+        raise AssertionError(" ".join(map(str, about)))
+
+
 def values_in(sizes: Iterable[Size]) -> list[Value]:
     """The values that stand as symbols in these sizes."""
     return cast("list[Value]", symbols_of(sizes))

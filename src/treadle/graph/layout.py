@@ -11,7 +11,7 @@ import numpy as np
 from treadle.graph import sizes
 from treadle.graph.build import constant, emit
 from treadle.graph.dtypes import INT64, Array, DType
-from treadle.graph.ir import Primitive, Value
+from treadle.graph.ir import Primitive, Value, ensure
 from treadle.graph.sizes import Expr, Shape, Size
 from treadle.graph.window import Window
 
@@ -111,7 +111,7 @@ def is_concrete(window: Window, shape: Shape) -> bool:
 
 
 def _infer_view(x: Value, *, window: Window) -> Value:
-    assert len(window.starts) == x.rank, (x, window)
+    ensure(len(window.starts) == x.rank, x, window)
     return Value(x.dtype, window.shape)
 
 
@@ -183,7 +183,7 @@ def pick(x: Value, axis: int, index: Size) -> Value:
 
 
 def _infer_reshape(x: Value, *, shape: Shape) -> Value:
-    assert sizes.product(shape) == sizes.product(x.shape), (x, shape)
+    ensure(sizes.product(shape) == sizes.product(x.shape), x, shape)
     return Value(x.dtype, shape)
 
 
@@ -237,7 +237,7 @@ def _infer_concat(*pieces: Value, axis: int) -> Value:
     first = pieces[0]
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for x in pieces:
-        assert (x.dtype, x.shape[:axis], x.shape[axis + 1 :]) == (first.dtype, before, after)
+        ensure((x.dtype, x.shape[:axis], x.shape[axis + 1 :]) == (first.dtype, before, after))
     return Value(first.dtype, (*before, offsets(pieces, axis)[-1], *after))
 
 

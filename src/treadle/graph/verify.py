@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from treadle.graph import sizes
-from treadle.graph.ir import Block, Node, Value, values_in
+from treadle.graph.ir import Block, Node, Value, ensure, values_in
 
 
 class InvalidGraph(Exception):
@@ -20,14 +20,14 @@ def verify(graph: Block, blame: str = "the graph's author") -> None:
 
 def _block(block: Block, visible: set[Value]) -> None:
     def define(values: list[Value]) -> None:
-        assert visible.isdisjoint(values), f"{values} are defined twice"
+        ensure(visible.isdisjoint(values), values, "are defined twice")
         visible.update(values)
         use(values_in(n for value in values for n in value.shape))
-        assert all(sizes.at_least(n, 0) for x in values for n in x.shape if isinstance(n, int))
+        ensure(all(sizes.at_least(n, 0) for x in values for n in x.shape if isinstance(n, int)))
 
     def use(values: list[Value]) -> None:
         for value in values:
-            assert value.data is not None or value in visible, f"{value.node or value} is undefined"
+            ensure(value.data is not None or value in visible, value.node or value, "is undefined")
 
     define(block.inputs)
     for node in block.nodes:
@@ -43,8 +43,8 @@ def _block(block: Block, visible: set[Value]) -> None:
 def _types(node: Node) -> None:
     made = node.op.infer(*node.inputs, **node.params)
     inferred = made if isinstance(made, list) else [made]
-    assert len(inferred) == len(node.outputs), f"{node} has the wrong number of outputs"
+    ensure(len(inferred) == len(node.outputs), node, "has the wrong number of outputs")
     own: dict[Value, sizes.Size] = {a: b.expr for a, b in zip(inferred, node.outputs)}
     for want, have in zip(inferred, node.outputs):
         shape = tuple(sizes.substitute(n, own) for n in want.shape)
-        assert (want.dtype, shape, node) == (have.dtype, have.shape, have.node), f"{node}: {want}"
+        ensure((want.dtype, shape, node) == (have.dtype, have.shape, have.node), node, want)
