@@ -136,7 +136,7 @@ x**0.5; s**0.5; x**-1  # f
 x**2; x**0.5; x**3  # finite c
 np.add(x, 1, dtype=np.complex128); np.add(x, y, out=y.copy(), where=b); np.less(x, 1000); x > -1
 np.vectorize(lambda p, q: p * q, otypes=[float])(x, u)  # f
-np.apply_along_axis(lambda row: np.outer(row, row[:2]), 1, t + 0); np.apply_over_axes(np.sum, t, [0, 2])  # iufc filled
+np.apply_along_axis(lambda row: np.outer(row, row[:2]), 1, t + 0); np.apply_over_axes(np.sum, t, [0, 2])  # iufc
 """
 
 REDUCTIONS = """
@@ -160,7 +160,7 @@ np.average(x, weights=b)  # finite
 np.cov(x); np.cov(u, v, bias=True); np.cov(x, rowvar=False, ddof=0)  # finite fixed
 np.cov(x, y, fweights=c + 1, aweights=c + 0.5); np.cov(u); np.cov(u, v[None], rowvar=False)  # finite
 np.corrcoef(u, v); np.corrcoef(u)  # finite fc
-np.median(x); np.median(x, 1); np.median(t, (0, 2), keepdims=True)  # biuf filled
+np.median(x); np.median(x, 1); np.median(t, (0, 2), keepdims=True)  # biuf
 np.nanmedian(x); np.nanmedian(x, 0, keepdims=True)  # iuf builtin
 np.quantile(x, 0.3); np.quantile(x, [0, 0.5, 1], 1); np.percentile(t, [[10], [75]], (0, 1), keepdims=True)  # if builtin
 np.nanquantile(x, 0.3, 0); np.nanpercentile(x, [20, 50], axis=1); np.percentile(u, 50)  # if filled builtin
@@ -182,7 +182,7 @@ changed(u, lambda z: np.divide.at(z, i, 2)); changed(u, lambda z: np.multiply.at
 SORTING = """
 np.sort(x); np.sort(x, 0); np.sort(t, None); changed(x, lambda z: z.sort())  # builtin
 np.argsort(x, kind="stable"); x.argsort(0, stable=True); np.sort_complex(u)  # builtin
-np.lexsort((u, c)); np.lexsort(b); np.lexsort([x, b], axis=0)  # filled builtin
+np.lexsort((u, c)); np.lexsort(b); np.lexsort([x, b], axis=0)  # builtin
 np.partition(x, 1)[:, 1]; np.take(u, np.argpartition(u, -1)[-1:])  # builtin
 np.searchsorted(np.sort(u), x); np.searchsorted(np.sort(u), u, "right"); np.sort(w).searchsorted(s)  # builtin
 np.searchsorted(u, v, sorter=np.argsort(u)); np.searchsorted(np.sort(u), 0.5)  # builtin

@@ -94,6 +94,8 @@ UNARY = {name: (getattr(np, name), getattr(mp, name)) for name in NAMESAKES.spli
     "ldexp": (lambda x: np.ldexp(x, 3), lambda x: 8 * x),
     "frexp": (lambda x: np.ldexp(*np.frexp(x)), lambda x: x),
     "modf": (lambda x: sum(np.modf(x)), lambda x: x),
+    "copysign": (lambda x: np.copysign(x, x), lambda x: x),
+    "written sigmoid": (lambda x: 1 / (1 + np.exp(-x)), expit),
     "rsqrt": (td.rsqrt, lambda x: 1 / mp.sqrt(x)),
     "sigmoid": (nn.sigmoid, expit),
     "softplus": (nn.softplus, softplus),
@@ -143,6 +145,15 @@ BINARY = {
     "squared hypot": (lambda x, y: np.hypot(x, y) ** 2, lambda x, y: x * x + y * y),
     "squared modulus": (lambda x, y: abs(x + 1j * y) ** 2, lambda x, y: x * x + y * y),
     "squared std": (lambda x, y: np.stack([x, y]).std(0) ** 2, lambda x, y: (x - y) ** 2 / 4),
+    "nested hypot": (lambda x, y: np.hypot(np.hypot(x, y), 2), lambda x, y: mp.norm([x, y, 2])),
+    "hypot.reduce": (
+        lambda x, y: np.hypot.reduce(np.stack([x, y]), initial=0),
+        lambda x, y: mp.hypot(x, y),
+    ),
+    "power of a length": (
+        lambda x, y: np.float_power(np.sqrt(x * x + y * y), 2),
+        lambda x, y: x * x + y * y,
+    ),
     "prod": (lambda x, y: np.stack([x, y, x]).prod(0), lambda x, y: x * y * x),
     "cumprod": (lambda x, y: np.stack([x, y, x]).cumprod(0)[2], lambda x, y: x * y * x),
     "softmax": (lambda x, y: nn.softmax(np.stack([x, y]), 0)[0], lambda x, y: expit(x - y)),
@@ -265,10 +276,40 @@ def sample(name, points, count):
 
 @pytest.mark.parametrize("name", UNARY)
 def test_functions_of_one_number(name):
-    check(name, *UNARY[name], [0, 1e-8, 0.5, 0.7, 1, 2, -1, *sample(name, LINE, 12)])
+    check(name, *UNARY[name], [0, 1e-8, 0.5, 0.7, 1, 2, -1, -800, *sample(name, LINE, 12)])
 
 
 @pytest.mark.parametrize("name", [x for x in BINARY if EVERYTHING or x not in SLOW])
 def test_functions_of_two_numbers(name):
-    points = [(0, 0), (1, 1), (1, 2), (2, 3), (3, 0), (3, -2e-16), *sample(name, PLANE, 12)]
+    points = [(0, 0), (0, 3), (1, 1), (1, 2), (2, 3), (3, 0), (3, -2e-16), *sample(name, PLANE, 12)]
     check(name, *BINARY[name], points + FAR * (name in ("hypot", "atan2", "divide", "rel_entr")))
+
+
+@pytest.mark.parametrize(
+    ("function", "point", "slope"),
+    [
+        (lambda x: (x**0.5) ** 2, 0.0, 1),
+        (lambda x: special.gammainc(1, x), 0.0, 1),
+        (lambda power: special.boxcox(0, power), 2.0, 0.25),
+        (special.entr, 0.0, np.inf),
+        (lambda x: special.kl_div(x, 2), 0.0, -np.inf),
+        (lambda y: special.kl_div(0, y), 0.0, 1),
+        (lambda y: special.xlogy(0, y), 0.0, 0),
+        (lambda x: np.atan2(1, x), np.inf, 0),
+        (lambda x: x / (np.stack([x, 0]).std() + 2), 0.0, 0.5),
+    ],
+)
+def test_slopes_at_the_edge_of_a_domain(function, point, slope):
+    compiled = td.jit(lambda x: function(x), **OPTIONS)
+    assert [td.grad(compiled)(point), td.jacfwd(compiled)(point)] == pytest.approx([slope] * 2)
+
+
+def test_a_derivative_does_not_vanish_in_a_floats_bits():
+    def magnitude(x):
+        return (x.view(np.int64) & (2**63 - 1)).view(np.float64)
+
+    x = np.array([-2.0, 3])
+    with pytest.raises(td.UnsupportedError, match=r"(?s)view of floats.*test_special_points\.py"):
+        td.grad(lambda x: magnitude(x).sum())(x)
+    assert td.grad(lambda x: x @ magnitude(td.stop_gradient(x)))(x).tolist() == [2, 3]
+    assert td.grad(lambda x: (x * (x.view(np.int64) < 0)).sum())(x).tolist() == [1, 0]

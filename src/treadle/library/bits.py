@@ -37,8 +37,7 @@ def _ldexp(x: Value, exponent: Value) -> Value:
     for _ in range(3):
         steps.append(ops.minimum(ops.maximum(left, -1022), 1023))
         left = ops.sub(left, steps[-1])
-    # The copies of the sign change nothing, but keep the factors from being regrouped. Each has
-    # a slope of -1 at -0.0, so their number must be even.
+    # The copies of the sign change nothing, but keep the factors from being regrouped.
     scaled = ops.cast(x, dtype=FLOAT64)
     scaled = ops.copysign(scaled, scaled)
     for step in reversed(steps):

@@ -105,7 +105,8 @@ def _power(base: Value, exponent: Value) -> Value:
         squared = ops.mul(base, base)
         return ops.mul(squared, base if number == 3 else squared)
     if number == 0.5 and kind(base.dtype) == "f":  # A bare root differs at -inf and -0.0.
-        return ops.select(ops.eq(base, -np.inf), np.inf, ops.add(ops.sqrt(base), 0))
+        root = Term(ops.sqrt(base))
+        return with_slopes_of(formula.where(Term(base).eq(-np.inf), np.inf, root + 0), root).value
     if number == -1 and kind(base.dtype) == "f":
         return ops.div(1, base)
     return ops.power(base, exponent)

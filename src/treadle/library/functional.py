@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from treadle.graph import sizes
 from treadle.graph.build import building
 from treadle.graph.ir import Value
-from treadle.library.arguments import as_array, as_sequence, refuse
+from treadle.library.arguments import as_array, as_sequence, refuse, require_at_least, with_axis
 from treadle.library.memory_order import with_numpys_order
 from treadle.library.registry import implements, unsupported
 from treadle.library.shapes import broadcast_arrays, expand_dims, moveaxis
@@ -34,6 +35,8 @@ def apply_along_axis(
 ) -> Any:
     x = as_array(arr)
     k, outer = axis_of(axis, x.ndim), x.ndim - 1
+    rows = sizes.product(with_axis(x.dims, k))
+    require_at_least(rows, 1, "cannot apply_along_axis when another axis is empty", ValueError)
 
     def on_row(row: Any) -> Any:
         return as_array(convert(func1d)(row, *args, **kwargs))
@@ -70,6 +73,8 @@ def _call_vectorized(vectorized: Any, *args: Any, **kwargs: Any) -> Any:
     # NumPy finds the types by a call on its own scalars, and then passes Python's numbers.
     types = vectorized.otypes
     if not types:
+        message = "cannot call `vectorize` on size 0 inputs unless `otypes` is set"
+        require_at_least(sizes.product(arrays[0].dims), 1, message, ValueError)
         with building([Value(x.dtype) for x in arrays]) as unused, journal():
             sample = call(map(wrap, unused.inputs))
             types = [lift(x).dtype for x in (sample if isinstance(sample, tuple) else [sample])]

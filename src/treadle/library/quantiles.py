@@ -9,7 +9,15 @@ import numpy as np
 from treadle.errors import TraceError
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import FLOAT64, INT64, is_inexact, kind
-from treadle.library.arguments import as_array, as_inexact, one_of, ordinary, refuse, with_axis
+from treadle.library.arguments import (
+    as_array,
+    as_inexact,
+    one_of,
+    ordinary,
+    refuse,
+    require_at_least,
+    with_axis,
+)
 from treadle.library.creation import empty
 from treadle.library.elementwise import clip, isnan, where
 from treadle.library.reductions import restore_axes
@@ -50,6 +58,9 @@ class _Samples:
         self.axes = axes_of(axis, x.ndim)
         self.last = x.ndim - len(self.axes)
         self.values = self.merged(x)
+        if len(self.axes) > 1:  # NumPy cannot merge the axes then.
+            rows = sizes.product(self.values.shape[:-1])
+            require_at_least(rows, 1, "cannot reduce several axes if another is empty", ValueError)
         self.sorted = sorted_along(self.values, self.last)
         nans = isnan(wrap(self.values)).sum(-1) if is_inexact(x.dtype) else as_array(0)
         self.count = wrap(self.values).shape[-1] - nans * skip_nan

@@ -8,13 +8,14 @@ import numpy as np
 
 from treadle.errors import ShapeError
 from treadle.graph import ops
-from treadle.graph.dtypes import BOOL, UINT8, DType, kind, real_of
+from treadle.graph.dtypes import BOOL, UINT8, DType, is_inexact, kind, real_of
 from treadle.graph.ir import Value
 from treadle.library.arguments import refuse
 from treadle.library.registry import attribute, implements, method
 from treadle.library.ufuncs import deliver, laid_out
 from treadle.tracing.operands import conform, lift, require, supported
 from treadle.tracing.tracer import Box, Tracer
+from treadle.transforms.custom import FROM_BITS
 
 
 @implements(np.real)
@@ -84,7 +85,9 @@ def _reinterpreted(x: Value, dtype: DType) -> Value:
         require(ops.eq(ops.size_value(total % count), 0), ShapeError, message)
         whole = ops.narrow(ops.reshape(words, (*rest, total)), len(rest), 0, total // count * count)
         words = ops.reshape(whole, (*rest, total // count, count))
-    return _from_words(words, dtype)
+    made = _from_words(words, dtype)
+    is_from_bits = is_inexact(dtype) and not is_inexact(words.dtype)
+    return ops.emit(FROM_BITS, made)[0] if is_from_bits else made
 
 
 @method("view")

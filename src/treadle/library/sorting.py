@@ -12,7 +12,7 @@ from treadle.graph import ops
 from treadle.graph.dtypes import FLOAT32, INT32, INT64, UINT32, UINT64, kind
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
-from treadle.library.arguments import along, as_array, as_integers, refuse
+from treadle.library.arguments import along, as_array, as_integers, refuse, require_at_least
 from treadle.library.elementwise import is_nan
 from treadle.library.ordering import ARGSORT
 from treadle.library.registry import implements, method
@@ -120,6 +120,7 @@ def lexsort(keys: Any, axis: Any = -1) -> Any:
         order = _refined(None, [key for row in rows for key in _keys(ops.move_axis(row, k, last))])
         return wrap(ops.move_axis(order, last, k))
     table = value_of(keys)
+    require_at_least(table.shape[0] if table.rank else 0, 1, "lexsort needs a key", TraceError)
     k, last = axis_of(axis, table.rank - 1), table.rank - 2
     table = ops.move_axis(table, k + 1, last + 1)
 

@@ -10,6 +10,7 @@ import numpy as np
 from treadle.errors import TraceError
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, DType, kind
+from treadle.graph.formula import Term
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
@@ -37,6 +38,8 @@ from treadle.library.storing import stored
 from treadle.library.ufuncs import METHODS, Ufunc, deliver
 from treadle.tracing.operands import axis_of, broadcast_to, lift, require, supported, value_of
 from treadle.tracing.tracer import wrap
+from treadle.transforms.partials import length, with_slopes_of
+from treadle.transforms.squares import unit_for
 
 # The ufuncs that the `reduce` and `scatter` primitives can combine with.
 _PRIMITIVE: dict[np.ufunc, str] = {
@@ -125,7 +128,14 @@ def _reduced(ufunc: Ufunc, x: Value, axes: tuple[int, ...], initial: Any, where:
         return value_of(total if initial is None else ufunc(as_array(initial, x.dtype), total))
     if len(axes) > 1 and identity is None and original not in (np.fmax, np.fmin):
         refuse(f"{ufunc.__name__} is not reorderable, so it reduces one axis at most", ValueError)
-    return _in_order(ufunc, x, mask, axes, identity if initial is None else initial)
+    result = _in_order(ufunc, x, mask, axes, identity if initial is None else initial)
+    if original is np.hypot:  # A step from a total of zero has a kink that the whole has not.
+        unit = unit_for(Term(result))
+        sides = (Term(ops.select(mask, x, 0)) / Term(restore_axes(unit.value, axes, True))).value
+        first = Term(value_of(0 if initial is None else initial, x.dtype)) / unit
+        squares = Term(ops.reduce(ops.mul(sides, sides), "add", axes)) + first * first
+        return with_slopes_of(Term(result), unit * length(squares)).value
+    return result
 
 
 @_ufunc_method

@@ -47,6 +47,9 @@ WITH_PULLBACK = Primitive(
     expand=_attached,
 )
 
+# Floats that the user's `view` made of bits. It is the identity, but no derivative can follow them.
+FROM_BITS = Primitive("from_bits", alike, expand=lambda x: x, elementwise=True)
+
 # A slice that was read from a buffer. It is the identity, but views do not look through it, so
 # the reverse pass asks for the slice and never for the buffer.
 READ = Primitive("read", alike, expand=lambda x: x)

@@ -12,7 +12,7 @@ from treadle.graph.rewrite import Rewriter
 from treadle.transforms import structure
 from treadle.transforms.custom import CUSTOM_VJP, WITH_PULLBACK
 from treadle.transforms.editing import expanded, expansion
-from treadle.transforms.flow import active_values, all_nodes
+from treadle.transforms.flow import active_values, all_nodes, lost_in_bits
 from treadle.transforms.partials import PARTIALS
 from treadle.transforms.squares import with_smooth_squares
 
@@ -58,6 +58,12 @@ def differentiable(
 
     The derivative is of the first `count` results, by the inputs at the positions `wrt`.
     """
+    if node := lost_in_bits(block, [block.inputs[k] for k in wrt], block.results[:count]):
+        message = (
+            "cannot differentiate through a view of floats as another type and back. "
+            "Give it a rule with td.custom_vjp, or pass the floats through td.stop_gradient."
+        )
+        raise UnsupportedError(located(message, node.source))
     block = with_smooth_squares(block)
     while True:
         active = active_values(block, [block.inputs[k] for k in wrt], block.results[:count])

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from treadle.graph import ops
-from treadle.graph.dtypes import is_inexact
+from treadle.graph.dtypes import BOOL, is_inexact
 from treadle.graph.ir import Block, Node, Value
-from treadle.transforms.custom import READ, WITH_PULLBACK
+from treadle.transforms.custom import FROM_BITS, READ, WITH_PULLBACK
 from treadle.transforms.partials import FLAT
 from treadle.transforms.shifts import cancelling
 from treadle.transforms.windows import shows_all
@@ -61,6 +61,18 @@ def active_values(block: Block, inputs: Iterable[Value], results: Iterable[Value
         (x, y) for x, y in _derivative_edges(block) if is_inexact(x.dtype) and is_inexact(y.dtype)
     ]
     return reach(inputs, edges) & reach(results, ((y, x) for x, y in edges))
+
+
+def lost_in_bits(block: Block, inputs: Iterable[Value], results: Iterable[Value]) -> Node | None:
+    """A `view` as floats of bits that come from the inputs, if the results depend on it."""
+    if not (views := [node for node in all_nodes(block) if node.op is FROM_BITS]):
+        return None
+    edges = [(x, y) for x, y in _derivative_edges(block) if BOOL not in (x.dtype, y.dtype)]
+    edges = [(x, y) for x, y in edges if is_inexact(x.dtype) == is_inexact(y.dtype)]
+    needed = reach(results, ((y, x) for x, y in edges))
+    casts = [(node.inputs[0], node.output) for node in all_nodes(block) if node.op is ops.bitcast]
+    moved = reach(inputs, edges + casts) & needed
+    return next((node for node in views if node.output in moved), None)
 
 
 def all_nodes(block: Block) -> Iterator[Node]:

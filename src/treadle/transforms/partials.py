@@ -130,7 +130,7 @@ PARTIALS: dict[Primitive, Sequence[Partial | None]] = {
     SLOPES_OF: [None, _same],
     LENGTH: [lambda g, out, x: where(x.eq(0), 0, g * 0.5 / where(x.eq(0), 1, out))],
     ops.absolute: [lambda g, out, x: where(x >= 0, g, -g)],
-    ops.copysign: [lambda g, out, x, y: where(x >= 0, g, -g) * f.copysign(1, y), None],
+    ops.copysign: [lambda g, out, x, y: g * f.copysign(1, x) * f.copysign(1, y), None],
     ops.sqrt: [lambda g, out, x: g * 0.5 / out],
     ops.cbrt: [lambda g, out, x: g / (3 * out * out)],
     ops.hypot: [
@@ -238,7 +238,14 @@ def scaled(
     return ops.emit(UNLESS_ZERO, g, result)[0]
 
 
+# These may be finite and flat where their last operand has overflowed, and its tangent with it.
+_SATURATING = (ops.div, ops.exp, ops.exp2, ops.expm1, ops.tanh, ops.atan, ops.erf, ops.erfc)
+
+
 def elementwise_jvp(op: Primitive, inputs: Sequence[Value], out: Value, ts: Tangents) -> Tangents:
+    if op in _SATURATING and (last := ts[-1]) is not None:
+        is_flat = f.is_inf(Term(inputs[-1])) & f.is_finite(Term(out))
+        ts = [*ts[:-1], where(is_flat, 0, Term(last)).value]
     return [sum_of(*(scaled(op, k, t, out, inputs) for k, t in enumerate(ts) if t is not None))]
 
 

@@ -19,6 +19,7 @@ from treadle.library.linalg import decompositions, matrices, norms, systems
 from treadle.library.linalg import primitives as p
 from treadle.library.linalg.arguments import Precision
 from treadle.library.linalg.exponential import expm
+from treadle.library.memory_order import with_numpys_order
 from treadle.library.registry import unsupported
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import conform, lift, require, value_of
@@ -268,7 +269,7 @@ def _register() -> None:
     }
     for name, ours in table.items():
         original = getattr(scipy.linalg, name)
-        FUNCTIONS[original] = _scipy_style(original, ours)
+        FUNCTIONS[original] = with_numpys_order("scipy", _scipy_style(original, ours), False)
     FUNCTIONS[scipy.linalg.block_diag] = _block_diag
 
 
