@@ -85,12 +85,12 @@ def boxcox(base: Term, log: Term, power: Term) -> Term:
 
 
 def erfcx(x: Term) -> Term:
-    is_far = x > 25
-    y, z = where(is_far, 0, x), where(is_far, x, 25)
+    is_far = x > 8
+    y, z = where(is_far, 0, x), where(is_far, x, 8)
     # Its square is exact, which `exp` needs far out.
     head = Term(stop_gradient(y.value)).cast(FLOAT32).cast(x.dtype)
     near = f.exp(head * head) * f.exp((y - head) * (y + head)) * f.erfc(y)
-    series = [float((-1) ** k * math.prod(range(1, 2 * k, 2))) for k in reversed(range(9))]
+    series = [float((-1) ** k * math.prod(range(1, 2 * k, 2))) for k in reversed(range(18))]
     far = f.polynomial(0.5 / z / z, series) / (ROOT_PI * z)
     return where(is_far, far, where(x < -27, INF, near))
 
