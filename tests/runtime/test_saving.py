@@ -208,6 +208,7 @@ STATIC_VALUES = {
     "scalar type": lambda k: [np.float32, np.float64][k],
     "pattern": lambda k: re.compile("a" * 300 + str(k)),
     "slice": slice,
+    "nothing": lambda k: [None, ()][k],
     "large int": lambda k: 2**70 + k,
 }
 
@@ -217,7 +218,7 @@ def test_a_static_argument_must_be_the_same_value(path, make):
     td.save(path, lambda x, static: x + 1, 1.0, make(0))
     loaded = td.load(path, backend="reference")
     assert loaded(1.0, make(0)) == loaded(1.0, static=make(0)) == loaded(1.0) == 2
-    with pytest.raises(td.TraceError, match=r"saved for static=(.|\n)*test_saving.py"):
+    with pytest.raises(td.TraceError, match=r"saved for static\b(.|\n)*test_saving.py"):
         loaded(1.0, make(1))
 
 
@@ -275,6 +276,7 @@ def test_an_order_that_decided_what_a_write_reaches_is_kept(reloaded):
     loaded, x = reloaded(clear_first, np.ones((2, 3))), np.ones((2, 2))
     loaded(x)
     assert x.tolist() == [[0, 1], [1, 1]]
+    loaded.explain(**loaded._example())  # as a server's warm-up does
     with pytest.raises(td.TraceError, match="laid out as its example was"):
         loaded(np.ones((2, 3), order="F"))  # NumPy's reshape would copy this one
 

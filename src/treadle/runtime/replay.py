@@ -40,6 +40,8 @@ class Input:
         self.order: Order | None = None  # Set if it decided what a write reaches.
 
     def stand_in(self) -> Any:
+        if self.order is not None:
+            return np.zeros(self.example, self.value.dtype, "F" if self.order == "F" else "C")
         if self.value.shape:
             return np.broadcast_to(np.zeros((), self.value.dtype), self.example)
         return self.example.item() if self.weak else self.example
@@ -118,6 +120,8 @@ class Replay:
             wanted, given = (_by_name(x, parameter) for x in (saved, bound.arguments[parameter]))
             if wanted.keys() != given.keys():
                 raise TraceError(self._error(f"{parameter} holding {list(wanted)}", list(given)))
+            if _nones(saved) != _nones(argument := bound.arguments[parameter]):  # `()` is not None.
+                raise TraceError(self._error(f"{parameter} of another structure", repr(argument)))
             for name, leaf in wanted.items():
                 if isinstance(leaf, Input):
                     matched.append((name, leaf, lift(given[name])))
@@ -190,6 +194,11 @@ class SavedFunction(Compiled):
         from treadle.runtime.saving import from_bytes
 
         return from_bytes, (self._data, self._name, self._options.backend)
+
+
+def _nones(tree: Any) -> set[Any]:
+    leaves, structure = trees.flatten(tree, lambda x: x is None)
+    return {name for name, x in zip(trees.leaf_names(structure, ""), leaves) if x is None}
 
 
 def _by_name(tree: Any, root: str) -> dict[str, Any]:
