@@ -2,6 +2,7 @@ import importlib.metadata
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,6 +49,7 @@ def treadle(tmp_path, monkeypatch, capsys):
     "line",
     [
         "layers.py:affine x.npy -1",
+        "SHOUTED.PY:affine x.npy -1",
         "layers:affine shift=-1 x.npy",
         "layers:affine named.npz",
         "layers:affine unnamed.npz",
@@ -55,6 +57,7 @@ def treadle(tmp_path, monkeypatch, capsys):
     ],
 )
 def test_run_takes_inputs_by_position_and_by_name(treadle, line):
+    Path("SHOUTED.PY").write_text(MODEL)
     np.savez("named.npz", shift=-1, x=X)
     np.savez("unnamed.npz", X, -1)
     safetensors.numpy.save_file({"whatever": X}, "other.safetensors")

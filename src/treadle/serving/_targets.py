@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ _FORMS = "a saved file, module:attribute or file.py:attribute"
 def load_target(target: str | os.PathLike[str]) -> Any:
     """The object in a saved file, or at `module:attribute` or `file.py:attribute`."""
     target = os.fspath(target)
-    if os.path.isfile(target) and not target.endswith(".py"):
+    if os.path.isfile(target) and not target.lower().endswith(".py"):
         return load(target)
     place, colon, attribute = target.rpartition(":")
     if not colon:
@@ -25,7 +26,7 @@ def load_target(target: str | os.PathLike[str]) -> Any:
         raise FileNotFoundError(f"There is no file {target}. A target is {_FORMS}.")
     if not place or not attribute:
         raise ValueError(f"{target!r} is not {_FORMS}.")
-    found = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    found = _import_file(Path(place)) if place.lower().endswith(".py") else _import_module(place)
     for name in attribute.split("."):
         if not hasattr(found, name):
             raise AttributeError(f"{place} has no attribute {attribute!r}.")
@@ -58,7 +59,7 @@ def _import_file(path: Path) -> Any:
     path = path.resolve()
     # The file may share its name with a module that is imported already, such as `random`.
     name = path.stem if path.stem not in sys.modules else f"{path.stem}_{abs(hash(path))}"
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(path)))
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     _search_first(str(path.parent))
