@@ -43,6 +43,8 @@ def stored(x: Any, dtype: DType, as_item: bool = False) -> Value:
         return value_of(np.array(x, dtype))
     if is_listed(x):  # Each item by itself, so that none is promoted or wraps on the way.
         return value_of([wrap(stored(item, dtype, as_item=True)) for item in x])
+    if hasattr(type(x), "__apply__"):  # Its type depends on the path.
+        return value_of(x.__apply__(lambda option: wrap(stored(option, dtype, as_item))))
     given = lift(x)
     if given.weak and kind(given.dtype) == "c" and kind(dtype) not in "bc":
         refuse(f"a Python complex number cannot be stored as {dtype}", TraceError)

@@ -176,7 +176,7 @@ def describe(shape: Shape) -> str:
     return f"({text},)" if len(shape) == 1 else f"({text})"
 
 
-def equate(have: Shape, want: Shape, what: str) -> Shape:
+def equate(have: Shape, want: Shape, what: str, note: str = "") -> Shape:
     """Make sure of two shapes being equal: by proof, by a guard or by a check at run time.
 
     Returns, for each axis, a zero that depends on its check.
@@ -190,7 +190,7 @@ def equate(have: Shape, want: Shape, what: str) -> Shape:
         if trace.example(gap) is None:
             message = what.replace("{", "{{").replace("}", "}}") + ": sizes {} and {} differ"
             same = ops.eq(ops.size_value(a), ops.size_value(b))
-            zeros.append(require(same, ShapeError, message, a, b))
+            zeros.append(require(same, ShapeError, message + note, a, b))
         else:
             trace.is_zero(gap)
             zeros.append(0)
@@ -249,7 +249,8 @@ def broadcasting(have: Shape, shape: Shape, what: str = "cannot broadcast") -> W
     wanted = tuple(shape[extra + k] if k in kept else n for k, n in enumerate(have))
     walked = [k - extra if k - extra in kept else None for k in range(len(shape))]
     steps = Window.arrange(len(have), walked, shape).steps
-    return Window(shape, equate(have, wanted, what), steps)
+    note = ". A size that only the run knows does not broadcast, even if it is 1: index with [0]."
+    return Window(shape, equate(have, wanted, what, note), steps)
 
 
 def broadcast_to(value: Value, shape: Shape, what: str = "cannot broadcast") -> Value:

@@ -209,6 +209,11 @@ def _may_be(made: Box, x: Tracer, chosen: Value, serial: int) -> None:
     own = x.box.owner
     made.order = joined_order(made.order, x)
     made.order_decided |= own.order_decided
+    read_only = own.flags["read-only"].value if "read-only" in own.flags else NO
+    if x.read_only or read_only is not NO:
+        is_seen = not x.read_only and own.serial < serial  # Else the flag ended with the branch.
+        read_only = ops.bit_and(chosen, own.flag("read-only") if is_seen else YES)
+        made.set_flag("read-only", ops.bit_or(made.flag("read-only"), read_only))
     for box, alias in {own: Alias(YES, True), **own.linked()}.items():
         if box.serial < serial:
             made.frozen = "whether it is another array depends on a branch. Copy it first."

@@ -68,6 +68,7 @@ class Trace:
         self.order_matters = False  # Whether the arguments' orders decide what a write reaches.
         self.packages: set[str] = set()  # Installed ones that are the user's own.
         self.statements: Any = None  # See `source.state.Context`.
+        self.fallbacks = 0  # See `source.branches.with_fallback`.
         self.asked: list[Size] = []  # The sizes whose examples have been looked at.
         self.snapshots = snapshots or Snapshots()
 

@@ -40,6 +40,10 @@ class Alternatives:
 
 def _picked(forms: tuple[int, ...], children: Any) -> Any:
     tag, *options = children
+    if hasattr(type(tag), "box"):  # A saved function is being traced.
+        from treadle.tracing.source.choices import one_of
+
+        return one_of(tag, options, forms)
     form, option = forms[int(tag)], options[int(tag)]
     if form == 0:
         return option.item()

@@ -265,10 +265,10 @@ def binary(name: str, a: Any, b: Any) -> Any:
 
 def _operands(a: Any, b: Any) -> tuple[Any, Any]:
     """NumPy cannot see traced values inside a list."""
-    if isinstance(a, np.ndarray | np.generic) and isinstance(b, list | tuple) and holds_tracer(b):
-        return lift(a), b
-    if isinstance(b, np.ndarray) and isinstance(a, list | tuple) and holds_tracer(a):
-        return a, lift(b)
+    if isinstance(b, list | tuple) and holds_tracer(b) and is_numeric(a) and not lift(a).weak:
+        return lift(a), lists.for_numpy(b)
+    if isinstance(a, list | tuple) and holds_tracer(a) and is_numeric(b) and lift(b).ndim:
+        return lists.for_numpy(a), lift(b)
     return a, b
 
 

@@ -16,7 +16,7 @@ from treadle.graph.rewrite import Rewriter
 from treadle.tracing import operands
 from treadle.tracing.boxes import journal
 from treadle.tracing.operands import python_number
-from treadle.tracing.source import choices, failures, lists, state
+from treadle.tracing.source import choices, failures, lists, mixed, state
 from treadle.tracing.source.merging import Merge, Outcome, Scope
 from treadle.tracing.source.state import NOTHING, SideEffect, Snapshot, Unmergeable
 from treadle.tracing.trace import current
@@ -27,7 +27,7 @@ _DEEPEST = 24  # How often an `if` may be open inside itself.
 _CHEAP = {ops.SIZE, ops.add, ops.sub, ops.neg, ops.absolute, ops.cast, ops.select, ops.invert}
 _CHEAP |= {ops.eq, ops.ne, ops.lt, ops.le, ops.bit_and, ops.bit_or, ops.maximum, ops.minimum}
 _BOOKKEEPING = {ops.cast, ops.select, ops.invert}  # Mostly for numbers of mixed type, and dead.
-_MISUSES = (TypeError, ValueError, AttributeError, IndexError)
+_MISUSES = (TypeError, ValueError, AttributeError, IndexError, NameError)
 
 
 def truth(x: Any) -> Any:
@@ -96,8 +96,8 @@ def branch(
     context.sites.append((site, decidable))
     try:
         if not decidable:
-            return choose(condition, [otherwise, then], scope)
-        with attempt(scope) as undo:
+            return choose(condition, [otherwise, then], scope, lenient=not trace.fallbacks)
+        with attempt(scope) as undo, with_fallback():
             try:
                 return choose(condition, [otherwise, then], scope, excusing=False)
             except SideEffect:
@@ -136,6 +136,17 @@ def attempt(scope: Scope | Snapshot) -> Iterator[Callable[[], None]]:
                 box.set(value)
 
 
+@contextmanager
+def with_fallback(exists: bool = True) -> Iterator[None]:
+    """Say that code which fails here will be traced another way, so its errors must not wait."""
+    trace = current()
+    trace.fallbacks += exists
+    try:
+        yield
+    finally:
+        trace.fallbacks -= exists
+
+
 def run_block(
     function: Callable[[], Any],
     outcome: Outcome,
@@ -155,9 +166,11 @@ def run_block(
             final = (UnknownValue, Unmergeable, SideEffect, _Recursion, RecursionError)
             if not (excusing and isinstance(error, Exception)) or isinstance(error, final):
                 raise
-            if errors is not None and isinstance(error, _MISUSES):
-                trace.guard_examples(trace.asked[asked:])  # Other sizes may not fail.
-                failures.defer(failures.raised(error))
+            is_refusal = isinstance(error, TraceError) and type(error) is not TraceError
+            if errors is not None and isinstance(error, _MISUSES) and not is_refusal:
+                if isinstance(error, ValueError):  # Other sizes may not fail.
+                    trace.guard_examples(trace.asked[asked:])
+                failures.defer_misuse(error)
                 errors.append(error)
             elif excuses:
                 excuses[-1].append(failures.with_stack(error))
@@ -172,9 +185,12 @@ def choose(
     arms: Sequence[Callable[[], Any]],
     scope: Scope | None = None,
     excusing: bool = True,
-    of_options: bool = False,
+    lenient: bool = False,
 ) -> Any:
-    """`arms[index]()`, with all that the arm does to variables, containers and arrays."""
+    """`arms[index]()`, with all that the arm does to variables, containers and arrays.
+
+    If `lenient`, a wrong type or shape in only some arms is an error only when one of them runs.
+    """
     if index.data is not None:
         return arms[int(index.data)]()
     result = types.CellType(NOTHING)
@@ -182,7 +198,7 @@ def choose(
     outcomes, errors = [Outcome() for _ in arms], list[Exception]()
     for arm, outcome in zip(arms, outcomes):
         with building() as outcome.block, merge.recording(outcome):
-            result.cell_contents = run_block(arm, outcome, excusing, errors if of_options else None)
+            result.cell_contents = run_block(arm, outcome, excusing, errors if lenient else None)
     if len(errors) == len(arms):
         raise errors[0]
     packs = merge.pack(outcomes)
@@ -212,4 +228,4 @@ def _selected(index: Value, blocks: Sequence[Block]) -> list[Value] | None:
     if any(node.op not in _CHEAP or node.output.shape for node in nodes):
         return None
     no, yes = (Rewriter().inline(block) for block in blocks)
-    return [ops.select(index, a, b) for a, b in zip(yes, no)]
+    return mixed.select_all(index, yes, no)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from treadle.graph import ops
 from treadle.graph.dtypes import BOOL, INT64, DType
 from treadle.graph.ir import Value
 from treadle.tracing.boxes import NO
-from treadle.tracing.operands import is_python_number, lift, python_number, result_type, value_of
+from treadle.tracing.operands import lift, python_number, result_type, value_of
 from treadle.tracing.source.state import NOTHING, UNBOUND, Marker
 from treadle.tracing.trace import current, is_tracing
 from treadle.tracing.tracer import Form, Tracer, wrap
@@ -42,6 +43,21 @@ class Choice:
 
     def __apply__(self, function: Callable[[Any], Any]) -> Any:
         return apply(function, narrowed(self))
+
+    def __copy__(self) -> Any:
+        return apply(copy.copy, self)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return apply(copy.deepcopy, self)
+
+    def __len__(self) -> int:
+        return int(length_of(self)) if holds_numbers(self) else len(decided(self))
+
+    def __iter__(self) -> Iterator[Any]:
+        if holds_numbers(self):
+            return iter([apply(operator.getitem, self, k) for k in range(len(self))])
+        items: Iterator[Any] = iter(decided(self))
+        return items
 
     def __is_integer__(self) -> bool:
         return False
@@ -92,9 +108,16 @@ def flattened(x: Any) -> tuple[Value, list[Any]]:
 
 def holds_numbers(x: Any) -> bool:
     """Whether `x` is a choice of nothing but numbers and arrays."""
+    from treadle.tracing.source.mixed import is_scalar  # Its numbers are choices.
+
     return isinstance(x, Choice) and all(
-        is_python_number(y) or isinstance(y, Tracer | np.ndarray | np.generic) for y in _ends(x)
+        is_scalar(y) or isinstance(y, Tracer | np.ndarray) for y in _ends(x)
     )
+
+
+def length_of(x: Choice) -> Any:
+    """`len(x)`, for a choice of arrays."""
+    return apply(lambda y: lift(y).shape[0] if lift(y).ndim else len(y), x)
 
 
 def promotion(options: Sequence[Tracer]) -> DType:
@@ -126,6 +149,15 @@ def choice(tag: Value, options: Sequence[Any]) -> Any:
     if len(options) == 1 or tag.data is not None:
         return options[0 if len(options) == 1 else int(tag.data)]  # type: ignore[arg-type]
     return Choice(tag, options)
+
+
+def one_of(tag: Tracer, options: Sequence[Tracer], forms: Sequence[int]) -> Any:
+    """The value that `trees.Alternatives` stands for, from its traced leaves."""
+    from treadle.tracing.source.branches import choose
+
+    index = ops.minimum(ops.maximum(value_of(tag, INT64), 0), len(options) - 1)
+    given = [wrap(x.value, Form(form)) for x, form in zip(options, forms, strict=True)]
+    return choose(index, [functools.partial(lift, x) for x in given])
 
 
 def parts(x: Any) -> tuple[Value, tuple[Any, ...]]:
@@ -210,7 +242,7 @@ def apply(function: Callable[..., Any], *args: Any) -> Any:
     if holds_numbers((others or found)[0]) and (known := guarded(tag)) is not None:
         return arm(known)
     arms = [functools.partial(arm, k) for k in range(len(options))]
-    return branches.choose(tag, arms, of_options=True)
+    return branches.choose(tag, arms, lenient=True)
 
 
 def settled(x: Any) -> Any:
@@ -273,7 +305,7 @@ def _define_protocols() -> None:
         _forward(name, getattr(operator, name))
     _forward("divmod", lambda a, b: (a // b, a % b))
     _forward("rdivmod", lambda a, b: (a // b, a % b), reflected=True)
-    for protocol in (bool, int, float, complex, len, iter, hash, str, format, operator.index):
+    for protocol in (bool, int, float, complex, hash, str, format, operator.index):
         setattr(Choice, f"__{protocol.__name__}__", lambda x, *a, f=protocol: f(decided(x), *a))
 
 

@@ -37,7 +37,9 @@ def postpone(x: Any, values: list[Value]) -> Builder:
     if isinstance(x, choices.Choice):
         tag, options = choices.parts(x)
         values.append(tag)
-        builders = [postpone(lift(y) if is_numeric(y) else y, values) for y in options]
+        builders = [
+            postpone(y if type(y) is int or not is_numeric(y) else lift(y), values) for y in options
+        ]
         return lambda arrays: _pick(int(next(arrays)), [build(arrays) for build in builders])
     if isinstance(x, lists.Rows):
         return _postpone_rows(x, values)

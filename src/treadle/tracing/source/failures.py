@@ -20,6 +20,7 @@ from treadle.graph.build import at_source, open_blocks
 from treadle.graph.ir import Value
 from treadle.tracing.boxes import NO
 from treadle.tracing.source import deferred, state
+from treadle.tracing.source.compiling import BLOCK
 
 # What Python's numbers and containers raise, given the wrong values.
 _FROM_VALUES = (ArithmeticError, LookupError, UnboundLocalError)
@@ -117,6 +118,36 @@ def defer(error: BaseException, also: tuple[type[Exception], ...] = ()) -> bool:
     with at_source(_origin(error)):
         ops.check(NO, failure, *details)
     return True
+
+
+def defer_misuse(error: Exception) -> None:
+    """Leave an error of type or shape to the run, with a traceback of the user's calls."""
+    calls: list[tuple[str, str, int]] = []
+    for frame, line in traceback.walk_tb(with_stack(error).__traceback__):
+        code = frame.f_code
+        if code.co_name == "call_traced":
+            calls.clear()
+        elif not is_library_file(code.co_filename):
+            place = code.co_filename, code.co_name
+            if code.co_qualname.endswith(BLOCK) and calls and calls[-1][:2] == place:
+                calls.pop()
+            calls.append((*place, line))
+    failure, _ = _failure(error)
+
+    def again() -> BaseException:
+        entry = None
+        for file, name, line in reversed(calls):  # The real frames would keep their locals alive.
+            code = _idle.__code__.replace(co_filename=file, co_name=name, co_firstlineno=line)
+            entry = types.TracebackType(entry, types.FunctionType(code, {})().gi_frame, -1, line)
+        return failure.exception([], None).with_traceback(entry)
+
+    with at_source(_origin(error)):
+        ops.check(NO, ops.Failure(again, None))
+
+
+def _idle() -> Iterator[None]:
+    """A generator, which has a frame before it runs."""
+    yield
 
 
 class _Watch:

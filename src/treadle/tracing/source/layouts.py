@@ -125,6 +125,7 @@ class Layout:
         self.only: Any = NOTHING  # The one value seen so far, while there is just one.
         self.options: dict[Any, Option] = {}
         self.is_new = True
+        self.of_fields = False  # Its dicts stand for an object's attributes, which have no order.
 
     def child(self, suffix: str, listed: bool = False) -> Layout:
         return Layout(self.region, self.name + suffix, self.listed or listed)
@@ -156,7 +157,8 @@ class Layout:
         if type(x) is list or (type(x) is tuple and (may_grow or _has_rows(x))):
             return "items", type(x)
         if (children := children_of(x)) is not None:
-            return "parts", type(x), (tuple if isinstance(x, dict) else frozenset)(children)
+            ordered = isinstance(x, dict) and not self.of_fields
+            return "parts", type(x), tuple(children) if ordered else frozenset(children)
         if self.region.looping and not self.region.outlasts(x):
             return "object", id(choices.FORGOTTEN)
         return (

@@ -114,6 +114,12 @@ class Rows:
                 located(f"cannot {action} a list of arrays of unlike shapes. {advice}")
             )
 
+    def __traced__(self) -> Any:
+        raise _unknown_items()
+
+    def __deepcopy__(self, memo: Any) -> Rows:
+        return self  # Neither it nor its items can change.
+
     def __hash__(self) -> int:
         raise _unknown_items()  # In a set, all these items would count as one.
 
@@ -159,26 +165,23 @@ def widest_array(items: Sequence[Any]) -> Tracer:
     return _array(items, np.result_type(*mixed.present(items) or [FLOAT64]))
 
 
-def as_array(items: Sequence[Any]) -> Any:
-    """`np.array(items)`. It is a choice if the run decides its dtype, or whether it has a rank."""
+def _as_array(items: Sequence[Any]) -> Any:
+    """A run-time list as an array, or a choice of arrays. An empty one has no dtype, so stays."""
 
     def filled() -> Any:
         return choices.apply(lambda dtype: _array(items, dtype), _dtype_of(items))
 
-    def empty() -> Any:
-        return wrap(ops.empty((0,), FLOAT64))
-
     has_items = ops.lt(0, ops.size_value(length_of(items)))
     if is_flat(items) and list(mixed.present(_samples(items))) == [FLOAT64]:
         return _array(items, FLOAT64)
-    makers = choices.choice(ops.select(has_items, ops.size_value(0), 1), [filled, empty])
+    makers = choices.choice(ops.select(has_items, ops.size_value(0), 1), [filled, type(items)])
     return choices.apply(lambda make: make(), choices.settled(makers))
 
 
 def for_numpy(items: Any) -> Any:
     """An argument of a NumPy function. If it is a list, the run decides nothing inside it."""
     if is_growing(items):
-        return as_array(items)
+        return _as_array(items)
     if type(items) not in (list, tuple) or not any(map(choices.holds_numbers, mixed.leaves(items))):
         return items
     tag, dtypes = choices.parts(_dtype_of(items))
@@ -526,7 +529,11 @@ def refuse_growth() -> None:
     )
 
 
+def parts_of(item: Any) -> Any:
+    return expanded(item) if is_growing(item) else item
+
+
 def column(rows: Rows, k: int) -> Rows:
     """Part `k` of every item."""
-    layout = as_rows([rows.sample()[k]]).layout
-    return Rows(layout, rows.mapped(lambda item: packed(layout, item[k])), rows.length)
+    layout = as_rows([parts_of(rows.sample())[k]]).layout
+    return Rows(layout, rows.mapped(lambda item: packed(layout, parts_of(item)[k])), rows.length)

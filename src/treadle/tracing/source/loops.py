@@ -19,7 +19,7 @@ from treadle.tracing.boxes import NO, YES, serials
 from treadle.tracing.operands import python_number, value_of
 from treadle.tracing.regions import keep_symbolic, keep_tested_sizes_symbolic
 from treadle.tracing.source import branches, choices, lists, state
-from treadle.tracing.source.branches import attempt, not_
+from treadle.tracing.source.branches import attempt, not_, with_fallback
 from treadle.tracing.source.layouts import Packed
 from treadle.tracing.source.merging import Merge, Outcome, Scope
 from treadle.tracing.source.sequences import Generator, Indexed, indexed, spend
@@ -138,7 +138,7 @@ def _run_indexed(sequence: Indexed, body: Body, scope: Scope, stop: Stop, short:
                 return None
     if sequence.unrolls and current().example(count) is not None:
         return unroll()
-    with attempt(scope) as undo:
+    with attempt(scope) as undo, with_fallback(known is not None and known <= MOST_UNROLLED):
         try:
             lists_grew = _loop(count, trip, True, scope, sequence.hints)
             if not (lists_grew and sequence.hints is None and (known or 99) <= 2 * SHORT):
@@ -148,7 +148,8 @@ def _run_indexed(sequence: Indexed, body: Body, scope: Scope, stop: Stop, short:
             raise
         except Exception as error:
             # A length that is not written in the program causes a compile only if it must.
-            example = current().example(count) if isinstance(error, UnknownValue) else known
+            example = current().example(count)
+            example = example if isinstance(error, UnknownValue) or example == 0 else known
             if example is None or example > MOST_UNROLLED:
                 raise
             undo()
@@ -192,7 +193,7 @@ def while_(
     room = min(SHORT, MOST_COPIES // state.context().copies)
     if first is True and _in_python(Snapshot(scope.roots), trip, room):
         return
-    with attempt(scope) as undo:
+    with attempt(scope) as undo, with_fallback(first is True):
         try:
             _loop(ops.FOREVER, trip, first, scope)
             return
@@ -208,7 +209,10 @@ def while_(
     going = first
     for _ in range(MOST_UNROLLED):
         if not isinstance(going, bool) and not current().can_decide(going.value):
-            break
+            if isinstance(refusal, UnknownValue):
+                break
+            _loop(ops.FOREVER, trip, going, scope)  # The error may now wait for the run.
+            return
         if not going:
             return
         going = trip()

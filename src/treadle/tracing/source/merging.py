@@ -134,6 +134,9 @@ class Merge:
                         located(f"a compiled loop or branch cannot change {name}. {advice}")
                     )
                 self.layouts[key] = Layout(self.region, name)
+                self.layouts[key].of_fields = state.has_fields(place) and not isinstance(
+                    place, dict
+                )
 
     def _pack_places(self, outcome: Outcome) -> tuple[Packed, dict[Any, Value]]:
         packed = Packed()
@@ -143,7 +146,8 @@ class Merge:
                     raise Unmergeable(
                         located(
                             f"a compiled loop or branch changes which keys or attributes "
-                            f"{layout.name} has. Give each a value beforehand, None if need be."
+                            f"{layout.name} has, or their order. Give each a value beforehand, "
+                            "None if need be."
                         )
                     )
                 before = len(packed.containers)

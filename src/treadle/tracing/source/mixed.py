@@ -183,7 +183,23 @@ class Types:
 def selected(condition: Value, a: Any, b: Any) -> Any:
     """`a if condition else b`, for two numbers."""
     types = Types([b, a])
-    return types.unpack(ops.select(condition, x, y) for x, y in zip(types.pack(a), types.pack(b)))
+    return types.unpack(iter(select_all(condition, types.pack(a), types.pack(b))))
+
+
+def select_all(condition: Value, yes: Sequence[Value], no: Sequence[Value]) -> list[Value]:
+    """A `select` of each pair.
+
+    A running maximum of floats is one instruction only if nothing else uses its comparison. So the
+    other pairs ask whether the maximum has changed.
+    """
+    pairs, node = list(zip(yes, no)), condition.made_by(ops.lt)
+    if node and kind(node.inputs[0].dtype) == "f":
+        for a, b in pairs:
+            if {a, b} == set(node.inputs):
+                winner = ops.select(condition, a, b)
+                changed = ops.lt(*(winner if x is a else x for x in node.inputs))
+                return [winner if pair == (a, b) else ops.select(changed, *pair) for pair in pairs]
+    return [ops.select(condition, *pair) for pair in pairs]
 
 
 @dataclass(eq=False, repr=False)

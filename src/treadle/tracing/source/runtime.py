@@ -11,5 +11,5 @@ from treadle.tracing.source.choices import bound
 from treadle.tracing.source.deferred import f_string
 from treadle.tracing.source.failures import raised, trying
 from treadle.tracing.source.loops import collect, for_, while_
-from treadle.tracing.source.sequences import Generator
+from treadle.tracing.source.sequences import Generator, SharedCells
 from treadle.tracing.source.state import NOTHING, UNBOUND

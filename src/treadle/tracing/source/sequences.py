@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -137,6 +138,8 @@ def indexed(x: Any) -> Indexed | None:
             raise TypeError(located("iteration over a number or a 0-d array"))
         length = x.dims[0] if isinstance(x, Tracer) else len(x)
         return Indexed(length, lambda k: (x if isinstance(k, int) else lift(x))[python_int(k)])
+    if choices.holds_numbers(x):
+        return Indexed(size_of(choices.length_of(x)), lambda k: x[python_int(k)])
     if type(x) not in (list, tuple):
         return None
     table = lists.is_growing(x) or (len(x) > _MANY and _are_alike(x))
@@ -188,7 +191,7 @@ def _combined(parts: Sequence[Indexed], length: Size, item: Callable[[Size], Any
 def zip_(*iterables: Any, strict: bool = False) -> Any:
     if lists.is_growing(iterables):  # `zip(*pairs)` gives the columns.
         rows = lists.as_rows(iterables)
-        return iter([(lists.column(rows, k),) for k in range(len(rows.sample()))])
+        return iter([(lists.column(rows, k),) for k in range(len(lists.parts_of(rows.sample())))])
     if (parts := _compilable(iterables)) is None:
         return zip(*map(_plain, iterables), strict=strict)
     length = parts[0].length
@@ -242,6 +245,23 @@ def ndenumerate(array: Any) -> Any:
 
 def count(start: Any = 0, step: Any = 1) -> Any:
     return Indexed(ops.FOREVER, lambda k: start + python_int(k) * step)
+
+
+class SharedCells:
+    """A comprehension has one cell for each variable, but each `step` of a `Generator` has its own.
+
+    So the cells of earlier steps are given the later values, and a closure binds late.
+    """
+
+    def __init__(self) -> None:
+        self.cells: dict[str, list[types.CellType]] = {}
+
+    def __call__(self, reader: types.FunctionType) -> bool:
+        for name, cell in zip(reader.__code__.co_freevars, reader.__closure__ or ()):
+            for older in self.cells.setdefault(name, []):
+                older.cell_contents = cell.cell_contents
+            self.cells[name].append(cell)
+        return True
 
 
 @dataclass(eq=False)

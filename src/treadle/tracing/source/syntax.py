@@ -52,6 +52,12 @@ def _can_wait(nodes: Iterable[ast.AST]) -> bool:
     return not any(isinstance(node, tied) for node in own_nodes(nodes))
 
 
+def _makes_closures(node: ast.ListComp | ast.GeneratorExp) -> bool:
+    """Whether something made in a comprehension may read its variables after a later trip."""
+    inner = [part for part in ast.walk(node) if part is not node]
+    return any(isinstance(part, ast.Lambda | ast.GeneratorExp) for part in inner)
+
+
 def _operator(op: ast.AST) -> ast.expr:
     return ast.Constant(_OPERATORS[type(op)])
 
@@ -156,26 +162,34 @@ class Expressions(ast.NodeTransformer):
         node.func = _call("callee", node, self.expression(node.func))
         return node
 
-    def _generator(self, node: ast.ListComp | ast.GeneratorExp) -> ast.expr | None:
+    def _generator(
+        self, node: ast.ListComp | ast.GeneratorExp, is_argument: bool = False
+    ) -> ast.expr | None:
         """A comprehension as a `Generator`: each `for` clause is a function of one item."""
         if not _can_wait([node]) or any(clause.is_async for clause in node.generators):
             return None
+        shares = _makes_closures(node)
         result = self.expression(node.elt)
         for clause in reversed(node.generators):
             tests = [_later(self.test(test)) for test in clause.ifs]
             pair = ast.Tuple([_later(result), *tests], ast.Load())
             item = _unpacked(load(f"{PREFIX}item"), clause.target)
             once = ast.comprehension(clause.target, ast.Tuple([item], ast.Load()), [], 0)
+            if shares:
+                names = [x.id for x in ast.walk(clause.target) if isinstance(x, ast.Name)]
+                targets = _later(ast.Tuple(list(map(load, names)), ast.Load()))
+                once.ifs.append(ast.Call(load(f"{PREFIX}cells"), [targets], []))
             step = _later(ast.ListComp(pair, [once]), f"{PREFIX}item")
             innermost = ast.Constant(clause is node.generators[-1])
             result = _call("Generator", node, self.expression(clause.iter), step, innermost)
+            if clause is node.generators[0]:
+                result.args.append(ast.Constant(is_argument))  # type: ignore[attr-defined]
+        if shares:
+            return ast.Call(_later(result, f"{PREFIX}cells"), [_call("SharedCells", node)], [])
         return result
 
     def visit_GeneratorExp(self, node: ast.GeneratorExp, is_argument: bool = False) -> Any:
-        generator = self._generator(node)
-        if isinstance(generator, ast.Call):
-            generator.args.append(ast.Constant(is_argument))
-        return generator or self.generic_visit(node)
+        return self._generator(node, is_argument) or self.generic_visit(node)
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
         generator = self._generator(node)
