@@ -74,6 +74,29 @@ def test_few_rows_and_columns_past_the_last_panel(dtype, turned):
         np.testing.assert_allclose(got, np.maximum(a @ b, -9), atol=1e-4)
 
 
+@pytest.mark.parametrize("rows", [None, 1, 3, 6, 11])
+def test_few_rows_by_matrices_that_are_not_packed(rows):
+    """Past a block of columns, with a part of a band and of a panel left, and two to a kernel."""
+
+    def gated(x, w, v):
+        return np.maximum(x @ w, -9) * (x[:, ::-1] @ v)
+
+    shapes = {"x": f"{rows or 'rows'} 43", "w": "43 8300", "v": "43 8300"}
+    compiled = td.jit(gated, shapes=shapes)
+    w, v = normal(43, 8300, seed=1), normal(43, 8300, seed=2)
+    w[42, 8299] = np.inf
+    for count in [rows] if rows else [0, 1, 2, 7, 16, 17]:
+        x = normal(count, 43)
+        np.testing.assert_allclose(compiled(x, w, v), gated(x, w, v), atol=1e-10)
+    assert "stream_float64" in compiled.explain(x, w, v).loops
+
+
+@pytest.mark.parametrize("columns", [1, 2, 3, 5])
+def test_a_few_columns_are_dot_products(columns):
+    x, w = normal(columns, 301), normal(50, 301, seed=1)
+    assert "dots_float64" in agrees(lambda x, w: x @ w.T, x, w).explain(x, w).loops
+
+
 @pytest.mark.parametrize("shape", [(1, 700, 900), (1, 2000, 40), (9, 150, 150)])
 def test_a_product_cut_into_pieces_is_the_same_on_any_number_of_threads(shape):
     batch, m, n = shape

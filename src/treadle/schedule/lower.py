@@ -16,11 +16,11 @@ from treadle.schedule.checks import write_check
 from treadle.schedule.context import Context
 from treadle.schedule.frame import Frame
 from treadle.schedule.memory import Ref, dense_strides
-from treadle.schedule.nest import Nest, Output
+from treadle.schedule.nest import Nest, Output, Product
 from treadle.schedule.plan import Plan, Step, pointwise
 from treadle.schedule.prefetch import upcoming
 from treadle.schedule.products import PRODUCT
-from treadle.schedule.template import Product, run_products
+from treadle.schedule.template import run_products
 
 
 class Lowering:

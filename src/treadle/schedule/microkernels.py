@@ -6,7 +6,7 @@ for a program, however many products use it.
 
 from __future__ import annotations
 
-from treadle.graph.dtypes import BOOL, INT32, INT64, UINT8, DType
+from treadle.graph.dtypes import INT32, INT64, UINT8, DType
 from treadle.loops import code
 from treadle.loops.code import Reg
 from treadle.loops.ir import Function, Machine, Type
@@ -27,7 +27,7 @@ def panel_width(machine: Machine, dtype: DType) -> int:
 def most_loose(machine: Machine, dtype: DType, depth: int) -> int:
     """Up to how many columns `dots` is quicker than a panel."""
     lanes, width = machine.lanes(dtype), panel_width(machine, dtype)
-    return min(depth * width // (2 * depth + 12 * lanes), width // 2)
+    return min(depth * width // (depth + depth // 4 + 24 * lanes), width * 3 // 4)
 
 
 def tile_rows(machine: Machine) -> int:
@@ -42,17 +42,12 @@ def strip(
 
     A full strip meanwhile prefetches from `ahead`, moving on `leap` bytes for each panel and `pace`
     for each row of one. It does so every `STEPS` rows, there and `beside` bytes further.
-    Any other strip can also read a matrix that was never packed: if `apart` is not 0, it is the
-    distance between that matrix's rows. It takes the panels from last to first if `back` is 1.
+    Any other strip takes the panels from last to first if `back` is 1.
     """
     pointer, width = Type(dtype, 1, True), panel_width(machine, dtype)
-    types = (pointer, _WORD, _WORD, pointer, _WORD, pointer, Type(UINT8, 1, True), *[_WORD] * 6)
+    types = (pointer, _WORD, _WORD, pointer, pointer, Type(UINT8, 1, True), *[_WORD] * 6)
     with code.function(name, *types) as (made, given):
-        a, down, along, b, apart, c, ahead, leap, pace, beside, depth, panels, back = given
-        is_packed = code.const(True, BOOL) if rows == tile_rows(machine) else apart.eq(0)
-        next_row = code.select(is_packed, width, apart)
-        next_panel = code.select(is_packed, depth * width, width)
-        soon = code.select(is_packed, _PREFETCH_BYTES // dtype.itemsize, apart * 8)
+        a, down, along, b, c, ahead, leap, pace, beside, depth, panels, back = given
         along = code.const(1) if dense else along
         # With few rows, several panels at once give enough independent sums to hide the latency.
         # Past the last panel they repeat it, into spare room in the buffer.
@@ -65,18 +60,17 @@ def strip(
             zero = code.const(0, dtype, width)
             sums = [[code.Variable(zero) for _ in range(together)] for _ in range(rows)]
             chosen = [code.minimum(first + p, panels - 1) for p in range(together)]
-            starts = [b + panel * next_panel for panel in chosen]
+            starts = [b + panel * (depth * width) for panel in chosen]
 
             def advance(k: Reg, offset: int) -> None:
-                places = [start + k * next_row + next_row * offset for start in starts]
+                places = [start + k * width + width * offset for start in starts]
                 right = [code.load(place, width) for place in places]
                 for line, row in zip(lines, sums):
                     left = (line + k * along)[along * offset]
                     for x, total in zip(right, row):
-                        term = code.apply("mul", left, x, contract=fuses)
-                        total.set(code.apply("add", term, total.get(), contract=fuses))
+                        total.set(multiply_add(left, x, total.get(), fuses))
                 for place in places if rows < 4 else ():  # These are bound by reading the panels.
-                    code.prefetch(place + soon)
+                    code.prefetch(place + _PREFETCH_BYTES // dtype.itemsize)
 
             done = code.const(0)
             if rows == tile_rows(machine):
@@ -95,34 +89,49 @@ def strip(
     return made
 
 
-def dots(name: str, machine: Machine, dtype: DType, fuses: bool) -> Function:
+def dots(name: str, machine: Machine, dtype: DType, together: int, fuses: bool) -> Function:
     """Multiplies a strip of dense rows by a few dense columns, with vectors along the sum.
 
     This is for the columns after the last whole panel, which would leave most lanes of one empty.
+    It takes them one or two `together`; an odd one out is repeated, into spare room in the buffer.
     """
-    pointer, lanes = Type(dtype, 1, True), machine.lanes(dtype)
+    pointer, lanes, height = Type(dtype, 1, True), machine.lanes(dtype), tile_rows(machine)
     types = (pointer, _WORD, _WORD, pointer, pointer, _WORD, _WORD)
     with code.function(name, *types) as (made, (a, down, rows, b, c, depth, columns)):
-        lines = [a + down * code.minimum(rows - 1, r) for r in range(tile_rows(machine))]
+        lines = [a + down * code.minimum(rows - 1, r) for r in range(height)]
         whole = depth & -lanes
         rest = code.ramp(lanes, INT32) < code.cast(depth - whole, INT32)
-        with code.loop(0, columns) as j:
-            sums = [code.Variable(code.const(0, dtype, lanes)) for _ in lines]
+        with code.loop(0, columns, together) as j:
+            zero = code.const(0, dtype, lanes)
+            sums = [[code.Variable(zero) for _ in range(together)] for _ in lines]
+            starts = [b + code.minimum(j + p, columns - 1) * depth for p in range(together)]
 
             def advance(k: Reg, mask: Reg | None) -> None:
-                right = code.load(b + j * depth + k, lanes, mask)
-                for line, total in zip(lines, sums):
+                right = [code.load(start + k, lanes, mask) for start in starts]
+                for line, row in zip(lines, sums):
                     left = code.load(line + k, lanes, mask)
-                    term = code.apply("mul", left, right, contract=fuses)
-                    total.set(code.apply("add", term, total.get(), contract=fuses))
+                    for x, total in zip(right, row):
+                        total.set(multiply_add(left, x, total.get(), fuses))
 
+            # Later passes find these rows cached, so each fetches a part of the next strip.
+            # A single pass is better left to the processor.
+            share = (columns + (together - 1)) / together
+            upcoming = a + down * height + down * height * (j / together) / share
+            pace = code.select(share > 1, (share + (height - 1)) / share, 0)
             with code.loop(0, whole, lanes) as k:
                 advance(k, None)
+                for part in range(2 * (together - 1)):
+                    code.prefetch(upcoming + k * pace + pace * (part * lanes // 2))
             with code.when(whole < depth):
                 advance(whole, rest)
-            for r, total in enumerate(sums):
-                c[j + r * BLOCK_COLUMNS] = vectors.fold("add", total.get(), 1)
+            for r, row in enumerate(sums):
+                for p, total in enumerate(row):
+                    c[j + (p + r * BLOCK_COLUMNS)] = vectors.fold("add", total.get(), 1)
     return made
+
+
+def multiply_add(a: Reg, b: Reg, c: Reg, fuses: bool) -> Reg:
+    return code.apply("add", code.apply("mul", a, b, contract=fuses), c, contract=fuses)
 
 
 def column_packer(name: str, dtype: DType) -> Function:

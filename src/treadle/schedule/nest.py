@@ -30,6 +30,19 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Product:
+    """One product of a kernel. `left` and `right` are keys of the nest's inputs, which give the
+    start of a row and of a column; the nest then follows them as it is merged and cut."""
+
+    result: Value
+    left: Value
+    right: Value
+    depth: Size
+    left_step: Size  # Between the elements of a row.
+    right_step: Size | None  # Between those of a column, or None if it is in panels already.
+
+
+@dataclass(frozen=True)
 class Nest:
     """For each index of `shape`: read `inputs`, compute `members` in order, and write the outputs.
 

@@ -15,6 +15,7 @@ from treadle.graph import ops, sizes
 from treadle.graph.build import emit
 from treadle.graph.dtypes import FLOAT32, Array
 from treadle.graph.ir import Block, Node, Primitive, Value
+from treadle.graph.layout import FOLD_LIMIT
 from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
@@ -22,7 +23,7 @@ from treadle.loops.ir import Machine
 from treadle.schedule import cost
 from treadle.schedule.context import aligned_empty
 from treadle.schedule.memory import Ref, dense_strides
-from treadle.schedule.microkernels import most_loose, panel_width
+from treadle.schedule.microkernels import most_loose, panel_width, tile_rows
 
 _LONGEST_SUM = 4096  # A longer inner axis is cut into pieces of _PIECE, whose operands stay cached.
 _PIECE = 512
@@ -94,6 +95,12 @@ def _strides(x: Value) -> sizes.Shape:
     return Ref(None, base.shape, dense_strides(base.shape)).through(window).strides
 
 
+def _dense_if_small(x: Value) -> Value:
+    """A loop's invariant, laid out as a small constant would be. The copy is then hoisted."""
+    is_small = sizes.at_least(FOLD_LIMIT, sizes.product(x.shape)) and _unrepeated(x) is x
+    return ops.copy(x) if is_small and x.shape[-1] != 1 and _strides(x)[-1] != 1 else x
+
+
 def _flipped(x: Value) -> Value:
     return ops.move_axis(x, x.rank - 1, x.rank - 2)
 
@@ -117,6 +124,7 @@ class _Products(Rewriter):
         return outputs
 
     def _multiply(self, a: Value, b: Value, a_reused: bool, b_reused: bool) -> Value:
+        a, b = _dense_if_small(a) if a_reused else a, _dense_if_small(b) if b_reused else b
         k = a.shape[-1]
         options: list[tuple[float, Callable[[], Value]]]
         options = [(self._reduction_time(a, b), lambda: self._reduction(a, b))]
@@ -186,6 +194,8 @@ class _Products(Rewriter):
                 folding += m * k // (2 * lanes)  # Packed the other way round, `a` is read faster.
         down, across = _strides(b)[-2:]
         packing = 0 if free else k * vectors * (2 if across == 1 else 4 if down == 1 else 10) + 50
+        if not free and across == 1 and m < tile_rows(self.machine):  # See `streaming`.
+            packing = min(packing, 4 * k + 50)
         scattered = 0 if _strides(a)[-1] == 1 or m * k < 8192 else 2 * m * k
         multiplying = (max(m / 2, 0.9) * k + 2 * m) * vectors + folding
         return multiplying + scattered + (packing + 60) / sharing

@@ -8,46 +8,31 @@ operand is never packed: each of its elements is broadcast straight from where i
 from __future__ import annotations
 
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from treadle.graph import sizes
 from treadle.graph.dtypes import BOOL, INT64, UINT8
-from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.loops import code
 from treadle.loops.code import Reg
 from treadle.loops.ir import Function, Machine
-from treadle.schedule import cost, microkernels
+from treadle.schedule import cost, microkernels, streaming
 from treadle.schedule.context import Context
 from treadle.schedule.memory import Ref
 from treadle.schedule.microkernels import BLOCK_COLUMNS, STEPS, panel_width, tile_rows
-from treadle.schedule.nest import Nest
+from treadle.schedule.nest import Nest, Product
 from treadle.schedule.walker import Walker
 
 # The smallest pieces of a thread's share, each of which reads all of the other operand.
 _PIECE_COLUMNS, _PIECE_ROWS = 64, 192
 
 
-@dataclass(frozen=True)
-class Product:
-    """One product of a kernel. `left` and `right` are keys of the nest's inputs, which give the
-    start of a row and of a column; the nest then follows them as it is merged and cut."""
-
-    result: Value
-    left: Value
-    right: Value
-    depth: Size
-    left_step: Size  # Between the elements of a row.
-    right_step: Size | None  # Between those of a column, or None if it is in panels already.
-
-
 class _Columns(NamedTuple):
     """A block of the right operand: some columns in panels, then `loose` ones that are dense."""
 
     panels: Reg
-    apart: Reg  # As `microkernels.strip` takes it.
     paneled: Reg
     loose: Reg
     room: Reg | None = None  # Where both kinds are packed.
@@ -76,6 +61,9 @@ def run_products(context: Context, nest: Nest, products: list[Product], trip: Re
         axis, grain, least = len(batch) + 1, width, _PIECE_COLUMNS
     else:
         axis, grain, least = len(batch), tile_rows(context.machine), _PIECE_ROWS
+    most = streaming.most_rows(context.machine, nest, products)
+    if sizes.at_least(most, rows) and axis >= len(batch):
+        axis, grain, least = len(batch) + 1, width, streaming.COLUMNS
     parts = context.parts(work, sizes.ceildiv(nest.shape[axis], grain))
     pieces = context.pieces(work, nest.shape[axis] // least, parts)
     with code.task(parts, pieces) as (part, count):
@@ -85,7 +73,12 @@ def run_products(context: Context, nest: Nest, products: list[Product], trip: Re
             for n in nest.shape[:-2]:
                 index = context.symbol(loops.enter_context(code.loop(0, context.size(n))))
                 nest = nest.through(Window.whole(nest.shape).pick(0, index))
-            _Matrix(context, nest, products, width, columns).run(trip, work)
+            if not sizes.at_least(rows, most + 1):
+                with code.when(context.size(rows) <= most):
+                    streaming.run_streamed(context, nest, products)
+                loops.enter_context(code.otherwise())
+            if not sizes.at_least(most, rows):
+                _Matrix(context, nest, products, width, columns).run(trip, work)
     return parts is not None
 
 
@@ -157,18 +150,25 @@ class _Matrix:
         for room in rooms.values():
             context.release(room.memory)
 
+    def _most_loose(self, product: Product) -> int:
+        """Up to how many columns after the last whole panel are done as dot products."""
+        if product.left_step != 1 or product.right_step is None:
+            return 0
+        depth = cost.guess(product.depth)
+        return microkernels.most_loose(self.context.machine, product.result.dtype, depth)
+
     def _packed(self, product: Product, right: Ref, room: Ref | None) -> _Columns:
         """A block of columns, after packing them if they were not and that pays."""
         context, dtype, size = self.context, product.result.dtype, self.context.size
         columns, nothing = size(right.shape[1]), code.const(0)
         if room is None or product.right_step is None:
-            return _Columns(context.address(right), nothing, columns, nothing)
+            return _Columns(context.address(right), columns, nothing)
         down, across = size(product.right_step), size(right.strides[1])
         source, target, depth = context.address(right), context.address(room), size(product.depth)
         odd, loose = columns & (panel_width(context.machine, dtype) - 1), nothing
-        most = microkernels.most_loose(context.machine, dtype, cost.guess(product.depth))
+        most = self._most_loose(product)
         known = self.all_columns % panel_width(context.machine, dtype)
-        if product.left_step == 1 and most and (not isinstance(known, int) or 0 < known <= most):
+        if most and (not isinstance(known, int) or 0 < known <= most):
             loose = code.select(odd <= most, odd, 0)
             columns -= loose
             context.call(
@@ -177,18 +177,12 @@ class _Matrix:
                 *(source + columns * across, down, across, target + columns * depth, depth, loose),
             )
         unit = "across" if across.constant == 1 else "down" if down.constant == 1 else "neither"
-        apart = nothing
-        if unit == "across" and not sizes.at_least(self.rows, self.strip):
-            # Less than a strip reads each element once, so whole panels need no copy.
-            apart = code.select((size(self.rows) < self.strip) & odd.eq(loose), down, 0)
-        with code.when(apart.eq(0)):
-            context.call(
-                f"pack_{dtype.name}_{unit}",
-                lambda name: microkernels.packer(name, context.machine, dtype, unit),
-                *(source, down, across, target, depth, columns),
-            )
-        start = code.select(apart.eq(0), code.address(target), code.address(source))
-        return _Columns(code.pointer_to(start, dtype), apart, columns, loose, target)
+        context.call(
+            f"pack_{dtype.name}_{unit}",
+            lambda name: microkernels.packer(name, context.machine, dtype, unit),
+            *(source, down, across, target, depth, columns),
+        )
+        return _Columns(target, columns, loose, target)
 
     def _prefetching(self, product: Product, left: Ref, right: Ref, row: Size) -> list[Reg]:
         """What a strip should fetch for those after it, as `microkernels.strip` takes it.
@@ -244,7 +238,7 @@ class _Matrix:
             heights = list(range(self.strip, 0, -1))
         width, depth = panel_width(context.machine, dtype), size(product.depth)
         lines = [context.address(left), size(left.strides[0])]
-        arguments = [*lines, size(product.left_step), right.panels, right.apart, buffer, *ahead]
+        arguments = [*lines, size(product.left_step), right.panels, buffer, *ahead]
         arguments += [depth, (right.paneled + (width - 1)) / width]
         arguments.append(code.const(0) if backwards is None else code.cast(backwards, INT64))
 
@@ -258,16 +252,20 @@ class _Matrix:
                 f"product_{dtype.name}_{height}" + "_strided" * (not dense), build, *arguments
             )
 
-        for height in heights:
+        for height in (
+            () if sizes.at_least(self._most_loose(product), self.all_columns) else heights
+        ):
             with code.when(size(rows).eq(height)):
                 multiply(height)
         # These come last, since a short strip writes past its panels.
         if right.room is not None and right.loose.constant != 0:
+            known, machine = self.all_columns % width, context.machine
+            together = 1 if known == 1 else 2
             with code.when(right.loose > 0):
                 context.call(
-                    f"dots_{dtype.name}",
+                    f"dots_{dtype.name}_{together}",
                     lambda name: microkernels.dots(
-                        name, context.machine, dtype, context.fuses_sums
+                        name, machine, dtype, together, context.fuses_sums
                     ),
                     *(*lines, size(rows), right.room + right.paneled * depth),
                     *(buffer + right.paneled, depth, right.loose),
