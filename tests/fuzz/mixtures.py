@@ -176,6 +176,8 @@ if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     faulty = 0
     for seed in range(first, first + count):
+        if seed % 50 == 0:
+            print(f"# at seed {seed}", file=sys.stderr, flush=True)
         if fault(generate(seed), backend := backend_for(seed)):
             faulty, small = faulty + 1, shrink(generate(seed), backend)
             body = "".join(map(str, small.statements))

@@ -253,6 +253,20 @@ def test_types_that_nothing_tells_apart_cost_nothing(dtype):
     assert count(loop.blocks[0], ops.select) == 3
 
 
+def test_a_running_extreme_carries_no_flag(same):
+    def f(xs):
+        high, low = -np.inf, 0.0
+        for x in xs:
+            high = max(high, x)
+            if x < low:
+                low = x
+        return high, low
+
+    (loop,) = (node for node in graph_of(f, F32.astype(float)).walk() if node.op is ops.LOOP)
+    assert len(loop.inputs) == 2
+    same(f, F32, np.abs(F32), np.float32([np.nan, -np.inf]), np.float32([np.nan, 0]), F32[:0])
+
+
 def test_a_chain_of_such_numbers_stays_small():
     def chain(x, steps):
         a, b = 0, 0.5

@@ -16,7 +16,7 @@ from treadle.graph.rewrite import Rewriter
 from treadle.tracing import operands
 from treadle.tracing.boxes import journal
 from treadle.tracing.operands import python_number
-from treadle.tracing.source import choices, failures, lists, mixed, state
+from treadle.tracing.source import choices, failures, lists, state
 from treadle.tracing.source.merging import Merge, Outcome, Scope
 from treadle.tracing.source.state import NOTHING, SideEffect, Snapshot, Unmergeable
 from treadle.tracing.trace import current
@@ -228,4 +228,4 @@ def _selected(index: Value, blocks: Sequence[Block]) -> list[Value] | None:
     if any(node.op not in _CHEAP or node.output.shape for node in nodes):
         return None
     no, yes = (Rewriter().inline(block) for block in blocks)
-    return mixed.select_all(index, yes, no)
+    return [ops.select(index, a, b) for a, b in zip(yes, no)]

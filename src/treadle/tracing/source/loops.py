@@ -325,10 +325,34 @@ def _compile(
     for k, (before, after) in enumerate(zip(start.values, last.values)):
         if after.data is not None and not after.shape:  # So flags stay known, and decidable.
             finals[k] = ops.select(ran, after, before)
+    _read_off_extremes(start.values, carries[1:], last.values, finals)
     merge.finish(finals)
     trips = ops.as_size(outputs[-1]) if exits else count
     appends.finish(outputs[len(init) :], trips)
     return bool(appends.given)
+
+
+def _read_off_extremes(
+    first: list[Value], carries: list[Value], last: list[Value], finals: list[Value]
+) -> None:
+    """Find after the loop each flag that only says whether a running maximum or minimum moved.
+
+    The type of `best = max(best, x)` is such a flag, and carrying it would double the loop's time.
+    """
+    steps = {
+        k: node.inputs[:2]
+        for k, result in enumerate(last)
+        if (node := result.made_by(ops.select))
+        and node.inputs[2] is carries[k]
+        and not result.shape
+    }
+    moved = {}
+    for k, (test, new) in steps.items():
+        if (node := test.made_by(ops.lt)) and set(node.inputs) == {new, carries[k]}:
+            moved[test] = [finals[k] if x is new else first[k] for x in node.inputs]
+    for k, (test, new) in steps.items():
+        if new.data is not None and test in moved:
+            finals[k] = ops.select(ops.lt(*moved[test]), new, first[k])
 
 
 class _Appends:

@@ -146,6 +146,9 @@ class Types:
             own, value = type_of(option), option.value
             is_constant = value.data is not None and self.constants.get(own, value) is value
             self.constants[own] = value if is_constant else None
+        # With one order everywhere, a tag seldom needs renumbering.
+        order = sorted(self.constants, key=lambda own: (own.form, own.dtype.str))
+        self.constants = {own: self.constants[own] for own in order}
 
     def key(self) -> Any:
         return tuple(self.constants.items() if self.is_mixed else self.constants)
@@ -183,23 +186,7 @@ class Types:
 def selected(condition: Value, a: Any, b: Any) -> Any:
     """`a if condition else b`, for two numbers."""
     types = Types([b, a])
-    return types.unpack(iter(select_all(condition, types.pack(a), types.pack(b))))
-
-
-def select_all(condition: Value, yes: Sequence[Value], no: Sequence[Value]) -> list[Value]:
-    """A `select` of each pair.
-
-    A running maximum of floats is one instruction only if nothing else uses its comparison. So the
-    other pairs ask whether the maximum has changed.
-    """
-    pairs, node = list(zip(yes, no)), condition.made_by(ops.lt)
-    if node and kind(node.inputs[0].dtype) == "f":
-        for a, b in pairs:
-            if {a, b} == set(node.inputs):
-                winner = ops.select(condition, a, b)
-                changed = ops.lt(*(winner if x is a else x for x in node.inputs))
-                return [winner if pair == (a, b) else ops.select(changed, *pair) for pair in pairs]
-    return [ops.select(condition, *pair) for pair in pairs]
+    return types.unpack(ops.select(condition, x, y) for x, y in zip(types.pack(a), types.pack(b)))
 
 
 @dataclass(eq=False, repr=False)
