@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib.machinery
+import importlib.util
+import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import Source, located
+from treadle.errors import Source, UnsupportedError, located
 from treadle.graph.build import constant, emit
 from treadle.graph.dtypes import BOOL, INT64, Array, DType
 from treadle.graph.ir import Effect, Primitive, Value, ensure
@@ -117,11 +121,30 @@ def callback(
 
 
 @functools.cache
-def routine_address(name: str) -> int:
-    """Where a LAPACK or BLAS routine is, from the pointers that SciPy exports for Cython."""
-    from scipy.linalg import cython_blas, cython_lapack
+def _routines() -> dict[str, Any]:
+    """The pointers that SciPy exports for Cython.
 
-    capsule = (cython_lapack.__pyx_capi__ | cython_blas.__pyx_capi__)[name]
+    Their two modules are loaded alone, which is several times quicker than all of `scipy.linalg`.
+    """
+    import scipy
+
+    found: dict[str, Any] = {}
+    for name in ("scipy.linalg.cython_blas", "scipy.linalg.cython_lapack"):
+        folders = [os.path.join(folder, "linalg") for folder in scipy.__path__]
+        spec = importlib.machinery.PathFinder.find_spec(name, folders)
+        if "scipy.linalg" in sys.modules or spec is None or spec.loader is None:
+            module = importlib.import_module(name)
+        else:
+            spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+            sys.modules.pop(name, None)  # An import of the package must find it for itself.
+        found |= module.__pyx_capi__
+    return found
+
+
+@functools.cache
+def routine_address(name: str) -> int:
+    """Where a LAPACK or BLAS routine is."""
+    capsule = _routines()[name]
     label = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
     pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     signature = label(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
@@ -135,11 +158,22 @@ def _call_routine(*arrays: Array, routine: str, writes: tuple[int, ...]) -> list
     return [np.asarray(copies[k]) for k in writes]
 
 
-LAPACK = Primitive(
-    "lapack",
-    lambda *inputs, routine, writes: [Value(inputs[k].dtype, inputs[k].shape) for k in writes],
-    _call_routine,
-)
+@functools.cache
+def lapack_integer() -> DType:
+    """The dtype of this LAPACK's integers, found from how many bytes it writes for its version."""
+    blank = np.full(8, 0xFF, np.uint8)
+    (major,) = _call_routine(blank, blank, blank, routine="ilaver", writes=(0,))
+    return np.dtype(f"i{np.count_nonzero(major != blank)}")
+
+
+def _infer_lapack(*inputs: Value, routine: str, writes: tuple[int, ...]) -> list[Value]:
+    if any(x.dtype.kind == "i" and x.dtype != lapack_integer() for x in inputs):
+        message = f"{routine} was compiled for a LAPACK whose integers are not {lapack_integer()}"
+        raise UnsupportedError(located(f"{message}; save the function again with this SciPy"))
+    return [Value(inputs[k].dtype, inputs[k].shape) for k in writes]
+
+
+LAPACK = Primitive("lapack", _infer_lapack, _call_routine)
 
 
 def lapack(routine: str, inputs: Sequence[Value], writes: Sequence[int]) -> list[Value]:

@@ -20,7 +20,7 @@ from treadle.library.sorting import stable_order
 
 
 def cholesky_factor(a: Term, upper: bool) -> Term:
-    return p.cholesky(a.mT)[0].mT if upper else p.cholesky(a)[0]
+    return p.cholesky(a.mT, upper=True)[0].mT if upper else p.cholesky(a)[0]
 
 
 @implements(np.linalg.cholesky)

@@ -90,7 +90,7 @@ def _by_upper(x: Term, factor: Term) -> Term:
 
 
 @_rule(p.cholesky)
-def _cholesky(a: Term, out: list[Term], da: Term) -> list[Term]:
+def _cholesky(a: Term, out: list[Term], da: Term, **_: Any) -> list[Term]:
     (factor,) = out
     inner = _by_upper(_over_lower(factor, hermitian(da)), factor.mH)
     return [factor @ with_diagonal(triangle(inner, lower=True), inner * 0.5)]

@@ -2,23 +2,28 @@
 
 Our arrays are row-major, so a routine sees the transpose of what it is given. Where that changes
 nothing, we use it to save a copy. Where it would change pivots or the signs of vectors, we
-transpose first, and get NumPy's. Each function's last result says whether the routine succeeded.
+transpose first, and get NumPy's. Where a routine can fail on a matrix, the function's last result
+says whether it succeeded.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.linalg import LinAlgError
 
 from treadle.graph import formula as f
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import INT32, INT64, UINT8, DType, real_of
+from treadle.graph.dtypes import FLOAT64, INT64, UINT8, DType, real_of
+from treadle.graph.effects import lapack_integer
 from treadle.graph.formula import Term
-from treadle.graph.sizes import Size
+from treadle.graph.sizes import Shape, Size
 from treadle.library.linalg.matrices import all_finite, eye, padded, triangle
 
 _PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
-_BLOCK = 64  # The largest block that the routines use; with less workspace they run unblocked.
-_REFLECTOR = _BLOCK * (_BLOCK + 1)  # The workspace for one block of reflectors.
+_SPARE = 1 << 16  # Workspace that is too little to be worth saving.
 
 
 @dataclass(eq=False, repr=False)
@@ -28,17 +33,40 @@ class _Written:
     term: Term
 
 
+@dataclass(frozen=True)
+class _Work:
+    """Two arguments: a workspace and its length, which the routine chooses. `least` is enough."""
+
+    dtype: DType
+    least: Size
+
+
+_Argument: TypeAlias = "Term | _Written | str | Size"
+
+
 def _space(dtype: DType, *shape: Size) -> _Written:
     return _Written(Term(ops.empty(shape, dtype)))
 
 
-def _call(name: str, dtype: DType, *arguments: Term | _Written | str | Size) -> None:
+def _integers(length: Size) -> _Written:
+    return _space(lapack_integer(), length)
+
+
+def _check_fits(*lengths: Size) -> None:
+    """Raise unless LAPACK can count this far. It would otherwise be given what wrapped around."""
+    limit = int(np.iinfo(lapack_integer()).max)
+    message = f"this matrix needs a length of {{}}, and SciPy's LAPACK counts only to {limit}"
+    for length in map(f.size_term, lengths):
+        ops.check((length <= limit).value, ops.Failure(OverflowError, message), length.value)
+
+
+def _call(name: str, dtype: DType, *arguments: _Argument) -> None:
     values = []
     for x in arguments:
         if isinstance(x, str):
             x = f.number(ord(x), UINT8)
         elif not isinstance(x, Term | _Written):
-            x = f.size_term(x).cast(INT32)
+            x = f.size_term(x).cast(lapack_integer())
         values.append((x.term if isinstance(x, _Written) else x).value)
     written = {k: x for k, x in enumerate(arguments) if isinstance(x, _Written)}
     outputs = ops.lapack(_PREFIXES[dtype.name] + name, values, list(written))
@@ -46,64 +74,130 @@ def _call(name: str, dtype: DType, *arguments: Term | _Written | str | Size) -> 
         argument.term = Term(value)
 
 
-def _run(name: str, dtype: DType, *arguments: Term | _Written | str | Size) -> Term:
+def _run(name: str, dtype: DType, *arguments: _Argument) -> Term:
     """Call a routine whose last argument is `info`, and return whether that says all is well."""
-    info = _space(INT32, 1)
-    _call(name, dtype, *arguments, info)
-    return info.term.pick(0, 0).eq(0)
+    written = _integers(1)
+    _call(name, dtype, *arguments, written)
+    info = written.term.pick(0, 0)
+    message = f"LAPACK's {_PREFIXES[dtype.name]}{name} refused its argument number {{}}"
+    ops.check((info >= 0).value, ops.Failure(LinAlgError, message), (-info).value)
+    return info.eq(0)
+
+
+def _run_with_work(name: str, a: Term, *arguments: _Argument | _Work) -> Term:
+    """Ask a routine how much workspace it wants for the matrix `a`, and then run it with that."""
+    answers = {k: _space(x.dtype, 1) for k, x in enumerate(arguments) if isinstance(x, _Work)}
+    question: list[_Argument] = []
+    for k, x in enumerate(arguments):
+        if isinstance(x, _Work):
+            _check_fits(x.least)
+            question += [answers[k], -1]
+        elif isinstance(x, Term | _Written):  # A query reads no array, so none is copied for it.
+            term = x if isinstance(x, Term) else x.term
+            question.append(_space(term.dtype, 1) if term.rank else term)
+        else:
+            question.append(x)
+    _run(name, a.dtype, *question)
+    given: list[_Argument] = []
+    for k, x in enumerate(arguments):
+        if isinstance(x, _Work):
+            length = _granted(answers[k].term.pick(0, 0), x.least, sizes.product(a.shape))
+            given += [_space(x.dtype, length), length]
+        else:
+            given.append(x)
+    return _run(name, a.dtype, *given)
+
+
+def _granted(wanted: Term, least: Size, elements: Size) -> Size:
+    """A workspace's length. The answer to a query may have overflowed, or been rounded down, and
+    for a thin matrix it counts blocks that are far larger than the matrix."""
+    limit = min(int(np.iinfo(lapack_integer()).max), 2**53)
+    most = f.minimum(f.size_term(least + 2 * elements + _SPARE), limit).cast(FLOAT64)
+    length = f.minimum(wanted.real.cast(FLOAT64), most).cast(INT64)
+    return sizes.positive(ops.as_size(f.maximum(length, f.size_term(least)).value))
 
 
 def _stride(length: Size) -> Size:
     return sizes.maximum(length, 1)
 
 
-def _work(dtype: DType, length: Size) -> tuple[_Written, Size]:
-    return _space(dtype, length), length
+def _lengths(a: Term) -> Shape:
+    _check_fits(*a.shape)
+    return a.shape
 
 
 def lu(a: Term) -> list[Term]:
-    m, n = a.shape
-    packed, pivots = _Written(a.mT), _space(INT32, sizes.minimum(m, n))
-    _run("getrf", a.dtype, m, n, packed, _stride(m), pivots)
+    m, n = _lengths(a)
+    packed, pivots = _Written(a.mT), _integers(sizes.minimum(m, n))
+    _run("getrf", a.dtype, m, n, packed, _stride(m), pivots)  # A zero pivot is no failure here.
     return [packed.term.mT, pivots.term.cast(INT64) - 1]
 
 
 def solve(a: Term, b: Term) -> list[Term]:
-    n, columns = b.shape
-    x, pivots = _Written(b.mT), _space(INT32, n)
+    n, columns = _lengths(b)
+    x, pivots = _Written(b.mT), _integers(n)
     fine = _run("gesv", a.dtype, n, columns, _Written(a.mT), _stride(n), pivots, x, _stride(n))
     return [x.term.mT, fine]
 
 
 def solve_triangular(a: Term, b: Term, lower: bool, unit: bool) -> list[Term]:
     """Solves `x.T @ a.T = b.T`, so nothing is copied to transpose it. It cannot fail."""
-    n, columns = b.shape
+    n, columns = _lengths(b)
     _, window = ops.unview(a.value)
     flipped = window.steps[0] < window.steps[1] if sizes.static(sum(window.steps, ())) else False
     x, one = _Written(b), f.number(1, a.dtype)
-    options = ("R", "U" if lower != flipped else "L", "T" if flipped else "N", "U" if unit else "N")
-    matrix = a.mT if flipped else a
-    _call("trsm", a.dtype, *options, columns, n, one, matrix, _stride(n), x, _stride(columns))
+    side, diagonal = "U" if lower != flipped else "L", "U" if unit else "N"
+    matrix = (a.mT if flipped else a, _stride(n))
+    if columns == 1:  # This one divides, where the other takes reciprocals that may overflow.
+        _call("trsv", a.dtype, side, "N" if flipped else "T", diagonal, n, *matrix, x, 1)
+    else:
+        options = ("R", side, "T" if flipped else "N", diagonal)
+        _call("trsm", a.dtype, *options, columns, n, one, *matrix, x, _stride(columns))
     return [x.term]
 
 
-def cholesky(a: Term) -> list[Term]:
-    n, factor = a.shape[0], _Written(triangle(a, lower=True))
-    fine = _run("potrf", a.dtype, "U", n, factor, _stride(n))
-    return [factor.term, fine]
+def cholesky(a: Term, upper: bool) -> list[Term]:
+    """The lower factor. With `upper` it is rounded as the upper factor of the transpose is."""
+    n, half = _lengths(a)[0], triangle(a, lower=True)
+    factor = _Written(half if upper else half.mT)
+    fine = _run("potrf", a.dtype, "U" if upper else "L", n, factor, _stride(n))
+    return [factor.term if upper else factor.term.mT, fine]
 
 
-def eigh(a: Term, lower: bool, vectors: bool) -> list[Term]:
-    n, real = a.shape[0], real_of(a.dtype)
+def eigh(a: Term, lower: bool, vectors: bool, driver: str) -> list[Term]:
+    """By the routine that SciPy calls `driver`: each gives the vectors signs of its own."""
+    if driver == "evr":
+        return eigh_within(a, lower, vectors, 0, a.shape[0])
+    n, real = _lengths(a)[0], real_of(a.dtype)
     matrix, values = _Written(a.mT), _space(real, n)
-    square = 2 * n * n if vectors else 0
-    work = _work(a.dtype, square + (6 + 2 * _BLOCK) * n + _REFLECTOR)
-    reals = _work(real, square + 5 * n + 1) if a.is_complex else ()
+    spaces: list[_Argument | _Work]
+    if driver == "evd":
+        square = n * n if vectors else 0
+        spaces = [_Work(a.dtype, (1 if a.is_complex else 2) * square + 6 * n + 1)]
+        spaces += [_Work(real, 2 * square + 5 * n + 1)] * a.is_complex
+        spaces += [_Work(lapack_integer(), 5 * n + 3)]
+    else:
+        spaces = [_Work(a.dtype, 3 * n + 1), *[_space(real, 3 * n + 1)] * a.is_complex]
     options = ("V" if vectors else "N", "L" if lower else "U")
-    spaces = (*work, *reals, *_work(INT32, 5 * n + 3))
-    name = "heevd" if a.is_complex else "syevd"
-    fine = _run(name, a.dtype, *options, n, matrix, _stride(n), values, *spaces)
+    name = ("he" if a.is_complex else "sy") + driver
+    fine = _run_with_work(name, a, *options, n, matrix, _stride(n), values, *spaces)
     return [values.term, *[matrix.term.mT] * vectors, fine]
+
+
+def eigh_within(a: Term, lower: bool, vectors: bool, start: Size, count: Size) -> list[Term]:
+    """`count` eigenpairs, from the one at `start`."""
+    n, real = _lengths(a)[0], real_of(a.dtype)
+    matrix, finite = _finite(triangle(a, lower))
+    values, rows = _space(real, n), _space(a.dtype, count if vectors else 1, n)
+    zero = f.number(0, real)
+    options = ("V" if vectors else "N", "I", "L" if lower else "U")
+    inputs = (n, matrix, _stride(n), zero, zero, start + 1, start + count, zero)
+    outputs = (_integers(1), values, rows, _stride(n), _integers(2 * n + 2))
+    spaces = [_Work(a.dtype, 26 * n + 1), *[_Work(real, 24 * n + 1)] * a.is_complex]
+    spaces += [_Work(lapack_integer(), 10 * n + 1)]
+    name = "heevr" if a.is_complex else "syevr"
+    fine = _run_with_work(name, a, *options, *inputs, *outputs, *spaces)
+    return [values.term.narrow(0, 0, count), *[rows.term.mT] * vectors, fine & finite]
 
 
 def _finite(a: Term) -> tuple[_Written, Term]:
@@ -113,15 +207,13 @@ def _finite(a: Term) -> tuple[_Written, Term]:
 
 
 def eig(a: Term, vectors: bool) -> list[Term]:
-    n, real = a.shape[0], real_of(a.dtype)
+    n, real = _lengths(a)[0], real_of(a.dtype)
     (matrix, finite), right = _finite(a), _space(a.dtype, n if vectors else 1, n)
     parts = [_space(a.dtype, n) for _ in range(1 if a.is_complex else 2)]
     inputs = ("N", "V" if vectors else "N", n, matrix, _stride(n))
     outputs = (*parts, _space(a.dtype, 1), 1, right, _stride(n))
-    work = _work(a.dtype, (4 + 2 * _BLOCK) * n + _REFLECTOR)
-    fine = _run(
-        "geev", a.dtype, *inputs, *outputs, *work, *[_space(real, 2 * n + 1)] * a.is_complex
-    )
+    spaces = (_Work(a.dtype, 4 * n + 1), *[_space(real, 2 * n + 1)] * a.is_complex)
+    fine = _run_with_work("geev", a, *inputs, *outputs, *spaces)
     values, rows = parts[0].term, right.term
     if not a.is_complex:
         values = f.make_complex(values, parts[1].term)
@@ -136,8 +228,8 @@ def eig(a: Term, vectors: bool) -> list[Term]:
     return [values, *[rows.mT] * vectors, fine & finite]
 
 
-def svd(a: Term, mode: str) -> list[Term]:
-    (m, n), real = a.shape, real_of(a.dtype)
+def svd(a: Term, mode: str, driver: str) -> list[Term]:
+    (m, n), real = _lengths(a), real_of(a.dtype)
     short, long = sizes.minimum(m, n), sizes.maximum(m, n)
     (matrix, finite), values = _finite(a), _space(real, short)
     if mode == "complete":  # The routine leaves these alone if the matrix is empty.
@@ -146,26 +238,31 @@ def svd(a: Term, mode: str) -> list[Term]:
         u, vh = _space(a.dtype, short, m), _space(a.dtype, n, short)
     else:
         u, vh = _space(a.dtype, 1, 1), _space(a.dtype, 1, 1)
-    squares = 0 if mode == "values" else 4 * short * short
-    work = _work(a.dtype, squares + (8 + _BLOCK) * (2 * short + long) + _REFLECTOR)
-    reals = _space(
-        real, (0 if mode == "values" else (5 * short + 2 * long) * short) + 7 * short + 1
-    )
-    inputs = ({"complete": "A", "reduced": "S", "values": "N"}[mode], m, n, matrix, _stride(m))
+    job = {"complete": "A", "reduced": "S", "values": "N"}[mode]
     outputs = (values, u, _stride(u.term.shape[1]), vh, _stride(vh.term.shape[1]))
-    spaces = (*work, *[reals] * a.is_complex, _space(INT32, 8 * short + 1))
-    fine = _run("gesdd", a.dtype, *inputs, *outputs, *spaces)
+    least, reals = 10 * short + long + 1, 7 * short + 1
+    if driver == "gesdd" and mode != "values":
+        least += (1 if a.is_complex else 4) * short * short
+        reals += (5 * short + 2 * long) * short
+    spaces: list[_Argument | _Work] = [_Work(a.dtype, least)]
+    if a.is_complex:
+        spaces.append(_space(real, reals))
+    if driver == "gesdd":
+        _check_fits(5 * short * short + 7 * short if mode != "values" and a.is_complex else 0)
+        spaces.append(_integers(8 * short + 1))
+    jobs = [job] * (1 if driver == "gesdd" else 2)
+    fine = _run_with_work(driver, a, *jobs, m, n, matrix, _stride(m), *outputs, *spaces)
     return [values.term, *[u.term.mT, vh.term.mT] * (mode != "values"), fine & finite]
 
 
 def qr(a: Term, complete: bool) -> list[Term]:
     """`q` and `r`. It cannot fail."""
-    m, n = a.shape
+    m, n = _lengths(a)
     short = sizes.minimum(m, n)
-    width, length = m if complete else short, _BLOCK * (m + n) + _REFLECTOR
+    width = m if complete else short
     packed, scales = _Written(a.mT), _space(a.dtype, short)
-    _run("geqrf", a.dtype, m, n, packed, _stride(m), scales, *_work(a.dtype, length))
+    _run_with_work("geqrf", a, m, n, packed, _stride(m), scales, _Work(a.dtype, _stride(n)))
     q = _Written(padded(packed.term.narrow(0, 0, short), width, m))
-    name = "ungqr" if a.is_complex else "orgqr"
-    _run(name, a.dtype, m, width, short, q, _stride(m), scales.term, *_work(a.dtype, length))
+    name, work = "ungqr" if a.is_complex else "orgqr", _Work(a.dtype, _stride(width))
+    _run_with_work(name, q.term, m, width, short, q, _stride(m), scales.term, work)
     return [q.term.mT, triangle(packed.term.mT.narrow(0, 0, width), lower=False)]

@@ -6,6 +6,7 @@ Operands have one dtype, which LAPACK has, and equal leading axes. Calling one e
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -67,19 +68,46 @@ def _systems(solver: Callable[[Term, Term], list[Term]], a: Term, b: Term) -> li
     return [x.reshape(*b.shape).moved(-2, axis), *rest]
 
 
+def _confirmed(
+    found: Sequence[Term], careful: Callable[..., Sequence[Term]], *stacks: Term
+) -> list[Term]:
+    """What straight-line code has found. The last of that says for which matrices it is sure.
+
+    The others go to `careful`, one at a time. That calls LAPACK as NumPy does, so a matrix is
+    singular here exactly when it is there.
+    """
+    *quick, sure = found
+
+    def unless_all(sure: Term, quick: Sequence[Term], other: Callable[[], Sequence[Term]]) -> Any:
+        choices = [lambda: [x.value for x in other()], lambda: [x.value for x in quick]]
+        return [Term(x) for x in ops.cond(ops.reduce(sure.value, "bit_and"), choices)]
+
+    def one(sure: Term, *parts: Term) -> Any:
+        return unless_all(sure, parts[: len(quick)], lambda: careful(*parts[len(quick) :]))
+
+    if not sure.rank:
+        return list(one(sure, *quick, *stacks))
+    return list(unless_all(sure, quick, lambda: each(one, sure, *quick, *stacks, rank=0)))
+
+
+def _checked(results: list[Term], message: str) -> list[Term]:
+    demand(results[-1], message)
+    return results[:-1]
+
+
 @_composite(_same, like=1, effect=Effect.MAY_FAIL)
 def solve(a: Term, b: Term, *, checked: bool) -> list[Term]:
     """`x` such that `a @ x == b`. A singular `a` raises if `checked`, and else gives no number."""
-    if unrolled.is_small(a):
-        x, fine = unrolled.solve(a, b)
-    elif checked:
-        x, fine = _systems(lapack.solve, a, b)
-    else:
+
+    def by_lapack(a: Term, b: Term) -> list[Term]:
+        if checked:
+            return _checked(_systems(lapack.solve, a, b), "Singular matrix")
         x, fine = each(lapack.solve, a, b)
-        x = f.where(fine.new_axis(-1).new_axis(-1), x, np.nan)
-    if checked:
-        demand(fine, "Singular matrix")
-    return [x]
+        return [f.where(fine.new_axis(-1).new_axis(-1), x, np.nan)]
+
+    if unrolled.is_small(a):
+        return _confirmed(unrolled.solve(a, b), by_lapack, a, b)
+    return by_lapack(a, b)
 
 
 @_composite(_same, like=1)
@@ -91,11 +119,14 @@ def solve_triangular(a: Term, b: Term, *, lower: bool, unit: bool) -> list[Term]
 
 
 @_composite(_same, effect=Effect.MAY_FAIL)
-def cholesky(a: Term) -> list[Term]:
-    """The lower factor, from the lower triangle."""
-    factor, fine = unrolled.cholesky(a) if unrolled.is_small(a) else each(lapack.cholesky, a)
-    demand(fine, "Matrix is not positive definite")
-    return [factor]
+def cholesky(a: Term, *, upper: bool = False) -> list[Term]:
+    """The lower factor, from the lower triangle. See `lapack.cholesky` for `upper`."""
+
+    def by_lapack(a: Term) -> list[Term]:
+        factors = each(lambda x: lapack.cholesky(x, upper), a)
+        return _checked(factors, "Matrix is not positive definite")
+
+    return _confirmed(unrolled.cholesky(a), by_lapack, a) if unrolled.is_small(a) else by_lapack(a)
 
 
 def _unrolls_lu(a: Term) -> bool:
@@ -106,18 +137,13 @@ def _unrolls_lu(a: Term) -> bool:
 @_composite(lambda dtype, m, n: [(dtype, (m, n)), (INT64, (sizes.minimum(m, n),))])
 def lu(a: Term) -> Sequence[Term]:
     """Both factors in one matrix, and the row that each row was swapped with in turn."""
-    return unrolled.lu(a) if _unrolls_lu(a) else each(lapack.lu, a)
+    return _confirmed(unrolled.lu(a), lapack.lu, a) if _unrolls_lu(a) else each(lapack.lu, a)
 
 
 def _sign_and_logarithm(a: Term) -> tuple[Term, Term]:
     """Of the determinant, in double precision."""
     wide = COMPLEX128 if a.is_complex else FLOAT64
-    if _unrolls_lu(a):
-        pivots = [x.cast(wide) for x in unrolled.determinant_factors(a)]
-        sign = functools.reduce(operator.mul, [f.where(x < 0, -1, x.like(1)) for x in pivots])
-        logarithm = functools.reduce(operator.add, [f.log(abs(x)) for x in pivots])
-        return f.where(logarithm.eq(-np.inf), 0, sign), logarithm
-    packed, swaps = lu(a)
+    packed, swaps = each(lapack.lu, a)
     factors, odd = diagonal(packed).cast(wide), swaps.ne(f.iota(swaps.shape, -1))
     size = abs(factors)
     flips = odd if a.is_complex else odd ^ (factors < 0)
@@ -131,18 +157,32 @@ def _sign_and_logarithm(a: Term) -> tuple[Term, Term]:
 
 @_composite(lambda dtype, m, n: [(dtype, ()), (real_of(dtype), ())])
 def slogdet(a: Term) -> list[Term]:
-    sign, logarithm = _sign_and_logarithm(a)
-    return [sign.cast(a.dtype), logarithm.cast(real_of(a.dtype))]
+    found: Sequence[Term]
+    if _unrolls_lu(a):
+        factors, sure = unrolled.determinant_factors(a)
+        pivots = [x.cast(FLOAT64) for x in factors]
+        sign = functools.reduce(operator.mul, [f.where(x < 0, -1, x.like(1)) for x in pivots])
+        logarithm = functools.reduce(operator.add, [f.log(abs(x)) for x in pivots])
+        found = _confirmed([sign, logarithm, sure], _sign_and_logarithm, a)
+    else:
+        found = _sign_and_logarithm(a)
+    return [found[0].cast(a.dtype), found[1].cast(real_of(a.dtype))]
 
 
 @_composite(lambda dtype, m, n: [(dtype, ())])
 def det(a: Term) -> list[Term]:
-    if _unrolls_lu(a):
-        pivots = [x.cast(FLOAT64) for x in unrolled.determinant_factors(a)]
-        product = functools.reduce(operator.mul, pivots)
-        return [(product + 0).cast(a.dtype)]  # A singular matrix gives +0.
-    sign, logarithm = _sign_and_logarithm(a)  # A long product could overflow on its way.
-    return [(sign * f.exp(logarithm).cast(sign.dtype)).cast(a.dtype)]
+    def by_logarithm(a: Term) -> list[Term]:  # A product could overflow on its way.
+        sign, logarithm = _sign_and_logarithm(a)
+        return [(sign * f.exp(logarithm).cast(sign.dtype)).cast(a.dtype)]
+
+    if not _unrolls_lu(a):
+        return by_logarithm(a)
+    pivots, sure = unrolled.determinant_factors(a)
+    products = list(itertools.accumulate((x.cast(FLOAT64) for x in pivots), operator.mul))
+    for product in products[1:-1]:
+        sure = sure & (abs(product) >= np.finfo(FLOAT64).tiny)
+    sure = sure & f.is_finite(products[-1])
+    return _confirmed([products[-1].cast(a.dtype), sure], by_logarithm, a)
 
 
 def inverse(a: Term, checked: bool = False) -> Term:
@@ -169,20 +209,14 @@ def cofactors(a: Term) -> list[Term]:
     return [Term(ops.cond(any_singular, [lambda: [regular.value], by_singular_values])[0])]
 
 
-def _checked(results: list[Term], message: str) -> list[Term]:
-    demand(results[-1], message)
-    return results[:-1]
-
-
-def _eigh_types(dtype: DType, m: Size, n: Size, lower: bool, vectors: bool) -> Any:
+def _eigh_types(dtype: DType, m: Size, n: Size, vectors: bool, **_: Any) -> Any:
     return [(real_of(dtype), (n,)), *[(dtype, (n, n))] * vectors]
 
 
 @_composite(_eigh_types, effect=Effect.MAY_FAIL)
-def eigh(a: Term, *, lower: bool, vectors: bool) -> list[Term]:
-    return _checked(
-        each(lambda x: lapack.eigh(x, lower, vectors), a), "Eigenvalues did not converge"
-    )
+def eigh(a: Term, *, lower: bool, vectors: bool, driver: str = "evd") -> list[Term]:
+    found = each(lambda x: lapack.eigh(x, lower, vectors, driver), a)
+    return _checked(found, "Eigenvalues did not converge")
 
 
 def _eig_types(dtype: DType, m: Size, n: Size, vectors: bool) -> Any:
@@ -196,16 +230,16 @@ def eig(a: Term, *, vectors: bool) -> list[Term]:
     return _checked(each(lambda x: lapack.eig(x, vectors), a), message)
 
 
-def _svd_types(dtype: DType, m: Size, n: Size, mode: str) -> Any:
+def _svd_types(dtype: DType, m: Size, n: Size, mode: str, **_: Any) -> Any:
     short = sizes.minimum(m, n)
     shapes = {"values": [], "reduced": [(m, short), (short, n)], "complete": [(m, m), (n, n)]}
     return [(real_of(dtype), (short,)), *((dtype, shape) for shape in shapes[mode])]
 
 
 @_composite(_svd_types, effect=Effect.MAY_FAIL)
-def svd(a: Term, *, mode: str) -> list[Term]:
+def svd(a: Term, *, mode: str, driver: str = "gesdd") -> list[Term]:
     """`s`, then `u` and `vh` if `mode` is "reduced" or "complete", and not "values"."""
-    return _checked(each(lambda x: lapack.svd(x, mode), a), "SVD did not converge")
+    return _checked(each(lambda x: lapack.svd(x, mode, driver), a), "SVD did not converge")
 
 
 def _qr_types(dtype: DType, m: Size, n: Size, complete: bool) -> Any:
