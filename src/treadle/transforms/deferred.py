@@ -12,7 +12,7 @@ from typing import Any
 from treadle.graph import ops
 from treadle.graph.ir import Block, Primitive, Value
 from treadle.graph.sizes import Size
-from treadle.transforms import batching, forward
+from treadle.transforms import batching, forward, lengths  # noqa: F401 (it registers rules)
 from treadle.transforms.custom import alike
 from treadle.transforms.editing import defined_in, mentions
 from treadle.transforms.reverse import Pullback

@@ -14,7 +14,9 @@ from treadle.transforms.custom import CUSTOM_VJP, WITH_PULLBACK
 from treadle.transforms.editing import expanded, expansion
 from treadle.transforms.flow import active_values, all_nodes, lost_in_bits
 from treadle.transforms.partials import PARTIALS
+from treadle.transforms.rules import REWRITES
 from treadle.transforms.squares import with_smooth_squares
+from treadle.transforms.undefined import MARKERS, with_refusals
 
 _PRODUCTS: dict[Primitive, Callable[..., Value]] = {
     ops.REDUCE: structure.running_product,
@@ -64,9 +66,27 @@ def differentiable(
             "Give it a rule with td.custom_vjp, or pass the floats through td.stop_gradient."
         )
         raise UnsupportedError(located(message, node.source))
+
+    def activity(block: Block) -> set[Value]:
+        return active_values(block, [block.inputs[k] for k in wrt], block.results[:count])
+
+    block, active = _defined(block, activity, rules)
+    passed = dict.fromkeys(n.op for n in all_nodes(block) if not active.isdisjoint(n.outputs))
+    for rewrite in dict.fromkeys(REWRITES[op] for op in passed if op in REWRITES):
+        block = rewrite(block, active)
+        active = activity(block)
+    if not MARKERS.keys().isdisjoint(passed):
+        block = with_refusals(block, active, count)
+        active = activity(block)
+    return block, active
+
+
+def _defined(
+    block: Block, activity: Callable[[Block], set[Value]], rules: Container[Primitive]
+) -> tuple[Block, set[Value]]:
     block = with_smooth_squares(block)
     while True:
-        active = active_values(block, [block.inputs[k] for k in wrt], block.results[:count])
+        active = activity(block)
         lacking = {
             node: None
             for node in all_nodes(block)

@@ -22,12 +22,12 @@ def jvp(
     """Emit the block's results, and the tangents of the first `count` of them."""
     wrt = [k for k, tangent in enumerate(tangents) if tangent is not None]
     block, active = differentiable(block, wrt, count, JVPS)
-    pusher = _Pusher(active)
+    pusher = Pusher(active)
     pusher.tangents.update(zip(block.inputs, tangents))
     return pusher.inline(block, arguments), [pusher.whole(x) for x in block.results[:count]]
 
 
-class _Pusher(Copier):
+class Pusher(Copier):
     def __init__(self, active: set[Value]) -> None:
         super().__init__()
         self.active = active

@@ -128,7 +128,6 @@ PARTIALS: dict[Primitive, Sequence[Partial | None]] = {
     ],
     UNLESS_ZERO: [None, _unless_masked],
     SLOPES_OF: [None, _same],
-    LENGTH: [lambda g, out, x: where(x.eq(0), 0, g * 0.5 / where(x.eq(0), 1, out))],
     ops.absolute: [lambda g, out, x: where(x >= 0, g, -g)],
     ops.copysign: [lambda g, out, x, y: g * f.copysign(1, x) * f.copysign(1, y), None],
     ops.sqrt: [lambda g, out, x: g * 0.5 / out],

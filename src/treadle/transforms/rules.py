@@ -7,12 +7,12 @@ operations, take the node's parameters by keyword, and use None for a tangent th
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 from treadle.graph import ops
 from treadle.graph.dtypes import is_inexact
-from treadle.graph.ir import Primitive, Value
+from treadle.graph.ir import Block, Primitive, Value
 
 Tangents: TypeAlias = Sequence[Value | None]
 Rule: TypeAlias = Callable[..., Tangents]
@@ -21,6 +21,8 @@ R = TypeVar("R", bound=Rule)
 JVPS: dict[Primitive, Rule] = {}
 VJPS: dict[Primitive, Rule] = {}
 TAKE_LEADING_AXES: set[Primitive] = set()
+# `rewrite(block, active)` prepares a block for a derivative that passes through the primitive.
+REWRITES: dict[Primitive, Callable[[Block, Container[Value]], Block]] = {}
 
 
 def _registrar(table: dict[Primitive, Rule], primitives: Sequence[Primitive]) -> Callable[[R], R]:

@@ -10,5 +10,7 @@ from treadle.library.linalg import (
     norms,
     products,
     scipy_names,
+    spectral,
     systems,
+    ties,
 )

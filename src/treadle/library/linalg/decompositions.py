@@ -60,10 +60,12 @@ def eigvals(a: Any) -> Any:
     return types.give(p.eig(types.square(a), vectors=False)[0])
 
 
-def singular_factors(types: Precision, a: Term, full_matrices: bool, compute_uv: bool) -> Any:
+def singular_factors(
+    types: Precision, a: Term, full_matrices: bool, compute_uv: bool, **options: str
+) -> Any:
     if not compute_uv:
         return types.give(p.svd(a, mode="values")[0])
-    s, u, vh = map(types.give, p.svd(a, mode="complete" if full_matrices else "reduced"))
+    s, u, vh = map(types.give, p.svd(a, mode="complete" if full_matrices else "reduced", **options))
     return u, s, vh
 
 

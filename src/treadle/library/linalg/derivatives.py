@@ -2,6 +2,7 @@
 
 Each is the derivative of what is computed: a function that reads one triangle of its operand has
 no gradient in the other. Vectors of repeated eigenvalues or singular values have no derivative.
+These rules leave such pairs out, and `ties` raises an error if that could show.
 """
 
 from __future__ import annotations
@@ -9,12 +10,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from treadle.graph import formula as f
 from treadle.graph import sizes
 from treadle.graph.formula import Term
 from treadle.graph.ir import Primitive, Value
+from treadle.graph.sizes import Size
 from treadle.library.linalg import primitives as p
+from treadle.library.linalg import unrolled
 from treadle.library.linalg.matrices import (
+    all_finite,
+    branch,
     diagonal,
     hermitian,
     padded,
@@ -22,6 +29,7 @@ from treadle.library.linalg.matrices import (
     triangle,
     with_diagonal,
 )
+from treadle.library.linalg.ties import is_spare_ambiguous
 from treadle.transforms.rules import Tangents, jvp_rule, vjp_rule
 
 TermRule = Callable[..., Sequence[Term | None]]
@@ -53,13 +61,13 @@ def _residual(da: Term | None, x: Term, db: Term | None) -> Term:
 
 
 @_rule(p.solve)
-def _solve(a: Term, b: Term, out: list[Term], da: Term, db: Term, *, checked: bool) -> list[Term]:
-    return p.solve(a, _residual(da, out[0], db), checked=checked)
+def _solve(a: Term, b: Term, out: list[Term], da: Term, db: Term, **options: Any) -> list[Term]:
+    return p.solve(a, _residual(da, out[0], db), **options)
 
 
 @_rule(p.solve, vjp_rule)
-def _solve_back(a: Term, b: Term, out: list[Term], dx: Term, *, checked: bool) -> list[Term]:
-    (db,) = p.solve(a.mT, dx, checked=checked)
+def _solve_back(a: Term, b: Term, out: list[Term], dx: Term, **options: Any) -> list[Term]:
+    (db,) = p.solve(a.mT, dx, **options)
     return [-(db @ out[0].mT), db]
 
 
@@ -125,8 +133,27 @@ def _det(a: Term, out: list[Term], da: Term) -> list[Term]:
 
 @_rule(p.cofactors)
 def _cofactors(a: Term, out: list[Term], da: Term) -> list[Term]:
+    if a.shape[-1] in (1, 2):
+        return [unrolled.cofactors(da) if a.shape[-1] == 2 else da.like(0)]
+    if a.shape[-1] == 3:
+        return [unrolled.crossed(a, da) + unrolled.crossed(da, a)]
     flipped = p.inverse(a).mT
-    return [out[0] * _inner(flipped, da).new_axis(-1).new_axis(-1) - out[0] @ da.mT @ flipped]
+    # This formula's two terms cancel as the matrix nears a singular one, where it is as smooth.
+    spread = (abs(a) * abs(flipped)).reduce("add", -2, -1, keep=True)
+    regular = (spread < float(np.finfo(a.dtype).eps) ** -0.25) | ~all_finite(a)
+    flipped = f.where(regular, flipped, 0)
+    change = out[0] * _inner(flipped, da).new_axis(-1).new_axis(-1) - out[0] @ da.mT @ flipped
+
+    def by_singular_values() -> list[Term]:
+        s, u, vh = p.svd(f.where(regular, 0, a), mode="reduced")
+        i, j, k = (f.iota(s.shape[-1:] * 3, axis) for axis in range(3))
+        others = f.where(k.eq(i) | k.eq(j), 1, s.new_axis(-2).new_axis(-2)).reduce("mul", -1)
+        others, inner = with_diagonal(others, 0).cast(a.dtype), u.mH @ da @ vh.mH
+        middle = with_diagonal(-inner.mT * others, others @ diagonal(inner).new_axis(-1))
+        turn = (p.det(u)[0] * p.det(vh)[0]).new_axis(-1).new_axis(-1)
+        return [f.where(regular, change, turn * (u.conj() @ middle @ vh.conj()))]
+
+    return branch(regular, lambda: [change], by_singular_values)
 
 
 @_rule(p.slogdet)
@@ -135,18 +162,47 @@ def _slogdet(a: Term, out: list[Term], da: Term) -> list[Term | None]:
     return [out[0] * _imaginary(change) if a.is_complex else None, change.real]
 
 
+def _over(x: Term, divisor: Term) -> Term:
+    """`x / divisor`, and zero where that would divide by zero."""
+    return f.where(divisor.eq(0), 0, x) / f.where(divisor.eq(0), 1, divisor).cast(x.dtype)
+
+
 def _over_gaps(x: Term, values: Term) -> Term:
     """`x[i, j] / (values[j] - values[i])`, and zero on the diagonal."""
-    gaps = with_diagonal(values.new_axis(-2) - values.new_axis(-1), 1)
-    return with_diagonal(x, 0) / gaps.cast(x.dtype)
+    return _over(x, with_diagonal(values.new_axis(-2) - values.new_axis(-1), 0))
+
+
+def _phase_change(v: Term, dv: Term, row: Size) -> Term:
+    """How fast each complex vector must be turned back for its element in this row to stay real,
+    as LAPACK's does. An element near zero would magnify rounding, and fixes no phase."""
+    anchor, change = (x.narrow(-2, row, sizes.minimum(v.shape[-2], 1)) for x in (v, dv))
+    rate = _over(change.imag, f.where(abs(anchor.real) > 1e-6, anchor.real, 0))
+    return f.make_complex(0, rate.reduce("add", -2, keep=True))
+
+
+def _keeping_phases(v: Term, dv: Term, lower: bool) -> Term:
+    row = 0 if lower else sizes.positive(v.shape[-2] - 1)
+    return dv - v * _phase_change(v, dv, row) if v.is_complex else dv
 
 
 @_rule(p.eigh)
-def _eigh(a: Term, out: list[Term], da: Term, *, lower: bool, vectors: bool) -> list[Term]:
+def _eigh(a: Term, out: list[Term], da: Term, *, lower: bool, vectors: bool, **_: Any) -> Any:
     w, v = out if vectors else p.eigh(a, lower=lower, vectors=True)
     moved = hermitian(da if lower else da.mH) @ v
     dw = (v.conj() * moved).reduce("add", -2).real
-    return [dw, v @ _over_gaps(v.mH @ moved, w)] if vectors else [dw]
+    return [dw, _keeping_phases(v, v @ _over_gaps(v.mH @ moved, w), lower)] if vectors else [dw]
+
+
+@_rule(p.eigh_within)
+def _eigh_within(
+    a: Term, out: list[Term], da: Term, *, lower: bool, vectors: bool, start: Size, count: Size
+) -> list[Term]:
+    w, v = p.eigh(a, lower=lower, vectors=True)
+    own = out[1] if vectors else v.narrow(-1, start, count)
+    moved = hermitian(da if lower else da.mH) @ own
+    dw = (own.conj() * moved).reduce("add", -2).real
+    gaps = w.narrow(-1, start, count).new_axis(-2) - w.new_axis(-1)
+    return [dw, _keeping_phases(own, v @ _over(v.mH @ moved, gaps), lower)] if vectors else [dw]
 
 
 @_rule(p.eig)
@@ -166,27 +222,31 @@ def _eig(a: Term, out: list[Term], da: Term, *, vectors: bool) -> list[Term]:
 
 
 def _completed(basis: Term, change: Term) -> Term:
-    """The change of a whole basis, given that of its first columns: the rest turn no more than
-    they must, as nothing else determines them."""
+    """The change of a whole basis, given that of its first columns."""
     known = change.shape[-1]
     rest = basis.narrow(-1, known, basis.shape[-1] - known)
+    rest = f.where(is_spare_ambiguous(basis, known), 0, rest)
     return f.concat([change, -(basis.narrow(-1, 0, known) @ (change.mH @ rest))], -1)
 
 
 @_rule(p.svd)
-def _svd(a: Term, out: list[Term], da: Term, *, mode: str) -> list[Term]:
+def _svd(a: Term, out: list[Term], da: Term, *, mode: str, **_: Any) -> list[Term]:
     s, left, right = p.svd(a, mode="reduced") if mode == "values" else out
     u, v = left.narrow(-1, 0, s.shape[-1]), right.mH.narrow(-1, 0, s.shape[-1])
     ds = (u.conj() * (da @ v)).reduce("add", -2).real
     if mode == "values":
         return [ds]
-    inner, row = u.mH @ (da @ v), s.cast(a.dtype).new_axis(-2)
-    over_s = f.where(row.eq(0), 0, 1 / f.where(row.eq(0), 1, row))
-    columns, rows = inner * row, inner * row.mT
-    du = u @ _over_gaps(columns + columns.mH, s * s) + (da @ v - u @ inner) * over_s
-    dv = v @ _over_gaps(rows + rows.mH, s * s) + (da.mH @ u - v @ inner.mH) * over_s
+    (m, n), inner, row = a.shape[-2:], u.mH @ (da @ v), s.new_axis(-2)
+    alike = _over_gaps(inner + inner.mH, s) * 0.5
+    apart = _over(with_diagonal(inner - inner.mH, 0), row + row.mT) * 0.5
+    du, dv, lead = u @ (alike + apart), v @ (alike - apart), f.size_term(m - n)
+    if m != n:  # The vectors of the longer side also turn out of their own span.
+        du = du + _over(da @ v - u @ inner, f.where(lead > 0, row, 0))
+        dv = dv + _over(da.mH @ u - v @ inner.mH, f.where(lead < 0, row, 0))
     if a.is_complex:
-        du = du + u * _imaginary(diagonal(inner)).new_axis(-2) * over_s
+        du = du + u * _over(_imaginary(diagonal(inner)).new_axis(-2), row)
+        turn = f.where(lead >= 0, _phase_change(v, dv, 0), _phase_change(u, du, 0))
+        du, dv = du - u * turn, dv - v * turn
     if mode == "complete":
         du, dv = _completed(left, du), _completed(right.mH, dv)
     return [ds, du, dv.mH]
@@ -213,5 +273,20 @@ def _pinv(
     x = out[0]
     # Golub and Pereyra's formula, grouped so that no product is square in the longer side twice.
     onto, back = x @ x.mH @ da.mH, da.mH @ x.mH @ x
-    dx = onto - (onto @ a + x @ da) @ x + back - x @ a @ back
+    plain = onto - (onto @ a + x @ da) @ x + back - x @ a @ back
+    # That takes the values below the cutoff to be zero. Where they are not, they add to it.
+    s, kept = out[1], f.iota(out[1].shape, -1) < out[2].new_axis(-1)
+    least = f.where(kept, s, np.inf).reduce("minimum", -1, keep=True)
+    negligible = kept | (s <= least * float(np.finfo(s.dtype).eps) ** 0.5)
+
+    def with_dropped_values() -> list[Term]:
+        _, u, vh = p.svd(a, mode="reduced")
+        high, low = s.new_axis(-1), s.new_axis(-2)
+        ratio = _over(low, f.where(kept.new_axis(-1) & ~kept.new_axis(-2), high, 0))
+        weight = _over(_over(ratio, high - low), high + low)
+        same, crossed = ((w + w.mT).cast(a.dtype) for w in (weight * ratio, weight))
+        inner = u.mH @ da @ vh.mH
+        return [plain + vh.mH @ (inner.mH * same + inner * crossed) @ u.mH]
+
+    (dx,) = branch(negligible, lambda: [plain], with_dropped_values)
     return [dx, _svd(a, [], da, mode="values")[0], None]

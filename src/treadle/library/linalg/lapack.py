@@ -8,6 +8,8 @@ says whether it succeeded.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -16,11 +18,11 @@ from numpy.linalg import LinAlgError
 
 from treadle.graph import formula as f
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import FLOAT64, INT64, UINT8, DType, real_of
+from treadle.graph.dtypes import BOOL, FLOAT64, INT64, UINT8, DType, real_of
 from treadle.graph.effects import lapack_integer
 from treadle.graph.formula import Term
 from treadle.graph.sizes import Shape, Size
-from treadle.library.linalg.matrices import all_finite, eye, padded, triangle
+from treadle.library.linalg.matrices import all_finite, branch, diagonal, eye, padded, triangle
 
 _PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
 _SPARE = 1 << 16  # Workspace that is too little to be worth saving.
@@ -140,18 +142,63 @@ def solve(a: Term, b: Term) -> list[Term]:
     return [x.term.mT, fine]
 
 
+def _solve_symmetric(a: Term, b: Term, lower: bool, conjugate: bool) -> list[Term]:
+    n, columns = _lengths(b)
+    x, name = _Written(b.mT), "hesv" if conjugate and a.is_complex else "sysv"
+    system = (n, columns, _Written(a.mT), _stride(n), _integers(n), x, _stride(n))
+    fine = _run_with_work(name, a, "L" if lower else "U", *system, _Work(a.dtype, 1))
+    return [x.term.mT, fine]
+
+
+def _solve_by_structure(a: Term, b: Term) -> list[Term]:
+    """As SciPy does when it is told nothing: by the best method for what it sees in the matrix."""
+    (n, columns), always = _lengths(b), f.number(True, BOOL)
+
+    def lower_triangular() -> list[Term]:  # An upper one comes through `solve` with no swap.
+        x = solve_triangular(a, b, lower=True, unit=False)[0]
+        return [x, diagonal(a).ne(0).reduce("bit_and", 0)]
+
+    def self_adjoint() -> list[Term]:
+        x = _Written(b.mT)
+        fine = _run("posv", a.dtype, "U", n, columns, _Written(a.mT), _stride(n), x, _stride(n))
+        return branch(
+            fine, lambda: [x.term.mT, always], lambda: _solve_symmetric(a, b, False, True)
+        )
+
+    def general() -> list[Term]:
+        if not a.is_complex:
+            return solve(a, b)
+        symmetric = functools.partial(_solve_symmetric, a, b, lower=False, conjugate=False)
+        return branch(a.eq(a.mT), symmetric, lambda: solve(a, b))
+
+    def other() -> list[Term]:
+        return branch(a.eq(a.mH), self_adjoint, general)
+
+    return branch(triangle(a, lower=False, strict=True).eq(0), lower_triangular, other)
+
+
+SOLVERS: dict[str, Callable[[Term, Term], list[Term]]] = {
+    "general": solve,
+    "by structure": _solve_by_structure,
+    "lower symmetric": functools.partial(_solve_symmetric, lower=True, conjugate=False),
+    "upper symmetric": functools.partial(_solve_symmetric, lower=False, conjugate=False),
+    "lower hermitian": functools.partial(_solve_symmetric, lower=True, conjugate=True),
+    "upper hermitian": functools.partial(_solve_symmetric, lower=False, conjugate=True),
+}
+
+
 def solve_triangular(a: Term, b: Term, lower: bool, unit: bool) -> list[Term]:
     """Solves `x.T @ a.T = b.T`, so nothing is copied to transpose it. It cannot fail."""
     n, columns = _lengths(b)
     _, window = ops.unview(a.value)
     flipped = window.steps[0] < window.steps[1] if sizes.static(sum(window.steps, ())) else False
     x, one = _Written(b), f.number(1, a.dtype)
-    side, diagonal = "U" if lower != flipped else "L", "U" if unit else "N"
+    side, ones = "U" if lower != flipped else "L", "U" if unit else "N"
     matrix = (a.mT if flipped else a, _stride(n))
     if columns == 1:  # This one divides, where the other takes reciprocals that may overflow.
-        _call("trsv", a.dtype, side, "N" if flipped else "T", diagonal, n, *matrix, x, 1)
+        _call("trsv", a.dtype, side, "N" if flipped else "T", ones, n, *matrix, x, 1)
     else:
-        options = ("R", side, "T" if flipped else "N", diagonal)
+        options = ("R", side, "T" if flipped else "N", ones)
         _call("trsm", a.dtype, *options, columns, n, one, *matrix, x, _stride(columns))
     return [x.term]
 
@@ -179,7 +226,7 @@ def eigh(a: Term, lower: bool, vectors: bool, driver: str) -> list[Term]:
     else:
         spaces = [_Work(a.dtype, 3 * n + 1), *[_space(real, 3 * n + 1)] * a.is_complex]
     options = ("V" if vectors else "N", "L" if lower else "U")
-    name = ("he" if a.is_complex else "sy") + driver
+    name = ("he" if a.is_complex else "sy") + ("evd" if driver == "evd" else "ev")
     fine = _run_with_work(name, a, *options, n, matrix, _stride(n), values, *spaces)
     return [values.term, *[matrix.term.mT] * vectors, fine]
 
@@ -187,13 +234,14 @@ def eigh(a: Term, lower: bool, vectors: bool, driver: str) -> list[Term]:
 def eigh_within(a: Term, lower: bool, vectors: bool, start: Size, count: Size) -> list[Term]:
     """`count` eigenpairs, from the one at `start`."""
     n, real = _lengths(a)[0], real_of(a.dtype)
+    _check_fits(start + count, -start, count)
     matrix, finite = _finite(triangle(a, lower))
     values, rows = _space(real, n), _space(a.dtype, count if vectors else 1, n)
     zero = f.number(0, real)
     options = ("V" if vectors else "N", "I", "L" if lower else "U")
-    inputs = (n, matrix, _stride(n), zero, zero, start + 1, start + count, zero)
-    outputs = (_integers(1), values, rows, _stride(n), _integers(2 * n + 2))
-    spaces = [_Work(a.dtype, 26 * n + 1), *[_Work(real, 24 * n + 1)] * a.is_complex]
+    inputs: list[_Argument] = [n, matrix, _stride(n), zero, zero, start + 1, start + count, zero]
+    outputs: list[_Argument] = [_integers(1), values, rows, _stride(n), _integers(2 * n + 2)]
+    spaces: list[_Work] = [_Work(a.dtype, 26 * n + 1), *[_Work(real, 24 * n + 1)] * a.is_complex]
     spaces += [_Work(lapack_integer(), 10 * n + 1)]
     name = "heevr" if a.is_complex else "syevr"
     fine = _run_with_work(name, a, *options, *inputs, *outputs, *spaces)
@@ -211,7 +259,7 @@ def eig(a: Term, vectors: bool) -> list[Term]:
     (matrix, finite), right = _finite(a), _space(a.dtype, n if vectors else 1, n)
     parts = [_space(a.dtype, n) for _ in range(1 if a.is_complex else 2)]
     inputs = ("N", "V" if vectors else "N", n, matrix, _stride(n))
-    outputs = (*parts, _space(a.dtype, 1), 1, right, _stride(n))
+    outputs: list[_Argument] = [*parts, _space(a.dtype, 1), 1, right, _stride(n)]
     spaces = (_Work(a.dtype, 4 * n + 1), *[_space(real, 2 * n + 1)] * a.is_complex)
     fine = _run_with_work("geev", a, *inputs, *outputs, *spaces)
     values, rows = parts[0].term, right.term
@@ -250,8 +298,8 @@ def svd(a: Term, mode: str, driver: str) -> list[Term]:
     if driver == "gesdd":
         _check_fits(5 * short * short + 7 * short if mode != "values" and a.is_complex else 0)
         spaces.append(_integers(8 * short + 1))
-    jobs = [job] * (1 if driver == "gesdd" else 2)
-    fine = _run_with_work(driver, a, *jobs, m, n, matrix, _stride(m), *outputs, *spaces)
+    name, jobs = ("gesdd", [job]) if driver == "gesdd" else ("gesvd", [job, job])
+    fine = _run_with_work(name, a, *jobs, m, n, matrix, _stride(m), *outputs, *spaces)
     return [values.term, *[u.term.mT, vh.term.mT] * (mode != "values"), fine & finite]
 
 

@@ -11,7 +11,7 @@ from treadle.graph import ops, sizes
 from treadle.graph.dtypes import DType
 from treadle.graph.formula import Term
 from treadle.graph.ir import Value
-from treadle.graph.sizes import Size
+from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
 
 
@@ -45,11 +45,14 @@ def hermitian(a: Term) -> Term:
     return with_diagonal(full, a.real.cast(a.dtype)) if a.is_complex else full
 
 
-def diagonal(a: Term) -> Term:
-    *steps, down, across = Window.whole(a.shape).steps
+def diagonal_window(shape: Shape) -> Window:
+    *steps, down, across = Window.whole(shape).steps
     steps.append(tuple(p + q for p, q in zip(down, across)))
-    shape = (*a.shape[:-2], sizes.minimum(*a.shape[-2:]))
-    return Term(ops.view(a.value, Window(shape, (0,) * a.rank, tuple(steps))))
+    return Window((*shape[:-2], sizes.minimum(*shape[-2:])), (0,) * len(shape), tuple(steps))
+
+
+def diagonal(a: Term) -> Term:
+    return Term(ops.view(a.value, diagonal_window(a.shape)))
 
 
 def padded(a: Term, rows: Size, columns: Size) -> Term:
@@ -67,6 +70,14 @@ def all_finite(a: Term) -> Term:
 def demand(holds: Term, message: str) -> None:
     """Raise `LinAlgError` unless every element of `holds` is true."""
     ops.check(ops.reduce(holds.value, "bit_and"), ops.Failure(LinAlgError, message))
+
+
+def branch(
+    test: Term, then: Callable[[], Sequence[Term]], otherwise: Callable[[], Sequence[Term]]
+) -> list[Term]:
+    """`then()` if every element of `test` is true, and else `otherwise()`."""
+    choices = [lambda: [x.value for x in otherwise()], lambda: [x.value for x in then()]]
+    return [Term(x) for x in ops.cond(ops.reduce(test.value, "bit_and"), choices)]
 
 
 def each(function: Callable[..., Sequence[Term]], *stacks: Term, rank: int = 2) -> list[Term]:

@@ -22,6 +22,7 @@ from treadle.library.shapes import moveaxis
 from treadle.tracing.operands import axes_of, lift, value_of
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, wrap
+from treadle.transforms.partials import length
 
 
 def _order(ord: Any) -> Any:
@@ -40,8 +41,10 @@ def _vector_norm(x: Term, ord: Any, axes: tuple[int, ...]) -> Term:
     if isinstance(ord, str):
         raise ValueError(located(f"Invalid norm order {ord!r} for vectors"))
     if ord in (None, 2):
-        squares = x.real * x.real + x.imag * x.imag if x.is_complex else x * x
-        return f.sqrt(squares.reduce("add", *axes, keep=True))
+        # For a whole array NumPy takes a dot product, which rounds halves only at its end.
+        y = x.cast(FLOAT32) if x.dtype.itemsize == 2 and len(axes) == x.rank else x
+        squares = y.real * y.real + y.imag * y.imag if y.is_complex else y * y
+        return length(squares.reduce("add", *axes, keep=True).cast(real_of(x.dtype)))
     if ord in (np.inf, -np.inf):
         return _extreme(abs(x), axes, ord > 0)
     if ord in (0, 1):
@@ -58,7 +61,9 @@ def _matrix_norm(x: Term, ord: Any, rows: int, columns: int) -> Term:
         return _extreme(abs(x).reduce("add", summed, keep=True), (other,), ord > 0)
     if ord not in (2, -2, "nuc"):
         raise ValueError(located(f"Invalid norm order {ord!r} for matrices"))
-    stack = moveaxis(wrap(x.value), (rows, columns), (-2, -1))
+    stack = moveaxis(
+        wrap(x.cast(np.result_type(x.dtype, FLOAT32)).value), (rows, columns), (-2, -1)
+    )
     s = Term(value_of(svd(stack, compute_uv=False)))
     found = s.reduce("add", -1) if ord == "nuc" else _extreme(s, (s.rank - 1,), ord > 0)
     return found.reshape(*(1 if k in (rows, columns) else n for k, n in enumerate(x.shape)))
@@ -66,7 +71,7 @@ def _matrix_norm(x: Term, ord: Any, rows: int, columns: int) -> Term:
 
 def _norm(x: Any, ord: Any, axes: tuple[int, ...], keepdims: bool, of_matrices: bool) -> Any:
     own = lift(x).dtype if kind(lift(x).dtype) in "fc" else FLOAT64
-    term, ord = Term(value_of(x, FLOAT32 if own.itemsize == 2 else own)), _order(ord)
+    term, ord = Term(value_of(x, own)), _order(ord)
     found = _matrix_norm(term, ord, *axes) if of_matrices else _vector_norm(term, ord, axes)
     if not keepdims:
         found = found.reshape(*(n for k, n in enumerate(term.shape) if k not in axes))

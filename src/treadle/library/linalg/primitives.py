@@ -19,8 +19,9 @@ from treadle.graph.dtypes import COMPLEX128, FLOAT64, INT64, DType, real_of
 from treadle.graph.formula import Term
 from treadle.graph.ir import Effect, Primitive, Value
 from treadle.graph.sizes import Shape, Size
+from treadle.graph.window import Window
 from treadle.library.linalg import lapack, unrolled
-from treadle.library.linalg.matrices import demand, diagonal, each, identity, with_diagonal
+from treadle.library.linalg.matrices import branch, demand, diagonal, each, identity, with_diagonal
 from treadle.transforms.rules import batches_leading_axes
 
 # From a matrix's dtype and shape, and the parameters, to the type of each result for one matrix.
@@ -78,16 +79,27 @@ def _confirmed(
     """
     *quick, sure = found
 
-    def unless_all(sure: Term, quick: Sequence[Term], other: Callable[[], Sequence[Term]]) -> Any:
-        choices = [lambda: [x.value for x in other()], lambda: [x.value for x in quick]]
-        return [Term(x) for x in ops.cond(ops.reduce(sure.value, "bit_and"), choices)]
-
-    def one(sure: Term, *parts: Term) -> Any:
-        return unless_all(sure, parts[: len(quick)], lambda: careful(*parts[len(quick) :]))
-
     if not sure.rank:
-        return list(one(sure, *quick, *stacks))
-    return list(unless_all(sure, quick, lambda: each(one, sure, *quick, *stacks, rank=0)))
+        return branch(sure, lambda: quick, lambda: careful(*stacks))
+
+    def mend(place: tuple[Size, ...], results: Sequence[Term]) -> list[Term]:
+        """The results, with those of the doubtful matrices under this index replaced in place."""
+        if len(place) < sure.rank:
+            count = sure.shape[len(place)] if place else trips
+            return f.iterate(count, results, lambda k, *state: mend((*place, k), state))
+
+        def window(x: Term) -> Window:
+            return functools.reduce(lambda w, k: w.pick(0, k), place, Window.whole(x.shape))
+
+        def replaced() -> list[Term]:
+            better = careful(*(Term(ops.view(x.value, window(x))) for x in stacks))
+            return [Term(ops.update(x.value, y.value, window(x))) for x, y in zip(results, better)]
+
+        return branch(Term(ops.view(sure.value, window(sure))), lambda: results, replaced)
+
+    all_sure = Term(ops.reduce(sure.value, "bit_and"))
+    trips = sizes.positive(ops.as_size(f.where(all_sure, 0, f.size_term(sure.shape[0])).value))
+    return mend((), quick)
 
 
 def _checked(results: list[Term], message: str) -> list[Term]:
@@ -96,13 +108,16 @@ def _checked(results: list[Term], message: str) -> list[Term]:
 
 
 @_composite(_same, like=1, effect=Effect.MAY_FAIL)
-def solve(a: Term, b: Term, *, checked: bool) -> list[Term]:
-    """`x` such that `a @ x == b`. A singular `a` raises if `checked`, and else gives no number."""
+def solve(a: Term, b: Term, *, checked: bool, method: str = "general") -> list[Term]:
+    """`x` such that `a @ x == b`. A singular `a` raises if `checked`, and else gives no number.
+
+    `method` is one of `lapack.SOLVERS`, whose rounding decides which matrices are singular.
+    """
 
     def by_lapack(a: Term, b: Term) -> list[Term]:
         if checked:
-            return _checked(_systems(lapack.solve, a, b), "Singular matrix")
-        x, fine = each(lapack.solve, a, b)
+            return _checked(_systems(lapack.SOLVERS[method], a, b), "Singular matrix")
+        x, fine = each(lapack.SOLVERS[method], a, b)
         return [f.where(fine.new_axis(-1).new_axis(-1), x, np.nan)]
 
     if unrolled.is_small(a):
@@ -198,15 +213,14 @@ def cofactors(a: Term) -> list[Term]:
     singular = scale.eq(0)
     regular = scale * inverse(a).mT
 
-    def by_singular_values() -> list[Value]:
+    def by_singular_values() -> list[Term]:
         s, u, vh = svd(f.where(singular, a, 0), mode="reduced")
         others = with_diagonal(s.new_axis(-2).broadcast(*a.shape), 1).reduce("mul", -1)
         turn = (det(u)[0] * det(vh)[0]).new_axis(-1).new_axis(-1)
         found = turn * ((u * others.cast(a.dtype).new_axis(-2)) @ vh).conj()
-        return [f.where(singular, found, regular).value]
+        return [f.where(singular, found, regular)]
 
-    any_singular = ops.reduce(singular.value, "bit_or")
-    return [Term(ops.cond(any_singular, [lambda: [regular.value], by_singular_values])[0])]
+    return branch(~singular, lambda: [regular], by_singular_values)
 
 
 def _eigh_types(dtype: DType, m: Size, n: Size, vectors: bool, **_: Any) -> Any:
@@ -216,6 +230,17 @@ def _eigh_types(dtype: DType, m: Size, n: Size, vectors: bool, **_: Any) -> Any:
 @_composite(_eigh_types, effect=Effect.MAY_FAIL)
 def eigh(a: Term, *, lower: bool, vectors: bool, driver: str = "evd") -> list[Term]:
     found = each(lambda x: lapack.eigh(x, lower, vectors, driver), a)
+    return _checked(found, "Eigenvalues did not converge")
+
+
+def _within_types(dtype: DType, m: Size, n: Size, vectors: bool, count: Size, **_: Any) -> Any:
+    return [(real_of(dtype), (count,)), *[(dtype, (n, count))] * vectors]
+
+
+@_composite(_within_types, effect=Effect.MAY_FAIL)
+def eigh_within(a: Term, *, lower: bool, vectors: bool, start: Size, count: Size) -> list[Term]:
+    """`count` of the eigenpairs, from the one at `start`."""
+    found = each(lambda x: lapack.eigh_within(x, lower, vectors, start, count), a)
     return _checked(found, "Eigenvalues did not converge")
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import ShapeError, located
+from treadle.errors import ShapeError, UnsupportedError, located
 from treadle.graph import formula as f
-from treadle.graph import ops
+from treadle.graph import ops, sizes
 from treadle.graph.dtypes import INT32, INT64, kind, real_of
 from treadle.graph.formula import Term
 from treadle.graph.ir import Value
@@ -22,7 +22,7 @@ from treadle.library.linalg.exponential import expm
 from treadle.library.memory_order import with_numpys_order
 from treadle.library.registry import unsupported
 from treadle.tracing.dispatch import FUNCTIONS
-from treadle.tracing.operands import conform, lift, require, value_of
+from treadle.tracing.operands import conform, lift, require, size_of, value_of
 from treadle.tracing.tracer import wrap
 
 _single = functools.partial(Precision, double=False)
@@ -36,20 +36,22 @@ def _solve(
     if assume_a in ("lower triangular", "upper triangular"):
         return systems.solve_triangular(a, b, int(transposed), assume_a.startswith("lower"))
     if assume_a in ("pos", "positive definite"):
-        factor = p.cholesky(matrix if lower else matrix.mH)[0]
+        factor = p.cholesky(matrix if lower else matrix.mH, upper=not lower)[0]
         factor = factor.conj() if transposed else factor
         return types.solution(systems.solve_factored(*types.system(factor, b)), b)
+    side, method = "lower" if lower else "upper", "by structure" if assume_a is None else "general"
     if assume_a in ("her", "hermitian"):
-        matrix = matrices.hermitian(matrix if lower else matrix.mH)
+        matrix, method = matrices.hermitian(matrix if lower else matrix.mH), f"{side} hermitian"
     elif assume_a in ("sym", "symmetric"):
         matrix = matrices.triangle(matrix, lower) + matrices.triangle(matrix, lower, strict=True).mT
+        method = f"{side} symmetric"
     elif assume_a in ("diagonal", "tridiagonal"):
         away = abs(f.iota(matrix.shape, -1) - f.iota(matrix.shape, -2))
         matrix = f.where(away <= int(assume_a == "tridiagonal"), matrix, 0)
     elif assume_a not in (None, "gen", "general", "banded"):
         raise ValueError(located(f"{assume_a!r} is not a recognized matrix structure"))
     system = types.system(matrix.mT if transposed else matrix, b)
-    return types.solution(p.solve(*system, checked=True)[0], b)
+    return types.solution(p.solve(*system, checked=True, method=method)[0], b)
 
 
 def _inv(a: Any, assume_a: str | None = None, lower: bool = False) -> Any:
@@ -97,6 +99,13 @@ def _lu_solve(lu_and_piv: Any, b: Any, trans: Any = 0) -> Any:
     return types.solution(x, b)
 
 
+# The routine whose vectors each driver gives, without `b` and with it. The default comes first.
+_EIGH_DRIVERS = [
+    {"evr": "evr", "evd": "evd", "ev": "ev", "evx": "ev"},
+    {"gvd": "evd", "gv": "ev", "gvx": "ev"},
+]
+
+
 def _eigh(
     a: Any,
     b: Any = None,
@@ -107,21 +116,30 @@ def _eigh(
     driver: str | None = None,
 ) -> Any:
     types = _single(*(x for x in (a, b) if x is not None))
-    matrix = types.square(a) if lower else types.square(a).mH
+    matrix, allowed = types.square(a), _EIGH_DRIVERS[b is not None]
+    if driver is not None and driver not in allowed:
+        raise ValueError(located(f"driver must be one of {[*allowed]} here, not {driver!r}"))
     if b is not None:
-        metric, matrix = types.system(types.square(b), wrap(matrices.hermitian(matrix).value))
-        (factor,) = p.cholesky(metric if lower else metric.mH)
+        matrix = matrices.hermitian(matrix if lower else matrix.mH)
+        metric, matrix = types.system(types.square(b), wrap(matrix.value))
+        (factor,) = p.cholesky(metric if lower else metric.mH, upper=not lower)
         for _ in range(2):
             matrix = p.solve_triangular(factor, matrix, lower=True, unit=False)[0].mH
-    results = p.eigh(matrix, lower=True, vectors=not eigvals_only)
+    options = {"lower": bool(lower), "vectors": not eigvals_only}
+    if subset_by_index is None:
+        results = p.eigh(matrix, **options, driver=allowed[driver or next(iter(allowed))])
+    elif driver in ("ev", "evd", "gv", "gvd"):
+        raise ValueError(located(f"{driver!r} cannot compute subsets of eigenvalues"))
+    else:
+        low, high = map(size_of, subset_by_index)
+        margins = map(f.size_term, (low, high - low, matrix.shape[-1] - 1 - high))
+        inside = functools.reduce(f.minimum, margins) >= 0
+        invalid = ops.Failure(ValueError, "the requested eigenvalue indices are not valid")
+        count = sizes.positive(high - low + 1 + ops.check(inside.value, invalid))
+        results = p.eigh_within(matrix, **options, start=low, count=count)
     if b is not None and not eigvals_only:
         (results[1],) = p.solve_triangular(factor.mH, results[1], lower=False, unit=False)
     arrays = [types.give(x) for x in results]
-    if subset_by_index is not None:
-        low, high = subset_by_index
-        inside = (low >= 0) & (low <= high) & (high < arrays[0].shape[-1])
-        require(value_of(inside), ValueError, "the requested eigenvalue indices are not valid")
-        arrays = [x[..., low : high + 1] for x in arrays]
     return arrays[0] if eigvals_only else tuple(arrays)
 
 
@@ -138,8 +156,15 @@ def _eig(a: Any) -> Any:
 def _svd(
     a: Any, full_matrices: bool = True, compute_uv: bool = True, lapack_driver: str = "gesdd"
 ) -> Any:
+    if lapack_driver not in ("gesdd", "gesvd"):
+        raise ValueError(
+            located(f'lapack_driver must be "gesdd" or "gesvd", not {lapack_driver!r}')
+        )
     types = _single(a)
-    return decompositions.singular_factors(types, types.matrix(a), full_matrices, compute_uv)
+    matrix = types.matrix(a)
+    return decompositions.singular_factors(
+        types, matrix, full_matrices, compute_uv, driver=lapack_driver
+    )
 
 
 def _qr(a: Any, mode: str = "full", lwork: Any = None) -> Any:
@@ -160,20 +185,30 @@ def _pinv(a: Any, *, atol: Any = None, rtol: Any = None, return_rank: bool = Fal
 
 
 def _lstsq(a: Any, b: Any, cond: Any = None, lapack_driver: str | None = None) -> Any:
+    if lapack_driver not in (None, "gelsd", "gelss", "gelsy"):
+        raise ValueError(located(f"LAPACK driver {lapack_driver!r} is not found"))
     types = _single(a, b)
     x, residuals, rank, s = systems.least_squares(
         types, a, b, types.epsilon if cond is None else cond
     )
+    if lapack_driver == "gelsy":
+        return x, wrap(ops.empty([0], x.dtype)), rank.astype(np.int64), None
     if x.ndim == 1 and lift(a).shape[0] > lift(a).shape[1]:
-        # SciPy gives a scalar here, or an empty array if `a` lacks full rank. We must choose one.
-        residuals = (abs(lift(b) - lift(a) @ x) ** 2).sum()
+        # A rank cannot depend on data, so the empty array is refused, if it is ever looked at.
+        message = (
+            "scipy.linalg.lstsq of a vector gives an empty array of residuals where the matrix "
+            "lacks full rank, and a number otherwise. Make the right-hand side a column, b[:, None]"
+        )
+        full = ops.require(value_of(rank == x.size), ops.Failure(UnsupportedError, message))
+        misses = Term(value_of((abs(lift(b) - lift(a) @ x) ** 2).sum()))
+        residuals = wrap((misses + f.size_term(full).cast(misses.dtype)).value)
     return x, residuals, rank.astype(np.int64), s
 
 
 def _norm(a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     """NumPy's, but a Python float in the cases that SciPy hands to BLAS or LAPACK."""
     x = lift(a)
-    direct = {1: (None, 2), 2: (1, np.inf, "fro")}.get(x.ndim, ())
+    direct = {1: (None, 2), 2: (1, np.inf)}.get(x.ndim, ())
     if axis is not None or keepdims or kind(x.dtype) not in "fc" or ord not in direct:
         return norms.norm(x, ord, axis, keepdims)
     return (_length(x) if x.ndim == 1 else norms.norm(x, ord)).item()
@@ -183,7 +218,8 @@ def _length(vector: Any) -> Any:
     """The 2-norm, scaled as BLAS does it so that the squares stay in range."""
     wide = Term(value_of(vector, Precision(vector).working))
     peak = f.maximum(abs(wide.real), abs(wide.imag)).reduce("maximum", 0)
-    scale = f.where(peak > 2.0**480, 2.0**-600, f.where(peak < 2.0**-480, 2.0**600, peak.like(1)))
+    is_tiny = (peak > 0) & (peak < 2.0**-480)
+    scale = f.where(peak > 2.0**480, 2.0**-600, f.where(is_tiny, 2.0**600, peak.like(1)))
     parts = f.concat([wide.real, wide.imag], 0) if wide.is_complex else wide
     found = norms.norm(wrap((parts * scale).value)) / wrap(scale.value)
     return found.astype(real_of(_single(vector).working))

@@ -193,5 +193,10 @@ def cofactors(a: Term) -> Term:
     m = _elements(a)
     if len(m) < 3:
         return a.like(1) if len(m) == 1 else _matrix([[m[1][1], -m[1][0]], [-m[0][1], m[0][0]]])
-    others = [(1, 2), (2, 0), (0, 1)]
-    return _matrix([[m[i][p] * m[j][q] - m[i][q] * m[j][p] for p, q in others] for i, j in others])
+    return crossed(a, a)
+
+
+def crossed(a: Term, b: Term) -> Term:
+    """For matrices of three rows, the cross product of the next row of `a` and the last of `b`."""
+    m, n, others = _elements(a), _elements(b), [(1, 2), (2, 0), (0, 1)]
+    return _matrix([[m[i][p] * n[j][q] - m[i][q] * n[j][p] for p, q in others] for i, j in others])
