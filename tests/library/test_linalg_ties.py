@@ -122,6 +122,13 @@ def test_null_spaces():
     check(lambda a: la.qr(a, "complete")[0][:, -1], [normal(3, 2)])
 
 
+def test_tied_vectors_that_are_returned_raise_only_if_they_get_a_cotangent():
+    (w, v), pullback = td.vjp(lambda a: tuple(la.eigh(a)), np.diag([1.0, 2, 2]))
+    np.testing.assert_allclose(pullback((w, v * [1, 0, 0]))[0], np.diag(w))
+    with pytest.raises(la.LinAlgError, match="equal"):
+        pullback((w, v))
+
+
 def test_phases_are_lapacks():
     a = normal(4, 4) + 1j * normal(4, 4, seed=1)
     for function in (lambda a: la.eigh(a)[1], lambda a: la.eigh(a, "U")[1]):

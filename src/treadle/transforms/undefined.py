@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from treadle.graph import formula as f
 from treadle.graph import ops
@@ -18,7 +18,9 @@ from treadle.graph.dtypes import BOOL, is_inexact
 from treadle.graph.formula import Term
 from treadle.graph.ir import Block, Node, Primitive, Value
 from treadle.graph.rewrite import Rewriter, prune
+from treadle.transforms.custom import alike
 from treadle.transforms.partials import UNLESS_ZERO
+from treadle.transforms.rules import Tangents, jvp_rule, vjp_rule
 
 
 class Mark(NamedTuple):
@@ -38,13 +40,32 @@ def refuse(mark: Mark) -> None:
     ops.check(ops.invert(ops.reduce(mark.mask, "bit_or")), mark.failure)
 
 
+# A result and its mask. The caller may have no use for the marked elements, which then shows in
+# their cotangents.
+MARKED_RESULT = Primitive(
+    "marked_result", lambda x, mask, failure: alike(x), expand=lambda x, mask, failure: x
+)
+
+
+@jvp_rule(MARKED_RESULT)
+def _forward(inputs: Sequence[Value], _: Any, tangents: Tangents, failure: ops.Failure) -> Tangents:
+    refuse(Mark(inputs[1], failure))
+    return tangents[:1]
+
+
+@vjp_rule(MARKED_RESULT)
+def _back(inputs: Sequence[Value], _: Any, cts: Sequence[Value], failure: ops.Failure) -> Tangents:
+    refuse(Mark(ops.bit_and(inputs[1], ops.ne(cts[0], 0)), failure))
+    return [cts[0], None]
+
+
 def with_refusals(block: Block, active: Container[Value], count: int) -> Block:
     """A copy of a block that checks what the derivative of its first `count` results uses."""
     follower = _Follower(active)
     with building(follower.fresh(block.inputs)) as copy:
         follower.run(block.nodes)
-        follower.use(block.results[:count])
-        copy.results = [follower(x) for x in block.results]
+        copy.results = [follower.result(x) for x in block.results[:count]]
+        copy.results += map(follower, block.results[count:])
     return prune(copy)
 
 
@@ -59,6 +80,13 @@ class _Follower(Rewriter):
             if x in self.marks and x.node is not None:
                 with at_source(x.node.source):
                     refuse(self.marks[x])
+
+    def result(self, x: Value) -> Value:
+        if x not in self.marks or x.node is None:
+            return self(x)
+        with at_source(x.node.source):
+            mask, failure = self.marks[x]
+            return ops.emit(MARKED_RESULT, self(x), mask, failure=failure)[0]
 
     def inline(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
         results = super().inline(block, arguments)

@@ -258,9 +258,10 @@ def eig(a: Term, vectors: bool) -> list[Term]:
     n, real = _lengths(a)[0], real_of(a.dtype)
     (matrix, finite), right = _finite(a), _space(a.dtype, n if vectors else 1, n)
     parts = [_space(a.dtype, n) for _ in range(1 if a.is_complex else 2)]
-    inputs = ("N", "V" if vectors else "N", n, matrix, _stride(n))
+    inputs: list[_Argument] = ["N", "V" if vectors else "N", n, matrix, _stride(n)]
     outputs: list[_Argument] = [*parts, _space(a.dtype, 1), 1, right, _stride(n)]
-    spaces = (_Work(a.dtype, 4 * n + 1), *[_space(real, 2 * n + 1)] * a.is_complex)
+    spaces: list[_Argument | _Work] = [_Work(a.dtype, 4 * n + 1)]
+    spaces += [_space(real, 2 * n + 1)] * a.is_complex
     fine = _run_with_work("geev", a, *inputs, *outputs, *spaces)
     values, rows = parts[0].term, right.term
     if not a.is_complex:
