@@ -29,6 +29,7 @@ def test_every_entry_matches_or_is_refused():
         "scatter_reduce.mean",
         "topk",
         "linalg.solve",
+        "linalg.cholesky",
     ],
 )
 def test_gradients_match(name):

@@ -10,26 +10,34 @@ import numpy as np
 
 import treadle as td
 from treadle.graph.dtypes import kind
+from treadle.graph.formula import Term
 from treadle.torch._converters.arguments import decline_if, with_workings, working
 from treadle.torch._importer import current_node
 from treadle.torch._metadata import example
 from treadle.torch._registry import converts
-from treadle.tracing.tracer import Tracer
+from treadle.tracing.tracer import Tracer, wrap
+from treadle.transforms.partials import with_slopes_of
 
 converts("linalg_det")(np.linalg.det)
 converts("linalg_slogdet")(np.linalg.slogdet)
 converts("linalg_inv inverse")(np.linalg.inv)
 converts("linalg_cholesky cholesky")(lambda a, upper=False: _cholesky(a, upper))
-converts("linalg_eigvalsh")(lambda a, UPLO="L": np.linalg.eigvalsh(a, UPLO.upper()))
-converts("linalg_eigh")(lambda a, UPLO="L": np.linalg.eigh(a, UPLO.upper()))
+converts("linalg_eigvalsh")(lambda a, UPLO="L": np.linalg.eigvalsh(_shared(a), UPLO.upper()))
+converts("linalg_eigh")(lambda a, UPLO="L": np.linalg.eigh(_shared(a), UPLO.upper()))
 converts("linalg_svdvals")(lambda a, **_: np.linalg.svdvals(a))
 converts("linalg_svd")(lambda a, full_matrices=True, **_: np.linalg.svd(a, full_matrices))
 converts("linalg_matrix_exp")(td.linalg.expm)
 converts("linalg_matrix_power matrix_power")(np.linalg.matrix_power)
 
 
+def _shared(a: Tracer) -> Any:
+    """`a`, of which one triangle is read. PyTorch shares the gradient between the two."""
+    matrix = Term(a.value)
+    return wrap(with_slopes_of(matrix, (matrix + matrix.mH) * 0.5).value)
+
+
 def _cholesky(a: Tracer, upper: bool) -> Any:
-    return np.linalg.cholesky(a, upper=upper)
+    return np.linalg.cholesky(_shared(a), upper=upper)
 
 
 converts("_linalg_det")(lambda a: with_workings(np.linalg.det(a)))
@@ -62,8 +70,8 @@ def _svd(a: Tracer, full_matrices: bool = False, compute_uv: bool = True, **_: A
 @converts("_linalg_eigh")
 def _eigh(a: Any, UPLO: Any = "L", compute_v: bool = True) -> Any:
     if compute_v:
-        return np.linalg.eigh(a, UPLO.upper())
-    return np.linalg.eigvalsh(a, UPLO.upper()), td.zeros(0)
+        return np.linalg.eigh(_shared(a), UPLO.upper())
+    return np.linalg.eigvalsh(_shared(a), UPLO.upper()), td.zeros(0)
 
 
 @converts("linalg_qr")
