@@ -74,3 +74,7 @@ def test_scipy_names():
 
 def test_scipy_takes_one_axis_for_several():
     agrees(lambda x: scipy.fft.fftn(x, 5, 0, plan=None), signal(3, 4), backend="reference")
+
+
+def test_a_prime_length_does_not_overflow_on_its_way():
+    agrees(lambda x: np.fft.ifft(x), np.full(67, 1e306 + 0j), backend="reference")

@@ -104,6 +104,17 @@ def test_subnormal_pivots(n):
     agrees(lambda a, b: (la.solve(a, b), sl.solve_triangular(a, b), la.cholesky(a)), np.diag(d), d)
 
 
+def test_least_squares_of_subnormal_numbers():
+    a = np.array([[1e-310, 0], [0, 2e-310], [1e-310, 0]])
+    agrees(lambda a: la.lstsq(a, a[:, 0] + a[:, 1]), a, tolerance=1e-12, **INTERPRETED)
+
+
+def test_norms_of_halves_overflow_as_numpys_do():
+    compiled = td.jit(lambda x: (la.norm(x), la.norm(x, 1)), **INTERPRETED)
+    for x in np.float16([[300, 400], [3, 4.1], [1e-4, 1e-4]]):
+        assert compiled(x) == (la.norm(x), la.norm(x, 1))
+
+
 def test_norms_at_the_ends_of_the_range():
     def norms(x):
         matrices = [la.norm(x, ord) for ord in (None, "nuc", 2, 1)]

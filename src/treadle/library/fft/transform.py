@@ -95,13 +95,13 @@ def _chirped(x: Term, length: Size) -> Term:
 
 def _convolved(spectra: Term, rows: Size) -> Term:
     """Each spectrum times the kernel's, conjugated so that a forward transform inverts it."""
-    kernel = spectra.pick(0, rows)
+    # Dividing by the length now keeps the next transform from overflowing.
+    kernel = spectra.pick(0, rows) / f.size_term(spectra.shape[2]).cast(spectra.dtype)
     return _times(spectra, kernel.pick(0, 0), kernel.pick(0, 1)) * _signs(spectra)
 
 
 def _unchirped(y: Term, rows: Size, n: Size) -> Term:
-    scale = _signs(y) / f.size_term(y.shape[2]).cast(y.dtype)
-    return _times(y.narrow(0, 0, rows).narrow(2, 0, n) * scale, *_chirp(n, y.dtype))
+    return _times(y.narrow(0, 0, rows).narrow(2, 0, n) * _signs(y), *_chirp(n, y.dtype))
 
 
 def _fixed(x: Term, n: int) -> Term:

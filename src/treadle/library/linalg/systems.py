@@ -109,9 +109,14 @@ def least_squares(types: Precision, a: Any, b: Any, rcond: Any) -> tuple[Any, An
     matrix, sides = types.system(types.matrix(a), b)
     cutoff = types.real(rcond, matrix)
     cutoff = f.where(cutoff < 0, float(np.finfo(types.working).eps) / 2, cutoff)
-    inverse, s, rank = p.pinv(matrix, cutoff, cutoff.like(0))
-    x = inverse @ sides
-    x = x + inverse @ (sides - matrix @ x)  # Wins back what forming the inverse has rounded away.
+    # A system that is all but subnormal is scaled up, or its pseudo-inverse would overflow.
+    limits, peak = np.finfo(types.working), abs(matrix).reduce("maximum", -2, -1, keep=True)
+    is_tiny = (peak > 0) & (peak < float(limits.tiny / limits.eps))
+    scale = f.where(is_tiny, float(limits.eps) ** -2, peak.like(1))
+    scaled, targets = (y * scale.cast(y.dtype) for y in (matrix, sides))
+    inverse, s, rank = p.pinv(scaled, cutoff, cutoff.like(0))
+    x, s = inverse @ targets, s / scale.pick(-1, 0)
+    x = x + inverse @ (targets - scaled @ x)  # Wins back what forming the inverse has rounded away.
     misses = sides - matrix @ x
     residuals = (misses * misses.conj()).real.reduce("add", -2)
     if matrix.rank == 2:
