@@ -304,6 +304,15 @@ def test_scan_and_vmap_promote():
     last, ys = td.jit(f)(F32)
     assert last.dtype == ys.dtype == np.float32 and last == F32.cumsum()[-1]
     assert_same(td.vmap(lambda v: v if v > 0 else 0)(F32), np.maximum(F32, 0))
+    assert_same(td.vmap(lambda v: np.sqrt(max(v, 0)))(F32), np.sqrt(np.maximum(F32, 0)))
+
+    def spread(row):
+        total = 0.1
+        for v in row:
+            total += v * v
+        return np.sqrt(total)
+
+    assert_same(td.vmap(spread)(ROWS), np.stack([spread(row) for row in ROWS]))
 
 
 def test_a_saved_function_returns_each_type(tmp_path):

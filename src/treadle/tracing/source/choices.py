@@ -39,6 +39,7 @@ class Choice:
     def __traced__(self) -> Any:
         """As one tracer, for `td.scan`, the transformations and their kin, which promote."""
         value = narrowed(self)
+        value = settled(value) if holds_numbers(value) else value
         return _promoted(value) if type(value) is Choice else value
 
     def __apply__(self, function: Callable[[Any], Any]) -> Any:
@@ -121,8 +122,22 @@ def length_of(x: Choice) -> Any:
 
 
 def promotion(options: Sequence[Tracer]) -> DType:
-    """NumPy's promotion of some tracers."""
-    return options[0].dtype if len({x.dtype for x in options}) == 1 else result_type(*options)
+    """NumPy's promotion of some tracers.
+
+    A constant is mostly what a Python number became, as in `np.sqrt(0)`, so it is weak if it fits.
+    """
+    if len({x.dtype for x in options}) == 1:
+        return options[0].dtype
+    constants = [np.asarray(x.value.data) for x in options if not x.weak and _is_constant(x)]
+    others = [x for x in options if x.weak or not _is_constant(x)]
+    dtype = result_type(*others, *(number.item() for number in constants))
+    with np.errstate(all="ignore"):
+        fit = all(np.array_equal(x.astype(dtype), x, equal_nan=True) for x in constants)
+    return dtype if fit and not all(x.weak for x in others) else result_type(*options)
+
+
+def _is_constant(x: Tracer) -> bool:
+    return not x.ndim and x.value.data is not None
 
 
 def _promoted(x: Choice) -> Any:

@@ -173,8 +173,10 @@ class Layout:
             raise Unmergeable(located(f"{self.name} is a new Python value on every trip. {advice}"))
         if kind[0] in ("object", "value"):
             return Static(choices.FORGOTTEN if kind[1] == id(choices.FORGOTTEN) else x)
-        if kind[0] in ("number", "array"):
-            return Number(self.region) if kind[0] == "number" else Numeric(self, x)
+        if kind[0] == "number":
+            return Number(self.region, mixed.Types(listed=self.listed))
+        if kind[0] == "array":
+            return Numeric(self, x)
         return Items(self, x) if kind[0] == "items" else Parts(self, x)
 
     def pack(self, x: Any, out: Packed) -> None:
@@ -314,8 +316,8 @@ def note_container(option: Option, x: Any, listed: bool, out: Packed) -> None:
 class Number:
     """A Python number or a NumPy scalar, of any of some types."""
 
-    def __init__(self, region: Region) -> None:
-        self.region, self.types = region, mixed.Types()
+    def __init__(self, region: Region, types: mixed.Types) -> None:
+        self.region, self.types = region, types
 
     def widen(self, x: Any) -> None:
         before = self.key()
@@ -329,9 +331,7 @@ class Number:
         return self.types.unpack(values)
 
     def copy(self) -> Number:
-        made = Number(self.region)
-        made.types.constants.update(self.types.constants)
-        return made
+        return Number(self.region, self.types.copy())
 
     def key(self) -> Any:
         return self.types.key()

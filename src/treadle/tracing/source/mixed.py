@@ -48,6 +48,8 @@ class Mixed(choices.Choice):
     def __traced__(self) -> Any:
         """As one tracer, by NumPy's promotion, though an integer always keeps its value."""
         options = [lift(x) for x in self._options]
+        if sum(not x.weak for x in options) > 1 and (known := choices.settled(self)) is not self:
+            return known
         dtype = choices.promotion(options)
         if kind(dtype) in "iu":
             limits = np.iinfo(dtype)
@@ -136,7 +138,8 @@ def as_index(x: Any) -> Any:
 class Types:
     """The types that a number may have, each with its value if that is always one constant."""
 
-    def __init__(self, numbers: Iterable[Any] = ()) -> None:
+    def __init__(self, numbers: Iterable[Any] = (), listed: bool = False) -> None:
+        self.listed = listed  # The items of a list that are of one type are never constants.
         self.constants: dict[Type, Value | None] = {}
         for x in numbers:
             self.add(x)
@@ -150,12 +153,21 @@ class Types:
         order = sorted(self.constants, key=lambda own: (own.form, own.dtype.str))
         self.constants = {own: self.constants[own] for own in order}
 
+    def copy(self) -> Types:
+        made = Types(listed=self.listed)
+        made.constants.update(self.constants)
+        return made
+
     def key(self) -> Any:
-        return tuple(self.constants.items() if self.is_mixed else self.constants)
+        return tuple(self.constants.items() if self._folds else self.constants)
 
     @property
     def is_mixed(self) -> bool:
         return len(self.constants) > 1
+
+    @property
+    def _folds(self) -> bool:
+        return self.is_mixed or not self.listed
 
     @property
     def dtypes(self) -> list[DType]:
@@ -178,7 +190,7 @@ class Types:
         slots = {dtype: next(values) for dtype in self.dtypes}
         options = []
         for (form, dtype), constant in self.constants.items():
-            value = constant if self.is_mixed and constant is not None else slots[dtype]
+            value = constant if self._folds and constant is not None else slots[dtype]
             options.append(python_number(value) if form is Form.PYTHON else wrap(value))
         return options[int(tag.data)] if tag.data is not None else Mixed(tag, options, slots)
 
