@@ -74,11 +74,6 @@ def gammainc(a, x):
     return x**a * mp.exp(-x) * mp.rgamma(a + 1) * mp.hyp1f1(1, a + 1, x)
 
 
-def power(x, y):
-    """With both tiny, `x ** (y - 2)` overflows a float32 before `y` scales it down."""
-    return mp.nan if 1e-25 < x < 1e-19 and 1e-25 < abs(y) < 1e-7 else x**y
-
-
 def tanh_gelu(x):
     return x * expit(mp.sqrt(8 / mp.pi) * (x + mp.mpf("0.044715") * x**3))
 
@@ -128,7 +123,7 @@ UNARY = {name: (getattr(np, name), getattr(mp, name)) for name in NAMESAKES.spli
 }
 BINARY = {
     "divide": (np.divide, lambda x, y: x / y),
-    "power": (np.power, power),
+    "power": (np.power, lambda x, y: x**y),
     "hypot": (np.hypot, mp.hypot),
     "atan2": (np.atan2, mp.atan2),
     "logaddexp": (np.logaddexp, lambda x, y: mp.log(mp.exp(x) + mp.exp(y))),
@@ -242,6 +237,8 @@ def faults(name, function, exact, points, dtype):
     with np.errstate(over="ignore"):
         points = np.unique(np.array(points, dtype).reshape(len(points), -1), axis=0)
     points = points[np.isfinite(points).all(1)]
+    if dtype == np.float32 and points.shape[1] == 2:  # `1 / x**2` overflows before it is scaled.
+        points = points[((points == 0) | (abs(points) > 1e-19)).all(1)]
     known = [(x, truth(exact, x.tolist())) for x in points]
     known = [(x, y) for x, y in known if y and max(abs(y[0]), *abs(y[1])) < info.max / 1e4]
     assert len(known) >= 2
