@@ -91,6 +91,14 @@ def test_few_rows_by_matrices_that_are_not_packed(rows):
     assert "stream_float64" in compiled.explain(x, w, v).loops
 
 
+def test_a_loop_makes_no_copy_of_a_huge_matrix_for_one_row():
+    def run(x, w):
+        return td.fori_loop(0, 3, lambda i, x: np.tanh(x @ w), x)
+
+    x, w = normal(3000), normal(3000, 3000, seed=1) / 60
+    assert "stream_float64" in agrees(run, x, w).explain(x, w).loops
+
+
 @pytest.mark.parametrize("columns", [1, 2, 3, 5])
 def test_a_few_columns_are_dot_products(columns):
     x, w = normal(columns, 301), normal(50, 301, seed=1)

@@ -124,6 +124,8 @@ class _Products(Rewriter):
         return outputs
 
     def _multiply(self, a: Value, b: Value, a_reused: bool, b_reused: bool) -> Value:
+        a_reused = a_reused and not self._is_read_in_place(_flipped(b), _flipped(a))
+        b_reused = b_reused and not self._is_read_in_place(a, b)
         a, b = _dense_if_small(a) if a_reused else a, _dense_if_small(b) if b_reused else b
         k = a.shape[-1]
         options: list[tuple[float, Callable[[], Value]]]
@@ -147,6 +149,15 @@ class _Products(Rewriter):
         if long and not fixed and build is not options[0][1] and not sizes.at_least(_PIECE, k):
             return self._in_pieces(a, b)
         return build()
+
+    def _is_read_in_place(self, a: Value, b: Value) -> bool:
+        """Whether `b` is so far from the caches that few rows take no less time once it is packed.
+
+        Packing it before a loop would then cost several trips and its size in memory, for nothing.
+        """
+        size = sizes.product(b.shape[-2:]) * b.dtype.itemsize
+        is_few = sizes.at_least(tile_rows(self.machine) - 1, a.shape[-2])
+        return is_few and 1 in _strides(b)[-2:] and cost.guess(size) > 32 * self.machine.l2_bytes
 
     def _in_pieces(self, a: Value, b: Value) -> Value:
         k, axis = a.shape[-1], a.rank - 1
