@@ -129,7 +129,7 @@ def model_shares():
         module, args = models.load(source), tuple(map(torch.from_numpy, inputs(size)))
         exported = torch.export.export(module, args)  # PyTorch's own time is left out.
         start = time.perf_counter()
-        search = treadle.torch.compile(exported, args).explain(*args).egraph
+        search = treadle.torch.compile(exported, args, freeze=True).explain(*args).egraph
         share = search.total_time / (time.perf_counter() - start)
         print(f"| {name} | | | | {share:.0%} | {', '.join(sorted(search.chosen))} |", flush=True)
 

@@ -48,7 +48,9 @@ def export(folder):
     ids = tokenizer(texts, padding=True, return_tensors="pt").input_ids
     sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("tokens", max=MAX_TOKENS)}
     with torch.no_grad():
-        compiled = treadle.torch.compile(embedder, (ids,), dynamic_shapes={"ids": sizes})
+        compiled = treadle.torch.compile(
+            embedder, (ids,), dynamic_shapes={"ids": sizes}, freeze=True
+        )
         folder.mkdir(parents=True, exist_ok=True)
         td.save(folder / "model.safetensors", compiled, ids)
         tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))

@@ -81,7 +81,9 @@ def main():
     torch.manual_seed(0)
     model, never = Decoder().eval(), torch.tensor(-1)
     shapes = ({0: Dim("prompt", max=CONTEXT - 1)}, None)
-    generate = treadle.torch.compile(model, (torch.tensor([1, 2, 3]), never), dynamic_shapes=shapes)
+    generate = treadle.torch.compile(
+        model, (torch.tensor([1, 2, 3]), never), dynamic_shapes=shapes, freeze=True
+    )
     for prompt in (torch.tensor([1, 2, 3]), torch.tensor([7]), torch.arange(10)):
         end = generate(prompt, never)[len(prompt) + 8]  # A token that is sure to come up.
         tokens = generate(prompt, end)

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 import treadle as td
 import treadle.torch
-from treadle.torch._export import exported
+from treadle.torch._export import Export
 
 VERDICTS = ("wrong", "error", "refused", "not exportable", "matches")  # Worst first.
 ENTRIES = {op.full_name: op for op in op_db if torch.float32 in op.supported_dtypes("cpu")}
@@ -96,7 +96,7 @@ def judge_sample(name, sample, backend, gradients):
         want = outcome(module, module.examples(), name, gradients)
         examples = module.examples()
         tracked(examples, gradients)
-        program = exported(module, examples, None, None)
+        program = Export(module, examples, None, None).program
     except Exception as error:
         return "not exportable", repr(error)
     try:

@@ -132,12 +132,13 @@ def test_the_highest_priority_whose_validator_agrees_wins():
     assert [y.item() for y in results] == [10, 20, 0]
 
 
-def test_parameters_are_live_unless_frozen_or_exported():
+def test_parameters_are_live_unless_frozen():
     model, other, x = nn.Linear(200, 200), nn.Linear(200, 200), torch.randn(2, 200)
     first = copy.deepcopy(model)
     with torch.no_grad():
         frozen = through_dynamo(model, (), options={"freeze": True})
-        live, captured = through_dynamo(lambda x: model(x), ()), through_export(model, (x,))
+        live = through_dynamo(lambda x: model(x), ())
+        captured = treadle.torch.compile(model, (x,), freeze=True)
         for call in (frozen, live, live):
             close(call(x), first(x))
         model.load_state_dict(other.state_dict())
@@ -170,8 +171,7 @@ def test_a_squeeze_does_not_quietly_keep_an_axis_of_one():
         lambda x: x.squeeze() + 1, (torch.ones(3, 1),), dynamic_shapes=shapes
     )
     assert compiled(torch.ones(2, 1)).shape == (2,)
-    with pytest.raises(td.ShapeError, match="squeeze"):
-        compiled(torch.ones(1, 1))
+    assert compiled(torch.ones(1, 1)).shape == ()
 
 
 class Scorer(nn.Module):

@@ -79,24 +79,25 @@ def test_buffers_are_updated(way):
     close(ours.state_dict(), theirs.state_dict())
 
 
-def test_results_share_memory_as_in_eager_under_torch_compile():
+@both_ways
+def test_results_share_memory_as_in_eager(way):
     def views(x):
         y = x * 2
         return x[1], y, y.t(), (x + 1)[0]
 
     x = torch.zeros(2, 2)
-    row, y, turned, _ = through_dynamo(views, ())(x)
+    row, y, turned, _ = way(views, (x,))(x)
     row += 1
     y[0, 1] = 7
     assert x.tolist() == [[0, 0], [1, 1]] and turned[1, 0] == 7
 
 
-def test_results_of_an_exported_module_are_its_own():
+def test_a_returned_argument_is_itself_and_a_returned_constant_is_new():
     x = torch.zeros(3)
-    same, constant = through_export(lambda x: (x, torch.tensor([1.0])), (x,))(x)
-    same += 1
+    compiled = treadle.torch.compile(lambda x: (x, torch.tensor([1.0])), (x,))
+    same, constant = compiled(x)
     constant += 1
-    assert x.sum() == 0
+    assert same is x and compiled(x)[1] == 1
 
 
 def test_overlapping_arguments_that_are_written():

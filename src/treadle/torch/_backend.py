@@ -6,6 +6,7 @@ Treadle. Only a graph that needs PyTorch's own machinery goes through AOTAutogra
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -43,6 +44,11 @@ _DEFAULTS: dict[str, Any] = {
     "optimize": True,
     "exact": False,
     "fast_math": False,
+}
+_AS_IN_EAGER = {
+    "allow_rnn": True,
+    "allow_unspec_int_on_nn_module": True,  # A counter must not cost a compile for each value.
+    "skip_nnmodule_hook_guards": False,
 }
 _CONTROL_FLOW = ("scan", "associative_scan", "while_loop", "cond", "map_impl")
 _MACHINERY = ("torch._C._functorch", "torch._functorch", "torch.autograd", "torch._dynamo")
@@ -99,6 +105,27 @@ def treadle(
         return results
 
     return run
+
+
+class Dynamo:
+    """A module under `torch.compile`, which runs its Python around the graphs on every call."""
+
+    def __init__(self, module: Any, options: Mapping[str, Any]) -> None:
+        self.count, self.announced = 0, False
+        self._module, self._options = module, options
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            self.count += 1
+            return treadle(graph, inputs, options=self._options)
+
+        backend.__name__ = "treadle"
+        return torch.compile(self._module, backend=backend)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(_AS_IN_EAGER):
+            return self._compiled(*args, **kwargs)
 
 
 def _detach_for_data(module: fx.GraphModule) -> None:

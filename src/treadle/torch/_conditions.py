@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch.export import ExportedProgram
@@ -24,18 +27,18 @@ from treadle.tracing.tracer import python_int
 
 
 class Conditions:
-    """What export assumed of the dynamic axes and ints among `arguments`, the user's own inputs."""
+    """What export assumed of the dynamic axes and ints among `arguments`, the user's own inputs.
 
-    def __init__(self, program: ExportedProgram, arguments: Sequence[fx.Node]) -> None:
-        self._arguments = arguments
-        self._dynamic = [
-            (node, axis, n)
-            for node in arguments
-            for axis, n in enumerate(sizes_of(example(node)))
-            if isinstance(n, torch.SymInt)
-        ]
-        # The graph need not read these: the module may only have branched on their sizes.
-        self.inputs = list(dict.fromkeys(node for node, _, _ in self._dynamic))
+    `questions` are what the module's Python asked about sizes. PyTorch answers as if each were at
+    least 2, and keeps no guard for that.
+    """
+
+    def __init__(
+        self, program: ExportedProgram, arguments: Sequence[fx.Node], questions: Mapping[str, Any]
+    ) -> None:
+        self._bind(arguments)
+        self._axes = [(arguments.index(node), axis, n) for node, axis, n in self._dynamic]
+        self._axes = [entry for entry in self._axes if _is_tensor(arguments[entry[0]])]
         self._names = {
             str(expression(n)): _name(node, axis)
             for node, axis, n in reversed(self._dynamic)
@@ -52,10 +55,48 @@ class Conditions:
                 self._claims.append(term >= bounds.lower)
             if bounds.upper.is_Integer:
                 self._claims.append(term <= bounds.upper)
+        self.answers = _answers(questions, axes, {expression(n) for _, _, n in self._dynamic})
+        self._holds_at = functools.lru_cache(maxsize=1024)(self._evaluate)
         # A program that was saved and loaded has its guards only as Python text.
         self._codes, self._structure = program._guards_code, program.call_spec.in_spec
         recorded = program.module_call_graph[0].signature
         self._parameters = getattr(recorded, "forward_arg_names", None) or ()
+
+    def _bind(self, arguments: Sequence[fx.Node]) -> None:
+        self._arguments = arguments
+        self._dynamic = [
+            (node, axis, n)
+            for node in arguments
+            for axis, n in enumerate(sizes_of(example(node)))
+            if isinstance(n, torch.SymInt)
+        ]
+        # The graph need not read these: the module may only have branched on their sizes.
+        self.inputs = list(dict.fromkeys(node for node, _, _ in self._dynamic))
+
+    def on(self, arguments: Sequence[fx.Node], with_answers: bool) -> Conditions:
+        """The same conditions, for a copy of the graph. A direct call checks the answers itself."""
+        other = copy.copy(self)
+        other.answers = self.answers if with_answers else {}
+        other._bind(arguments)
+        return other
+
+    def small_axes(self, given: Sequence[Any]) -> list[tuple[int, int]]:
+        """The dynamic axes of these arguments whose length is 0 or 1."""
+        return [(k, axis) for k, axis, _ in self._axes if given[k].shape[axis] < 2]
+
+    def answers_hold(self, given: Sequence[Any]) -> bool:
+        """Whether the module's Python would go the way that it went, for these arguments."""
+        return self._holds_at(*[given[k].shape[axis] for k, axis, _ in self._axes])
+
+    def forget(self, questions: Iterable[str]) -> None:
+        """The answers to these make no difference."""
+        for text in questions:
+            del self.answers[text]
+        self._holds_at.cache_clear()
+
+    def _evaluate(self, *sizes: int) -> bool:
+        known = {expression(n): sympy.Integer(size) for (_, _, n), size in zip(self._axes, sizes)}
+        return all(claim.xreplace(known) is sympy.true for claim in self.answers.values())
 
     def check(self, given: Mapping[fx.Node, Any]) -> None:
         """Guard the conditions, given tracers for `inputs`."""
@@ -71,7 +112,7 @@ class Conditions:
             if (wanted := symbols.size(n)) is not None and wanted != shapes[node][axis]:
                 equal = ops.eq(ops.size_value(wanted), ops.size_value(shapes[node][axis]))
                 _demand(equal, f"{_name(node, axis)} == {self._in_words(expression(n))}", sizes)
-        for claim in self._claims:
+        for claim in (*self._claims, *self.answers.values()):
             if (holds := symbols.truth(claim)) is not None:
                 _demand(holds, self._in_words(claim), sizes)
         args, kwargs = self._structure.unflatten(_stand_in(x, shapes) for x in self._arguments)
@@ -82,6 +123,20 @@ class Conditions:
 
     def _in_words(self, term: Any) -> str:
         return re.sub(r"\w+", lambda word: self._names.get(word[0], word[0]), str(term))
+
+
+def _answers(questions: Mapping[str, Any], axes: set[Any], known: set[Any]) -> dict[str, Any]:
+    """The answers that Python got, as claims about the lengths of these axes."""
+    claims, symbols = {}, {symbol for n in axes for symbol in sympy.sympify(n).free_symbols}
+    for text, question in questions.items():
+        claim = question.expr if question.hint else sympy.Not(question.expr)
+        if claim.free_symbols & symbols:
+            claims[text] = claim
+        elif not claim.free_symbols:  # SymPy itself has decided it, for positive numbers.
+            claims |= {f"{n} is not 0": sympy.Ge(n, 1, evaluate=False) for n in symbols}
+        elif not claim.free_symbols <= known:  # Dynamo has symbols of its own, in a loop's body.
+            claims |= {f"{n} is not small": sympy.Ge(n, 2) for n in symbols}
+    return claims
 
 
 def _is_tensor(node: fx.Node) -> bool:

@@ -15,7 +15,6 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -26,13 +25,13 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._pytree import tree_leaves
 
-from treadle.errors import Source, UnsupportedError, is_library_file
+from treadle.errors import Source, UnsupportedError
 from treadle.graph.dtypes import DType
+from treadle.tracing.source.origins import is_users_file
 
 aten: Any = torch.ops.aten
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
 _FRAME = re.compile(r'File "([^"]*)", line (\d+)')
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
 _DTYPES: dict[Any, DType] = {
@@ -97,14 +96,15 @@ def memory_order(x: torch.Tensor) -> tuple[int, ...] | None:
     return tuple(ranked.pop(0) if axis in moving else axis for axis in range(len(shape)))
 
 
-def is_users_file(file: str) -> bool:
-    return not file.startswith((_TORCH, "<eval_with_key>")) and not is_library_file(file)
+def is_users_line(file: str) -> bool:
+    """Whether a line in this file is the user's, and not one that FX generated from a graph."""
+    return is_users_file(file) and not file.startswith("<eval_with_key>")
 
 
 def source_of(node: fx.Node) -> Source | None:
     """The innermost line of the node's recorded stack that is the user's own."""
     frames = [Source(file, int(line)) for file, line in _FRAME.findall(node.stack_trace or "")]
-    own = [frame for frame in frames if is_users_file(frame.file)]
+    own = [frame for frame in frames if is_users_line(frame.file)]
     return own[-1] if own else None
 
 

@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
-import inspect
+import collections
+import dataclasses
+import itertools
+import threading
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import fx
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
 from treadle.errors import ShapeError, TraceError, UnsupportedError, located
 from treadle.runtime import foreign
+from treadle.runtime.collector import rare_collections
 from treadle.runtime.compiled import Compiled
-from treadle.runtime.program import BACKENDS, Options
-from treadle.torch._conditions import Conditions
-from treadle.torch._export import exported, graph_of
-from treadle.torch._lowering import lowered
-from treadle.torch._metadata import SYMBOLIC, dtype_of, example, inputs_of, name_of, tensors_in
-from treadle.torch._partition import partition
-from treadle.torch._report import Report, announce, report_on
-from treadle.torch._running import Plan, Settings
-from treadle.torch._weights import require_cpu, with_constants
-from treadle.tracing.operands import describe, lift
-from treadle.tracing.trace import is_tracing
+from treadle.runtime.program import Options, check_backend
+from treadle.torch._backend import Dynamo
+from treadle.torch._export import Export
+from treadle.torch._metadata import example, name_of, sizes_of
+from treadle.torch._report import Report, announce
+from treadle.torch._version import Choices, Version, as_array, tensor_from
+from treadle.tracing.trace import tracing
+
+_MOST_VERSIONS = 8
+_MOST_CHANGES = 3  # Of one place, in as many calls in a row, before Dynamo takes over.
+_exporting = threading.RLock()  # An export puts stand-ins in the module while it runs.
 
 
 def compile(
@@ -34,35 +38,27 @@ def compile(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
+    freeze: bool = False,
     fallback: bool = False,
     min_block_size: int = 5,
     torch_executed_ops: Iterable[Any] = (),
     backend: str = "cpu",
     optimize: bool = True,
     exact: bool = False,
-    fast_math: bool = False,
 ) -> CompiledModule:
-    """Compile a module, a function or an `ExportedProgram`, with its weights as they are now.
+    """Compile a module, a function or an `ExportedProgram`. A call means what calling that means.
+
+    With `freeze`, the tensors that it only reads are copied now, to be folded and packed once.
 
     `args`, `kwargs` and `dynamic_shapes` are as for `torch.export.export`. An operator that cannot
     be imported is an `UnsupportedError`, or with `fallback` runs in PyTorch, as do those in
     `torch_executed_ops` and any run of fewer than `min_block_size` operators between them.
-    `backend`, `optimize`, `exact` and `fast_math` are as for `td.jit`.
+    `backend`, `optimize` and `exact` are as for `td.jit`.
     """
-    if backend not in BACKENDS:
-        raise ValueError(located(f"backend must be one of {BACKENDS}, not {backend!r}"))
-    program = exported(module, args, kwargs, dynamic_shapes)
-    graph, weights = graph_of(program)
-    require_cpu({inputs_of(graph)[k].name: x for k, x in weights.items()})
-    lowered(graph, torch_executed_ops, _trains(program))
-    announce(report_on(graph, partition(graph, min_block_size, False)), fallback)
-    graph, live = with_constants(graph, weights)
-    buffers = {at: weights[k] for at, k in enumerate(live) if k in weights}
-    arguments = [node for node, k in zip(inputs_of(graph), live) if k not in weights]
-    options = Options(backend, optimize, exact, fast_math)
-    settings = Settings(options, min_block_size, keep_sharing=False)
-    plan = Plan(graph, settings, Conditions(program, arguments))
-    return CompiledModule(module, program, plan, buffers, options)
+    check_backend(backend)
+    options, requested = Options(backend, optimize, exact), _listed(torch_executed_ops)
+    choices = Choices(options, freeze, fallback, min_block_size, requested)
+    return CompiledModule(module, (args, kwargs), dynamic_shapes, choices)
 
 
 def dry_run(
@@ -73,55 +69,138 @@ def dry_run(
     dynamic_shapes: Any = None,
     min_block_size: int = 5,
     torch_executed_ops: Iterable[Any] = (),
+    freeze: bool = False,
     fallback: bool = False,
     backend: str = "cpu",
     optimize: bool = True,
     exact: bool = False,
-    fast_math: bool = False,
 ) -> Report:
     """The report of `compile` with these arguments. Nothing is compiled, and nothing refused."""
-    program = exported(module, args, kwargs, dynamic_shapes)
-    graph = lowered(graph_of(program)[0], torch_executed_ops, _trains(program))
-    return report_on(graph, partition(graph, min_block_size, False))
+    choices = Choices(Options(), False, fallback, min_block_size, _listed(torch_executed_ops))
+    with _exporting:
+        return Version(module, Export(module, args, kwargs, dynamic_shapes), choices, {}).report
 
 
-def _trains(program: ExportedProgram) -> bool:
-    return any(x.requires_grad for x in tensors_in(program.example_inputs))
+def _listed(ops: Any) -> list[Any]:
+    return [ops] if isinstance(ops, str) or callable(ops) else list(ops)
 
 
 class CompiledModule(Compiled):
-    """An exported module as a compiled function: it nests in others, and `td.save` takes it."""
+    """A module as a compiled function: it nests in others, and `td.save` takes it.
 
-    def __init__(
-        self,
-        module: Any,
-        program: ExportedProgram,
-        plan: Plan,
-        buffers: dict[int, torch.Tensor],
-        options: Options,
-    ) -> None:
-        self.report: Report = plan.report
-        self._plan, self._buffers = plan, buffers
-        self._takes, self._returns = program.call_spec
-        count = self._takes.num_leaves + len(buffers)
-        self._nodes = [node for k, node in enumerate(plan.inputs[:count]) if k not in buffers]
+    It is exported again when something that it reads has changed, other than a tensor's numbers.
+    What no export can stand for goes through Dynamo.
+    """
+
+    def __init__(self, module: Any, examples: Any, dynamic_shapes: Any, choices: Choices) -> None:
+        self._module, self._examples, self._dynamic_shapes = module, examples, dynamic_shapes
+        self._choices, self._copies = choices, dict[Any, torch.Tensor]()
+        self._versions: list[Version] = []  # The latest comes first.
+        self._retired = 0  # The compiles of versions that are gone.
+        self._changes: collections.Counter[str] = collections.Counter()
+        self._dynamo, self._obstacle = Dynamo(module, choices.for_backend()), ""
+        self._latest = first = self._export(examples, dynamic_shapes, self._versions)
+        self._takes = first.takes
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return self._traced(args, kwargs)
+            leaves = self._leaves(args, kwargs)
+            with tracing(None):
+                version, found = self._current(None)
+                self._settle_doubts(version)
+            return version.traced(found, leaves)
 
-        vars(forward)["__signature__"] = _signature(module, program)
+        vars(forward)["__signature__"] = first.signature
         forward.__name__ = forward.__qualname__ = name_of(getattr(module, "__name__", type(module)))
-        super().__init__(forward, options)
+        super().__init__(forward, choices.options)
+
+    @property
+    def report(self) -> Report:
+        """How the module was run last, or else how it was exported."""
+        reason = self._obstacle or self._latest.obstacle
+        return dataclasses.replace(self._latest.report, through_dynamo=reason)
 
     @property
     def compile_count(self) -> int:
-        return sum(s.compiled.compile_count + s.traced.compile_count for s in self._plan.native)
+        return self._retired + self._dynamo.count + sum(x.compile_count for x in self._versions)
 
     def clear_cache(self) -> None:
-        """Forget every program. The weights stay as they were captured."""
-        for step in self._plan.native:
-            step.compiled.clear_cache()
-            step.traced.clear_cache()
+        """Forget every program, and any frozen weights, which the next call takes again."""
+        self._retired, self._obstacle = self.compile_count, ""
+        self._versions, self._copies, self._changes = [], {}, collections.Counter()
+        self._dynamo = Dynamo(self._module, self._choices.for_backend())
+
+    def _export(self, examples: Any, shapes: Any, among: list[Version]) -> Version:
+        args, kwargs = examples
+        with _exporting, rare_collections():
+            export = Export(self._module, args, kwargs, shapes)
+            version = Version(self._module, export, self._choices, self._copies)
+            version.made_from = args, kwargs, shapes
+        announce(version.report, self._choices.fallback)
+        among.insert(0, version)
+        while len(among) > _MOST_VERSIONS:
+            self._retired += among.pop().compile_count
+        return version
+
+    def _current(self, leaves: list[Any] | None) -> tuple[Version, list[Any]]:
+        """The version for the module as it is now, and what it reads."""
+        for version in self._versions:
+            if type(found := version.read()) is list and _suits(version, found, leaves):
+                self._changes.clear()
+                return version, found
+        with _exporting:  # Another thread may have been exporting, with its stand-ins in place.
+            changed = [version.read() for version in self._versions]
+            for version, found in zip(self._versions, changed):
+                if type(found) is list and _suits(version, found, leaves):
+                    return version, found
+            if changed and isinstance(changed[0], str):
+                self._changes[changed[0]] += 1
+                if leaves is not None and self._changes[changed[0]] >= _MOST_CHANGES:
+                    self._obstacle = f"reads {changed[0]}, which changes between calls"
+                    return self._latest, []
+            examples = self._examples
+            if leaves is not None and not _fits(self._latest, leaves):  # As after `model.double()`.
+                examples = self._takes.unflatten(leaves)
+            version = self._export(examples, self._dynamic_shapes, self._versions)
+            self._examples = examples
+            return version, _read(version)
+
+    def _settle_doubts(self, version: Version) -> None:
+        """Code often asks whether a length is 1, and then does the same whatever the answer."""
+
+        def is_idle(inverted: Sequence[str]) -> bool:
+            try:
+                other = Export(self._module, *version.made_from, inverted)
+            except Exception:  # The other way may not even work for the example's sizes.
+                return False
+            asked = other.observer.questions.keys() - {"True", "False"}
+            return asked <= version.asked and other.outline() == version.outline
+
+        with _exporting, rare_collections(), torch.set_grad_enabled(version.saw_gradients):
+            doubts, answers, version.in_doubt = version.in_doubt, version.conditions.answers, []
+            claims = {answers[text] for text in doubts}
+            subsets = (chosen for n in (1, 2, 3) for chosen in itertools.combinations(claims, n))
+            ways = ([text for text in doubts if answers[text] in chosen] for chosen in subsets)
+            if len(claims) <= 3 and not version.obstacle and all(map(is_idle, ways)):
+                version.conditions.forget(doubts)
+
+    def _for_small_sizes(self, general: Version, given: list[Any]) -> Version:
+        """PyTorch traces a dynamic size as if it were at least 2. This holds smaller ones fixed."""
+        small = general.conditions.small_axes(given)
+        for version in general.special:
+            if version.small == small and _fits(version, given) and type(version.read()) is list:
+                return version
+        shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+        given = [x.detach() if torch.is_tensor(x) else x for x in given]
+        for k, (node, x) in enumerate(zip(general.nodes, given)):
+            sizes = enumerate(sizes_of(example(node)))
+            free = [a for a, n in sizes if isinstance(n, torch.SymInt) and (k, a) not in small]
+            if torch.is_tensor(x):
+                shapes[x] = dict.fromkeys(free, Dim.AUTO)
+        args, kwargs = self._takes.unflatten(given)
+        spec = shapes.dynamic_shapes(getattr(self._module, "forward", self._module), args, kwargs)
+        version = self._export((args, kwargs), spec, general.special)
+        version.small = small
+        return version
 
     def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """A call's arguments in the order of the graph's inputs."""
@@ -144,107 +223,90 @@ class CompiledModule(Compiled):
         as_numpy = any(isinstance(x, np.ndarray) for x in leaves) and not any(
             map(foreign.is_tensor, leaves)
         )
-        given = [_checked(node, x) for node, x in zip(self._nodes, leaves)]
-        for position, buffer in self._buffers.items():
-            given.insert(position, buffer.detach())
-        results = self._plan(*given)
-        if as_numpy:
-            results = [foreign.as_numpy(x)[()] if foreign.is_tensor(x) else x for x in results]  # type: ignore[index]
-        return self._returns.unflatten(results)
+        if as_numpy and torch.is_grad_enabled():  # An array cannot carry a gradient.
+            with torch.no_grad():
+                return self._call(args, kwargs)
+        version, found = (self._latest, []) if self._obstacle else self._current(leaves)
+        if self._obstacle:
+            return self._through_dynamo(self._obstacle, args, kwargs, as_numpy)
+        given = version.checked(leaves)
+        small = not isinstance(self._module, ExportedProgram) and version.conditions.small_axes(
+            given
+        )
+        if small and version.in_doubt and not version.conditions.answers_hold(given):
+            self._settle_doubts(version)
+        if not small or version.conditions.answers_hold(given):
+            try:
+                return self._run(version, found, given, args, kwargs, as_numpy)
+            except ShapeError:
+                if not (small and version.repeatable):
+                    raise
+        version = self._for_small_sizes(version, given)
+        return self._run(version, _read(version), given, args, kwargs, as_numpy)
 
-    def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The module on tracers, inside another function or for saving."""
-        plan = self._plan
-        obstacles = {
-            f"runs {', '.join(self.report.in_torch)} in PyTorch": self.report.in_torch,
-            "has PyTorch draw random numbers; call eval() on it first": plan.draws,
-            "writes to its own buffers; call eval() on it, or pass them in": self._buffers,
-        }
-        for obstacle in (text for text, present in obstacles.items() if present):
-            message = f"this module cannot be saved or be part of another function: it {obstacle}"
-            raise UnsupportedError(located(message))
-        values = dict(zip(self._nodes, map(_checked, self._nodes, self._leaves(args, kwargs))))
-        for step in plan.native:
-            values.update(zip(step.part.outputs, step.trace(values)))
-        results = fx.node.map_arg(plan.results, values.__getitem__)
-        return _plain(self._returns, iter(results))
+    def _run(
+        self, version: Version, found: Any, given: Any, args: Any, kwargs: Any, as_numpy: bool
+    ) -> Any:
+        self._latest, given = version, version.weights(found) + given
+        trains = foreign.needs_gradient(given)
+        reason = version.obstacle
+        if version.repeats_effects:  # Each further export would make them happen once more.
+            self._obstacle = reason
+        if trains and version.own_gradients:
+            reason = reason or "has a custom backward pass or a hook on a gradient"
+        if torch.is_autocast_enabled("cpu") and not isinstance(self._module, ExportedProgram):
+            reason = reason or "is called under autocast"
+        if reason:
+            return self._through_dynamo(reason, args, kwargs, as_numpy)
+        return version.call(found, given, trains, as_numpy)
+
+    def _through_dynamo(self, reason: str, args: Any, kwargs: Any, as_numpy: bool) -> Any:
+        if not self._dynamo.announced:
+            self._dynamo.announced = True
+            message = f"Treadle runs {self._name} through torch.compile, since it {reason}"
+            warnings.warn(located(message), stacklevel=2)
+        if any(isinstance(x, np.ndarray) for x in pytree.tree_leaves((args, kwargs))):
+            args, kwargs = pytree.tree_map_only(np.ndarray, tensor_from, (args, kwargs))
+        result = self._dynamo(*args, **kwargs)
+        return pytree.tree_map(as_array, result) if as_numpy else result
 
     def explain(self, *args: Any, **kwargs: Any) -> Any:
         """A report on the native function, if the module is exactly one."""
-        if len(self._plan.steps) != 1 or not self._plan.native or self._plan.draws:
+        leaves = self._leaves(args, kwargs)
+        version, found = self._current(leaves)
+        plan = version.plan(False)
+        if (
+            self._obstacle
+            or version.obstacle
+            or len(plan.native) != 1
+            or plan.report.in_torch
+            or plan.draws
+        ):
             raise UnsupportedError(located(f"explain needs one native call, not {self.report}"))
-        given = list(map(_checked, self._nodes, self._leaves(args, kwargs)))
-        for position, buffer in self._buffers.items():
-            given.insert(position, buffer)
-        return self._plan.native[0].explain(dict(zip(self._plan.inputs, given)))
+        given = version.weights(found) + version.checked(leaves)
+        return plan.native[0].explain(dict(zip(plan.inputs, given)))
 
     def __reduce__(self) -> Any:
         raise TypeError(located("a compiled module cannot be pickled; use td.save and td.load"))
 
 
-def _checked(node: fx.Node, x: Any) -> Any:
-    """An argument as a tensor (or as a tracer), which must be of the kind that the example was."""
-    like = example(node)
-    if isinstance(like, SYMBOLIC):
-        return x
-    if not isinstance(like, torch.Tensor):
-        if x is not like and not _is_same_constant(x, like):
-            raise TraceError(located(f"{node.name} was exported as {like!r}, and cannot be {x!r}"))
-        return like
-    if is_tracing():
-        x = lift(x)
-        dtype, shape = dtype_of(like.dtype), describe(x.dims)
-    else:
-        x = x if isinstance(x, torch.Tensor) else _as_tensor(node, x)
-        dtype, shape = like.dtype, tuple(x.shape)  # type: ignore[assignment]
-        require_cpu({node.name: x})
-    if x.dtype != dtype:
-        raise TraceError(located(f"{node.name} was exported as {dtype}, but is {x.dtype}"))
-    fixed = () if is_tracing() else zip(like.shape, x.shape)
-    if x.ndim != like.ndim or any(isinstance(n, int) and n != m for n, m in fixed):
-        wanted = ", ".join(str(n) if isinstance(n, int) else "any" for n in like.shape)
-        message = f"{node.name} has shape {shape}, but was exported for ({wanted})"
-        raise ShapeError(located(f"{message}. Use dynamic_shapes for axes that change."))
-    return x
+def _suits(version: Version, found: list[Any], leaves: list[Any] | None) -> bool:
+    """An export under `no_grad` does not show which parts the module itself keeps from autograd."""
+    if version.saw_gradients or leaves is None:
+        return True
+    return not foreign.needs_gradient([*version.weights(found), *leaves])
 
 
-def _is_same_constant(x: Any, like: Any) -> bool:
-    """`2` and `2.0` are equal, yet give an integer tensor different dtypes."""
-    if hasattr(x, "__dlpack__") or (type(x) is not type(like) and type(x) in (bool, int, float)):
+def _fits(version: Version, leaves: list[Any]) -> bool:
+    try:
+        version.checked(leaves)
+    except (ShapeError, TraceError):
         return False
-    return bool(x == like or (x != x and like != like))
+    return True
 
 
-def _as_tensor(node: fx.Node, x: Any) -> Any:
-    array = np.asarray(x) if isinstance(x, np.generic) else foreign.as_numpy(x)
-    if array is None:
-        raise TraceError(located(f"{node.name} must be a tensor, not {type(x).__name__}"))
-    fit = array.flags.writeable and array.flags.aligned and array.dtype.isnative
-    if not fit or min(array.strides, default=0) < 0:  # PyTorch has no tensors of those kinds.
-        array = np.array(array, array.dtype.newbyteorder("="))
-    return foreign.as_tensor(array)
-
-
-def _plain(structure: Any, leaves: Any) -> Any:
-    """A result in containers that Treadle knows: a model's own output class becomes a dict."""
-    if structure.is_leaf():
-        return next(leaves)
-    children = [_plain(child, leaves) for child in structure.children()]
-    made = pytree.SUPPORTED_NODES[structure.type].unflatten_fn(children, structure.context)
-    return dict(made) if isinstance(made, dict) else made
-
-
-def _signature(module: Any, program: ExportedProgram) -> inspect.Signature:
-    """The examples' parameters. One given by name may be passed by position if it comes next."""
-    positional, named = program.call_spec.in_spec.children()
-    count, kind = positional.num_children, inspect.Parameter
-    recorded = getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or []
-    names = [*recorded[:count], *(f"arg{k}" for k in range(len(recorded), count)), *named.context]
-    declared = []
-    if not isinstance(module, ExportedProgram):
-        declared = list(inspect.signature(getattr(module, "forward", module)).parameters)
-    parameters, in_order = [], True
-    for k, name in enumerate(names):
-        in_order = k < count or (in_order and declared[k : k + 1] == [name])
-        parameters.append(kind(name, kind.POSITIONAL_OR_KEYWORD if in_order else kind.KEYWORD_ONLY))
-    return inspect.Signature(parameters)
+def _read(version: Version) -> list[Any]:
+    found: list[Any] | str = version.read()
+    if isinstance(found, str):
+        raise TraceError(located(f"{found} changed while the module was being exported"))
+    return found

@@ -45,10 +45,15 @@ _IN_DTYPE_OF_OUT = operators("sum nansum prod mean nanmean cumsum cumprod std va
 _DROPOUTS = operators("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 
 
+def copy_of(graph: fx.Graph) -> fx.Graph:
+    copy = fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
+
+
 def own_copy(module: fx.GraphModule, outer: dict[str, Any] | None = None) -> fx.Graph:
     """The module's graph, standing alone. `outer` is the `meta` of a node that it is part of."""
-    graph = fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
+    graph = copy_of(module.graph)
     for node in graph.nodes:
         if node.op == "get_attr":
             held = operator.attrgetter(node.target)(module)

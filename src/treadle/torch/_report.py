@@ -21,6 +21,7 @@ class Report:
     `native_calls` is the number of native functions in one call. `unsupported` names the operators
     that cannot be imported, and `in_torch` all that run in PyTorch, for whatever reason.
     `random_draws` counts the tensors of random numbers that PyTorch draws before each call.
+    `through_dynamo` says why the calls go through `torch.compile` instead, if they do.
     """
 
     native_calls: int
@@ -28,8 +29,11 @@ class Report:
     in_torch: list[str]
     random_draws: int
     _entries: Sequence[Missing] = field(repr=False)
+    through_dynamo: str = ""
 
     def __str__(self) -> str:
+        if self.through_dynamo:
+            return f"calls through torch.compile, since the module {self.through_dynamo}"
         text = f"{self.native_calls} native call{'' if self.native_calls == 1 else 's'}"
         if self.random_draws:
             text += f", after {self.random_draws} random draws by PyTorch"

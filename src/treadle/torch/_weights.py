@@ -11,6 +11,7 @@ from torch import fx
 
 from treadle.errors import UnsupportedError
 from treadle.torch._metadata import inputs_of, written_in
+from treadle.torch._passes import copy_of
 
 # A module that is compiled for several shapes has one copy of each weight, not one for each graph.
 _copies: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
@@ -26,9 +27,11 @@ def require_cpu(tensors: Mapping[str, Any]) -> None:
 
 def frozen_copy(x: torch.Tensor) -> torch.Tensor:
     """The tensor as it is now, in memory that nothing writes to."""
-    copy = _copies.get(id(x))
+    if (copy := _copies.get(id(x))) is x:
+        return x
     if copy is None or (copy.dtype, copy.stride()) != (x.dtype, x.stride()) or not _same(copy, x):
         copy = _copies[id(x)] = x.detach().clone()
+        _copies[id(copy)] = copy
     return copy
 
 
@@ -42,8 +45,7 @@ def with_constants(graph: fx.Graph, weights: Mapping[int, Any]) -> tuple[fx.Grap
 
     Also gives the positions of the inputs that a caller must still pass.
     """
-    copy, live = fx.Graph(), []
-    copy.output(copy.graph_copy(graph, {}))
+    copy, live = copy_of(graph), []
     written = written_in(copy.nodes)
     for k, node in enumerate(inputs_of(copy)):
         if k in weights and node not in written:
