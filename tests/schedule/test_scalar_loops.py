@@ -285,5 +285,5 @@ def far_in_a_loop(x):
 def test_an_index_that_wraps_around_is_still_checked(function):
     compiled = td.jit(function, dynamic=True)
     assert compiled(np.ones(1)) == 1
-    with pytest.raises(IndexError):
+    with pytest.raises((IndexError, OverflowError)):
         compiled(np.ones(60_000))

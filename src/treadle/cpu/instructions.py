@@ -154,6 +154,18 @@ class Writer:
     def _max(self, kind: Type, _: None, a: Register, b: Register) -> str:
         return self._extreme("max", a, b)
 
+    def _overflows(self, kind: Type, op: str, a: Register, b: Register) -> str:
+        pair = f"{{{type_name(a.type)}, {type_name(kind)}}}"
+        both = self.call(f"llvm.s{op}.with.overflow.{_suffix(a.type)}", pair, *self.pairs(a, b))
+        return self.put(f"extractvalue {pair} {both}, 1")
+
+    def _mul_high(self, kind: Type, _: None, *args: Register) -> str:
+        wide = type_name(kind).replace("i64", "i128")
+        a, b = (self.put(f"zext {self.typed(x)} to {wide}") for x in args)
+        product = self.put(f"mul {wide} {a}, {b}")
+        high = self.put(f"lshr {wide} {product}, {'64' if kind.lanes == 1 else 'splat (i128 64)'}")
+        return self.put(f"trunc {wide} {high} to {type_name(kind)}")
+
     def _select(self, kind: Type, _: None, *args: Register) -> str:
         return self.put("select " + ", ".join(map(self.typed, args)))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -121,6 +122,17 @@ def _power(base: Array, exponent: Array) -> Any:
     return np.power(base, exponent)
 
 
+def _exactly(function: Callable[[int, int], Any]) -> Callable[[Array, Array], Any]:
+    """A function of Python's ints, which never wrap, as one of arrays."""
+    return lambda a, b: np.asarray(np.frompyfunc(function, 2, 1)(a, b), object)
+
+
+def _fitting(name: str) -> Elementwise:
+    """Whether an operation on int64s gives the true result."""
+    fits = _exactly(lambda a, b: -(2**63) <= getattr(operator, name)(a, b) < 2**63)
+    return _define(f"{name}_fits", fits, "i", _truth)
+
+
 def _special(name: str) -> Callable[[Array], Any]:
     def function(x: Array) -> Any:
         import scipy.special
@@ -164,6 +176,8 @@ neg = _define("neg", np.negative, "iufc")
 absolute = _define("absolute", np.absolute, "iufc", real_of)
 maximum = _define("maximum", np.maximum, "iuf")  # A NaN wins.
 minimum = _define("minimum", np.minimum, "iuf")
+mul_high = _define("mul_high", _exactly(lambda a, b: a * b >> 64), "u")  # Of uint64s alone.
+add_fits, sub_fits, mul_fits = map(_fitting, ("add", "sub", "mul"))
 
 eq = _define("eq", np.equal, result=_truth, shortcut=_proved(None))
 ne = _define("ne", np.not_equal, result=_truth, shortcut=_proved(None, False))

@@ -20,6 +20,7 @@ from treadle.graph.elementwise import (
     shift_right, cast, bitcast, copy, real, imag, make_complex, floor, ceil, trunc, rint,
     copysign, sqrt, cbrt, hypot, exp, exp2, expm1, log, log2, log10, log1p, sin, cos, tan, asin,
     acos, atan, atan2, sinh, cosh, tanh, asinh, acosh, atanh, erf, erfc, lgamma,
+    mul_high, add_fits, sub_fits, mul_fits,
 )  # fmt: skip
 from treadle.graph.layout import (
     CONCAT, EMPTY, IOTA, RESHAPE, SIZE, VIEW, as_size, broadcast, concat, empty, full, iota,

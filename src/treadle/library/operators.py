@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from treadle.graph import ops, sizes
-from treadle.graph.dtypes import BOOL, FLOAT64, INT64, UINT64, kind
-from treadle.graph.sizes import Compound, Expr, Size, Symbol
+from treadle.errors import TraceError, located
+from treadle.graph import ops
+from treadle.graph.dtypes import BOOL, FLOAT64, kind
+from treadle.graph.ir import Value
 from treadle.library.registry import method
+from treadle.tracing.boxes import NO
 from treadle.tracing.dispatch import FUNCTIONS
+from treadle.tracing.integers import arithmetic
+from treadle.tracing.integers import values as ints
+from treadle.tracing.integers.expressions import Int
 from treadle.tracing.operands import (
     is_python_number,
     lift,
     only_element,
     python_number,
     require,
-    size_of,
+    value_of,
 )
+from treadle.tracing.source import mixed
 from treadle.tracing.trace import current
-from treadle.tracing.tracer import Form, Tracer, python_int, wrap
+from treadle.tracing.tracer import Form, Tracer, wrap
 
 _BINARY: dict[str, np.ufunc] = {
     "add": np.add,
@@ -53,95 +58,91 @@ _UNARY: dict[str, np.ufunc] = {
     "abs": np.absolute,
     "invert": np.invert,
 }
+_EXCHANGED = {"gt": "lt", "ge": "le"}
 
 
-def _is_modest(size: Size) -> bool:
-    """Whether a polynomial is worth keeping as one. Hashes and the like are not."""
-    terms = size.terms if isinstance(size, Expr) else (((), size),)
-    return len(terms) <= 12 and all(len(atoms) <= 4 and abs(c) < 2**40 for atoms, c in terms)
+def _is_negative(exponent: Int) -> Value:
+    """Whether a power of ints is a float. Guards decide it if they can."""
+    if ints.has_example(exponent):
+        return ops.constant(current().is_negative(exponent.size or 0))
+    return NO if exponent.range.low >= 0 else ints.compare("lt", exponent, ints.of(0))
 
 
-def _reach(size: Size) -> Size | None:
-    """A bound on a size's magnitude in terms of the call's own sizes, if it has one."""
-    total: Size = 0
-    for atoms, coefficient in size.terms if isinstance(size, Expr) else [((), size)]:
-        term: Size = abs(coefficient)
-        for atom in atoms:
-            bound: Size | None
-            if isinstance(atom, Compound):
-                bound = _reach(atom.operand)
-            elif isinstance(atom, Symbol) and atom.low is not None and sizes.at_least(atom.low, 0):
-                bound = atom.expr if atom in current().examples else atom.high
-                known = bound is None or current().example(bound) is not None
-                bound = bound if known or bound is None else _reach(bound)
-            else:
-                bound = None
-            if bound is None:
-                return None
-            term *= bound
-        total += term
-    return total
+def _compare(name: str, a: Any, b: Any) -> Value:
+    """A comparison of an int with an int or a float, which is exact in Python."""
+    if name == "ne":
+        return _compare_unequal(a, b)
+    if name in _EXCHANGED:
+        return _compare(_EXCHANGED[name], b, a)
+    if ints.is_int(a) and ints.is_int(b):
+        return ints.compare(name, ints.of(a), ints.of(b))
+    whole, real = (a, b) if ints.is_int(a) else (b, a)
+    return arithmetic.compare_float(name, ints.of(whole), lift(real).value, whole is b)
 
 
-def _may_overflow(size: Size) -> bool:
-    """A size is taken to be exact, so one that wrapped around could pass for a valid index."""
-    if not isinstance(size, Expr) or all(len(a) < 2 and abs(c) < 2**14 for a, c in size.terms):
-        return False
-    if any(abs(c) >= 2 ** (32 if len(atoms) < 2 else 24) for atoms, c in size.terms if atoms):
-        return True  # A hash, which may be meant to wrap.
-    if (reach := _reach(size)) is None:
-        # Only the run knows these, so keep just such products as flatten an index.
-        return any(len(a) > 3 or (len(a) > 1 and abs(c) >= 2**14) for a, c in size.terms)
-    # Only "no" needs a guard, since a plain integer is right for any size.
-    return (current().example(reach) or 0) >= 2**63 or current().is_negative(2**63 - 1 - reach)
+def _compare_unequal(a: Any, b: Any) -> Value:
+    same = _compare("eq", a, b)
+    return ops.ne(*node.inputs) if (node := same.made_by(ops.eq)) else ops.invert(same)
 
 
-def _size_arithmetic(name: str, a: Size, b: Size = 0) -> Size | None:
-    """The result as a symbolic size, so that indices can be proved to be in range."""
-    result: Size | None = None
-    if name in ("add", "sub", "mul") or (
-        name in ("floordiv", "mod") and (sizes.at_least(b, 0) and b != 0)
-    ):
-        result = getattr(operator, name)(a, b)
-    elif name == "neg":
-        result = -a
-    if result is None or not _is_modest(result) or (name == "mul" and _may_overflow(result)):
-        return None
-    return result
+def _int_arithmetic(name: str, a: Int, b: Int) -> Any:
+    """`b` is `a` again for an operator that takes one operand."""
+    if name == "truediv":
+        return python_number(arithmetic.true_divide(a, b))
+    if name in ("floordiv", "mod"):
+        result = arithmetic.divide(name, a, b)
+    elif name in ("lshift", "rshift"):
+        result = arithmetic.shift(name, a, b)
+    elif name in ("neg", "invert"):
+        result = arithmetic.apply("sub", ints.of(0 if name == "neg" else -1), a)
+    elif name in ("pos", "abs"):
+        result = a if name == "pos" else arithmetic.absolute(a)
+    else:
+        result = arithmetic.power(a, b) if name == "pow" else arithmetic.apply(name, a, b)
+    return ints.python(result)
 
 
-def _may_be_negative(exponent: Size) -> bool:
-    """Whether a power of integers is a float. If only the run can tell, it is taken not to be."""
-    if current().example(exponent) is not None:
-        return current().is_negative(exponent)
-    return sizes.at_least(0, exponent)
+def _test(name: str, x: Tracer, number: int) -> Value:
+    if ints.is_int(x):
+        return _compare(name, x, number)
+    return value_of(FUNCTIONS[_COMPARISONS[name]](x, number))
 
 
 def _python_arithmetic(name: str, ufunc: np.ufunc, *operands: Tracer) -> Any:
-    values = [x.value for x in operands]
-    if name not in _COMPARISONS and name not in ("and", "or", "xor"):
-        values = [ops.cast(x, dtype=INT64) if x.dtype == BOOL else x for x in values]
-    first, last = values[0], values[-1]
+    first, last = operands[0], operands[-1]
+    kinds = {kind(x.dtype) for x in operands}
+    if name == "matmul" or (kinds == {"b"} and name in (*_COMPARISONS, "and", "or", "xor")):
+        return python_number(FUNCTIONS[ufunc](*operands).value)
+    if name in _COMPARISONS and "c" not in kinds and kinds != {"f"}:
+        return python_number(_compare(name, first, last))
+    are_ints = kinds <= set("biu")
     if name in ("truediv", "floordiv", "mod"):
-        require(ops.ne(last, 0), ZeroDivisionError, "division by zero")
-    elif name in ("lshift", "rshift"):
-        require(ops.le(0, last), ValueError, "negative shift count")
-    elif name == "pow" and kind(first.dtype) != "c" != kind(last.dtype):
-        message = "zero cannot be raised to a negative power"
-        require(ops.bit_or(ops.ne(first, 0), ops.le(0, last)), ZeroDivisionError, message)
+        require(_test("ne", last, 0), ZeroDivisionError, "division by zero")
+    elif name in ("lshift", "rshift") and are_ints:
+        require(_test("ge", last, 0), ValueError, "negative shift count")
+    elif name == "pow" and "c" not in kinds:
+        negative = _is_negative(ints.of(last)) if are_ints else _test("lt", last, 0)
+        if negative is not NO:
+            message = "zero cannot be raised to a negative power"
+            holds = ops.bit_or(_test("ne", first, 0), ops.invert(negative))
+            require(holds, ZeroDivisionError, message)
         if kind(last.dtype) == "f":
-            whole = ops.bit_or(ops.eq(ops.floor(last), last), ops.ne(last, last))
+            power = last.value
+            whole = ops.bit_or(ops.eq(ops.floor(power), power), ops.ne(power, power))
             message = "a negative number to a fractional power is complex; convert it first"
-            require(ops.bit_or(ops.invert(ops.lt(first, 0)), whole), ValueError, message)
-        elif last.dtype == INT64 and _may_be_negative(ops.as_size(last)):
-            values = [ops.cast(x, dtype=FLOAT64) for x in values]
-    if all(x.dtype == INT64 for x in values):
-        size = _size_arithmetic(name, *map(ops.as_size, values))
-        if size is not None:
-            return python_int(size)
+            require(ops.bit_or(ops.invert(_test("lt", first, 0)), whole), ValueError, message)
+        if are_ints and negative.data is None:
+            exponent = arithmetic.extreme("max", ints.of(last), ints.of(0))
+            base, power = value_of(first, FLOAT64), ops.minimum(value_of(last, FLOAT64), 0)
+            fraction = python_number(ops.power(base, power))
+            return mixed.selected(negative, fraction, first ** ints.python(exponent))
+        are_ints = are_ints and negative is NO
+    if are_ints:
+        return _int_arithmetic(name, ints.of(first), ints.of(last))
+    values = [value_of(x, FLOAT64) if ints.is_int(x) else x.value for x in operands]
     result = FUNCTIONS[ufunc](*(wrap(x, Form.PYTHON) for x in values)).value
     if name == "pow" and result.dtype == FLOAT64:
-        base, power = (ops.lt(ops.absolute(ops.cast(x, dtype=FLOAT64)), np.inf) for x in values)
+        base, power = (ops.lt(ops.absolute(x), np.inf) for x in values)
         overflows = ops.bit_and(ops.bit_and(base, power), ops.eq(ops.absolute(result), np.inf))
         require(ops.invert(overflows), OverflowError, "the power is too large for a float")
     return python_number(result)
@@ -207,8 +208,11 @@ def _is_integer(self: Tracer) -> Any:
     return python_number(ops.eq(ops.sub(value, ops.floor(value)), 0))
 
 
-@method("bit_length")
-def _bit_length(self: Tracer) -> Any:
-    magnitude = ops.cast(ops.absolute(ops.size_value(size_of(self))), dtype=UINT64)
-    reached = ops.le(ops.constant(1 << np.arange(64, dtype=UINT64)), magnitude)
-    return python_number(ops.reduce(ops.cast(reached, dtype=INT64), "add"))
+def _integer(x: Tracer) -> Int:
+    if x.ndim or kind(x.dtype) not in ("biu" if x.weak else "iu"):
+        raise TraceError(located(f"{x!r} cannot be interpreted as an integer"))
+    return ints.of(x)
+
+
+method("bit_length")(lambda self: ints.python(arithmetic.bit_length(_integer(self))))
+method("bit_count")(lambda self: ints.python(arithmetic.bit_count(_integer(self))))

@@ -13,6 +13,8 @@ from treadle.graph.dtypes import BOOL, DType, kind
 from treadle.graph.ir import Value
 from treadle.library.registry import method, unsupported
 from treadle.tracing.dispatch import FUNCTIONS
+from treadle.tracing.integers import values as ints
+from treadle.tracing.integers.ranges import SIGNED, UNSIGNED
 from treadle.tracing.operands import (
     PYTHON_TYPES,
     broadcast_all,
@@ -74,6 +76,8 @@ class Ufunc:
         outs = (*outs, *[None] * (self.original.nout - len(outs)))
         if dtype is not None:
             signature = (None,) * self.original.nin + (np.dtype(dtype),) * self.original.nout
+        if self.original in COMPARISONS and all(kind(x.dtype) in "biu" for x in operands):
+            operands = list(map(_comparable, operands))
         types = self.resolve(operands, signature, casting)
         values = [value_of(x, t) for x, t in zip(operands, types)]
         build = self.builder(values)
@@ -116,6 +120,14 @@ class Ufunc:
 
 def _traced(original: np.ufunc) -> Any:
     return FUNCTIONS[original]
+
+
+def _comparable(x: Tracer) -> Tracer:
+    """A Python int that is beyond every integer type compares as an infinity does."""
+    number = ints.settled(ints.of(x)) if x.weak else None
+    if number is None or number.op != "constant" or number.range in SIGNED | UNSIGNED:
+        return x
+    return lift(np.inf if number.range.high > 0 else -np.inf)
 
 
 def _holds(dtype: DType, scalar: Value) -> bool:

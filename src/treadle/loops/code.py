@@ -138,7 +138,8 @@ def apply(op: str, *operands: Operand, contract: bool = False) -> Reg:
     """An operation on operands of one type. With `contract` it may fuse into a multiply-add.
 
     Besides the operators: `min` and `max` (of floats: the second operand if either is NaN), `fma`,
-    `sqrt`, `floor`, `ceil`, `trunc`, `rint` and `copysign`.
+    `sqrt`, `floor`, `ceil`, `trunc`, `rint`, `copysign` and `mul_high` (the upper half of an
+    unsigned product).
     """
     args = _alike(operands)
     dtype, lanes, _ = args[0].type
@@ -169,6 +170,12 @@ def maximum(a: Operand, b: Operand) -> Reg:
 def fma(a: Operand, b: Operand, c: Operand) -> Reg:
     """`a * b + c`, rounded once."""
     return apply("fma", a, b, c)
+
+
+def overflows(op: str, a: Operand, b: Operand) -> Reg:
+    """Whether a signed `add`, `sub` or `mul` wraps."""
+    x, y = _alike((a, b))
+    return pure("overflows", Type(BOOL, x.lanes), x, y, detail=op)
 
 
 def select(condition: Reg, a: Operand, b: Operand) -> Reg:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, INT64
-from treadle.graph.ir import Block, Node, Value, values_in
+from treadle.graph.ir import Block, Node, Primitive, Value, values_in
 from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size
 from treadle.schedule.checks import index_behind
@@ -22,6 +22,7 @@ from treadle.schedule.slicing import is_affine
 
 _MOST_NODES = 600
 _MOST_TRIPS, _LONGEST_STEP = 2**40, 2**22  # Within these, no index wraps around on the way.
+_ROOM: dict[Primitive, int] = {ops.add_fits: 2**61, ops.sub_fits: 2**61, ops.mul_fits: 2**31}
 
 Comparison = tuple[ops.Elementwise, Size, Size]
 
@@ -60,6 +61,8 @@ class _Assumptions:
             left, right = map(self._parts, both)
             if left is not None and right is not None:
                 return left + right
+        if node is not None and node.op in _ROOM and condition in self.local:
+            return self._small(node)
         if node is not None and node.op in (ops.lt, ops.le) and condition in self.local:
             a, b = map(self._size, node.inputs)
             return (
@@ -68,6 +71,18 @@ class _Assumptions:
                 else [(ops.lt if node.op is ops.lt else ops.le, a, b)]
             )
         return None if condition in self.local else [condition]
+
+    def _small(self, test: Node) -> list[Comparison | Value] | None:
+        """Limits on two operands, within which arithmetic on them cannot overflow."""
+        parts: list[Comparison | Value] = []
+        for x, other in (test.inputs, test.inputs[::-1]):
+            if (size := self._size(x)) is None:
+                return None
+            factor = ops.uniform(other) if test.op is ops.mul_fits else None
+            room = _ROOM[ops.add_fits] // abs(factor) if factor else _ROOM[test.op]
+            if x.data is None or abs(int(x.data)) > _ROOM[ops.add_fits]:
+                parts += [(ops.le, -room, size), (ops.le, size, room)]
+        return parts
 
     def _visit(self, block: Block) -> None:
         for node in block.nodes:

@@ -126,6 +126,10 @@ _RULES: dict[str, Callable[..., Reg]] = {
     "cast": cast,
     "bitcast": code.bitcast,
     "copy": lambda x: x,
+    "add_fits": lambda a, b: ~code.overflows("add", a, b),
+    "sub_fits": lambda a, b: ~code.overflows("sub", a, b),
+    "mul_fits": lambda a, b: ~code.overflows("mul", a, b),
+    "mul_high": lambda a, b: code.apply("mul_high", a, b),
 }
 _DIRECT = ("div", "eq", "ne", "lt", "le", "floor", "ceil", "trunc", "rint", "copysign", "sqrt")
 _COSTS = {"copy": 0, "bitcast": 0, "div": 5, "sqrt": 6, "maximum": 3, "minimum": 3} | math.COST

@@ -14,10 +14,12 @@ import numpy as np
 
 from treadle.errors import ShapeError, TraceError, UnsupportedError, located
 from treadle.graph import dtypes, ops, sizes
-from treadle.graph.dtypes import BOOL, FLOAT64, INT64, DType, kind
+from treadle.graph.dtypes import BOOL, INT64, UINT64, DType, kind
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
+from treadle.tracing.integers import values as ints
+from treadle.tracing.integers.values import IntBox
 from treadle.tracing.orders import order_of
 from treadle.tracing.trace import Outer, current
 from treadle.tracing.tracer import Box, Form, Tracer, wrap
@@ -60,7 +62,7 @@ def lift(x: Any) -> Tracer:
     if is_python_number(x):
         dtype = np.dtype(next(t for t in (bool, int, float, complex) if isinstance(x, t)))
         if dtype == INT64 and not -(2**63) <= x < 2**63:
-            dtype = dtypes.UINT64 if 0 <= x < 2**64 else FLOAT64
+            return Tracer(IntBox(ints.of(x)), Form.PYTHON)
         return wrap(ops.constant(x, dtype), Form.PYTHON)
     if hasattr(type(x), "__traced__"):  # A stand-in of our own, such as a value that may be None.
         return lift(x.__traced__())
@@ -71,6 +73,8 @@ def lift(x: Any) -> Tracer:
     if isinstance(x, list | tuple) and holds_tracer(x):
         rows = [lift(row.__widest__() if hasattr(type(row), "__widest__") else row) for row in x]
         dtype = np.result_type(*(row.dtype for row in rows))
+        if kind(dtype) == "f" and all(map(ints.is_int, rows)):  # Some may not fit an int64.
+            dtype = UINT64
         shape = rows[0].dims
         parts = [conform(value_of(row, dtype), shape, "the rows of an array") for row in rows]
         return wrap(ops.concat([ops.broadcast(part, (1, *shape)) for part in parts], 0))
@@ -88,6 +92,11 @@ def lift(x: Any) -> Tracer:
 def value_of(x: Any, dtype: DType | None = None) -> Value:
     """`x` as a graph value, cast to `dtype`. A Python int must fit, as NumPy demands."""
     x = lift(x)
+    if dtype is not None and isinstance(x.box, IntBox) and x.weak:
+        if kind(dtype) not in "iu":
+            return ints.converted(ints.of(x), dtype)
+        wanted = x.dtype if ints.of(x).op == "word" else UINT64 if dtype == UINT64 else INT64
+        x = wrap(ints.converted(ints.of(x), wanted), Form.PYTHON)
     value: Value = x.value
     if dtype is None or dtype == value.dtype:
         return value
@@ -131,7 +140,7 @@ def size_of(x: Any) -> Size:
             raise TraceError(located(str(error))) from None
     if x.ndim or kind(x.dtype) not in ("biu" if x.weak else "iu"):
         raise TraceError(located(f"{x!r} cannot be interpreted as an integer"))
-    return ops.as_size(ops.cast(x.value, dtype=INT64))
+    return ops.as_size(value_of(x, INT64))
 
 
 def length_of(x: Any) -> Size:
@@ -154,7 +163,7 @@ def shape_of(shape: Any) -> Shape:
 
 def truth(x: Any) -> Value:
     """`bool(x)` as a graph scalar."""
-    value = value_of(x)
+    value = value_of(x, BOOL if ints.is_int(x) else None)
     if value.shape:
         message = "the truth value of an array with more than one element is ambiguous"
         value = only_element(value, message + "; use .any() or .all()")

@@ -6,7 +6,9 @@ by tracing it, so it is traced again until nothing new appears.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,10 +17,12 @@ import numpy as np
 from treadle.errors import ShapeError, located
 from treadle.graph import ops
 from treadle.graph.build import building, emit, resuming
-from treadle.graph.dtypes import BOOL, INT64, DType, kind
+from treadle.graph.dtypes import BOOL, INT64, UINT64, DType, kind
 from treadle.graph.ir import Block, Value, values_in
 from treadle.graph.sizes import Shape, Size
 from treadle.tracing.boxes import NO, YES, Alias, Box, journal, serials
+from treadle.tracing.integers import carrying, ranges
+from treadle.tracing.integers import values as ints
 from treadle.tracing.operands import PYTHON_TYPES, conform, describe, lift, value_of
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, joined_order, wrap
@@ -44,6 +48,8 @@ class Slot:
             for x in (self, other)
         ]
         dtype = self.dtype if self.dtype == other.dtype else np.result_type(*weak)
+        if all(type(x) is int for x in weak) and UINT64 in (self.dtype, other.dtype):
+            dtype = UINT64
         joined = replace(self, dtype=dtype, form=max(self.form, other.form))
         for scalar, array in ((self, other), (other, self)):
             if not scalar.shape and (resizable or scalar.form is Form.PYTHON):
@@ -105,6 +111,12 @@ def _is_local(shape: Shape, block: Block) -> bool:
     return not made.isdisjoint(symbols)
 
 
+def _counters(state: Sequence[Tracer], among: Iterable[int], stepped: bool) -> list[int]:
+    """The places of the Python ints that may be counters, which need no check for overflow."""
+    found = [k for k in among if state[k].weak and state[k].dtype == INT64]
+    return [k for k in found if carrying.is_count(ints.of(state[k]), stepped)]
+
+
 def trace_loop(
     count: Size,
     state: Sequence[Any],
@@ -124,6 +136,7 @@ def trace_loop(
     first = [lift(x) for x in state]
     slots = [Slot.of(x) for x in first]
     boxes: list[Box] = []
+    counters = _counters(first, range(len(first)), stepped=False)
     while True:
         init = [slot.fit(x, name) for slot, x, name in zip(slots, first, names)]
         init += [box.get() for box in boxes]
@@ -131,13 +144,16 @@ def trace_loop(
         varying = [(k, axis, len(init) + j) for j, (k, axis) in enumerate(places)]
         init += [ops.size_value(init[k].shape[axis]) for k, axis in places]
         index, carries = ops.loop_index(count), ops.carry_inputs(init, varying)
+        for k in counters:
+            ranges.note(carries[k], carrying.COUNTER)
         with building([index, *carries]) as body, journal() as log:
             for box, carry in zip(boxes, carries[len(slots) :]):
                 box.set(carry)
             new, ys = step(index.expr, [wrap(x, slot.form) for x, slot in zip(carries, slots)])
             last = [lift(x) for x in new]
             joined = [a.join(Slot.of(x), name, resizable) for a, x, name in zip(slots, last, names)]
-            if settled := joined == slots and len(log.before) == len(boxes):
+            assumed, counters = counters, _counters(last, counters, stepped=True)
+            if settled := (joined, counters) == (slots, assumed) and len(log.before) == len(boxes):
                 body.results = [slot.fit(x, name) for slot, x, name in zip(slots, last, names)]
                 body.results += [box.get() for box in boxes]
                 body.results += [ops.size_value(body.results[k].shape[a]) for k, a in places]
@@ -155,6 +171,8 @@ def trace_loop(
     )
     for box, value in zip(boxes, outputs[len(slots) :]):
         box.set(value)
+    for k in counters:
+        ranges.note(outputs[k], carrying.COUNTER)
     stacked = outputs[len(init) : len(body.results)]
     return [wrap(x, slot.form) for x, slot in zip(outputs, slots)], [wrap(y) for y in stacked]
 
@@ -197,6 +215,10 @@ def trace_branches(
     for box, value in zip(boxes, outputs[len(slots) :]):
         box.set(value)
     merged = [wrap(x, slot.form) for x, slot in zip(outputs, slots)]
+    for k, (value, slot) in enumerate(zip(outputs, slots)):
+        if slot.form is Form.PYTHON and value.dtype == INT64:
+            bounds = (ranges.of_value(block.results[k]) for block, _, _ in traced)
+            ranges.note(value, functools.reduce(operator.or_, bounds))
     for k, (_, results, _) in enumerate(traced):
         for made, (x, _) in zip(merged, results or ()):
             if x.form is Form.ARRAY:

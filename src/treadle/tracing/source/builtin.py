@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle.graph import ops, sizes
-from treadle.graph.dtypes import COMPLEX128, INT64, kind
+from treadle.graph import ops
+from treadle.graph.dtypes import BOOL, COMPLEX128, kind
 from treadle.tracing.dispatch import FUNCTIONS
-from treadle.tracing.operands import PYTHON_TYPES, python_number, size_of, value_of
+from treadle.tracing.integers import arithmetic
+from treadle.tracing.integers import values as ints
+from treadle.tracing.operands import PYTHON_TYPES, lift, python_number, value_of
 from treadle.tracing.source import (
     branches,
     choices,
@@ -28,8 +30,6 @@ from treadle.tracing.source import (
 from treadle.tracing.source.functions import run_prelude
 from treadle.tracing.source.sequences import Generator, Indexed, Range
 from treadle.tracing.tracer import Form, Tracer, python_int
-
-_PYTHON_INT = mixed.Type(Form.PYTHON, INT64)
 
 
 def is_dynamic(x: Any) -> bool:
@@ -83,7 +83,8 @@ def _of_each(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _complex(real: Any = 0.0, imag: Any = None) -> Any:
     if imag is None:
-        return python_number(ops.cast(maths.scalar(real), dtype=COMPLEX128))
+        value = maths.real(real) if ints.is_int(real) else maths.scalar(real)
+        return python_number(ops.cast(value, dtype=COMPLEX128))
     return python_number(ops.make_complex(maths.real(real), maths.real(imag)))
 
 
@@ -91,10 +92,8 @@ def _pick(name: str, a: Any, b: Any) -> Any:
     """`min(a, b)` or `max(a, b)`, of two numbers."""
     if not deferred.is_traced((a, b)):
         return min(a, b) if name == "min" else max(a, b)
-    if all(not isinstance(x, mixed.Mixed) and mixed.type_of(x) == _PYTHON_INT for x in (a, b)):
-        both = size_of(a), size_of(b)
-        if sum(len(getattr(n, "terms", ())) for n in both) <= 8:  # So that bounds can be proved.
-            return python_int((sizes.minimum if name == "min" else sizes.maximum)(*both))
+    if all(ints.is_int(x) and lift(x).dtype != BOOL for x in (a, b)):
+        return ints.python(arithmetic.extreme(name, ints.of(a), ints.of(b)))
     return mixed.selected(value_of(branches.truth(b < a if name == "min" else b > a)), b, a)
 
 
@@ -166,7 +165,9 @@ def _filter(function: Any, items: Any) -> Any:
 
 
 def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
-    return base**exp if mod is None else run_prelude("modular_power", base, exp, mod)
+    if mod is None:
+        return base**exp
+    return run_prelude("modular_power", *map(maths.index, (base, exp, mod)))
 
 
 def _prelude(name: str) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,7 +10,8 @@ from typing import Any, TypeAlias
 from treadle.graph import ops
 from treadle.graph.ir import Value
 from treadle.tracing import trees
-from treadle.tracing.operands import lift
+from treadle.tracing.integers import values as ints
+from treadle.tracing.operands import lift, python_number
 from treadle.tracing.source import choices, lists
 from treadle.tracing.source.layouts import Literal, children_of, is_numeric, rebuilt
 from treadle.tracing.trace import is_tracing
@@ -28,8 +30,22 @@ def is_traced(x: Any) -> bool:
     return isinstance(x, Tracer | choices.Choice | lists.Rows | Text)
 
 
+def _final(x: Any) -> Any:
+    """A Python int, for Python to have: a constant if it is too large, or a word of either sign."""
+    if not isinstance(x, Tracer) or not isinstance(x.box, ints.IntBox):
+        return x
+    number = ints.settled(ints.of(x))
+    if number.op == "constant":
+        return ints.python(number)
+    if number.op == "word" or not number.unsigned:
+        return x
+    tag, *options = ints.either_word(number)
+    return choices.choice(tag, [python_number(option) for option in options])
+
+
 def postpone(x: Any, values: list[Value]) -> Builder:
     """Add the run-time parts of `x` to `values`. The builder makes `x` from their contents."""
+    x = _final(x)
     if isinstance(x, Tracer):
         values.append(x.value)
         form = x.form
@@ -119,9 +135,10 @@ def _late(x: Any) -> Any:
 
 def exported(result: Any) -> Any:
     """A function's result as a pytree of arrays, though its structure may depend on the run."""
-    leaves, structure = trees.flatten(result, lists.is_growing)
+    given, structure = trees.flatten(result, lists.is_growing)
+    leaves = list(map(_final, given))
     late = [lists.is_growing(x) or isinstance(x, choices.Choice | Text) for x in leaves]
-    if not any(late):
+    if not any(late) and all(map(operator.is_, given, leaves)):
         return result
     return structure.unflatten(_late(x) if wanted else x for x, wanted in zip(leaves, late))
 

@@ -23,7 +23,9 @@ from treadle.graph.ir import Value
 from treadle.graph.sizes import Size, Symbol
 from treadle.graph.window import Window
 from treadle.tracing.boxes import YES, Box, serials
-from treadle.tracing.operands import describe, is_python_number, lift
+from treadle.tracing.integers import values as ints
+from treadle.tracing.integers.carrying import Carried
+from treadle.tracing.operands import describe, is_python_number, lift, value_of
 from treadle.tracing.orders import Order
 from treadle.tracing.regions import Slot
 from treadle.tracing.source import choices, mixed, state
@@ -149,7 +151,9 @@ class Layout:
             self.options[kind].widen(option)
 
     def _kind(self, x: Any) -> Any:
-        if mixed.is_scalar(x):
+        number = self.options.get(("number",))
+        takes_any_int = isinstance(number, Number) and number.ints is not None
+        if mixed.is_scalar(x) or (takes_any_int and type(x) is int):
             return ("number",)
         if is_numeric(x) and not is_python_number(x):
             return "array", x.ndim, x.dtype.newbyteorder("=")
@@ -313,28 +317,58 @@ def note_container(option: Option, x: Any, listed: bool, out: Packed) -> None:
         out.containers.append((option, x))
 
 
+_UNSIGNED = mixed.Type(Form.PYTHON, dtypes.UINT64)
+
+
+def _is_int(x: Any) -> bool:
+    return ints.is_int(x) and lift(x).dtype != dtypes.BOOL
+
+
 class Number:
-    """A Python number or a NumPy scalar, of any of some types."""
+    """A Python number or a NumPy scalar, of any of some types.
+
+    While all are Python ints, they take as many words as they need. In a list they take one, which
+    is unsigned for all if it is for any.
+    """
 
     def __init__(self, region: Region, types: mixed.Types) -> None:
         self.region, self.types = region, types
+        self.ints = None if types.listed else Carried(region.looping)
+
+    def _is_unsigned(self, x: Any) -> bool:
+        """Whether `x` and all the others are Python ints, of which some are uint64s."""
+        found = {*self.types.constants, mixed.type_of(x)} if _is_int(x) else set()
+        return found - {mixed.Type(Form.PYTHON, dtypes.INT64)} == {_UNSIGNED}
 
     def widen(self, x: Any) -> None:
         before = self.key()
-        self.types.add(x)
+        if self.ints is not None and _is_int(x):
+            self.ints.widen(ints.of(x))
+        elif self._is_unsigned(x):
+            self.types.constants = {_UNSIGNED: None}
+        else:
+            self.ints = None  # The ints are shown again, since the key changes.
+            self.types.add(x)
         self.region.version += self.key() != before
 
     def pack(self, x: Any, out: Packed) -> None:
-        out.values += self.types.pack(x)
+        if self.ints is not None:
+            out.values += self.ints.pack(None if x is NOTHING else ints.of(x))
+        elif self._is_unsigned(x):
+            out.values += self.types.pack(wrap(value_of(x, dtypes.UINT64), Form.PYTHON))
+        else:
+            out.values += self.types.pack(x)
 
     def unpack(self, values: Iterator[Value], out: Packed) -> Any:
-        return self.types.unpack(values)
+        if self.ints is None:
+            return self.types.unpack(values)
+        return ints.python(self.ints.unpack(values))
 
     def copy(self) -> Number:
         return Number(self.region, self.types.copy())
 
     def key(self) -> Any:
-        return self.types.key()
+        return self.types.key() if self.ints is None else self.ints.key()
 
 
 class Numeric:

@@ -15,11 +15,12 @@ import numpy as np
 
 from treadle.errors import TraceError, located
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import FLOAT64, DType
+from treadle.graph.dtypes import FLOAT64, INT64, UINT64, DType
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.tracing.boxes import YES, Box
+from treadle.tracing.integers.values import is_int
 from treadle.tracing.operands import lift, size_of
 from treadle.tracing.source import choices, mixed
 from treadle.tracing.source.layouts import (
@@ -160,13 +161,22 @@ def _dtype_of(items: Sequence[Any]) -> Any:
     return choices.settled(mixed.array_dtype(mixed.present(items) or {FLOAT64: YES}))
 
 
+def _in_one_word(items: Sequence[Any]) -> Sequence[Any]:
+    """Python ints that are held in both int64s and uint64s must not be promoted to floats."""
+    samples = _samples(items)
+    both = all(map(is_int, samples)) and {INT64, UINT64} == {lift(x).dtype for x in samples}
+    return [as_rows(items)] if both else items
+
+
 def widest_array(items: Sequence[Any]) -> Tracer:
     """A list as an array of a dtype that holds whatever its items may be."""
+    items = _in_one_word(items)
     return _array(items, np.result_type(*mixed.present(items) or [FLOAT64]))
 
 
 def _as_array(items: Sequence[Any]) -> Any:
     """A run-time list as an array, or a choice of arrays. An empty one has no dtype, so stays."""
+    items = _in_one_word(items)
 
     def filled() -> Any:
         return choices.apply(lambda dtype: _array(items, dtype), _dtype_of(items))

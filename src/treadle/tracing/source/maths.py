@@ -14,13 +14,18 @@ from treadle.graph import ops
 from treadle.graph.dtypes import FLOAT64, INT64, kind
 from treadle.graph.ir import Value
 from treadle.tracing.dispatch import FUNCTIONS
-from treadle.tracing.operands import lift, only_element, python_number, size_of
+from treadle.tracing.integers import arithmetic, expressions
+from treadle.tracing.integers import values as ints
+from treadle.tracing.integers.evaluation import surely_fits
+from treadle.tracing.integers.ranges import SIGNED, Range
+from treadle.tracing.operands import lift, only_element, python_number, size_of, value_of
 from treadle.tracing.source import choices, mixed
 from treadle.tracing.source.functions import run_prelude
-from treadle.tracing.tracer import python_int, wrap
+from treadle.tracing.tracer import Tracer, wrap
 
 _DOMAIN = ops.Failure(ValueError, "math domain error", verbatim=True)
 _RANGE = ops.Failure(OverflowError, "math range error", verbatim=True)
+_FEW = Range(SIGNED.low, 20)  # The numbers whose factorials fit an int64.
 
 
 def scalar(x: Any) -> Value:
@@ -31,6 +36,8 @@ def scalar(x: Any) -> Value:
 
 
 def real(x: Any) -> Value:
+    if ints.is_int(x):
+        return value_of(x, FLOAT64)
     value = scalar(x)
     if kind(value.dtype) == "c":
         raise TraceError(located("a real number is needed here, not a complex one"))
@@ -45,19 +52,54 @@ def to_int(x: Any, rounding: Callable[[Value], Value] = lambda value: value) -> 
     """`int(x)`, after rounding it if it is a float."""
     if isinstance(x, choices.Choice) and not mixed.has_one_dtype(x):
         return x.__apply__(lambda option: to_int(option, rounding))
+    if ints.is_int(x):
+        return ints.python(ints.of(x))
     if kind((value := scalar(x)).dtype) in "biu":
-        return python_number(value if kind(value.dtype) != "b" else ops.cast(value, dtype=INT64))
+        return ints.python(expressions.word(value))
     value = real(x)
 
     def refuse() -> list[Value]:
         failure = ops.Failure(ValueError, "cannot convert float NaN to integer", verbatim=True)
         ops.check(ops.eq(value, value), failure)
-        failure = ops.Failure(OverflowError, "cannot convert float {} to a 64-bit integer")
-        ops.check(ops.eq(value, -(2.0**63)), failure, value)
+        message = "cannot convert float infinity to integer"
+        ops.check(_is_finite(value), ops.Failure(OverflowError, message, verbatim=True))
         return []
 
     ops.cond(ops.lt(ops.absolute(value), 2.0**63), [refuse, list])  # One test, for what fits.
-    return python_number(ops.cast(rounding(value), dtype=INT64))
+    return ints.python(arithmetic.from_float(rounding(value)))
+
+
+def index(x: Any) -> Any:
+    """An integer of any type as a Python int."""
+    if isinstance(x, choices.Choice):
+        return x.__apply__(index)
+    if not isinstance(x, Tracer):
+        return size_of(x)
+    if x.ndim or kind(x.dtype) not in ("biu" if x.weak else "iu"):
+        raise TraceError(located(f"{x!r} cannot be interpreted as an integer"))
+    return to_int(x)
+
+
+def _of_integers(name: str) -> Callable[..., Any]:
+    return lambda *args: run_prelude(name, *map(index, args))
+
+
+def _counting(name: str) -> Callable[..., Any]:
+    """A function that grows fast. If the arguments make it too large, they are fixed."""
+
+    def apply(*args: Any) -> Any:
+        numbers = [index(x) for x in args if x is not None]
+        parts = [ints.of(x) for x in numbers if ints.is_int(x)]
+        examples = [x.example for x in parts if x.example is not None and x.example >= 0]
+        few = name == "factorial" and all(surely_fits(x, _FEW) for x in parts)
+        known = len(examples) == len(numbers) and not few
+        if known and (answer := getattr(math, name)(*examples)) not in SIGNED:
+            for part in parts:
+                ints.fixed(part)
+            return answer
+        return run_prelude(name, *numbers)
+
+    return apply
 
 
 def round_(number: Any, ndigits: Any = None) -> Any:
@@ -66,6 +108,8 @@ def round_(number: Any, ndigits: Any = None) -> Any:
         raise TraceError(located("round() does not take an array; use np.round"))
     if ndigits is None:
         return to_int(x, ops.rint)
+    if ints.is_int(x):
+        return run_prelude("round_int", to_int(x), index(ndigits))
     if not x.weak or kind(x.dtype) != "f":
         rounded = FUNCTIONS[np.round](x, ndigits)
         return python_number(rounded.value) if x.weak else rounded
@@ -166,16 +210,14 @@ def _is_close(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any
 
 
 def _integer_root(n: Any) -> Any:
-    value = ops.size_value(size_of(n))
+    if not ints.is_int(n := index(n)) or not surely_fits(ints.of(n)):
+        return run_prelude("isqrt", n)
+    value = value_of(n, INT64)
     failure = ops.Failure(ValueError, "isqrt() argument must be nonnegative", verbatim=True)
     ops.check(ops.le(0, value), failure)
     root = ops.cast(ops.sqrt(ops.cast(value, dtype=FLOAT64)), dtype=INT64)
-    return python_number(ops.sub(root, ops.cast(ops.lt(value, ops.mul(root, root)), dtype=INT64)))
-
-
-def _lcm(a: Any, b: Any) -> Any:
-    shared = run_prelude("gcd", a, b)
-    return abs(python_int(size_of(a)) // (shared + (shared == 0)) * python_int(size_of(b)))
+    root = ops.sub(root, ops.cast(ops.lt(value, ops.mul(root, root)), dtype=INT64))
+    return ints.python(expressions.word(root, Range(0, math.isqrt(SIGNED.high))))
 
 
 def _parts(x: Any) -> Any:
@@ -197,7 +239,10 @@ MATH: dict[Any, Callable[..., Any]] = {
     **{getattr(math, name): _function(getattr(ops, name), _is_infinite) for name in
        ("sin", "cos", "tan")},
     **{getattr(math, name): functools.partial(run_prelude, name) for name in
-       ("prod", "fsum", "factorial", "gcd", "comb")},
+       ("prod", "fsum")},
+    **{getattr(math, name): _of_integers(name) for name in ("gcd", "lcm")},
+    math.isqrt: _integer_root,
+    **{getattr(math, name): _counting(name) for name in ("factorial", "comb", "perm")},
     math.sqrt: _function(ops.sqrt, lambda x: ops.lt(x, 0)),
     math.log: _log,
     math.log2: _function(ops.log2, lambda x: ops.le(x, 0)),
@@ -226,6 +271,4 @@ MATH: dict[Any, Callable[..., Any]] = {
     math.modf: _parts,
     math.ldexp: _function(_scaled, grows=True),
     math.frexp: lambda x: tuple(python_number(y.value) for y in FUNCTIONS[np.frexp](wrap(real(x)))),
-    math.isqrt: _integer_root,
-    math.lcm: lambda *integers: functools.reduce(_lcm, integers, 1),
 }  # fmt: skip

@@ -169,21 +169,17 @@ def bisect_right(a: Any, x: Any, lo: Any = 0, hi: Any = None) -> Any:
 def factorial(n: Any, /) -> Any:
     if n < 0:
         raise ValueError("factorial() not defined for negative values")
-    if n > 20:
-        raise OverflowError("the factorial does not fit in 64 bits")
-    total = 1
-    for k in range(2, n + 1):
-        total *= k
+    return perm(n)
+
+
+def perm(n: Any, k: Any = None, /) -> Any:
+    k = n if k is None else k
+    if n < 0 or k < 0:
+        raise ValueError("n and k must be non-negative integers")
+    total = 1 if k <= n else 0
+    for j in range(k if k <= n else 0):
+        total *= n - j
     return total
-
-
-def gcd(*integers: Any) -> Any:
-    a = 0
-    for integer in integers:
-        b = abs(int(integer))
-        while b:
-            a, b = b, a % b
-    return a
 
 
 def comb(n: Any, k: Any, /) -> Any:
@@ -191,19 +187,62 @@ def comb(n: Any, k: Any, /) -> Any:
         raise ValueError("n and k must be non-negative integers")
     total = 1 if k <= n else 0
     for j in range(min(k, n - k)):
-        shared = gcd(total, j + 1)
-        factor = (n - j) // ((j + 1) // shared)
-        if total // shared > (2**63 - 1) // factor:
-            raise OverflowError("the result of comb() does not fit in 64 bits")
-        total = total // shared * factor
+        total = total * (n - j) // (j + 1)
     return total
 
 
+def gcd(*integers: Any) -> Any:
+    a = 0
+    for integer in integers:
+        b = abs(integer)
+        while b:
+            a, b = b, a % b
+    return a
+
+
+def lcm(*integers: Any) -> Any:
+    total = 1
+    for integer in integers:
+        total = total // max(gcd(total, integer), 1) * abs(integer)
+    return total
+
+
+def isqrt(n: Any, /) -> Any:
+    if n < 0:
+        raise ValueError("isqrt() argument must be nonnegative")
+    root = int(float(n) ** 0.5)
+    if root >= 2**52:  # One step of Newton's method restores the digits that a float lacks.
+        root = (root + n // root) // 2
+    root -= root * root > n
+    return root + ((root + 1) * (root + 1) <= n)
+
+
+def round_int(n: Any, digits: Any) -> Any:
+    if digits >= 0:
+        return n
+    unit = 10 ** max(-digits, 0)
+    count, rest = n // unit, n % unit
+    return (count + (2 * rest + count % 2 > unit)) * unit
+
+
 def modular_power(base: Any, exponent: Any, modulus: Any) -> Any:
-    if exponent < 0 or not 0 < modulus < 3_037_000_500:
-        raise ValueError("a compiled pow() needs exponent >= 0 and 0 < modulus ** 2 < 2 ** 63")
-    total, base = 1 % modulus, base % modulus
+    if modulus == 0:
+        raise ValueError("pow() 3rd argument cannot be 0")
+    base %= modulus
+    if exponent < 0:
+        base = _inverse(base, abs(modulus))
+    total, exponent = 1 % modulus, abs(exponent)
     while exponent:
         total = total * base % modulus if exponent & 1 else total
         base, exponent = base * base % modulus, exponent >> 1
     return total
+
+
+def _inverse(number: Any, modulus: Any) -> Any:
+    """Euclid's algorithm, keeping for each remainder the multiple of `number` that gives it."""
+    a, b, of_a, of_b = modulus, number % modulus, 0, 1
+    while b:
+        a, b, of_a, of_b = b, a % b, of_b, (of_a - a // b * of_b) % modulus
+    if a != 1:
+        raise ValueError("base is not invertible for the given modulus")
+    return of_a
