@@ -90,17 +90,20 @@ def logsumexp(
     if b is not None:  # A term of no weight has a slope in that weight, but must not add a NaN.
         x = f.where(weights.eq(0) & ~f.is_finite(f.exp(x - peak)), -math.inf, x)
     terms = weights * f.exp(x - peak)
-    total = terms.reduce("add", *axes, keep=True)
-    plain = f.log(abs(total) if return_sign else total)
-    if b is not None:  # Weights may overflow their sum.
-        shrunk = (terms * 2.0**-64).reduce("add", *axes, keep=True)
-        wide = f.log(abs(shrunk) if return_sign else shrunk) + 64 * math.log(2)
-        plain = f.where(f.is_inf(total), wide, plain)
+
+    def summed(y: Term) -> Term:
+        return y.reduce("add", *axes, keep=True)
+
+    def log(y: Term) -> Term:
+        return f.log(abs(y) if return_sign else y)
+
     # The largest terms are summed apart, so that `log1p` sees others that are far smaller.
-    most = f.where(x.eq(peak), weights, 0).reduce("add", *axes, keep=True)
-    ratio = f.where(x.eq(peak), 0, terms).reduce("add", *axes, keep=True) / most
-    apart = f.log1p(ratio) + f.log(abs(most) if return_sign else most)
-    results = [with_slopes_of(f.where(f.is_finite(apart), apart, plain), plain) + peak]
+    most, rest = summed(f.where(x.eq(peak), weights, 0)), summed(f.where(x.eq(peak), 0, terms))
+    total, apart = most + rest, f.log1p(rest / most) + log(most)
+    value = f.where(f.is_finite(apart), apart, log(total))
+    if b is not None:  # Weights may overflow their sum.
+        value = f.where(f.is_inf(total), log(summed(terms * 2.0**-64)) + 64 * math.log(2), value)
+    results = [with_slopes_of(value, log(summed(terms))) + peak]
     if return_sign:
         results.append(f.where(total > 0, 1, f.where(total < 0, -1, total)))
     left = [n for k, n in enumerate(x.shape) if k not in axes]
