@@ -97,10 +97,7 @@ class Node:
 
     def __post_init__(self) -> None:
         self.blocks = [x for x in _leaves(self.params.values()) if isinstance(x, Block)]
-        own = self.op.effect
-        if own is Effect.MAY_FAIL and self.op.expand:  # Its checks are not yet there to keep it.
-            own = Effect.CHECKS
-        self.effect = max([own] + [n.effect for b in self.blocks for n in b.nodes])
+        self.effect = max([self.op.effect] + [n.effect for b in self.blocks for n in b.nodes])
 
     @property
     def output(self) -> Value:

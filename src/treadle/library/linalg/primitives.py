@@ -107,7 +107,7 @@ def _checked(results: list[Term], message: str) -> list[Term]:
     return results[:-1]
 
 
-@_composite(_same, like=1, effect=Effect.MAY_FAIL)
+@_composite(_same, like=1, effect=Effect.CHECKS)
 def solve(a: Term, b: Term, *, checked: bool, method: str = "general") -> list[Term]:
     """`x` such that `a @ x == b`. A singular `a` raises if `checked`, and else gives no number.
 
@@ -133,7 +133,7 @@ def solve_triangular(a: Term, b: Term, *, lower: bool, unit: bool) -> list[Term]
     return _systems(functools.partial(lapack.solve_triangular, lower=lower, unit=unit), a, b)
 
 
-@_composite(_same, effect=Effect.MAY_FAIL)
+@_composite(_same, effect=Effect.CHECKS)
 def cholesky(a: Term, *, upper: bool = False) -> list[Term]:
     """The lower factor, from the lower triangle. See `lapack.cholesky` for `upper`."""
 
@@ -227,7 +227,7 @@ def _eigh_types(dtype: DType, m: Size, n: Size, vectors: bool, **_: Any) -> Any:
     return [(real_of(dtype), (n,)), *[(dtype, (n, n))] * vectors]
 
 
-@_composite(_eigh_types, effect=Effect.MAY_FAIL)
+@_composite(_eigh_types, effect=Effect.CHECKS)
 def eigh(a: Term, *, lower: bool, vectors: bool, driver: str = "evd") -> list[Term]:
     found = each(lambda x: lapack.eigh(x, lower, vectors, driver), a)
     return _checked(found, "Eigenvalues did not converge")
@@ -237,7 +237,7 @@ def _within_types(dtype: DType, m: Size, n: Size, vectors: bool, count: Size, **
     return [(real_of(dtype), (count,)), *[(dtype, (n, count))] * vectors]
 
 
-@_composite(_within_types, effect=Effect.MAY_FAIL)
+@_composite(_within_types, effect=Effect.CHECKS)
 def eigh_within(a: Term, *, lower: bool, vectors: bool, start: Size, count: Size) -> list[Term]:
     """`count` of the eigenpairs, from the one at `start`."""
     found = each(lambda x: lapack.eigh_within(x, lower, vectors, start, count), a)
@@ -249,7 +249,7 @@ def _eig_types(dtype: DType, m: Size, n: Size, vectors: bool) -> Any:
     return [(dtype, (n,)), *[(dtype, (n, n))] * vectors]
 
 
-@_composite(_eig_types, effect=Effect.MAY_FAIL)
+@_composite(_eig_types, effect=Effect.CHECKS)
 def eig(a: Term, *, vectors: bool) -> list[Term]:
     message = "Eigenvalues did not converge; the array must not contain infs or NaNs"
     return _checked(each(lambda x: lapack.eig(x, vectors), a), message)
@@ -261,7 +261,7 @@ def _svd_types(dtype: DType, m: Size, n: Size, mode: str, **_: Any) -> Any:
     return [(real_of(dtype), (short,)), *((dtype, shape) for shape in shapes[mode])]
 
 
-@_composite(_svd_types, effect=Effect.MAY_FAIL)
+@_composite(_svd_types, effect=Effect.CHECKS)
 def svd(a: Term, *, mode: str, driver: str = "gesdd") -> list[Term]:
     """`s`, then `u` and `vh` if `mode` is "reduced" or "complete", and not "values"."""
     return _checked(each(lambda x: lapack.svd(x, mode, driver), a), "SVD did not converge")
@@ -281,7 +281,7 @@ def _pinv_types(dtype: DType, m: Size, n: Size) -> Any:
     return [(dtype, (n, m)), (real_of(dtype), (sizes.minimum(m, n),)), (INT64, ())]
 
 
-@_composite(_pinv_types, effect=Effect.MAY_FAIL)
+@_composite(_pinv_types, effect=Effect.CHECKS)
 def pinv(a: Term, relative: Term, absolute: Term) -> list[Term]:
     """The pseudo-inverse, the singular values and the rank, given each matrix's tolerances.
 
