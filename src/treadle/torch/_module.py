@@ -45,6 +45,7 @@ def compile(
     backend: str = "cpu",
     optimize: bool = True,
     exact: bool = False,
+    fast_math: bool = False,
 ) -> CompiledModule:
     """Compile a module, a function or an `ExportedProgram`. A call means what calling that means.
 
@@ -53,10 +54,10 @@ def compile(
     `args`, `kwargs` and `dynamic_shapes` are as for `torch.export.export`. An operator that cannot
     be imported is an `UnsupportedError`, or with `fallback` runs in PyTorch, as do those in
     `torch_executed_ops` and any run of fewer than `min_block_size` operators between them.
-    `backend`, `optimize` and `exact` are as for `td.jit`.
+    `backend`, `optimize`, `exact` and `fast_math` are as for `td.jit`.
     """
     check_backend(backend)
-    options, requested = Options(backend, optimize, exact), _listed(torch_executed_ops)
+    options, requested = Options(backend, optimize, exact, fast_math), _listed(torch_executed_ops)
     choices = Choices(options, freeze, fallback, min_block_size, requested)
     return CompiledModule(module, (args, kwargs), dynamic_shapes, choices)
 
@@ -74,6 +75,7 @@ def dry_run(
     backend: str = "cpu",
     optimize: bool = True,
     exact: bool = False,
+    fast_math: bool = False,
 ) -> Report:
     """The report of `compile` with these arguments. Nothing is compiled, and nothing refused."""
     choices = Choices(Options(), False, fallback, min_block_size, _listed(torch_executed_ops))
