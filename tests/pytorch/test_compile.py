@@ -300,6 +300,24 @@ def test_random_numbers_are_those_of_eager(way):
     close(*found)
 
 
+def test_draws_keep_their_order_when_one_runs_in_pytorch():
+    def noisy(x):
+        first = torch.rand(3)
+        return (
+            first,
+            torch.poisson(five(x).exp()),
+            torch.nn.functional.dropout(five(x)) + torch.rand(9),
+        )
+
+    x, found = torch.ones(9), []
+    with pytest.warns(UserWarning, match="after aten.poisson"):
+        exported = treadle.torch.compile(noisy, (x,), fallback=True)
+        for function in (exported, through_dynamo(noisy, ()), noisy):
+            torch.manual_seed(3)
+            found.append(function(x))
+    close(found[:2], found[2:] * 2)
+
+
 def test_bad_use_gets_clear_errors():
     x, away = torch.ones(2), nn.Linear(2, 2, device="meta")
     with pytest.raises(td.UnsupportedError, match="weight is on meta"):

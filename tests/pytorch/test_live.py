@@ -370,3 +370,22 @@ def test_a_question_about_a_size_that_changes_nothing_costs_nothing(x, tmp_path)
     for call in (fast, td.load(tmp_path / "double", backend="reference")):
         close([call(x), call(x[:1])], [x * 2, x[:1] * 2])
     assert fast.compile_count == 1
+
+
+def test_a_hook_for_all_modules_runs_once_for_each(x):
+    model = nn.Linear(3, 3)
+    fast = compiled(model, x)
+    with nn.modules.module.register_module_forward_hook(lambda module, inputs, y: y + 1):
+        close(fast(x), model(x))
+
+
+def test_forward_may_replace_a_weights_data(x):
+    def halved(model, x):
+        model.weight.data = model.weight.data * 0.5
+        return model(x)
+
+    ours = nn.Linear(3, 3)
+    theirs, fast = copy.deepcopy(ours), compiled(lambda x: halved(ours, x), x)
+    with pytest.warns(UserWarning, match="Treadle"):
+        close([fast(x), fast(x)], [halved(theirs, x), halved(theirs, x)])
+    close(ours.weight, theirs.weight)

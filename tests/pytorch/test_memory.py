@@ -195,3 +195,15 @@ def test_a_view_that_only_pytorch_can_make(writes):
     with pytest.warns(UserWarning, match="aten.t.default"):
         close(through_dynamo(model, (), options=options)(x), model(x))
         close(treadle.torch.compile(model, (x,), **options)(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore:Treadle")
+def test_an_empty_out_is_resized():
+    def double(x):
+        out = torch.empty(0)
+        torch.add(x, 1, out=out)
+        return out * 2
+
+    x = torch.randn(2, 3)
+    close(torch.compile(double, backend="treadle")(x), double(x))
+    close(treadle.torch.compile(double, (x,))(x), double(x))

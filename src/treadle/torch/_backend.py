@@ -227,7 +227,10 @@ def _through_aot_autograd(
         return make_boxed_func(torch.no_grad()(plan.__call__))
 
     with sdpa_kernel(SDPBackend.MATH):  # The other kernels' gradients are single, opaque operators.
-        compiled: Callable[..., Any] = aot_autograd(fw_compiler=import_graph)(module, inputs)
+        # `x.data = y` has to stay in the graph, where PyTorch runs it.
+        rebinds = any(name_of(node.target) == "set_" for node in module.graph.nodes)
+        derive = aot_autograd(fw_compiler=import_graph, keep_inference_input_mutations=rebinds)
+        compiled: Callable[..., Any] = derive(module, inputs)
 
     def with_copies(values: dict[int, torch.Tensor]) -> Callable[..., Any]:
         copies = {

@@ -37,7 +37,7 @@ from treadle.torch._metadata import (
 )
 from treadle.torch._observer import Observer
 from treadle.torch._passes import own_copy
-from treadle.torch._places import Place, Places, is_dense, is_plain
+from treadle.torch._places import GLOBAL_HOOKS, Place, Places, is_dense, is_plain
 from treadle.torch._recurrent_shapes import capturing
 from treadle.torch._weights import require_cpu
 from treadle.torch._writes import ABSENT, Assignment, Journal, Write
@@ -117,7 +117,9 @@ class Export:
         require_cpu({place.name: place.value for place in self._tensors()})
         with _export_settings():
             try:
-                return export(self._lender(module), dynamic_shapes=shapes, strict=False)
+                lender = self._lender(module)
+                with _global_hooks([{}] * len(GLOBAL_HOOKS)):  # They are not for export's wrappers.
+                    return export(lender, dynamic_shapes=shapes, strict=False)
             except torch._dynamo.exc.UncapturedHigherOrderOpError:
                 self._watch(module)
             # A body that closes over an `.item()` traces only if Dynamo sees the whole module.
@@ -135,8 +137,8 @@ class Export:
             stand_ins = {place: getattr(lender, name) for name, place in self._lent.items()}
             given = tree_flatten((args, kwargs))
             data = property(torch.Tensor.detach, self._set_data)  # Tracing cannot see `x.data`.
-            with self._journal.lending(stand_ins), mock.patch.object(FakeTensor, "data", data):
-                with self.observer.watching():
+            with _global_hooks(hooks), self._journal.lending(stand_ins):
+                with mock.patch.object(FakeTensor, "data", data), self.observer.watching():
                     result = module(*args, **kwargs)
             left = tree_flatten((args, kwargs))
             if left[1] != given[1] or any(map(operator.is_not, left[0], given[0])):
@@ -145,7 +147,7 @@ class Export:
             return (result, assigned) if assigned else result
 
         vars(forward)["__signature__"] = signature_of(getattr(module, "forward", module))
-        lender = _owner_of(forward)
+        lender, hooks = _owner_of(forward), [dict(table) for table in GLOBAL_HOOKS]
         for k, place in enumerate(self._tensors()):
             name = re.sub(r"\W+", "_", place.name, flags=re.ASCII) + f"_{k}"
             self._lent[name] = place
@@ -168,6 +170,14 @@ class Export:
             return []
         self.assignments.append(Assignment(write._replace(value=None), structure, fixed, computed))
         return [leaves[k] for k in computed]
+
+
+@contextlib.contextmanager
+def _global_hooks(contents: list[dict[Any, Any]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for table, hooks in zip(GLOBAL_HOOKS, contents):
+            stack.enter_context(mock.patch.dict(table, hooks, clear=True))
+        yield
 
 
 def _examples(args: Any, kwargs: Any) -> tuple[Any, Any]:

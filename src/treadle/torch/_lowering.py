@@ -17,6 +17,7 @@ from treadle.torch._metadata import (
     bodies_of,
     dtype_of,
     example,
+    may_draw,
     name_of,
     root_of,
     tensors_in,
@@ -51,12 +52,23 @@ def lowered(graph: fx.Graph, torch_executed_ops: Iterable[Any], trains: bool) ->
                 raise UnsupportedError(located(message, node.meta["source"]))
     lowering = _Lowering(torch_executed_ops, input_symbols(graph))
     lowering.graph(graph)
+    _keep_draws_in_order(graph)
     hoist_draws(graph)
     for node in graph.nodes:
         if node.op == "call_function" and not node.meta.keys() & {"converter", "missing"}:
             lowering.node(node, False, ())
     _keep_shared_memory_together(graph)
     return graph
+
+
+def _keep_draws_in_order(graph: fx.Graph) -> None:
+    """Once PyTorch may have drawn in the middle of the graph, no later draw can be made ahead."""
+    earlier = None
+    for node in graph.nodes:
+        if earlier is None and "missing" in node.meta and may_draw(node):
+            earlier = name_of(node.target)
+        elif earlier is not None and node.meta.pop("drawn_ahead", False):
+            node.meta["missing"] = [_missing(node, f"it must draw its numbers after {earlier}")]
 
 
 def _keep_shared_memory_together(graph: fx.Graph) -> None:

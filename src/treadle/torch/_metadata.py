@@ -187,6 +187,14 @@ def is_random(target: Any) -> bool:
     return isinstance(target, OpOverload) and torch.Tag.nondeterministic_seeded in target.tags
 
 
+def may_draw(node: fx.Node) -> bool:
+    """Whether PyTorch may draw random numbers if it runs this node. A custom operator may."""
+    if isinstance(node.target, OpOverload):
+        return is_random(node.target) or node.target.namespace not in ("aten", "prims")
+    modules = [m for held in bodies_of(node) for m in held.meta["module"].modules()]
+    return any(may_draw(x) for m in modules if isinstance(m, fx.GraphModule) for x in m.graph.nodes)
+
+
 def computes(node: fx.Node) -> bool:
     """Whether the node is an operator that gives tensors, rather than bookkeeping."""
     is_operator = node.op == "call_function" and node.target is not operator.getitem

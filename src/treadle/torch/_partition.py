@@ -19,7 +19,7 @@ from treadle.torch._metadata import (
     computes,
     example,
     first,
-    is_random,
+    may_draw,
     results_of,
     root_of,
     written_by,
@@ -53,7 +53,7 @@ def _stages(graph: fx.Graph) -> dict[fx.Node, int]:
     for node in nodes:
         stage = max((stages.get(x, -1) for x in node.all_input_nodes), default=-1)
         if node.target is not operator.getitem:
-            ordered = writes or is_random(node.target) or example(node) is None
+            ordered = writes or ("missing" in node.meta and may_draw(node)) or example(node) is None
             stage = max(stage, barrier if ordered else 0)
             stage += stage % 2 != ("missing" in node.meta)
             barrier = stage if ordered else barrier

@@ -170,10 +170,18 @@ def split_writes(graph: fx.Graph) -> None:
         if len(written) > 1:
             parts = [insert(node, operator.getitem, result, k) for k in range(len(written))]
         if not reshapes:
-            for target, part in zip(written, parts):
-                insert(node, aten.copy_.default, target, part)
-            parts = written
+            parts = [_stored(node, *pair, bool(outs)) for pair in zip(written, parts)]
         replace(node, parts if len(parts) > 1 else parts[0])
+
+
+def _stored(node: fx.Node, target: fx.Node, value: fx.Node, is_out: bool) -> fx.Node:
+    """What holds the value after the write. An empty `out=` of the graph's own is resized."""
+    like = example(target)
+    is_empty = any(isinstance(n, int) and n == 0 for n in like.shape)
+    if is_out and is_empty and target.op == "call_function":
+        return insert(node, aten._to_copy.default, value, dtype=like.dtype)
+    insert(node, aten.copy_.default, target, value)
+    return target
 
 
 def _use_instead(node: fx.Node, written: list[fx.Node]) -> None:

@@ -31,6 +31,7 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic)
 _SEQUENCES = (list, tuple, collections.deque)
 _OPAQUE = (torch.Tensor, np.ndarray, torch._ops.OperatorBase, torch._ops.OpOverloadPacket)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
 # What is read by code that the walk leaves out: `nn.Module`'s own, and the standard library's.
 _ALWAYS = {"forward", "training", "_parameters", "_buffers", "_modules", *_HOOKS, "data", "func"}
 # A recurrent layer rebuilds these from its parameters.
@@ -119,8 +120,8 @@ class Places:
         if inspect.isfunction(root):
             self._adopt(root.__module__)
         self._add(None, None, root, name)
-        for table in _HOOKS:
-            self._add(None, None, getattr(torch.nn.modules.module, f"_global{table}"), table)
+        for hooks in GLOBAL_HOOKS:
+            self._add(None, None, hooks, "the hooks of all modules")
         self._walk()
 
     def notice(self, code: types.CodeType, scope: dict[str, Any], is_users: bool) -> None:

@@ -139,6 +139,8 @@ def _returned(x: Any) -> Any:
 def _finisher(node: fx.Node, order: Order) -> Callable[[torch.Tensor], Any]:
     if not isinstance(example(node), torch.Tensor):
         return torch.Tensor.item
+    if 0 in map(expression, example(node).shape):  # Made to be an `out=`, which must be resizable.
+        return lambda x: (x if order is None else x.permute(_inverse(order))).clone()
     if order is None:
         return lambda x: x
     back = _inverse(order)

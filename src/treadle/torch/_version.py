@@ -42,7 +42,8 @@ class Choices:
     torch_executed_ops: Iterable[Any]
 
     def for_backend(self) -> dict[str, Any]:
-        chosen = vars(self) | vars(self.options)
+        """Dynamo's graphs may hold operators that the export, which passed, did not."""
+        chosen = vars(self.options) | vars(self) | {"fallback": True}
         return {name: x for name, x in chosen.items() if name != "options"}
 
 
