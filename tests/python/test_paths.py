@@ -11,6 +11,7 @@ from support import assert_same, normal
 
 import treadle as td
 from treadle.graph import ops
+from treadle.serving._signature import Signature
 
 F32 = np.float32([0.1, -2.5, 30.3, 4.0])
 ROWS = normal(5, 3, dtype=np.float32)
@@ -319,6 +320,7 @@ def test_a_saved_function_returns_each_type(tmp_path):
     td.save(tmp_path / "f", td.jit(in_a_branch), np.int16([1]))
     loaded = td.load(tmp_path / "f")
     assert_same([loaded(np.int16([900])), loaded(np.int16([2500]))], [np.int16(24464), 100000])
+    assert Signature(loaded).outputs == {"output_0": (np.dtype(np.int16), ())}
 
 
 def test_a_number_is_not_an_iterable(same):

@@ -10,6 +10,7 @@ from treadle.cpu.threads import get_num_threads
 from treadle.graph.effects import Hook
 from treadle.runtime.replay import SavedFunction
 from treadle.serving._signature import Signature
+from treadle.tracing import trees
 
 
 def installation() -> dict[str, object]:
@@ -31,7 +32,8 @@ def saved(function: SavedFunction) -> dict[str, object]:
     rows: dict[str, object] = {"function": f"{replay.__name__}{replay.__signature__}"}
     inputs = replay.graph.inputs[len(replay.axes) :]
     rows |= {f"input {name}": value for name, value in zip(signature.inputs, inputs)}
-    rows |= {f"output {name}": x for name, x in zip(signature.outputs, replay.graph.results)}
+    places = zip(signature.outputs, trees.typical(replay.result)[0])
+    rows |= {f"output {name}": replay.graph.results[k] for name, k in places}
     if replay.guards:
         conditions = (f"{guard.size} {guard.relation} 0" for guard in replay.guards)
         rows["requires"] = ", ".join(dict.fromkeys(conditions))

@@ -67,8 +67,9 @@ class Signature:
             replay = function._replay
             self.declare(trees.tree_map(_saved_type, replay.arguments))
             if not replay.static_results:
-                types = map(Tensor.of_value, replay.graph.results)
-                self.outputs = dict(zip(output_names(replay.result), types))
+                places, result = trees.typical(replay.result)
+                types = (Tensor.of_value(replay.graph.results[k]) for k in places)
+                self.outputs = dict(zip(output_names(result), types))
 
     def declare(self, inputs: Mapping[str, Any]) -> None:
         """Fixes the inputs: for each parameter, a pytree of `Tensor`s and of fixed leaves.

@@ -38,8 +38,19 @@ class Alternatives:
         self.forms, self.children = tuple(map(int, forms)), (tag, *options)
 
 
+class _Position(int):
+    """A leaf that stands for its own place among the leaves."""
+
+
+def typical(structure: Structure) -> tuple[list[int], Structure]:
+    """The places of a result's leaves, and its structure, if arrays are picked over numbers."""
+    return flatten(structure.unflatten(map(_Position, range(structure.num_leaves))))
+
+
 def _picked(forms: tuple[int, ...], children: Any) -> Any:
     tag, *options = children
+    if isinstance(tag, _Position):
+        return options[forms.index(max(forms))]
     if hasattr(type(tag), "box"):  # A saved function is being traced.
         from treadle.tracing.source.choices import one_of
 
