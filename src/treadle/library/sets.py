@@ -15,7 +15,7 @@ from treadle.library.reductions import running
 from treadle.library.registry import implements
 from treadle.library.searching import insertion_points, true_positions
 from treadle.library.shapes import concatenate, moveaxis, ravel
-from treadle.library.sorting import lexsort, sorted_along, stable_order
+from treadle.library.sorting import lexical_order, sorted_along, stable_order
 from treadle.library.taking import taken
 from treadle.tracing.operands import axis_of, value_of
 from treadle.tracing.tracer import Form, wrap
@@ -57,7 +57,7 @@ def unique(
         order = stable_order(x, 0)
     else:
         rows = wrap(ops.reshape(x, (x.shape[0], sizes.product(x.shape[1:]))))
-        order = lexsort(rows.T[::-1]).value
+        order = lexical_order(rows.T[::-1].value, 0)
     is_first = _runs(taken(x, order, 0), equal_nan and x.rank == 1)
     starts = true_positions(is_first)
     index = taken(order, starts, 0)

@@ -121,14 +121,19 @@ def lexsort(keys: Any, axis: Any = -1) -> Any:
         return wrap(ops.move_axis(order, last, k))
     table = value_of(keys)
     require_at_least(table.shape[0] if table.rank else 0, 1, "lexsort needs a key", TraceError)
-    k, last = axis_of(axis, table.rank - 1), table.rank - 2
+    return wrap(lexical_order(table, axis_of(axis, table.rank - 1)))
+
+
+def lexical_order(table: Value, k: int) -> Value:
+    """The order along axis `k` of the keys that `table` stacks, of which there may be none."""
+    last = table.rank - 2
     table = ops.move_axis(table, k + 1, last + 1)
 
     def by_key(index: Size, order: list[Value]) -> list[Value]:
         return [_refined(order[0], _keys(ops.pick(table, 0, index)))]
 
     (order,) = ops.loop(table.shape[0], [ops.iota(table.shape[1:], last)], by_key)
-    return wrap(ops.move_axis(order, last, k))
+    return ops.move_axis(order, last, k)
 
 
 def _check_kth(a: Any, kth: Any, axis: Any) -> None:
