@@ -388,7 +388,18 @@ def test_a_wrong_type_or_shape_is_an_error_only_in_a_branch_that_runs(same):
     same(f, *[(F32 + shift, y) for shift in (0, 200, 60, 41, 36)], (y * 60, y))
 
 
-def test_a_read_only_view_from_cond_stays_so(same):
+def test_a_read_only_write_fails_only_in_a_branch_of_cond_that_runs():
+    def write(x):
+        np.broadcast_to(x[0], (2,))[0] = 1
+        return x
+
+    f = td.jit(lambda x: td.cond(x[0] > 0, write, lambda y: y, x))
+    assert_same(f(-F32), -F32)
+    with pytest.raises(ValueError, match="read-only"):
+        f(F32)
+
+
+def test_a_read_only_view_from_cond_stays_so():
     def f(x):
         y = td.cond(x[0] > 0, lambda: np.broadcast_to(x[1] * 2, (4,)), lambda: x * 2)
         y[0] = 1

@@ -13,6 +13,7 @@ from treadle.graph import ops, sizes
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.tracing import plain, trees
+from treadle.tracing.boxes import READ_ONLY
 from treadle.tracing.operands import (
     axis_of,
     conforming,
@@ -216,7 +217,9 @@ def _choose(index: Any, branches: Sequence[Callable[..., Any]], operands: Sequen
         try:
             result = convert_body(branch)(*operands)
         except (Exception, failures.Unreachable) as error:
-            if not failures.defer(error):
+            if isinstance(error, ValueError) and str(error).startswith(READ_ONLY):
+                failures.defer_misuse(error)
+            elif not failures.defer(error):
                 raise
             return None
         structures.append(trees.flatten(result)[1])
