@@ -209,11 +209,12 @@ def test_an_operation_is_exact_if_its_result_fits(name):
 
 def test_long_division_and_its_rounding():
     def divided(xs):
-        out, ratios = np.empty((len(xs), 2), np.uint64), np.empty((len(xs), 2))
+        out, ratios = np.empty((len(xs), 2), np.uint64), np.empty((len(xs), 3))
         for i in range(len(xs)):
             a, b, c = int(xs[i, 0]), int(xs[i, 1]), int(xs[i, 2])
             out[i, 0], out[i, 1] = a * b % c, -a * b // c & MASK
             ratios[i, 0], ratios[i, 1] = a * b / c, float(a * b - c)
+            ratios[i, 2] = (a * c - b) / (b * c + a)
         return out, ratios
 
     rng = random.Random(0)
@@ -229,7 +230,17 @@ def test_long_division_and_its_rounding():
 def test_unsigned_words_become_ints():
     def function(xs):
         a, b = int(xs[0]), xs[1].item()
-        return a, a > b, a - b > 0, a // 3, a % 1000, a / b, a == float(b), max(a, b), -a % 2**64
+        return (
+            a,
+            a > b,
+            a - b > 0,
+            a // 3,
+            a % 1000,
+            a / b,
+            a == float(b),
+            max(a, b),
+            -(a >> 1) % MASK,
+        )
 
     assert_exact(function, *((pair,) for pair in map(np.array, itertools.product(LARGE, LARGE))))
 
@@ -271,6 +282,7 @@ def test_arguments_that_overflow_are_fixed_and_python_computes():
         return x / 10**n, n**n, math.factorial(n), math.comb(3 * n, n), math.prod([n] * 20) > 1e30
 
     assert_exact(function, *((np.ones(2), n) for n in (3, 4, 25, 30)))
+    assert_exact(lambda a, b: (a + b, a // b, abs(a), -a), (7, 2), (-(2**63), -1))
 
 
 def test_constants_beyond_64_bits_stay_ints():
@@ -288,6 +300,16 @@ def test_constants_beyond_64_bits_stay_ints():
     assert_exact(function, (np.array([12345, 2**62]),))
     with pytest.raises(OverflowError):
         td.jit(lambda x: x + 2**70)(np.arange(3))
+
+
+def test_a_large_constant_may_start_a_minimum():
+    def function(x):
+        least, most, lowest = 10**20, -(2**63), 10**20
+        for v in x:
+            least, most, lowest = min(least, int(v)), max(most, int(v)), min(lowest, v / 2)
+        return least, most, lowest, int(x[1]) // 10**20, int(x[0]) % 10**20
+
+    assert_exact(function, (np.array([5, -3, 2**62, 7]),))
 
 
 def test_a_series_with_a_large_factorial():
@@ -312,6 +334,8 @@ def test_a_series_with_a_large_factorial():
         lambda x: math.factorial(int(x[0]) % 7 + 21),
         lambda x: math.comb(int(x[0]), 3),
         lambda x: x[int(x[0]) * 4],
+        lambda x: len(range(-int(x[0]), int(x[0]) + 5)),
+        lambda x: [k for k, _ in enumerate(x, 2**63 - 2)],
         lambda x: [k + k for k in range(int(x[0]), int(x[0]) + 2)],
         lambda x: td.fori_loop(0, len(x), lambda i, t: t + int(x[i]), 0),
     ],
@@ -336,6 +360,10 @@ def test_a_counter_that_starts_near_the_end_overflows():
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_program_is_exact_or_overflows(seed):
     assert integers.check(seed) == 3 or seed % 2
+
+
+def test_an_unsigned_bound_does_not_count_from_the_end():
+    assert_exact(lambda x, ends: x[: ends[0]], (np.arange(4), LARGE[-1:]))
 
 
 def test_counters_and_indices_are_not_checked():

@@ -140,6 +140,8 @@ def size_of(x: Any) -> Size:
             raise TraceError(located(str(error))) from None
     if x.ndim or kind(x.dtype) not in ("biu" if x.weak else "iu"):
         raise TraceError(located(f"{x!r} cannot be interpreted as an integer"))
+    if x.dtype == UINT64 and not x.weak:  # Too large a number must not count from the end.
+        x = wrap(ops.minimum(x.value, 2**63 - 1))
     return ops.as_size(value_of(x, INT64))
 
 

@@ -17,7 +17,6 @@ from treadle.tracing.integers.evaluation import (
     TOO_LARGE,
     Evaluation,
     checked,
-    in_words,
     surely_fits,
     word_count,
 )
@@ -85,7 +84,7 @@ def _masked(x: Int, mask: Int) -> Int:
     positive = ops.le(0, mask.values[0])
     ops.check(ops.bit_or(positive, evaluation.holds()), TOO_LARGE)
     low = checked(lambda evaluation: evaluation.words(x, 1))
-    return in_words(low + [ops.select(positive, words.ZERO, part) for part in whole[1:]])
+    return _from_words(low + [ops.select(positive, words.ZERO, part) for part in whole[1:]])
 
 
 def _count(x: Int) -> Int:
@@ -136,10 +135,11 @@ def _sign(x: Int) -> Int:
 
 
 def absolute(x: Int) -> Int:
-    x = x if x.is_bounded else settled(x)
     if x.range.low >= 0:
         return x
-    if x.is_linear and (x.example is None or -x.example in SIGNED):
+    if x.example is not None and abs(x.example) not in SIGNED:
+        return constant(abs(fixed(x).example or 0))
+    if x.is_linear:
         value = converted(x, INT64)
         if not surely_fits(x, _EITHER_SIGN):
             ops.check(ops.lt(SIGNED.low, value), TOO_LARGE)
@@ -180,11 +180,10 @@ def extreme(name: str, a: Int, b: Int) -> Int:
     return _within(_from_words(chosen[:4], a.unsigned or b.unsigned), bounds)
 
 
-def _from_words(parts: words.Words, unsigned: bool) -> Int:
-    made = in_words(parts)
-    made.range &= Range(1 - HUGE, HUGE - 1)
-    made.unsigned = unsigned
-    return made
+def _from_words(parts: words.Words, unsigned: bool = False) -> Int:
+    end = min(1 << 64 * len(parts) - 1, HUGE - 1)
+    bounds = Range(-end, end - 1)
+    return Int("words", bounds, values=tuple(parts), unsigned=unsigned, source=current_source())
 
 
 def divide(op: str, a: Int, b: Int) -> Int:
@@ -194,6 +193,8 @@ def divide(op: str, a: Int, b: Int) -> Int:
         a = settled(a)
     if b.op == "constant" and b.range.most >= 2**64 and b.range.most.bit_count() > 1:
         a = a if a.example is None else fixed(a)
+    if op == "floordiv" and (a.example, b.example) == (SIGNED.low, -1):
+        a, b = fixed(a), fixed(b)
     if a.op == b.op == "constant":
         return constant(getattr(operator, op)(a.example, b.example or 1))
     is_power = b.op == "constant" and (b.example or 0) > 0 and (b.example or 0).bit_count() == 1
@@ -209,6 +210,10 @@ def divide(op: str, a: Int, b: Int) -> Int:
         ops.check(compare("le", distance, constant(64)), TOO_LARGE)
         mask = ops.sub(ops.shift_left(1, converted(distance, UINT64)), 1)
         return apply("and", a, word(mask))
+    if a.is_bounded and a.range.most < b.range.low:
+        quotient = apply("rshift", a, constant(a.range.most.bit_length()))
+        rest = apply("sub", a, apply("mul", quotient, b))
+        return quotient if op == "floordiv" else _within(rest, _rests(b.range))
     if b.range.low < 0 and b.size is not None and b.example is not None:
         b = _within_guard(b)
     sign = _sign(b)
@@ -293,10 +298,7 @@ def true_divide(a: Int, b: Int) -> Value:
         return ops.div(converted(a, FLOAT64), converted(b, FLOAT64))
 
     def wide() -> list[Value]:
-        x, y = checked(lambda evaluation: (evaluation.whole(a), evaluation.whole(b)))
-        divisor, *rest = words.magnitude(y)
-        ops.check(words.equal(rest, [words.ZERO] * len(rest)), TOO_LARGE)
-        return [words.ratio(x, divisor, words.sign(y[-1]))]
+        return [checked(lambda evaluation: words.ratio(evaluation.whole(a), evaluation.whole(b)))]
 
     if a.unsigned or b.unsigned:
         return wide()[0]
@@ -344,7 +346,7 @@ def compare_float(name: str, a: Int, b: Value, reflected: bool) -> Value:
         gap = expression("sub", a, Int("float", ENDLESS, values=(b,)))
         count = word_count(Range(0, a.range.most >> 52))
         parts = checked(lambda evaluation: evaluation.words(gap, count))
-        pair = [_from_words(parts, False), constant(0)]
+        pair = [_from_words(parts), constant(0)]
         return [compare(name, *(pair[::-1] if reflected else pair))]
 
     tied = ops.bit_and(ops.eq(nearest, b), ops.le(2.0**53, ops.absolute(b)))
@@ -367,7 +369,7 @@ def bit_length(x: Int) -> Int:
     if x.op == "constant":
         return constant((x.example or 0).bit_length())
     parts = checked(lambda evaluation: evaluation.whole(x))
-    return word(words.leading(words.magnitude(parts))[3], Range(0, 64 * len(parts)))
+    return word(words.normalised(words.magnitude(parts))[1], Range(0, 64 * len(parts)))
 
 
 def bit_count(x: Int) -> Int:

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from treadle.graph import ops
+from treadle.graph.build import current_source
 from treadle.graph.dtypes import BOOL, INT64, UINT64, DType
 from treadle.graph.ir import Value
 from treadle.tracing.integers import ranges
@@ -125,7 +126,7 @@ class Carried:
     def unpack(self, values: Iterator[Value]) -> Int:
         parts, bounds = tuple(next(values) for _ in self._dtypes()), self.range
         if len(parts) > 1:
-            source = next((x.source for x in reversed(self.shown) if x.source), None)
+            source = next((x.source for x in reversed(self.shown) if x.source), current_source())
             made = Int("words", bounds, values=parts, unsigned=self.unsigned, source=source)
         else:
             ranges.note(parts[0], bounds)

@@ -47,11 +47,6 @@ def surely_fits(x: Int, bounds: Range = SIGNED) -> bool:
     return x.range in bounds or (x.size is not None and ranges.assure(x.size, bounds))
 
 
-def in_words(parts: Words, bounds: Range | None = None) -> Int:
-    end = 1 << 64 * len(parts) - 1
-    return Int("words", bounds or Range(-end, end - 1), values=tuple(parts))
-
-
 class Evaluation:
     """The values that it gives are right if all its `conditions` hold."""
 

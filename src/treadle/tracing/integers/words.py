@@ -180,19 +180,21 @@ def divide(x: Words, divisor: Value, most: int | None = None) -> tuple[Words, Va
     return flipped(quotient[::-1], negative), rest
 
 
-def leading(x: Words) -> tuple[Value, Value, Value, Value]:
-    """Of unsigned words: the first 128 bits, whether any later one is set, and the bit length."""
-    high, low, lower, rest, place = x[0], ZERO, ZERO, ZERO, ZERO
-    for k in range(1, len(x)):
-        below = [*x[k::-1], ZERO, ZERO]
-        later = [*below[:3], functools.reduce(ops.bit_or, below[3:]), word(64 * k)]
-        pairs = zip(later, (high, low, lower, rest, place))
-        high, low, lower, rest, place = (ops.select(ops.ne(x[k], 0), a, b) for a, b in pairs)
-    length = bit_length(high)
-    distance = ops.sub(64, length)
-    more = ops.ne(ops.bit_or(ops.shift_left(lower, distance), rest), 0)
-    first, second = _shifted_in(high, low, distance), _shifted_in(low, lower, distance)
-    return first, second, more, ops.add(place, length)
+def _trimmed(x: Words) -> Words:
+    return _trimmed(x[:-1]) if len(x) > 1 and x[-1] is ZERO else x
+
+
+def normalised(x: Words) -> tuple[Words, Value]:
+    """Unsigned words, shifted left until their top bit is set, and their bit length before."""
+    place = word(64 * (len(x) - 1))
+    for _ in x[1:]:
+        empty = ops.eq(x[-1], 0)
+        x = [ops.select(empty, lower, own) for lower, own in zip([ZERO, *x], x)]
+        place = ops.select(empty, ops.sub(place, 64), place)
+    distance = ops.sub(64, length := bit_length(x[-1]))
+    return [_shifted_in(own, lower, distance) for lower, own in zip([ZERO, *x], x)], ops.add(
+        place, length
+    )
 
 
 def _rounded(bits: Value, more: Value, exponent: Value, negative: Value) -> Value:
@@ -202,17 +204,30 @@ def _rounded(bits: Value, more: Value, exponent: Value, negative: Value) -> Valu
     return ops.mul(mantissa, ops.bitcast(scale, dtype=FLOAT64))
 
 
+def _any(x: Words) -> Value:
+    return ops.ne(functools.reduce(ops.bit_or, x, ZERO), 0)
+
+
 def to_float(x: Words) -> Value:
-    first, second, more, length = leading(magnitude(x))
-    return _rounded(first, ops.bit_or(more, ops.ne(second, 0)), ops.sub(length, 64), sign(x[-1]))
+    (*rest, top), length = normalised(_trimmed(magnitude(x)))
+    return _rounded(top, _any(rest), ops.sub(length, 64), sign(x[-1]))
 
 
-def ratio(x: Words, divisor: Value, negative: Value) -> Value:
-    """`x / divisor`, rounded once. The divisor is a magnitude, and `negative` is its sign."""
-    first, second, more, length = leading(magnitude(x))
-    own = bit_length(divisor)
-    high, low = ops.shift_right(first, 1), _shifted_in(first, second, word(63))
-    quotient, rest = divide_pair(high, low, ops.shift_left(divisor, ops.sub(64, own)))
-    more = ops.bit_or(more, ops.ne(ops.bit_or(rest, ops.bit_and(second, 1)), 0))
-    exponent = ops.sub(ops.sub(length, own), 63)
-    return _rounded(quotient, more, exponent, ops.bit_xor(sign(x[-1]), negative))
+def ratio(x: Words, y: Words) -> Value:
+    """`x / y`, rounded once."""
+    a, b = (_trimmed(magnitude(z)) for z in (x, y))
+    count = max(len(a), len(b))
+    (a, above), (b, below) = (normalised(z + [ZERO] * (count - len(z))) for z in (a, b))
+    # With `a` 63 bits further up, the quotient fills a word. The top words give it, or two more.
+    a = shifted_right([ZERO, *a, ZERO], word(1))
+    quotient, left = divide_pair(a[-2], a[-3], b[-1])
+    rest = [left]
+    if count > 1:
+        b += [ZERO, ZERO]
+        rest = add(a, multiply([quotient] + [ZERO] * (count + 1), b), subtract=True)
+        for _ in range(2):
+            short = sign(rest[-1])
+            quotient = ops.add(quotient, short)
+            rest = add(rest, [ops.bit_and(part, short) for part in b])
+    exponent = ops.sub(ops.sub(above, below), 63)
+    return _rounded(quotient, _any(rest), exponent, ops.bit_xor(sign(x[-1]), sign(y[-1])))

@@ -144,16 +144,23 @@ class Layout:
         first, self.only = self.only, NOTHING
         if is_numeric(first):  # Others are shown again, as they are then.
             self.widen(first)
-        for option in _parts(x)[1]:
-            if (kind := self._kind(option)) not in self.options:
+        options = _parts(x)[1]
+        for kind, option in zip(self._kinds(options), options):
+            if kind not in self.options:
                 self.options[kind] = self._new_option(kind, option)
                 self.region.version += 1
             self.options[kind].widen(option)
 
-    def _kind(self, x: Any) -> Any:
+    def _kinds(self, options: Sequence[Any]) -> list[Any]:
+        """An int beyond 64 bits is a number among Python ints, and else an option of its own."""
         number = self.options.get(("number",))
-        takes_any_int = isinstance(number, Number) and number.ints is not None
-        if mixed.is_scalar(x) or (takes_any_int and type(x) is int):
+        takes_any = number.ints is not None if isinstance(number, Number) else not self.listed
+        if takes_any and [type(x) for x in options] == [int]:
+            return [("number",)]
+        return [self._kind(x) for x in options]
+
+    def _kind(self, x: Any) -> Any:
+        if mixed.is_scalar(x):
             return ("number",)
         if is_numeric(x) and not is_python_number(x):
             return "array", x.ndim, x.dtype.newbyteorder("=")
@@ -187,7 +194,7 @@ class Layout:
         if self.only is not NOTHING:
             return
         tag, options = _parts(x)
-        kinds = [] if x is NOTHING else [self._kind(option) for option in options]
+        kinds = [] if x is NOTHING else self._kinds(options)
         if len(self.options) > 1:
             out.add(choices.renumbered(tag, [list(self.options).index(k) for k in kinds] or [0]))
             out.kinds[self] = kinds

@@ -12,8 +12,9 @@ import numpy as np
 
 from treadle.errors import TraceError, located
 from treadle.graph import ops, sizes
+from treadle.graph.dtypes import INT64
 from treadle.graph.sizes import Size
-from treadle.tracing.operands import lift, require, size_of
+from treadle.tracing.operands import lift, require, size_of, value_of
 from treadle.tracing.source import choices, lists, mixed, state
 from treadle.tracing.source.layouts import is_numeric
 from treadle.tracing.trace import current
@@ -118,6 +119,9 @@ def range_(*args: Any) -> Any:
     if step == 0:
         raise ValueError(located("range() arg 3 must not be zero"))
     require(ops.ne(ops.size_value(step), 0), ValueError, "range() arg 3 must not be zero")
+    # The length is found from this sum, so it has to fit.
+    span = python_int(stop) - python_int(start) + (python_int(step) - 1 if step != -1 else 0)
+    value_of(span, INT64)
     trace = current()
     if (trace.example(step) or 0) > 0 and not trace.is_negative(step - 1):
         step = sizes.maximum(step, 1)  # The same number, but now the prover knows its sign.
@@ -206,8 +210,8 @@ def zip_(*iterables: Any, strict: bool = False) -> Any:
 def enumerate_(iterable: Any, start: Any = 0) -> Any:
     if (parts := _compilable([iterable])) is None:
         return enumerate(iterable, start)
-    (x,) = parts
-    return _combined(parts, x.length, lambda k: (python_int(size_of(start) + k), x.item(k)))
+    (x,), first = parts, python_int(size_of(start))
+    return _combined(parts, x.length, lambda k: (first + python_int(k), x.item(k)))
 
 
 def reversed_(sequence: Any) -> Any:
