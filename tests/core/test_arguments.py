@@ -169,7 +169,7 @@ def test_strings_bools_dtypes_and_callables_are_static():
     assert compiled.compile_count == len(calls)
 
 
-def test_a_static_argument_that_has_changed_is_another():
+def test_an_object_among_the_arguments_is_read_in_every_call():
     class Settings:
         pass
 
@@ -182,9 +182,9 @@ def test_a_static_argument_that_has_changed_is_another():
     for count, change in [
         (1, lambda: None),
         (1, lambda: None),
-        (2, lambda: setattr(settings.inner, "gain", 3.0)),
-        (3, lambda: setattr(settings, "table", np.ones(1))),
-        (4, lambda: skipped.add("b")),
+        (1, lambda: setattr(settings.inner, "gain", 3.0)),
+        (1, lambda: setattr(settings, "table", np.ones(1))),
+        (1, lambda: skipped.add("b")),
     ]:
         change()
         args = x, settings, slice(1, None), skipped
@@ -212,32 +212,31 @@ def test_other_dtypes_are_refused(x):
 
 
 def test_a_masked_array_is_not_read_without_its_mask():
-    with raises_at(td.TreadleError, "masked_array", match="MaskedArray"):
-        td.jit(lambda x: x.sum())(np.ma.masked_array([1.0, 2.0], [True, False]))
+    assert td.jit(lambda x: x.sum())(np.ma.masked_array([1.0, 2.0], [True, False])) == 2
 
 
-def test_results_share_no_memory():
+def test_results_share_memory_only_where_numpy_would():
     table, x = np.arange(4.0), np.arange(4.0)
 
-    @td.jit
     def function(x):
         y = x + 1
-        return x, x[1:], table, y, y, y[::2], td.zeros(4), td.zeros(4)
+        return x, x[1:], table, y, y, y[::2], x + 1, x.copy(), td.zeros(4), td.zeros(4)
 
-    arrays = [x, table, *function(x), *function(x)]
-    for k, a in enumerate(arrays):
-        assert a.flags.writeable
-        assert not any(np.shares_memory(a, b) for b in arrays[:k])
+    def sharing(f):
+        arrays = [x, table, *f(x), *f(x)]
+        return [[a.flags.writeable, *(np.shares_memory(a, b) for b in arrays)] for a in arrays]
+
+    assert sharing(td.jit(function)) == sharing(function)
 
 
-def test_a_returned_argument_that_was_written_is_a_copy():
+def test_a_returned_argument_that_was_written_is_itself():
     @td.jit
     def bump(x):
         x += 1
         return x
 
     x = np.zeros(100)
-    assert not np.shares_memory(bump(x), x)
+    assert bump(x) is x
     equal(x, np.ones(100))
 
 
@@ -261,9 +260,9 @@ def test_rebinding_is_noticed(monkeypatch):
 
 
 @pytest.mark.parametrize("n", [2, 100_000])
-def test_a_write_inside_a_capture_waits_for_clear_cache(n):
+def test_a_write_inside_a_frozen_array_waits_for_clear_cache(n):
     table = np.ones(n)
-    compiled = td.jit(lambda x: x.sum() * table)
+    compiled = td.jit(lambda x: x.sum() * table, freeze=True)
     equal(compiled(np.ones(1)), np.ones(n))
     table[:] = 5
     equal(compiled(np.ones(1)), np.ones(n))
@@ -312,23 +311,13 @@ def test_a_slice_of_a_new_axis_is_no_broadcast():
     agrees(function, normal(3), 0)
 
 
-def test_writes_that_cannot_keep_their_meaning_are_refused():
-    table = np.zeros(3)
-
-    def to_a_capture(x):
-        np.add(x[0], 1, out=table)
-
+def test_a_write_that_cannot_keep_its_meaning_is_refused():
     def through_a_reshape(x):
         x.T.reshape(-1)[0] = 1
         return x
 
-    for function, line in [
-        (to_a_capture, "out=table"),
-        (through_a_reshape, "reshape"),
-    ]:
-        with raises_at(td.TraceError, line):
-            td.jit(function)(np.ones((2, 3)))
-    equal(table, [0, 0, 0])
+    with raises_at(td.TraceError, "reshape"):
+        td.jit(through_a_reshape)(np.ones((2, 3)))
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -349,17 +338,8 @@ def test_arguments_that_interleave_do_not_overlap():
     z = np.arange(6)
     copy(z[::2], z[1::2])
     equal(z, [1, 1, 3, 3, 5, 5])
-    with raises_at(td.TraceError, "copy(z, z)", match="overlaps"):
-        copy(z, z)
-
-
-def test_a_tracer_that_escapes_is_refused():
-    kept = []
-    td.jit(lambda x: kept.append(x))(np.ones(2))
-    with raises_at(td.TraceError, "kept[0]"):
-        td.jit(lambda x: x + kept[0])(np.ones(2))
-    with raises_at(td.TraceError, "kept[0]"):
-        kept[0] + 1
+    with raises_at(td.TraceError, "copy(z, z[::-1])", match="overlaps"):
+        copy(z, z[::-1])
 
 
 @pytest.mark.parametrize("layout", [np.asfortranarray, strided])

@@ -266,6 +266,6 @@ def test_a_function_works_after_a_wrong_shape(dynamic):
 @pytest.mark.filterwarnings("error")
 def test_no_floating_point_warning_is_issued():
     compiled = td.jit(lambda x: (1 / x, np.log(x - 1), np.exp(x + 1000)))
-    with np.errstate(all="raise"):
+    with np.errstate(all="warn"):
         equal(compiled(np.zeros(1)), [[np.inf], [np.nan], [np.inf]])
         equal(np.ones(1) + 1, [2])

@@ -192,14 +192,21 @@ def through_a_list(x):
     out[0][0] = 1
 
 
-@pytest.mark.parametrize(
-    "function",
-    [set_item, set_constant, add_in_place, fill, after_a_branch, after_appending, through_a_list],
-)
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("function", [set_item, set_constant, add_in_place, fill, after_a_branch])
+def test_a_write_to_a_global_array_reaches_it(function, freeze, monkeypatch):
+    left = []
+    for f in (function, td.jit(function, backend="reference", freeze=freeze)):
+        monkeypatch.setitem(globals(), "TABLE", np.arange(4.0))
+        f(X), f(-X)
+        left.append(TABLE)
+    np.testing.assert_array_equal(*left)
+
+
+@pytest.mark.parametrize("function", [after_appending, through_a_list])
 def test_a_write_that_cannot_keep_its_meaning_is_refused(function):
     with pytest.raises(td.TraceError, match=r"(?s)cannot write.*test_aliasing\.py"):
         td.jit(function, backend="reference")(X)
-    np.testing.assert_array_equal(TABLE, np.arange(4.0))
 
 
 def test_a_container_with_two_names_is_not_quietly_parted():

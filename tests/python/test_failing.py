@@ -100,27 +100,8 @@ def test_a_traceback_shows_the_lines_as_written():
     assert mine[1:] == [("f", "x = helper(x)"), ("helper", "x = x @ np.ones((3, 3))")]
 
 
-LOG = []
-COUNT = 0
-
-
-def appends_to_a_global(x):
-    for value in x:
-        LOG.append(value)
-
-
-def counts_in_a_global(x):
-    global COUNT
-    if x[0] > 0:
-        COUNT += 1
-
-
 def draws(x):
-    return x + np.random.default_rng(0).normal()
-
-
-def draws_from_the_global_state(x):
-    return x + np.random.rand()
+    return [value + np.random.normal() for value in x]
 
 
 def draws_in_python(x):
@@ -176,12 +157,6 @@ def keeps_a_function(x):
     return scale(x)
 
 
-def counts_in_a_scan(x):
-    steps = []
-    td.scan(lambda carry, value: (carry, steps.append(1)), 0.0, x)
-    return len(steps)
-
-
 def keys_by_data(x):
     return {x[0]: 1}
 
@@ -189,10 +164,7 @@ def keys_by_data(x):
 @pytest.mark.parametrize(
     ("function", "reason", "line"),
     [
-        (appends_to_a_global, "`LOG`.*td.hook", "for value in x"),
-        (counts_in_a_global, "`COUNT`", "if x"),
         (draws, "td.random", "normal"),
-        (draws_from_the_global_state, "td.random", "rand"),
         (draws_in_python, "td.random", "random.random"),
         (catches, "`try`.*`if`", "try:"),
         (fills_a_set, "`seen`.*a list or an array", "for _ in x"),
@@ -202,7 +174,6 @@ def keys_by_data(x):
         (recurses, "recursion.*loop", "recurses"),
         (grows_while_iterating, "`while`", "for value in queue"),
         (keeps_a_function, "`scale`", "return scale"),
-        (counts_in_a_scan, "`steps`.*Return", "td.scan"),
         (keys_by_data, "td.callback", "return {x"),
     ],
 )
@@ -210,4 +181,3 @@ def test_a_refusal_names_the_construct_the_line_and_a_way_out(function, reason, 
     with pytest.raises(td.TraceError, match=reason) as caught:
         td.jit(function)(X)
     assert line in str(caught.value).split("test_failing.py:")[1]
-    assert (LOG, COUNT) == ([], 0)

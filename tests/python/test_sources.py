@@ -82,11 +82,10 @@ def test_a_notebook_cell(same):
     same(space["f"], X, -X, backend="reference")
 
 
-def test_an_installed_project_is_converted_but_a_library_is_not(same, tmp_path):
+def test_an_installed_project_is_converted(same, tmp_path):
     project = module_at(tmp_path / "site-packages" / "project.py")
     same(project.f, X, -X, backend="reference")
-    with pytest.raises(td.TraceError, match="run time"):
-        td.jit(lambda x: project.f(x))(X)
+    same(lambda x: project.f(x), X, -X, backend="reference")
 
 
 def test_without_source_the_protocols_still_work(same):
@@ -101,13 +100,12 @@ def test_an_error_names_the_function_whose_source_is_missing(tmp_path):
             td.jit(function)(X)
         return "".join(getattr(caught.value, "__notes__", []))
 
-    space = {"step": Base().step}
-    exec(SOURCE + "def outer(x): return step(x)\ndef fine(x): return x + 1", space)
+    space = {}
+    exec(SOURCE + "def fine(x): return x + 1", space)
     edited = module_at(path := tmp_path / "edited.py")
     path.write_text("")
-    assert "source of `f` was not found" in notes(space["f"])
-    assert "source of `f` was not found" in notes(edited.f)
-    assert "source of `outer` was not found" in notes(space["outer"])
+    assert "source of `helper` was not found" in notes(space["f"])
+    assert "source of `helper` was not found" in notes(edited.f)
     assert "source of `helper` was not found" in notes(lambda x: space["helper"](x))
     assert "source of" not in notes(lambda x: operator.truth(space["fine"](x)[0]))
 

@@ -161,7 +161,7 @@ def shared_write(x):
         (lambda x: td.vmap(np.sin, None)(x), td.ShapeError, "axis_size"),
         (lambda x: td.vmap(np.sin, 0, None)(x), td.ShapeError, "differs by row"),
         (lambda x: td.vmap(lambda v: v[v > 0])(x[None]), td.ShapeError, "sizes cannot differ"),
-        (td.jit(shared_write), td.TraceError, "rows share"),
+        (td.jit(shared_write), td.TraceError, "from outside itself"),
     ],
 )
 def test_errors_name_the_cause_and_the_line(call, error, words):

@@ -19,6 +19,7 @@ class _State(threading.local):
     def __init__(self) -> None:
         self.scopes: list[tuple[Block, dict[Any, list[Value]]]] = []
         self.source: Source | None = None
+        self.before_failing: Callable[[Primitive, Sequence[Value]], None] | None = None
 
 
 _state = _State()
@@ -79,6 +80,16 @@ def at_source(source: Source | None) -> Iterator[None]:
         _state.source = outer
 
 
+@contextmanager
+def before_failing(action: Callable[[Primitive, Sequence[Value]], None] | None) -> Iterator[None]:
+    """Meanwhile, call a function before each node that can fail is added."""
+    outer, _state.before_failing = _state.before_failing, action
+    try:
+        yield
+    finally:
+        _state.before_failing = outer
+
+
 def current_source() -> Source | None:
     return _state.source or user_source()
 
@@ -91,6 +102,9 @@ def emit(op: Primitive, *inputs: Value, **params: Any) -> list[Value]:
     for _, seen in reversed(_state.scopes):
         if key in seen:
             return list(seen[key])
+    if Effect.NONE < op.effect < Effect.CALLS and (action := _state.before_failing) is not None:
+        with before_failing(None):
+            action(op, inputs)
     made = op.infer(*inputs, **params)
     outputs = made if isinstance(made, list) else [made]
     node = Node(op, inputs, params, outputs, current_source())

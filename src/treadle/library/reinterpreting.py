@@ -23,7 +23,9 @@ def real(val: Any) -> Any:
     z = lift(val)
     if kind(z.dtype) != "c":
         return z
-    return z.seen_as(ops.real, lambda new: ops.make_complex(new, ops.imag(z.value)))
+    return z.seen_as(
+        ops.real, lambda new: ops.make_complex(new, ops.imag(z.value)), lambda x: x.real
+    )
 
 
 @implements(np.imag)
@@ -32,7 +34,9 @@ def imag(val: Any) -> Any:
     if kind(z.dtype) != "c":
         reason = "it is the imaginary part of real numbers."
         return laid_out(Tracer(Box(ops.full(z.dims, 0, z.dtype), reason), z.form), "A", z)
-    return z.seen_as(ops.imag, lambda new: ops.make_complex(ops.real(z.value), new))
+    return z.seen_as(
+        ops.imag, lambda new: ops.make_complex(ops.real(z.value), new), lambda x: x.imag
+    )
 
 
 attribute("real", real, lambda z, new: deliver(new, real(z), "unsafe"))
@@ -99,4 +103,5 @@ def _view(self: Tracer, dtype: Any = None, type: Any = None) -> Any:
     return self.seen_as(
         lambda old: _reinterpreted(old, supported(dtype)),
         lambda new: conform(_reinterpreted(new, self.dtype), self.dims, "a view of another type"),
+        lambda x: np.asarray(x).view(dtype),
     )

@@ -18,10 +18,10 @@ from treadle.errors import UnsupportedError, located
 from treadle.graph.build import building
 from treadle.graph.ir import Block, values_in
 from treadle.graph.rewrite import Rewriter
-from treadle.runtime.foreign import as_numpy, as_tensor, is_tensor
-from treadle.runtime.program import Options, Program
+from treadle.runtime.program import Options, Program, running
 from treadle.runtime.signature import Traced, is_passed_by_value
 from treadle.tracing import trees
+from treadle.tracing.foreign import as_numpy, as_tensor, is_tensor
 from treadle.transforms import flow
 from treadle.transforms.custom import alike
 from treadle.transforms.halves import standing_alone
@@ -145,13 +145,11 @@ def call_recorded(program: Program, options: Options, leaves: list[Any], arrays:
             given[at] = leaf.clone() if k in traced.written else leaf
         elif isinstance(given[at], np.ndarray):
             given[at] = given[at].copy()
-    results = list(_functions[program](given))
+    with running(traced, leaves):
+        results = list(_functions[program](given))
     for k, new in zip(traced.written, results[program.returned :]):
         _write(leaves[traced.parameters[k].leaf], arrays[traced.parameters[k].leaf], new)
-    results = results[: program.returned]
-    for position, leaf in traced.static_results.items():
-        results.insert(position, leaf)
-    return traced.structure.unflatten(results)
+    return traced.result(results[: program.returned], leaves, lambda x: x)
 
 
 def _write(target: Any, array: Any, new: Any) -> None:

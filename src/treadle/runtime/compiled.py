@@ -10,32 +10,35 @@ import os
 import sys
 import threading
 import types
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, overload
 
 import numpy as np
+from numpy._core.umath import _extobj_contextvar
 
 from treadle.errors import UnsupportedError, located
 from treadle.graph.effects import BOUND_HOOKS
-from treadle.runtime import foreign
+from treadle.runtime import aftermath
 from treadle.runtime.collector import rare_collections
 from treadle.runtime.declared import DeclaredShapes
 from treadle.runtime.program import Options, Program, check_backend
 from treadle.runtime.signature import MISMATCH
-from treadle.runtime.specialise import History, Specialiser, form_of, is_dynamic
-from treadle.runtime.staleness import Bindings, static_key
-from treadle.tracing import effects, trees
+from treadle.runtime.specialise import ByPath, Call, trace_call
+from treadle.tracing import effects, foreign, trees
+from treadle.tracing.outside.script import LOG, Log
+from treadle.tracing.outside.world import Frozen, Habits
 from treadle.tracing.plain import is_disabled
 from treadle.tracing.source import convert
-from treadle.tracing.trace import Outer, Snapshots, Trace, active
-from treadle.tracing.tracer import Tracer
+from treadle.tracing.source.calls import refuse_error_modes
+from treadle.tracing.trace import Outer, Trace, active
+from treadle.tracing.tracer import Tracer, form_of
 
 logger = logging.getLogger("treadle")
 # The most programs that a function may have, for calls in this context. A server sets it.
 COMPILE_LIMIT: ContextVar[float] = ContextVar("compile_limit", default=float("inf"))
+_MOST_PROGRAMS = 128  # For one kind of call. Past this the oldest is forgotten.
 _ndarray = np.ndarray  # NumPy's attributes are slow to look up, since it has a `__getattr__`.
 
 
@@ -48,34 +51,50 @@ class _Lock:
 os.register_at_fork(after_in_child=lambda: setattr(_Lock, "held", threading.RLock()))
 
 
+class _ErrorModes:
+    """NumPy's `errstate` is one object until it is changed. Asking what it holds is slow."""
+
+    current = _extobj_contextvar.get
+    allowed: Any = None
+
+    @staticmethod
+    def check() -> None:
+        refuse_error_modes(dict(np.geterr()))
+        _ErrorModes.allowed = _ErrorModes.current()
+
+
 @dataclass(eq=False, repr=False)
 class _Family:
-    """The programs for calls with one structure, dtypes, ranks and static arguments."""
+    """The programs for calls whose arguments have one structure, types and ranks."""
 
-    kept: list[Any]  # The static arguments.
-    history: History = field(default_factory=History)
-    programs: list[tuple[Program, Bindings]] = field(default_factory=list)
+    habits: Habits = field(default_factory=Habits)
+    programs: list[Program] = field(default_factory=list)
+    quick: list[Program] = field(default_factory=list)  # Those that need only `gather` and a call.
 
 
 class _Cache:
     def __init__(self) -> None:
         self.families: dict[Any, _Family] = {}
-        self.snapshots = Snapshots()
+        self.frozen = Frozen()
+        self.by_path: set[int] = set()  # The arguments that are not taken apart. See `ByPath`.
         self.count = 0
 
 
+def is_dynamic(leaf: Any) -> bool:
+    return form_of(leaf) is not None
+
+
 def _leaf_key(leaf: Any) -> Any:
-    if isinstance(leaf, _ndarray):
+    if isinstance(leaf, _ndarray) and is_dynamic(leaf):
         return leaf.dtype, leaf.ndim
-    return static_key(leaf) if form_of(leaf) is None else type(leaf)
+    return (int,) if type(leaf) is int and not is_dynamic(leaf) else type(leaf)
 
 
 def plain_leaf(leaf: Any) -> Any:
     """A leaf, with any other library's array as NumPy's."""
     if isinstance(leaf, Tracer):
         return leaf.concrete("a value from a function that is not being traced")
-    array = foreign.as_numpy(leaf)
-    return leaf if array is None else array
+    return foreign.as_numpy(leaf) if type(leaf) is not _ndarray and foreign.is_array(leaf) else leaf
 
 
 class Compiled:
@@ -99,17 +118,25 @@ class Compiled:
         self._defaults = tuple(p.default for p in parameters if p.default is not p.empty)
         self._disabled = is_disabled()
         self._cache = _Cache()
-        self._instances: dict[int, tuple[Any, _Cache]] = {}
+        self._is_method = False
+        self._as_method: dict[str, Any] | None = None  # The attributes of each bound version.
 
     @property
     def compile_count(self) -> int:
         """The specialisations made so far."""
-        return self._cache.count + sum(cache.count for _, cache in self._instances.values())
+        return sum(cache.count for cache in self._caches())
 
     def clear_cache(self) -> None:
-        """Forget every program, so that the next call captures what it closes over afresh."""
-        for cache in [self._cache, *(cache for _, cache in self._instances.values())]:
-            cache.families, cache.snapshots = {}, Snapshots()
+        """Forget every program, and the arrays that `freeze=True` has copied."""
+        for cache in self._caches():
+            cache.families, cache.frozen = {}, Frozen()
+
+    def _caches(self) -> list[_Cache]:
+        return [self._cache, *([self._as_method["_cache"]] if self._as_method else [])]
+
+    def __wraps__(self) -> list[str]:
+        """What inlining depends on, as expressions of a script. See `World`."""
+        return ["{}._function", "{}._hooks", "repr({}._shapes)"]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if active.trace is not None:
@@ -131,7 +158,9 @@ class Compiled:
             trace.hooks = outer
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not kwargs:  # The usual call, of arrays and numbers alone, needs no binding.
+        if _ErrorModes.current() is not _ErrorModes.allowed and not self._disabled:
+            _ErrorModes.check()
+        if not kwargs:  # The usual call, with no containers, needs no binding.
             leaves: Any = args
             if 0 < self._positional - len(args) <= len(self._defaults):
                 leaves = args + self._defaults[len(args) - self._positional :]
@@ -139,16 +168,64 @@ class Compiled:
             for x in leaves:
                 key.append((x.dtype, x.ndim) if type(x) is _ndarray else type(x))
             if (family := self._cache.families.get(tuple(key))) is not None:
-                for program, bindings in family.programs:
-                    if bindings.rebound() is None and (result := program(leaves)) is not MISMATCH:
-                        return result
+                for program in family.quick:
+                    found = (
+                        program.gather(self._function, leaves, None) if program.gather else leaves
+                    )
+                    try:
+                        if type(found) is not str and (result := program(found)) is not MISMATCH:
+                            return result
+                    except Exception as error:
+                        self._after_failure(program, args, kwargs, Log(), error)
+                        raise
         if self._disabled:
             return self._function(*args, **kwargs)
-        leaves, structure = self._flatten(args, kwargs)
-        if any(map(foreign.is_tensor, leaves)):
-            return foreign.call_on_tensors(self, leaves, structure)
-        leaves = [x if type(x) is _ndarray else plain_leaf(x) for x in leaves]
-        return self._program(leaves, structure)(leaves)
+        token = LOG.set(log := Log())
+        try:
+            program, found, given = self._find(args, kwargs, log)
+            try:
+                return _run(program, found, given)
+            except Exception as error:
+                self._after_failure(program, args, kwargs, log, error)
+                raise
+        except BaseException as error:
+            log.close(error)
+            raise
+        finally:
+            LOG.reset(token)
+
+    def _after_failure(
+        self, program: Program, args: Any, kwargs: dict[str, Any], log: Log, error: Exception
+    ) -> None:
+        """Make the changes that Python would have made before the error, or add a note."""
+        outside = program.traced.outside
+        if not outside.changes:
+            return
+        given, structure = self._flatten(args, kwargs)
+        leaves = [plain_leaf(x) for x in given]
+        token = LOG.set(log)
+        # Python that the first run called may have changed what a second would read.
+        with contextlib.suppress(Exception), _Lock.held:
+            second = (
+                None if outside.reaches_out else self._second_run(program, leaves, structure, log)
+            )
+            if second and aftermath.make_changes(*second, _originals(*second, given), error):
+                return LOG.reset(token)
+        LOG.reset(token)
+        error.add_note(f"The assignments to {', '.join(outside.changes)} may not have been made.")
+
+    def _second_run(
+        self, program: Program, leaves: list[Any], structure: trees.Structure, log: Log
+    ) -> tuple[Program, Any] | None:
+        if not isinstance(found := self._matching(program.second_runs, leaves, log), str):
+            return found
+        call = self._to_trace(leaves, structure, log)
+        call.has_failed = True
+        traced = trace_call(call, self._family(leaves, structure).habits, self._frozen)
+        if (second := aftermath.second_run(traced, self._options)) is None:
+            return None
+        program.second_runs = [second]
+        return second, call.found
 
     def explain(self, *args: Any, **kwargs: Any) -> Any:
         """A report on how this call is compiled. `str()` of it is the summary."""
@@ -156,11 +233,14 @@ class Compiled:
 
         return Explanation(self._name, *self._program_for(*args, **kwargs))
 
-    def _program_for(self, *args: Any, **kwargs: Any) -> tuple[Program, list[Any]]:
+    def _program_for(self, *args: Any, **kwargs: Any) -> tuple[Program, Any]:
         """The program that this call would run, and its leaves."""
-        leaves, structure = self._flatten(args, kwargs)
-        leaves = [plain_leaf(x) for x in leaves]
-        return self._program(leaves, structure), leaves
+        token = LOG.set(log := Log())
+        try:
+            return self._find(args, kwargs, log)[:2]
+        finally:
+            log.close()
+            LOG.reset(token)
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
         if not kwargs and 0 < self._positional - len(args) <= len(self._defaults):
@@ -172,43 +252,83 @@ class Compiled:
                 raise TypeError(located(f"{self._name}(): {error}")) from None
             bound.apply_defaults()
             args, kwargs = bound.args, bound.kwargs
+        if by_path := self._cache.by_path:
+            whole = {id(x) for k, x in enumerate([*args, *kwargs.values()]) if k in by_path}
+            return trees.flatten((args, kwargs), lambda x: id(x) in whole)
         return trees.flatten((args, kwargs))
 
-    def _program(self, leaves: list[Any], structure: trees.Structure) -> Program:
+    def _find(self, args: Any, kwargs: dict[str, Any], log: Log) -> tuple[Program, Any, list[Any]]:
+        """The program for a call, the leaves that it takes, and the arguments' own leaves."""
+        given, structure = self._flatten(args, kwargs)
+        leaves = [plain_leaf(x) for x in given]
+        family = self._family(leaves, structure)
+        found = self._matching(family.programs, leaves, log)
+        if isinstance(found, str):
+            with _Lock.held, rare_collections():
+                if isinstance(found := self._matching(family.programs, leaves, log), str):
+                    try:
+                        found = self._compile(family, leaves, structure, log, found)
+                    except ByPath as need:
+                        self._cache.by_path = self._cache.by_path | need.positions
+                        return self._find(args, kwargs, log)
+        return *found, given
+
+    def _family(self, leaves: list[Any], structure: trees.Structure) -> _Family:
         key = tuple(map(_leaf_key, leaves))
         # Plain positional arguments get the key that `_call` can make without flattening them.
         flat = (
             structure.num_nodes == len(leaves) + 3 and len(leaves) == structure.child(0).num_leaves
         )
-        if not (flat and len(leaves) == self._positional and all(map(is_dynamic, leaves))):
+        if not (flat and len(leaves) == self._positional):
             key = (structure, key)
-        family = self._cache.families.setdefault(key, _Family([]))
-        program = _matching(family, leaves)
-        if program is None:
-            with _Lock.held, rare_collections():
-                program = _matching(family, leaves) or self._compile(family, leaves, structure)
-        return program
+        return self._cache.families.get(key) or self._cache.families.setdefault(key, _Family())
 
-    def _compile(self, family: _Family, leaves: list[Any], structure: trees.Structure) -> Program:
-        names = self._leaf_names(structure)
-        arrays = {name: np.shape(x) for name, x in zip(names, leaves) if is_dynamic(x)}
+    def _matching(
+        self, programs: list[Program], leaves: list[Any], log: Log
+    ) -> tuple[Program, Any] | str:
+        """A program that fits, with its leaves; or why there is none."""
+        reason = "new types"
+        for program in programs:
+            if log.has_effects and not program.traced.outside.has_effects:
+                continue
+            found = program.gather(self._function, leaves, log) if program.gather else leaves
+            if isinstance(found, str):
+                reason = f"{found} has changed"
+            elif program.bind(found) is MISMATCH:
+                reason = "sizes or values that no program covers"
+            else:
+                return program, found
+        return reason
+
+    def _compile(
+        self, family: _Family, leaves: list[Any], structure: trees.Structure, log: Log, reason: str
+    ) -> tuple[Program, Any]:
+        cache, call = self._cache, self._to_trace(leaves, structure, log)
+        arrays = {name: np.shape(x) for name, x in zip(call.names, leaves) if is_dynamic(x)}
         self._declared.check(arrays)
-        if self._cache.count >= (limit := COMPILE_LIMIT.get()):
+        if cache.count >= (limit := COMPILE_LIMIT.get()):
             raise UnsupportedError(f"{arrays} needs a new compile, past the limit of {limit}")
-        stale = [name for _, bindings in family.programs if (name := bindings.rebound())]
-        reason = "sizes or values that no program covers" if family.programs else "new types"
-        reason = f"{stale[0]} was rebound" if stale else reason
         logger.info("compiling %s for %s: %s", self._name, arrays, reason)
-        if stale:
-            self._cache.snapshots = Snapshots()
-        trace = Trace(self._cache.snapshots)
-        specialiser = Specialiser(trace, self._declared, None if self._dynamic else family.history)
-        program = Program(specialiser.run(self._function, leaves, structure, names), self._options)
-        family.kept = [x for x in leaves if not is_dynamic(x)]
-        fresh = [entry for entry in family.programs if entry[1].rebound() is None]
-        family.programs = [*fresh, (program, Bindings([self._function, *trace.functions]))]
-        self._cache.count += 1
-        return program
+        program = Program(trace_call(call, family.habits, self._frozen), self._options)
+        kept = [
+            x for x in family.programs if all(a() is not None for a in x.traced.outside.anchors)
+        ]
+        family.programs = [*kept, program][-_MOST_PROGRAMS:]
+        needs = (x.traced.outside for x in family.programs)
+        family.quick = [
+            x for x, n in zip(family.programs, needs) if not (n.has_effects or n.tensors)
+        ]
+        cache.count += 1
+        return program, call.found
+
+    def _to_trace(self, leaves: list[Any], structure: trees.Structure, log: Log | None) -> Call:
+        names = self._leaf_names(structure)
+        options = self._declared, self._dynamic, self._is_method
+        return Call(self._function, leaves, structure, names, *options, log)
+
+    @property
+    def _frozen(self) -> Frozen | None:
+        return self._cache.frozen if self._options.freeze else None
 
     def _leaf_names(self, structure: trees.Structure) -> list[str]:
         args, kwargs = structure.children()
@@ -223,27 +343,16 @@ class Compiled:
         return str(getattr(self, "__qualname__", type(self._function).__name__))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Compiled:
-        """As a method. `self` is closed over, so each instance has programs of its own."""
+        """As a method. `self` is read as any outside object is, so instances share programs."""
         if instance is None or not isinstance(self._function, types.FunctionType):
             return self
-        key = id(instance)
-        if key not in self._instances:
-            try:
-                anchor = weakref.ref(instance, lambda _: self._instances.pop(key, None))
-            except TypeError:
-                anchor = instance
-            self._instances.setdefault(key, (anchor, _Cache()))
-        bound = object.__new__(type(self))
         method = types.MethodType(self._function, instance)
-        vars(bound).update(vars(self), _function=method, __wrapped__=method, _instances={})
-        bound._cache = self._instances[key][1]
-        bound._signature = self._method_signature
-        bound._positional = self._positional - 1
+        if self._as_method is None:
+            own = {"_signature": signature_of(method), "_positional": self._positional - 1}
+            self._as_method = vars(self) | own | {"_cache": _Cache(), "_is_method": True}
+        bound = object.__new__(type(self))
+        bound.__dict__ = {**self._as_method, "_function": method, "__wrapped__": method}
         return bound
-
-    @functools.cached_property
-    def _method_signature(self) -> inspect.Signature:
-        return signature_of(types.MethodType(self._function, self))
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__name__", "")
@@ -262,11 +371,29 @@ class Compiled:
         return f"<compiled function {self._name}>"
 
 
-def _matching(family: _Family, leaves: Sequence[Any]) -> Program | None:
-    for program, bindings in family.programs:
-        if bindings.rebound() is None and program.bind(leaves) is not MISMATCH:
-            return program
-    return None
+def _originals(program: Program, leaves: Any, arguments: list[Any]) -> list[Any]:
+    """The caller's own object for each leaf: a tensor, where the leaf is NumPy's view of one."""
+    given = [*arguments, *leaves[len(arguments) :]]
+    for array, tensor in program.traced.outside.tensors.items():
+        given[array] = given[tensor]
+    return given
+
+
+def _run(program: Program, leaves: Any, arguments: list[Any]) -> Any:
+    """Call a program. Its results are tensors if an argument is one, or if autograd needs that."""
+    traced, given = program.traced, _originals(program, leaves, arguments)
+    inputs = [given[parameter.leaf] for parameter in traced.parameters]
+    if not any(map(foreign.is_tensor, (*inputs, *arguments))):
+        return program(leaves, None, given)
+    if foreign.needs_gradient(inputs):
+        from treadle.runtime.autograd import call_recorded
+
+        return call_recorded(program, program.options, given, leaves)
+    foreign.note_writes(inputs[k] for k in traced.written)
+    as_numpy = any(type(x) is _ndarray for x in arguments) and not any(
+        map(foreign.is_tensor, arguments)
+    )
+    return program(leaves, None if as_numpy else foreign.as_tensor, given)
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
@@ -296,6 +423,7 @@ def jit(  # type: ignore[misc]
     optimize: bool = True,
     exact: bool = False,
     fast_math: bool = False,
+    freeze: bool = False,
     hooks: Mapping[str, Callable[[Any], Any]] | None = None,
 ) -> Any:
     """Compile a NumPy function, with its loops and branches, to one native call.
@@ -303,10 +431,11 @@ def jit(  # type: ignore[misc]
     `shapes` names or fixes axes (`{"x": "batch time 64"}`), and `dynamic` makes all of them
     symbolic from the start. `backend="reference"` interprets the graph with NumPy. `optimize=False`
     skips the e-graph, and `exact` forbids whatever changes rounding. `fast_math` lets elementwise
-    arithmetic be fused and rearranged too. `hooks` binds `td.hook` names.
+    arithmetic be fused and rearranged too. `freeze` copies the arrays that the function reads from
+    outside, so that they can be folded and packed once. `hooks` binds `td.hook` names.
     """
     check_backend(backend)
-    options = Options(backend, optimize, exact, fast_math)
+    options = Options(backend, optimize, exact, fast_math, freeze)
 
     def decorate(function: Callable[..., Any]) -> Compiled:
         if not callable(function):
@@ -326,4 +455,4 @@ def _run_fresh(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return _always_compiled(function)(*args, **kwargs)
 
 
-Outer.run_fresh, Outer.jit, Outer.as_numpy = _run_fresh, _always_compiled, foreign.as_numpy
+Outer.run_fresh, Outer.jit = _run_fresh, _always_compiled

@@ -62,6 +62,9 @@ class custom_vjp:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def __wraps__(self) -> list[str]:
+        return ["{}.fun", "{}._rules", "repr({}.nondiff_argnums)"]
+
     def __reduce__(self) -> str:
         return str(vars(self)["__qualname__"])
 
@@ -110,7 +113,7 @@ class _Application:
         self, function: Callable[[list[Tracer]], Sequence[Any]], like: Sequence[Tracer]
     ) -> Block:
         body = trace_body(function, like)
-        body.refuse_writes("a custom_vjp function cannot write to an array from outside itself")
+        body.refuse_writes("a custom_vjp function")
         return body.block
 
     def emit(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> Any:

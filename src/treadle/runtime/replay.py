@@ -24,7 +24,7 @@ from treadle.tracing import trees
 from treadle.tracing.operands import conform, describe, lift, require, result_type, value_of
 from treadle.tracing.orders import Order
 from treadle.tracing.trace import Guard, current
-from treadle.tracing.tracer import Tracer, wrap
+from treadle.tracing.tracer import Form, Tracer, wrap
 
 
 class Input:
@@ -65,6 +65,7 @@ class Replay:
         self.__signature__, self.arguments = signature, arguments
         self.graph, self.axes, self.guards = graph, axes, guards
         self.result, self.static_results = result, static_results
+        self.numbers: set[int] = set()  # The results that are Python numbers.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = self._match(args, kwargs)
@@ -84,7 +85,9 @@ class Replay:
         for name, wanted, tracer in reversed(given):
             if wanted.written:
                 tracer.assign(conform(results.pop(), tracer.dims, name))
-        return self.assemble([wrap(x) for x in results])
+        return self.assemble(
+            [wrap(x, Form.PYTHON if k in self.numbers else None) for k, x in enumerate(results)]
+        )
 
     def assemble(self, results: list[Any]) -> Any:
         """The function's result, from what stands for each of its arrays."""

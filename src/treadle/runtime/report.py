@@ -29,6 +29,8 @@ class Explanation:
 
     def __init__(self, name: str, program: Program, leaves: Sequence[Any]) -> None:
         self.name, self._program, self._inputs = name, program, program.bind(leaves)
+        # The calls of Python that each call makes, which take time.
+        self.python_calls = [f"{name}, at {at}" for name, at in program.traced.outside.calls]
         self.egraph = program.search  # None if the function has `optimize=False`.
         self.kernels: list[KernelReport] = list(program.native.kernels) if program.native else []
         self.notes: list[str] = list(program.native.notes) if program.native else []
@@ -97,6 +99,7 @@ class Explanation:
             lines += [f"  fusion stops: {kernel.boundary}"] * bool(kernel.boundary)
         if len(self.kernels) > _LISTED:
             lines.append(f"... and {len(self.kernels) - _LISTED} more, in `kernels`")
+        lines += [f"calls Python: {call}" for call in self.python_calls]
         return "\n".join(lines + [f"note: {note}" for note in self.notes])
 
     __repr__ = __str__

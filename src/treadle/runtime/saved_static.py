@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.runtime import foreign
+from treadle.tracing import foreign
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _CODE = ("co_code", "co_consts", "co_names", "co_varnames", "co_freevars", "co_exceptiontable")
@@ -136,6 +136,8 @@ def _definition(x: Any) -> Iterator[Any]:
         yield from (x.__qualname__, x.__bases__, own)
     elif isinstance(x, types.MethodType):
         yield from (x.__func__, x.__self__)
+    elif type(x) is functools.partial:
+        yield from (x.func, x.args, x.keywords, vars(x))
     elif isinstance(x, staticmethod | classmethod):
         yield x.__func__
     elif isinstance(x, property):

@@ -17,18 +17,19 @@ from treadle.graph.ir import values_in
 from treadle.graph.sizes import Expr
 from treadle.graph.verify import verify
 from treadle.runtime import saved_file
-from treadle.runtime.compiled import Compiled, plain_leaf
+from treadle.runtime.compiled import Compiled, is_dynamic, plain_leaf
 from treadle.runtime.program import Options, check_backend
 from treadle.runtime.replay import Input, Replay, SavedFunction
 from treadle.runtime.saved_bounds import confined
 from treadle.runtime.saved_graph import Reader, Writer, expect, portable
 from treadle.runtime.saved_static import Fixed
 from treadle.runtime.signature import Traced
-from treadle.runtime.specialise import Specialiser, is_dynamic
+from treadle.runtime.specialise import ByPath, Call, trace_call
 from treadle.tracing import trees
 from treadle.tracing.operands import is_python_number
 from treadle.tracing.orders import strides_of
-from treadle.tracing.trace import Guard, Trace, tracing
+from treadle.tracing.outside.world import Frozen, Habits
+from treadle.tracing.trace import Guard, tracing
 from treadle.tracing.tracer import Form
 
 _Parameter = inspect.Parameter
@@ -55,6 +56,7 @@ def save(path: str | os.PathLike[str], f: Callable[..., Any], /, *args: Any, **k
         "guards": [[writer.param(guard.size), guard.relation] for guard in traced.guards],
         "result": writer.tree(traced.structure),
         "static_results": [[k, _static_result(x)] for k, x in traced.static_results.items()],
+        "numbers": sorted(traced.numbers),
         "graph": graph,
         "constants": writer.constants,
     }
@@ -95,8 +97,25 @@ def _trace_for_any_size(
     leaves, structure = f._flatten(args, kwargs)
     leaves, names = list(map(plain_leaf, leaves)), f._leaf_names(structure)
     f._declared.check({name: np.shape(x) for name, x in zip(names, leaves) if is_dynamic(x)})
-    specialiser = Specialiser(Trace(), f._declared, None)
-    return specialiser.run(f._function, leaves, structure, names), leaves
+    call = Call(f._function, leaves, structure, names, f._declared, dynamic=True)
+    try:
+        traced = trace_call(call, Habits(), Frozen())
+    except ByPath:
+        problem = "changes a list, a dict or a dataclass among its arguments"
+    else:
+        outside = traced.outside
+        if outside.changes:
+            problem = (
+                f"assigns to {outside.changes[0]}. Take its state as an argument, and return it"
+            )
+        elif outside.has_effects:
+            problem = "calls {}, at {}\nA saved file holds no Python".format(*outside.calls[0])
+        elif traced.assemble:
+            problem = "returns an object, or a result whose structure depends on data. "
+            problem += "Return arrays and numbers, such as np.array(items) for a list that grows"
+        else:
+            return traced, leaves
+    raise UnsupportedError(located(f"cannot save a function that {problem}"))
 
 
 def _parameters(
@@ -190,7 +209,11 @@ def _replay(function: dict[str, Any], tensors: dict[str, Array]) -> Replay:
     signature, arguments = _signature(function["parameters"], leaves, reader)
     axes = [(k, axis) for k, axis in function["axes"]]
     graph = confined(graph, count, guards)
-    return Replay(str(function["name"]), signature, arguments, graph, axes, guards, result, static)
+    replay = Replay(
+        str(function["name"]), signature, arguments, graph, axes, guards, result, static
+    )
+    replay.numbers = set(function.get("numbers", ()))
+    return replay
 
 
 def _signature(

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from treadle.errors import Source
 from treadle.graph import sizes
 from treadle.graph.dtypes import FLOAT64, INT64, DType
 from treadle.graph.ir import Block, Value
 from treadle.graph.sizes import Size
 from treadle.tracing.orders import Order, order_of
+from treadle.tracing.outside.script import Gather
 from treadle.tracing.trace import Guard
 from treadle.tracing.tracer import Form
 from treadle.tracing.trees import Structure
@@ -22,7 +24,7 @@ MISMATCH: Any = object()
 
 @dataclass
 class Parameter:
-    """One leaf of the arguments that is a run-time value."""
+    """One leaf that is a run-time value: an argument, or something that the script hands over."""
 
     name: str
     leaf: int  # Its position among all the leaves, static ones included.
@@ -30,8 +32,23 @@ class Parameter:
     dtype: DType
     shape: tuple[Size, ...]  # Numbers, and expressions in the graph's size inputs.
     equals: Size | None = None  # For an int64 scalar: what it must be, if not itself.
-    pinned: Any = None  # For another scalar: the one value that it must have.
+    pinned: Any = None  # For anything else: the one value that it must have.
     order: Order | None = None  # Set if it decides what a write reaches.
+    checked: bool = False  # The script has seen to its type and, if that is fixed, its shape.
+
+
+@dataclass(eq=False, repr=False)
+class Outside:
+    """What a program needs of the world outside its function."""
+
+    gather: Gather | None = None  # The script.
+    has_effects: bool = False  # The script makes calls that must not be repeated.
+    reaches_out: bool = False  # Python that the native code calls needs the call's leaves.
+    tensors: dict[int, int] = field(default_factory=dict)  # By an array's leaf, its tensor's.
+    changes: list[str] = field(default_factory=list)  # The places that it assigns to.
+    calls: list[tuple[str, Source | None]] = field(default_factory=list)  # Of Python.
+    anchors: list[Any] = field(default_factory=list)  # It is of no use once one of these is dead.
+    recheck: Callable[[Sequence[Any]], None] | None = None  # See `python_calls.recheck`.
 
 
 @dataclass(eq=False, repr=False)
@@ -49,6 +66,22 @@ class Traced:
     written: list[int]  # Parameters, by position.
     structure: Structure  # Of the function's result.
     static_results: dict[int, Any] = field(default_factory=dict)  # Leaves that are not arrays.
+    numbers: frozenset[int] = frozenset()  # The graph's results that are Python numbers.
+    # If set, it makes the result in place of those three, and the changes to outside objects.
+    assemble: Callable[[Sequence[Any], Sequence[Any], Any], Any] | None = None
+    outside: Outside = field(default_factory=Outside)
+
+    def result(self, arrays: Sequence[Any], leaves: Sequence[Any], finish: Any = None) -> Any:
+        """What the call returns, given the graph's results. `finish` converts each array."""
+        if self.assemble is not None:
+            return self.assemble(arrays, leaves, finish)
+        results = [
+            x.item() if k in self.numbers else finish(x) if finish else x if x.ndim else x[()]
+            for k, x in enumerate(arrays)
+        ]
+        for position, leaf in self.static_results.items():
+            results.insert(position, leaf)
+        return self.structure.unflatten(results)
 
     def binder(self) -> Callable[[Sequence[Any]], Any]:
         """A function from a call's leaves to the graph's arguments, or to `MISMATCH`.
@@ -62,15 +95,17 @@ class Traced:
         lines, tests = [], []
         for k, (parameter, x) in enumerate(zip(self.parameters, inputs[count:])):
             lines.append(f"a{k} = {_passed(x, f'leaves[{parameter.leaf}]', parameter.form)}")
-            if parameter.shape:
+            shape = () if parameter.checked and sizes.static(x.shape) else parameter.shape
+            if shape:
                 lines.append("".join(f"n{k}_{a}, " for a in range(x.rank)) + f"= a{k}.shape")
-            wanted = [(f"n{k}_{axis}", n) for axis, n in enumerate(parameter.shape)]
+            wanted = [(f"n{k}_{axis}", n) for axis, n in enumerate(shape)]
             wanted += [] if parameter.equals is None else [(f"a{k}", parameter.equals)]
             shown = [(have, sizes.show(n, names.__getitem__)) for have, n in wanted]
             tests += [f"{have} == {want}" for have, want in shown if have != want]
             if parameter.order is not None:
                 tests.append(f"order_of(a{k}) == {parameter.order!r}")
-            if parameter.form is Form.PYTHON and x.dtype == INT64:  # A larger int is static.
+            # A larger int is static.
+            if parameter.form is Form.PYTHON and x.dtype == INT64 and not parameter.checked:
                 tests.append(f"{-(2**63)} <= a{k} < {2**63}")
             if parameter.pinned is not None:
                 scope[f"bits{k}"] = np.asarray(parameter.pinned).tobytes()

@@ -6,137 +6,278 @@ seen to change, and that are no loop's length, become constants.
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from treadle.errors import TraceError, located
+from treadle.errors import TraceError
 from treadle.graph import ops, sizes
-from treadle.graph.build import building
+from treadle.graph.build import before_failing, building, open_blocks
 from treadle.graph.dtypes import INT64
 from treadle.graph.ir import Block, Value, values_in
 from treadle.graph.rewrite import Rewriter, prune
 from treadle.graph.sizes import Expr, Size
+from treadle.runtime.aftermath import noting_changes
 from treadle.runtime.declared import DeclaredShapes
-from treadle.runtime.foreign import is_tensor
+from treadle.runtime.results import conclude
 from treadle.runtime.signature import Parameter, Traced
 from treadle.tracing import trees
-from treadle.tracing.operands import is_python_number, supported, value_of
+from treadle.tracing.operands import supported
 from treadle.tracing.orders import order_of
-from treadle.tracing.source import call_traced
-from treadle.tracing.trace import Trace, tracing
-from treadle.tracing.tracer import Box, Form, Tracer
+from treadle.tracing.outside.purity import is_ours
+from treadle.tracing.outside.script import Log, Ref, Script
+from treadle.tracing.outside.world import Frozen, Habits, World
+from treadle.tracing.source import adopt, call_traced, state
+from treadle.tracing.trace import Again, Trace, tracing
+from treadle.tracing.tracer import Box, Form, Tracer, form_of
 
-
-def form_of(leaf: Any) -> Form | None:
-    """The form of an argument that is a run-time value. None for a static one."""
-    if isinstance(leaf, np.ndarray):
-        return Form.ARRAY
-    if isinstance(leaf, np.generic):
-        return None if isinstance(leaf, str | bytes) else Form.SCALAR
-    if type(leaf) in (float, complex) or (type(leaf) is int and -(2**63) <= leaf < 2**63):
-        return Form.PYTHON
-    return None
-
-
-def is_dynamic(leaf: Any) -> bool:
-    return form_of(leaf) is not None
+# An input that is met in a loop's body is older than the loop, and so is each of its symbols.
+_early_keys = itertools.count(-(2**62))
 
 
 @dataclass(eq=False, repr=False)
-class History:
-    """The sizes seen on each axis, by leaf and axis, in calls of one kind."""
+class Call:
+    """One call to trace: `function(*args, **kwargs)`, where the leaves make that pair."""
 
-    first: dict[tuple[int, int], int] = field(default_factory=dict)
-    varied: set[tuple[int, int]] = field(default_factory=set)
+    function: Callable[..., Any]
+    leaves: Sequence[Any]
+    structure: trees.Structure
+    names: Sequence[str]
+    declared: DeclaredShapes
+    dynamic: bool  # Whether every axis of the arguments stays symbolic.
+    is_method: bool = False  # Its `self` may be another object in the next call.
+    log: Log | None = None  # None if it is to be saved, so that nothing outside can be live.
+    has_failed: bool = False  # See `aftermath`.
+    found: Sequence[Any] = ()  # What the script gives for this call, once it has been traced.
 
-    def is_steady(self, place: tuple[int, int], size: int) -> bool:
-        if self.first.setdefault(place, size) != size:
-            self.varied.add(place)
-        return place not in self.varied
+
+class ByPath(BaseException):
+    """The arguments at these positions are containers of which a copy will not do."""
+
+    def __init__(self, positions: set[int]) -> None:
+        self.positions = positions
+
+
+def trace_call(call: Call, habits: Habits, frozen: Frozen | None) -> Traced:
+    if call.log is None:
+        return _trace(call, habits, frozen, live=False)[0]
+    if frozen is not None:
+        with contextlib.suppress(TraceError):
+            traced, trace = _trace(call, habits, frozen, live=True)
+            if not trace.may_refuse_a_write:
+                return traced
+        # It may write to some of the arrays, and those cannot be frozen.
+        with contextlib.suppress(TraceError):
+            arrays = _trace(call, habits, None, live=True)[1].world.arrays
+            habits.thawed |= {ref.path for box, ref in arrays.items() if _may_be_written(box)}
+    try:
+        return _trace(call, habits, frozen, live=True)[0]
+    except Exception:
+        # Python may need the outside values themselves, in a way that no guard can tell.
+        with contextlib.suppress(Exception):
+            return _trace(call, habits, frozen, live=False)[0]
+        raise
+
+
+def _may_be_written(box: Box) -> bool:
+    return box.value.node is not None or "outdated" in box.flags
+
+
+def _trace(call: Call, habits: Habits, frozen: Frozen | None, live: bool) -> tuple[Traced, Trace]:
+    while True:
+        specialiser = Specialiser(call, habits, frozen, live)
+        try:
+            return specialiser.run(), specialiser.trace
+        except Again:
+            if specialiser.world.by_path:
+                raise ByPath(specialiser.world.by_path) from None
 
 
 class Specialiser:
-    """One tracing of a function. `history` is None if every axis is to stay symbolic."""
+    """One tracing of a function."""
 
-    def __init__(self, trace: Trace, declared: DeclaredShapes, history: History | None) -> None:
-        self.trace, self.declared, self.history = trace, declared, history
+    def __init__(self, call: Call, habits: Habits, frozen: Frozen | None, live: bool) -> None:
+        self.call, self.habits, self.trace = call, habits, Trace()
+        script = Script(call.function, call.leaves, call.log or Log())
+        self.world = World(script, habits, self._declare_outside if live else None, frozen)
+        self.trace.world = self.world
         self.axes: dict[Value, tuple[int, int]] = {}
         self.named: dict[str, Value] = {}
         self.steady: set[Value] = set()
         self.parameters: list[Parameter] = []
         self.values: list[Value] = []
+        self.holders: dict[Box, Value] = {}  # The input that each array started as.
 
-    def run(
-        self,
-        function: Callable[..., Any],
-        leaves: Sequence[Any],
-        structure: trees.Structure,
-        names: Sequence[str],
-    ) -> Traced:
-        """Trace `function(*args, **kwargs)`, where the leaves and structure make that pair."""
-        for k, (leaf, name) in enumerate(zip(leaves, names)):
-            if (form := form_of(leaf)) is not None:
-                self._declare(k, leaf, name, form)
-        with tracing(self.trace), building([*self.axes, *self.values], alone=True) as graph:
-            given = list(leaves)
-            for parameter, value in zip(self.parameters, self.values):
-                box = Box(value, order=order_of(np.asarray(leaves[parameter.leaf])))
-                given[parameter.leaf] = Tracer(box, parameter.form)
-            arguments: Any = structure.unflatten(given)
-            args, kwargs = arguments
-            returned, returns = trees.flatten(call_traced(function, args, kwargs))
-            _refuse_changed_containers(arguments, given, structure, names)
-            static = {k: x for k, x in enumerate(returned) if not is_array_like(x)}
-            graph.results = [value_of(x) for k, x in enumerate(returned) if k not in static]
-            last = [given[parameter.leaf].value for parameter in self.parameters]
-            written = [k for k, value in enumerate(self.values) if last[k] is not value]
-            graph.results += [last[k] for k in written]
-        for parameter in self.parameters if self.trace.order_matters else ():
-            parameter.order = order_of(leaves[parameter.leaf]) if parameter.shape else None
-        return self._specialised(Traced(graph, [], self.parameters, [], written, returns, static))
+    def run(self) -> Traced:
+        call, world = self.call, self.world
+        with tracing(self.trace), building(alone=True) as graph:
+            adopt(call.function)
+            root = Ref("function", "(function)", "self", call.function)
+            function = world.enter(root if call.is_method else world.script.constant(call.function))
+            refs = [
+                Ref(f"leaves[{k}]", f"(argument {name})", name, leaf)
+                for k, (leaf, name) in enumerate(zip(call.leaves, call.names))
+            ]
+            arguments: Any = call.structure.unflatten(self._arguments(refs))
+            before = self._note_containers(arguments)
+            with before_failing(noting_changes(graph) if call.has_failed else None):
+                result = call_traced(function, *arguments)
+            self._keep_containers(before)
+            # The results of Treadle's own functions are always new arrays.
+            traced = conclude(graph, result, by_value=call.log is None or is_ours(call.function))
+            last = {value: Tracer(box).value for box, value in self.holders.items()}
+            traced.written = [k for k, x in enumerate(self.values) if last.get(x, x) is not x]
+            graph.results += [last[self.values[k]] for k in traced.written]
+            self._finish_script(traced)
+        return self._specialised(traced)
 
-    def _declare(self, position: int, leaf: Any, name: str, form: Form) -> None:
-        array = np.asarray(leaf)
+    def _arguments(self, refs: list[Ref]) -> list[Any]:
+        """The shadows of the leaves. Arrays come first, so that a path finds them declared."""
+        world, made = self.world, {}
+        for k, ref in enumerate(refs):
+            if (form := form_of(ref.value)) is None:
+                continue
+            if form is Form.ARRAY and self.habits.shares_arguments and world.knows(ref.value):
+                made[k] = world.enter(ref)
+                continue
+            made[k] = tracer = self._declare(ref, form, is_argument=True)
+            if form is Form.ARRAY and self.call.log is not None:
+                world.arrays[tracer.box] = ref
+                world.remember(ref, tracer)
+        return [made[k] if k in made else world.enter(ref) for k, ref in enumerate(refs)]
+
+    def _note_containers(self, arguments: Any) -> list[tuple[Any, Any]]:
+        """The arguments' lists, dicts and dataclasses, which are copies, with their contents."""
+        found = []
+
+        def visit(x: Any, position: int) -> None:
+            if isinstance(x, Tracer) or self.world.ref_of(x):
+                return
+            held = x
+            if type(x) is not tuple and (
+                isinstance(x, list | dict) or state.has_fields(x) or hasattr(x, "maxlen")
+            ):
+                self.world.given[id(x)] = position
+                found.append((x, held := state.contents(x)))
+            if isinstance(held, tuple | list | dict):
+                for part in held.values() if isinstance(held, dict) else held:
+                    visit(part, position)
+
+        for position, x in enumerate([*arguments[0], *arguments[1].values()]):
+            visit(x, position)
+        return found
+
+    def _keep_containers(self, before: list[tuple[Any, Any]]) -> None:
+        """A copy will not do if it has changed, or if it may be a container that has."""
+        world = self.world
+        changed = world.changed_types()
+        for x, held in before:
+            if type(x) in changed or state.differs(x, held, state.contents(x)):
+                world.by_path.add(world.given[id(x)])
+        if world.by_path:
+            raise Again
+
+    def _finish_script(self, traced: Traced) -> None:
+        world, script = self.world, self.world.script
+        written = [box for box, x in self.holders.items() if self.values.index(x) in traced.written]
+        targets = [world.arrays[box] for box in written if box in world.arrays]
+        for target in targets:
+            if sum(ref.value is target.value for ref in world.arrays.values()) > 1:
+                self.habits.shares_arguments = True
+                raise Again
+        world.guard_distinct(targets)
+        for parameter, value in zip(self.parameters, self.values):
+            ref = world.spelling[value]
+            parameter.leaf = script.hand(ref)
+            if self.trace.order_matters and parameter.shape:
+                parameter.order = order_of(ref.value)
+        outside = traced.outside
+        for box, tensor in world.tensors.items():
+            outside.tensors[script.hand(world.spelling[self.holders[box]])] = script.hand(tensor)
+        outside.gather, outside.has_effects = script.compiled(), script.has_effects
+        self.call.found = script.handed_now()
+        outside.anchors, traced.parameters = world.anchors, self.parameters
+
+    def _declare_outside(self, ref: Ref, box: Box | None = None) -> Tracer:
+        """An input for an outside value; or for what is in an array's box after a call."""
+        form = form_of(ref.value)
+        assert form is not None
+        is_argument = "(argument " in ref.path and bool(np.ndim(ref.value))
+        made = self._declare(ref, form, is_argument, box)
+        self.trace.examples[made.value] = ref.value
+        self.parameters[-1].checked = True
+        if type(ref.value) is int and self.habits.is_steady((ref.path, "value"), ref.value):
+            self.steady.add(made.value)
+        return made
+
+    def _declare(self, ref: Ref, form: Form, is_argument: bool, box: Box | None = None) -> Tracer:
+        array = np.asarray(ref.value)
+        shape = box.value.shape if box else tuple(self._axes(ref, array.shape, is_argument))
+        value = self._input(Value(supported(array.dtype), shape, ref.name), ref)
+        if form is not Form.ARRAY:
+            self.trace.examples[value] = ref.value
+        self.values.append(value)
+        self.parameters.append(Parameter(ref.name, -1, form, value.dtype, value.shape))
+        box = box or Box(value, order=order_of(array))
+        box.value, box.serial, box.block = value, -1, open_blocks()[0]
+        self.holders[box] = value
+        return Tracer(box, form)
+
+    def _input(self, value: Value, ref: Ref) -> Value:
+        value.key = (next(_early_keys), 0)
+        self.world.spelling[value] = ref
+        return value
+
+    def _axes(self, ref: Ref, example: tuple[int, ...], is_argument: bool) -> list[Size]:
+        """An argument's axes are symbols. Those of other arrays are once they have changed."""
         shape: list[Size] = []
-        for axis, (size, word) in enumerate(
-            zip(array.shape, self.declared.axes(name, array.shape))
-        ):
-            if word is not None and (word.isdigit() or word in self.named):
-                shape.append(size if word.isdigit() else self.named[word].expr)
+        words = self.call.declared.axes(ref.name, example) if is_argument else [None] * len(example)
+        for axis, (size, word) in enumerate(zip(example, words)):
+            is_steady = word is None and self.habits.is_steady((ref.path, axis), size)
+            if (word and word.isdigit()) or (is_steady and not is_argument):
+                shape.append(size)
+                continue
+            if word in self.named:
+                shape.append(self.named[word].expr)
                 continue
             named = word is not None and word != "..."
-            symbol = Value(INT64, name=word if named else f"{name}.{axis}")
+            symbol = Value(INT64, name=word if named else f"{ref.name}.{axis}")
+            self._input(symbol, ref._replace(code=f"{ref.code}.shape[{axis}]", value=size))
             symbol.low = 0
             self.trace.examples[symbol] = size
             self.axes[symbol] = (len(self.parameters), axis)
             if word is not None and named:
                 self.named[word] = symbol
-            elif word is None and self.history and self.history.is_steady((position, axis), size):
+            elif is_steady and not self.call.dynamic:
                 self.steady.add(symbol)
             shape.append(symbol.expr)
-        value = Value(supported(array.dtype), shape, name)
-        if form is not Form.ARRAY:
-            self.trace.examples[value] = leaf
-        self.values.append(value)
-        self.parameters.append(Parameter(name, position, form, value.dtype, value.shape))
+        return shape
 
-    def _fixed_sizes(self) -> dict[Value, Size]:
+    def _fixed_sizes(self, graph: Block) -> dict[Value, Size]:
         """What each symbol that does not survive becomes."""
         trace = self.trace
         loose = [s.expr for s in self.axes if s not in self.steady or s in trace.loop_lengths]
         loose += [x.expr for x in self.values if x in trace.loop_lengths and x.dtype == INT64]
         kept = set(values_in(map(trace.resolve, loose)))
+        # An integer from outside that gives an array its shape is treated as that axis would be.
+        shapes = (n for node in graph.walk() for x in node.outputs for n in x.shape)
+        sizing = (
+            self.steady.intersection(values_in(shapes)) if self.steady - self.axes.keys() else ()
+        )
         fixed: dict[Value, Size] = {
-            s: trace.examples[s] for s in self.axes if s not in kept and s not in trace.equal
+            s: trace.examples[s]
+            for s in (*self.axes, *sizing)
+            if s not in kept and s not in trace.equal
         }
         return fixed | {s: sizes.substitute(n, fixed) for s, n in trace.equal.items()}
 
     def _specialised(self, traced: Traced) -> Traced:
         self.trace.loop_lengths.update(_walked_axes(traced.graph, self.trace.loop_lengths))
-        fixed, copy = self._fixed_sizes(), Rewriter()
+        fixed, copy = self._fixed_sizes(traced.graph), Rewriter()
         axes = [symbol for symbol in self.axes if symbol not in fixed]
         scalars = [x for x in self.values if not x.shape]
         inputs = dict(zip(axes + scalars, copy.fresh(axes + scalars)))
@@ -173,26 +314,3 @@ def _walked_axes(graph: Block, lengths: set[Value]) -> list[Value]:
             if len(numbers) == 2 and not counters.isdisjoint(values_in(numbers)):
                 found += values_in(numbers)
     return found
-
-
-def is_array_like(x: Any) -> bool:
-    """Whether a leaf of a result comes from the graph. Any other is the same in every call."""
-    if type(x) is int:  # One that is too large for 64 bits is returned as it is.
-        return form_of(x) is not None
-    ours = isinstance(x, Tracer) or hasattr(type(x), "__traced__")
-    return ours or form_of(x) is not None or is_python_number(x) or is_tensor(x)
-
-
-def _refuse_changed_containers(
-    arguments: Any, given: list[Any], structure: trees.Structure, names: Sequence[str]
-) -> None:
-    leaves, now = trees.flatten(arguments)
-    changed = [name for name, a, b in zip(names, given, leaves) if a is not b]
-    if now != structure or changed:
-        what = changed[0] if now == structure else "a list or dict among the arguments"
-        raise TraceError(
-            located(
-                f"the function changed {what}, which its caller would not see. "
-                "Return the new value, or write into the array with [...] = ."
-            )
-        )

@@ -73,7 +73,7 @@ class _Call:
             return [arrays[k] for k in self.floats] + arrays + self.aux.arrays
 
         with order.raised():
-            self.body = trace_body(run, chosen)
+            self.body = trace_body(run, chosen, once=True)
         self.block, self.count = self.body.block, len(self.floats)
 
     def finish(self, outputs: Sequence[Value]) -> tuple[list[Value], Any]:
@@ -244,7 +244,7 @@ def _vjp_alone(fun: Function, primals: Sequence[Any], has_aux: bool) -> Any:
     """The forward half runs now, and its residuals are arguments of the compiled backward half."""
     traced: list[tuple[_Call, Block]] = []
 
-    def forward(*primals: Any) -> Any:
+    def forward(fun: Function, *primals: Any) -> Any:
         call, pullback, values, aux = _forward(lambda args: convert(fun)(*args), primals, has_aux)
         with building([alike(x) for x in pullback.results[: call.count]]) as block:
             block.results = pullback(block.inputs)
@@ -254,7 +254,7 @@ def _vjp_alone(fun: Function, primals: Sequence[Any], has_aux: bool) -> Any:
         kept = ([wrap(x) for x in part] for part in (residuals, map(zeros_like, zeros)))
         return call.result.wrapping(values), aux, *kept
 
-    result, aux, residuals, zeros = Outer.run_fresh(forward, *primals)
+    result, aux, residuals, zeros = Outer.run_fresh(forward, fun, *primals)
     call, graph = traced[-1]
     symbols = set(values_in(n for x in graph.inputs for n in x.shape))
     fixed = {

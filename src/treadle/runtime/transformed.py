@@ -13,12 +13,11 @@ from treadle.graph.build import building
 from treadle.graph.ir import Block, Value
 from treadle.runtime.compiled import Compiled
 from treadle.runtime.program import Options
-from treadle.runtime.specialise import is_array_like
-from treadle.runtime.watching import Watch
+from treadle.runtime.results import is_array_like
 from treadle.tracing import trees
-from treadle.tracing.boxes import Box, journal
 from treadle.tracing.operands import lift, value_of
-from treadle.tracing.trace import is_tracing
+from treadle.tracing.source.merging import Merge, Outcome, Scope
+from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, wrap
 from treadle.transforms.custom import alike
 
@@ -70,37 +69,42 @@ class Tree:
 
 @dataclass(eq=False, repr=False)
 class Body:
-    """A function traced into a block, whose last results are what it left in older arrays."""
+    """A function traced into a block, whose last results are what it changed outside itself."""
 
     block: Block
-    written: list[Box]
+    merge: Merge
+    count: int  # Of its own results.
 
     def finish(self, outputs: Sequence[Value]) -> list[Value]:
-        """Make those writes, given a value for each of the block's results. Returns the others."""
-        count = len(self.block.results) - len(self.written)
-        for box, value in zip(self.written, outputs[count:]):
-            box.set(value)
-        return list(outputs[:count])
+        """Make those changes, given a value for each of the block's results. Returns the others."""
+        self.merge.finish(outputs[self.count :])
+        return list(outputs[: self.count])
 
-    def refuse_writes(self, message: str) -> None:
+    def refuse_writes(self, who: str) -> None:
         # A lone bool is a note that the tracer keeps about an array, not one of the user's.
-        if any(box.value.shape or box.value.dtype != bool for box in self.written):
-            raise TraceError(located(message))
-        del self.block.results[len(self.block.results) - len(self.written) :]
-        self.written = []
+        if any(box.value.shape or box.value.dtype != bool for box in self.merge.boxes):
+            raise TraceError(located(f"{who} cannot write to an array from outside itself"))
+        for layout in self.merge.layouts.values():
+            raise TraceError(located(f"{who} cannot change {layout.name}. Return the new value."))
+        del self.block.results[self.count :]
 
 
-def trace_body(function: Callable[[list[Tracer]], Sequence[Any]], like: Sequence[Tracer]) -> Body:
-    """Trace a function of arrays of its own, which have the types of these."""
-    with building([alike(x.value) for x in like]) as block, journal() as log:
+def trace_body(
+    function: Callable[[list[Tracer]], Sequence[Any]], like: Sequence[Tracer], once: bool = False
+) -> Body:
+    """Trace a function of arrays of its own, which have the types of these. It may run `once`."""
+    merge, outcome = Merge(Scope([function] if once else [])), Outcome()
+    with building([alike(x.value) for x in like]) as block, merge.recording(outcome):
+        outcome.block = block
+        current().world.once.update([block] * once)
         given = [wrap(value, x.form) for value, x in zip(block.inputs, like)]
-        block.results = [x if isinstance(x, Value) else value_of(x) for x in function(given)]
-    block.results += log.after.values()
-    return Body(block, list(log.after))
+        results = [x if isinstance(x, Value) else value_of(x) for x in function(given)]
+    block.results = results + merge.pack([outcome])[0].values
+    return Body(block, merge, len(results))
 
 
 class Transformed(Compiled):
-    """A compiled function that also notices writes inside what it has captured.
+    """The compiled function that a transformation gives.
 
     `remake` is the call that made it, for `pickle`.
     """
@@ -123,23 +127,11 @@ class Transformed(Compiled):
         else:
             super().__init__(function, Options())
         self._remake = remake
+        self._settings = repr((remake.func, remake.args[1:], remake.keywords))
         self._disabled = False  # There is no plain Python to run instead.
-        self._watch: Watch | None = None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._watch is not None and not is_tracing() and self._watch.has_changed():
-            self.clear_cache()
-        return super().__call__(*args, **kwargs)
-
-    def _compile(self, *args: Any, **kwargs: Any) -> Any:
-        program = super()._compile(*args, **kwargs)
-        roots = [self._function]
-        for family in self._cache.families.values():
-            roots += family.kept
-            for _, bindings in family.programs:
-                roots += [value for _, _, value in (*bindings.globals, *bindings.cells)]
-        self._watch = Watch(roots)
-        return program
+    def __wraps__(self) -> list[str]:
+        return ["{}._remake.args[0]", "{}._settings"]
 
     def __reduce__(self) -> Any:
         by_name = super().__reduce__()

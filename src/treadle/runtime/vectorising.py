@@ -82,7 +82,7 @@ def vmap(
             return results[0].arrays + [rows[k] for k in changed]
 
         body = trace_body(run, [wrap(Value(x.dtype, x.dims[1:])) for x in arrays])
-        body.refuse_writes("under vmap, a function cannot write to an array that its rows share")
+        body.refuse_writes("under vmap, a function")
         result = results[0]
         if (axes := result.spread(out_axes)) is None:
             raise _misfit("out_axes", out_axes, result.structure)

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
-from treadle.runtime.foreign import as_tensor
 from treadle.runtime.replay import SavedFunction
 from treadle.serving._protocol import Call
 from treadle.serving._rows import Rows, flatten, has_rows
@@ -17,6 +16,7 @@ from treadle.serving._signature import Signature, Tensor, is_module, named_outpu
 from treadle.serving._targets import load_target
 from treadle.serving._tensors import Refusal, datatype_of
 from treadle.tracing import trees
+from treadle.tracing.foreign import as_tensor
 
 _MAX_LAYOUTS = 256
 # The protocol has no word for "any", and clients parse the datatype, so it is one of those taken.

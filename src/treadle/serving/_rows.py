@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import ShapeError, UnsupportedError, located
-from treadle.runtime.foreign import is_tensor
 from treadle.tracing import trees
+from treadle.tracing.foreign import is_tensor
 
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic)
 _SMALL_BYTES = 1 << 16

@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.graph.ir import Value
-from treadle.runtime.foreign import as_numpy, is_tensor
 from treadle.runtime.replay import Input, SavedFunction
 from treadle.runtime.saved_static import Fixed
 from treadle.serving._rows import flatten
 from treadle.serving._tensors import Refusal, datatype_of, shown
 from treadle.tracing import trees
+from treadle.tracing.foreign import as_numpy, is_tensor
 
 _Kind = inspect.Parameter
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -25,7 +25,6 @@ from torch.utils._pytree import keystr, tree_flatten, tree_leaves_with_path, tre
 
 from treadle.errors import UnsupportedError, located
 from treadle.runtime.compiled import signature_of
-from treadle.runtime.foreign import as_tensor
 from treadle.torch._metadata import (
     SYMBOLIC,
     aten,
@@ -41,6 +40,7 @@ from treadle.torch._places import GLOBAL_HOOKS, Place, Places, is_dense, is_plai
 from treadle.torch._recurrent_shapes import capturing
 from treadle.torch._weights import require_cpu
 from treadle.torch._writes import ABSENT, Assignment, Journal, Write
+from treadle.tracing.foreign import as_tensor
 
 
 class Export:

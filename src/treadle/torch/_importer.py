@@ -18,9 +18,9 @@ from treadle.graph import ops
 from treadle.graph.build import at_source
 from treadle.graph.dtypes import DType, is_inexact
 from treadle.graph.ir import Value
-from treadle.runtime.foreign import as_numpy
 from treadle.torch._metadata import SYMBOLIC, dtype_of, example, inputs_of, results_of, written_by
 from treadle.torch._symbols import Symbols
+from treadle.tracing.foreign import as_numpy
 from treadle.tracing.operands import conforming, lift
 from treadle.tracing.source import convert
 from treadle.tracing.tracer import Form, Tracer, wrap

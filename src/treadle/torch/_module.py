@@ -16,7 +16,6 @@ from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
 from treadle.errors import ShapeError, TraceError, UnsupportedError, located
-from treadle.runtime import foreign
 from treadle.runtime.collector import rare_collections
 from treadle.runtime.compiled import Compiled
 from treadle.runtime.program import Options, check_backend
@@ -25,6 +24,7 @@ from treadle.torch._export import Export
 from treadle.torch._metadata import example, name_of, sizes_of
 from treadle.torch._report import Report, announce
 from treadle.torch._version import Choices, Version, as_array, tensor_from
+from treadle.tracing import foreign
 from treadle.tracing.trace import tracing
 
 _MOST_VERSIONS = 8

@@ -15,7 +15,6 @@ import torch
 from torch import fx
 
 from treadle.graph import ops
-from treadle.runtime import foreign
 from treadle.runtime.autograd import call_recorded
 from treadle.runtime.compiled import Compiled
 from treadle.runtime.program import Options
@@ -33,6 +32,7 @@ from treadle.torch._metadata import (
 from treadle.torch._partition import Part, partition
 from treadle.torch._report import Report, report_on
 from treadle.torch._symbols import Symbols, expression, is_symbol
+from treadle.tracing import foreign
 from treadle.tracing.operands import lift
 from treadle.tracing.tracer import python_int
 

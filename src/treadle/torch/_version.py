@@ -14,7 +14,6 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from treadle.errors import ShapeError, TraceError, UnsupportedError, located
-from treadle.runtime import foreign
 from treadle.runtime.program import Options
 from treadle.torch._conditions import Conditions
 from treadle.torch._export import Export, graph_of
@@ -27,6 +26,7 @@ from treadle.torch._report import announce, report_on
 from treadle.torch._running import Plan, Settings
 from treadle.torch._weights import frozen_copy, require_cpu, with_constants
 from treadle.torch._writes import holder_of
+from treadle.tracing import foreign
 from treadle.tracing.operands import describe, lift
 from treadle.tracing.trace import is_tracing
 

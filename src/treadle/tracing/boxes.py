@@ -30,7 +30,7 @@ READ_ONLY = (
     "another array. Write to a copy of it, or to that array."
 )
 _LOCKED = (
-    "cannot write to this array: it was made outside the compiled function, or is in a list that "
+    "cannot write to this array: it is a constant of the compiled function, or is in a list that "
     "grows at run time. Write to a copy, or append a copy."
 )
 _OUTDATED = (
@@ -170,6 +170,7 @@ class Box:
             box.outdated_at = current_source()
             current().order_matters |= box.order_decided
         if locked is not NO:
+            current().may_refuse_a_write = True
             _refuse_unless(ops.invert(locked), _LOCKED)
         self.set_flag("outdated", NO)
         self.set(value)

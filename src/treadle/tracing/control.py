@@ -12,7 +12,7 @@ from treadle.errors import ShapeError, TraceError, located
 from treadle.graph import ops, sizes
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
-from treadle.tracing import plain, trees
+from treadle.tracing import as_statements, plain, trees
 from treadle.tracing.boxes import READ_ONLY
 from treadle.tracing.operands import (
     axis_of,
@@ -24,7 +24,11 @@ from treadle.tracing.operands import (
 )
 from treadle.tracing.regions import Slot, keep_tested_sizes_symbolic, trace_branches, trace_loop
 from treadle.tracing.regions import keep_symbolic as keep_symbolic
-from treadle.tracing.source import convert_body, failures
+from treadle.tracing.source import convert, convert_body, failures
+from treadle.tracing.source.branches import attempt
+from treadle.tracing.source.functions import converted
+from treadle.tracing.source.merging import Scope
+from treadle.tracing.source.state import ChangesState
 from treadle.tracing.trace import Outer, is_tracing
 from treadle.tracing.tracer import Tracer, python_int, wrap
 
@@ -32,18 +36,31 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def compiles_alone(function: F) -> F:
-    """Outside `jit`, trace and compile each call afresh, so that no captured value is stale."""
+    """Outside `jit`, compile each call by itself."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_tracing():
-            return function(*args, **kwargs)
+            return _traced(function, args, kwargs)
         python = getattr(plain, function.__name__, None) if plain.is_disabled() else None
         if python is not None and (result := python(*args, **kwargs)) is not NotImplemented:
             return result
-        return Outer.run_fresh(function, *args, **kwargs)
+        return Outer.run_fresh(call, *args, **kwargs)
 
     return cast("F", call)
+
+
+def _traced(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """A body that changes variables or objects needs what compiles Python's own statements."""
+    statements = getattr(as_statements, function.__name__, None)
+    if statements is None:
+        return function(*args, **kwargs)
+    with attempt(Scope([args, kwargs])) as undo:
+        try:
+            return function(*args, **kwargs)
+        except ChangesState:
+            undo()
+    return converted(statements)(*args, **kwargs)
 
 
 def _same_structure(structure: trees.Structure, tree: Any, what: str) -> list[Any]:
@@ -257,4 +274,4 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -
 @compiles_alone
 def map(fn: Callable[[Any], Any], xs: Any) -> Any:
     """`fn` of each slice of `xs` along axis 0, stacked."""
-    return scan(lambda _, x: (None, convert_body(fn)(x)), None, xs)[1]
+    return scan(lambda _, x: (None, convert(fn)(x)), None, xs)[1]

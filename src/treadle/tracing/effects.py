@@ -15,7 +15,8 @@ from treadle.graph.effects import BOUND_HOOKS, Hook
 from treadle.graph.ir import Value
 from treadle.tracing import trees
 from treadle.tracing.operands import lift, require, value_of
-from treadle.tracing.source.deferred import postpone, template
+from treadle.tracing.outside import python_calls
+from treadle.tracing.source.deferred import template
 from treadle.tracing.trace import current, is_tracing
 from treadle.tracing.tracer import wrap
 
@@ -38,6 +39,7 @@ def hook(name: str, value: T) -> T:
     leaves, structure = trees.flatten(value)
     target = Hook(name, structure, current().hooks.get(name) if is_tracing() else None)
     if is_tracing():
+        current().world.late.any = True
         ops.callback(target, [value_of(leaf) for leaf in leaves])
     else:
         target(*(np.array(leaf) for leaf in leaves))
@@ -52,8 +54,8 @@ def callback(fn: Callable[..., Any], like: Any, *args: Any) -> Any:
     examples, structure = trees.flatten(like)
     source = user_source()
 
-    def run(arguments: Any, types: Sequence[tuple[DType, Any]]) -> list[Array]:
-        result = fn(*arguments)
+    def run(function: Any, arguments: Any, types: Sequence[tuple[DType, Any]]) -> list[Array]:
+        result = function(*arguments)
         leaves = trees.leaves_like(structure, result) if examples else []
         if leaves is None and len(examples) == structure.num_nodes:
             leaves = [result]  # A list is as good as an array.
@@ -63,15 +65,15 @@ def callback(fn: Callable[..., Any], like: Any, *args: Any) -> Any:
         return [_as_promised(x, *promised, source) for x, promised in zip(leaves, types)]
 
     if not is_tracing():
-        arrays = run(args, [(np.asarray(x).dtype, np.shape(x)) for x in examples])
+        arrays = run(fn, args, [(np.asarray(x).dtype, np.shape(x)) for x in examples])
         return structure.unflatten(x[()] if not x.ndim else x for x in arrays)
     likes = [lift(x) for x in examples]
-    build = postpone((args, [x.shape for x in likes]), values := list[Value]())
+    values, build = python_calls.for_callback(fn, ([x.shape for x in likes], *args))
     dtypes = [x.dtype for x in likes]
 
     def target(*arrays: Array) -> list[Array]:
-        arguments, shapes = build(iter(arrays))
-        return run(arguments, list(zip(dtypes, shapes)))
+        function, (shapes, *arguments), _ = build(arrays)
+        return run(function, arguments, list(zip(dtypes, shapes)))
 
     results = ops.callback(target, values, [(x.dtype, x.dims) for x in likes])
     return structure.unflatten(wrap(value, x.form) for value, x in zip(results, likes))

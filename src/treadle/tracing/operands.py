@@ -14,18 +14,19 @@ import numpy as np
 
 from treadle.errors import ShapeError, TraceError, UnsupportedError, located
 from treadle.graph import dtypes, ops, sizes
-from treadle.graph.dtypes import BOOL, INT64, UINT64, DType, kind
+from treadle.graph.dtypes import BOOL, INT64, UINT64, Array, DType, kind
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
+from treadle.tracing import foreign
 from treadle.tracing.integers import values as ints
 from treadle.tracing.integers.values import IntBox
 from treadle.tracing.orders import order_of
-from treadle.tracing.trace import Outer, current
+from treadle.tracing.trace import current
 from treadle.tracing.tracer import Box, Form, Tracer, wrap
 
 PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
-CAPTURED = "it was made outside the compiled function. Pass it as an argument, or write to a copy."
+CAPTURED = "it is a constant of the compiled function. Write to a copy."
 
 
 def supported(dtype: Any) -> DType:
@@ -78,15 +79,25 @@ def lift(x: Any) -> Tracer:
         shape = rows[0].dims
         parts = [conform(value_of(row, dtype), shape, "the rows of an array") for row in rows]
         return wrap(ops.concat([ops.broadcast(part, (1, *shape)) for part in parts], 0))
-    array = x if isinstance(x, np.ndarray) else Outer.as_numpy(x)
+    array = x if type(x) is np.ndarray else foreign.as_numpy(x)
     outside = array is not None
     array = np.asarray(x if array is None else array)
     if array.dtype.kind in "OUS":
         raise TraceError(located(f"expected an array or a number, not {type(x).__name__}"))
     supported(array.dtype)
-    value = ops.constant(current().snapshots.of(array))
+    value = ops.constant(_lasting(array))
     form = Form.SCALAR if isinstance(x, np.generic) else Form.ARRAY
     return Tracer(Box(value, CAPTURED if outside else None, order_of(array)), form)
+
+
+def _lasting(array: Array) -> Array:
+    """The array, or a copy if anybody could write to it."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray) and not owner.flags.writeable:
+        owner = owner.base
+    if isinstance(owner, np.ndarray) or not (array.flags.aligned and array.dtype.isnative):
+        return np.array(array, supported(array.dtype))
+    return array
 
 
 def value_of(x: Any, dtype: DType | None = None) -> Value:

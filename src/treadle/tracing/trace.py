@@ -7,19 +7,25 @@ program is then used only for calls that pass its guards.
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from treadle.errors import Source, TraceError, located, user_source
 from treadle.graph import ops, sizes
+from treadle.graph.build import building
 from treadle.graph.dtypes import BOOL, INT64, Array
-from treadle.graph.interpret import Interpreter
+from treadle.graph.interpret import interpret
 from treadle.graph.ir import Effect, Node, Value, values_in
+from treadle.graph.rewrite import Rewriter, expand_composites, prune
 from treadle.graph.sizes import Expr, Size
+
+if TYPE_CHECKING:
+    from treadle.tracing.outside.world import World
 
 
 class Guard(NamedTuple):
@@ -30,47 +36,34 @@ class Guard(NamedTuple):
     source: Source | None
 
 
-class Snapshots:
-    """Private copies of the arrays that a function closes over, shared by its specialisations."""
-
-    def __init__(self) -> None:
-        self._copies: dict[Any, Array] = {}
-
-    def of(self, array: Array) -> Array:
-        owner: Any = array
-        while isinstance(owner, np.ndarray) and not owner.flags.writeable:
-            owner = owner.base
-        native = array.dtype.newbyteorder("=") if array.dtype.byteorder == ">" else array.dtype
-        if array.nbytes < 1 << 16 or native != array.dtype:
-            return np.array(array, native)
-        if not isinstance(owner, np.ndarray) and array.flags.aligned:
-            return array  # Nobody can write to it.
-        key = (array.ctypes.data, array.shape, array.strides, array.dtype)
-        bits = f"u{array.itemsize}" if array.itemsize <= 8 else array.dtype
-        copy = self._copies.get(key)
-        if copy is None or not np.array_equal(copy.view(bits), array.view(bits)):
-            copy = self._copies[key] = np.array(array)
-        return copy
+class Again(BaseException):
+    """Tracing has learnt something that it needed earlier, and must start over."""
 
 
 class Trace:
-    def __init__(self, snapshots: Snapshots | None = None) -> None:
-        self.examples: dict[Value, Any] = {}
+    def __init__(self) -> None:
+        self.examples: dict[Value, Any] = {}  # Of sizes, numbers, and the arrays from outside.
         self.guards: list[Guard] = []
         self.equal: dict[Value, Size] = {}  # What the guards have shown some symbols to be.
-        self.pinned: dict[Value, Any] = {}  # Other scalars whose exact value Python has used.
+        self.pinned: dict[Value, Any] = {}  # Other inputs whose exact value Python has used.
         self.loop_lengths: set[Value] = set()  # These are never specialised.
-        self.functions: dict[Any, None] = {}  # The user's functions whose globals matter.
         self.journals: list[Any] = []  # See `boxes.journal`.
         self.links: list[tuple[Any, Any]] = []  # The pairs of boxes that may be one array.
         self.hooks: dict[str, Any] = {}  # The `hooks=` of the compiled functions being inlined.
         self.doubts = 0  # How many reads have had to look for an array under another name.
+        self.may_refuse_a_write = False  # The run may find that its target is a constant.
         self.order_matters = False  # Whether the arguments' orders decide what a write reaches.
         self.packages: set[str] = set()  # Installed ones that are the user's own.
         self.statements: Any = None  # See `source.state.Context`.
         self.fallbacks = 0  # See `source.branches.with_fallback`.
         self.asked: list[Size] = []  # The sizes whose examples have been looked at.
-        self.snapshots = snapshots or Snapshots()
+
+    @functools.cached_property
+    def world(self) -> World:
+        """What is outside the function. Whoever traces a call sets it; this one is for the rest."""
+        from treadle.tracing.outside.world import World  # Its shadows are made of tracers.
+
+        return World.unwatched()
 
     def resolve(self, size: Size) -> Size:
         return sizes.substitute(size, self.equal)
@@ -120,10 +113,10 @@ class Trace:
                 return
 
     def concrete(self, value: Value) -> Array | None:
-        """The contents of a value that constants and scalar arguments decide, under guards."""
+        """The contents of a value that the inputs with examples decide, under guards."""
         if (array := ops.known(value)) is not None:
             return array
-        if (needed := self._sources(value)) is None:
+        if not self.can_evaluate(value):
             return None
         node = value.node
         if (value.dtype, value.shape) == (INT64, ()):
@@ -132,12 +125,28 @@ class Trace:
                 self.is_zero(size - example)
                 return np.asarray(example)
         elif (value.dtype, value.shape) == (BOOL, ()) and node and node.op.elementwise:
-            return np.asarray(self._decide(node, needed))
-        return self._evaluate(value, needed)
+            return np.asarray(self._decide(node))
+        return self._evaluate(value)
 
     def can_decide(self, value: Value) -> bool:
+        """Whether `concrete` would have an answer, with a guard on no array's contents."""
+        return self._sources([value], arrays=False) is not None
+
+    def can_evaluate(self, value: Value) -> bool:
         """Whether `concrete` would have an answer."""
-        return self._sources(value) is not None
+        return self._sources([value]) is not None
+
+    def evaluator(self, values: Sequence[Value]) -> tuple[list[Value], Callable[..., list[Array]]]:
+        """The inputs that some values follow from, and a function that computes them with NumPy."""
+        needed = self._sources(values)
+        assert needed is not None
+        inputs = [x for x in needed if x.node is None and x.data is None]
+        copy, inputs = Rewriter(), sorted(inputs, key=lambda x: bool(x.shape))
+        with building(copy.fresh(inputs), alone=True) as block:
+            copy.run({x.node: None for x in needed if x.node is not None})
+            block.results = [copy(x) for x in values]
+        graph = expand_composites(prune(block))
+        return inputs, lambda *given: [np.array(x) for x in interpret(graph, given)]
 
     def rewind_point(self) -> Callable[[], None]:
         """A function that forgets all that is assumed from now on."""
@@ -153,7 +162,7 @@ class Trace:
 
         return rewind
 
-    def _decide(self, node: Node, needed: list[Value]) -> bool:
+    def _decide(self, node: Node) -> bool:
         """A condition's truth, guarding the comparisons in it rather than their operands."""
         first = node.inputs[0]
         if first.dtype == BOOL and node.op.evaluate is not None:
@@ -164,33 +173,32 @@ class Trace:
                 if node.op in (ops.eq, ops.ne):
                     return self.is_zero(gap) == (node.op is ops.eq)
                 return self.is_negative(gap if node.op is ops.lt else gap - 1)
-        return bool(self._evaluate(node.output, needed))
+        return bool(self._evaluate(node.output))
 
-    def _sources(self, value: Value) -> list[Value] | None:
-        """All that `value` is computed from, oldest first, unless that includes data."""
-        found, stack = {value}, [value]
+    def _sources(self, values: Sequence[Value], arrays: bool = True) -> list[Value] | None:
+        """All that some values are computed from, oldest first, unless that includes data."""
+        found, stack = set(values), list(values)
         while stack:
             value = stack.pop()
             if value.node is not None and value.node.effect < Effect.CALLS:
-                new = [x for x in value.node.reads() if x not in found]
-                found.update(new)
-                stack += new
-            elif value.data is None and value not in self.examples:
+                reads = value.node.reads()
+            elif value.data is not None or (value in self.examples and (arrays or not value.shape)):
+                reads = values_in(value.shape)
+            else:
                 return None
+            new = [x for x in dict.fromkeys(reads) if x not in found]
+            found.update(new)
+            stack += new
         return sorted(found, key=lambda x: x.key)
 
-    def _evaluate(self, value: Value, needed: list[Value]) -> Array:
-        interpreter = Interpreter()
-        for x in needed:
-            if x.node is not None and x not in interpreter.values:
-                interpreter.bind(x.node.outputs, interpreter.node(x.node))
-            elif x in self.examples:
-                interpreter.bind([x], [self.examples[x]])
-                if x.dtype == INT64:
-                    self.is_zero(x.expr - int(self.examples[x]))
-                else:
-                    self.pinned[x] = self.examples[x]
-        return interpreter.value(value)
+    def _evaluate(self, value: Value) -> Array:
+        inputs, evaluate = self.evaluator([value])
+        for x in inputs:
+            if (x.dtype, x.shape) == (INT64, ()):
+                self.is_zero(x.expr - int(self.examples[x]))
+            else:
+                self.pinned[x] = np.array(self.examples[x]) if x.shape else self.examples[x]
+        return evaluate(*(self.examples[x] for x in inputs))[0]
 
 
 class _Active(threading.local):
@@ -231,5 +239,3 @@ class Outer:
     run_fresh: Callable[..., Any]
     # A compiled version of a function that closes over nothing.
     jit: Callable[..., Any]
-    # Any array that is not NumPy's (a tensor, a DLPack or buffer object) as NumPy's, else None.
-    as_numpy: Callable[[Any], Array | None]

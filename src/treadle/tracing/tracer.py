@@ -15,11 +15,11 @@ import numpy as np
 
 from treadle.errors import TraceError, located
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import Array, DType, kind
+from treadle.graph.dtypes import Array, DType, is_supported, kind
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
-from treadle.tracing import orders
+from treadle.tracing import foreign, orders
 from treadle.tracing.boxes import READ_ONLY
 from treadle.tracing.boxes import Box as Box
 from treadle.tracing.trace import active, current
@@ -31,6 +31,17 @@ class Form(enum.IntEnum):
     PYTHON = 0  # A bool, int, float or complex: weakly typed.
     SCALAR = 1  # A NumPy scalar.
     ARRAY = 2  # An ndarray, the only form that can be written to.
+
+
+def form_of(x: Any) -> Form | None:
+    """The form of a NumPy array or a number that can be a run-time value. None for all else."""
+    if issubclass(type(x), np.ndarray):
+        return None if foreign.computes_differently(type(x)) else Form.ARRAY
+    if issubclass(type(x), np.generic):
+        return Form.SCALAR if is_supported(x.dtype) else None
+    if type(x) in (float, complex) or (type(x) is int and -(2**63) <= x < 2**63):
+        return Form.PYTHON
+    return None
 
 
 class UnknownValue(TraceError):
@@ -108,11 +119,19 @@ class Tracer:
         box = self.box if self.form is Form.ARRAY else Box(self.value)
         return Tracer(box, Form.ARRAY, (*path, window), self.copied, read_only or self.read_only)
 
-    def seen_as(self, show: Callable[[Value], Value], store: Callable[[Value], Value]) -> Tracer:
-        """A view of this array's memory through a change, which `store` undoes for a write."""
+    def seen_as(
+        self,
+        show: Callable[[Value], Value],
+        store: Callable[[Value], Value],
+        again: Callable[[Any], Any] | None = None,
+    ) -> Tracer:
+        """A view of this array's memory through a change, which `store` undoes for a write.
+
+        `again` takes the same view of a real array.
+        """
         if self.form is not Form.ARRAY:
             return wrap(show(self.value), self.form)
-        return Tracer(Lens(self, show, store), read_only=self.read_only)
+        return Tracer(Lens(self, show, store, again), read_only=self.read_only)
 
     def reshaped(self, shape: Shape) -> Tracer:
         """A view in another shape, whose product is the same size."""
@@ -235,14 +254,18 @@ class Tracer:
 class Lens(Box):
     """Memory that belongs to another array: reads and writes are translated, and go there."""
 
-    __slots__ = ("array", "show", "store")
+    __slots__ = ("again", "array", "show", "store")
 
     def __init__(
-        self, array: Tracer, show: Callable[[Value], Value], store: Callable[[Value], Value]
+        self,
+        array: Tracer,
+        show: Callable[[Value], Value],
+        store: Callable[[Value], Value],
+        again: Callable[[Any], Any] | None,
     ) -> None:
         order: orders.Order = orders.ROWS if array.is_row_major() else orders.UNSURE
         super().__init__(show(array.value), order=order)
-        self.array, self.show, self.store = array, show, store
+        self.array, self.show, self.store, self.again = array, show, store, again
 
     @property
     def owner(self) -> Box:

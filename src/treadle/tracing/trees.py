@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import threading
@@ -95,11 +96,14 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
     """The leaves and the structure; `structure.unflatten(leaves)` puts them together again."""
     while True:
         leaves, structure = optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
-        new = {type(x) for x in leaves if hasattr(type(x), "__dataclass_fields__")} - _registered
-        if not new:
+        records = [x for x in leaves if hasattr(type(x), "__dataclass_fields__")]
+        if not (records := [x for x in records if is_leaf is None or not is_leaf(x)]):
             return leaves, structure
-        for cls in new:
+        for cls in {x.__class__ for x in records} - _registered:
             _register(cls)
+        # A proxy for a dataclass from outside is taken apart as a copy of it would be.
+        if proxies := {id(x) for x in records if type(x) is not x.__class__}:
+            tree = structure.unflatten(copy.copy(x) if id(x) in proxies else x for x in leaves)
 
 
 def leaves_like(structure: Structure, tree: Any) -> list[Any] | None:

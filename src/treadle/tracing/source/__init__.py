@@ -5,10 +5,12 @@ and `loops` trace blocks; `state`, `merging` and `layouts` turn what those do to
 into graph values. The other modules give calls, subscripts and containers their traced meaning.
 
 Stand-ins (`Choice`, `Text`, `Range`, `Indexed`...) take part through optional methods:
-`__reaches__()` lists what one holds, for a snapshot; `__rebuild__(*parts)` is its inverse; and
+`__reaches__()` lists what one holds, for a snapshot; `__rebuild__(*parts)` is its inverse;
+`__finished__()` gives the function and the arguments that make its real value after a run; and
 `__length__()` is `len` as a size. `operands` describes `__traced__` and `__rows__`.
 """
 
+from treadle.tracing.source.entry import adopt as adopt
 from treadle.tracing.source.entry import call_traced as call_traced
 from treadle.tracing.source.entry import convert as convert
 from treadle.tracing.source.entry import convert_body as convert_body

@@ -1,7 +1,8 @@
-"""Subscripts, attributes and operators in converted code."""
+"""Subscripts and operators in converted code."""
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, cast
@@ -13,6 +14,8 @@ from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, kind
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import holds_tracer, lift, python_number, size_of, value_of
+from treadle.tracing.outside import proxies
+from treadle.tracing.outside.proxies import Proxy
 from treadle.tracing.source import (
     branches,
     builtin,
@@ -45,15 +48,27 @@ def _is_array(x: Any) -> bool:
     return isinstance(x, np.ndarray) and is_numeric(x)
 
 
-def _writable(x: Any) -> Any:
+def writable(x: Any) -> Any:
     """`x`, about to be changed in place. A plain array is not the function's own, so it refuses."""
     return lift(x) if _is_array(x) else x
 
 
 def _special(x: Any, name: str) -> Callable[..., Any] | None:
-    """The converted special method of a user's class."""
+    """The converted special method of a user's class, or that of a proxy."""
+    if isinstance(x, Proxy):
+        has_it = getattr(type(x), name, None) is not None
+        return functools.partial(proxies.remote(x).special, name) if has_it else None
     method = getattr(type(x), name, None) if origins.is_users_class(type(x)) else None
     return calls.callee(method.__get__(x)) if hasattr(method, "__code__") else None  # type: ignore[union-attr]
+
+
+def _opened(x: Any, name: str, key: Any) -> Any:
+    """`x`, read whole if it is a container from outside that cannot do this as it is."""
+    return (
+        x
+        if not isinstance(x, Proxy) or proxies.remote(x).handles(name, key)
+        else proxies.resolved(x)
+    )
 
 
 def _is_table(x: Any) -> bool:
@@ -69,6 +84,8 @@ def _from_data(index: Tracer) -> bool:
 def get_item(x: Any, index: Any) -> Any:
     index = mixed.as_index(index)
     if isinstance(x, Tracer):
+        return x[index]
+    if isinstance(x := _opened(x, "__getitem__", index), Proxy):
         return x[index]
     if isinstance(x, Choice) or isinstance(index, Choice):
         return choices.apply(
@@ -129,7 +146,9 @@ def _sequence_item(x: Any, index: Any) -> Any:
 
 def set_item(x: Any, index: Any, value: Any) -> None:
     index = mixed.as_index(index)
-    if isinstance(x := narrowed(x), Choice):
+    if isinstance(x := _opened(narrowed(x), "__setitem__", index), Proxy):
+        x[index] = value
+    elif isinstance(x, Choice):
         choices.apply(lambda option: set_item(option, index, value), x)
     elif isinstance(x, Tracer) or _is_array(x):
         lift(x)[index] = value
@@ -142,7 +161,7 @@ def set_item(x: Any, index: Any, value: Any) -> None:
             stores = [lambda key=key: x.__setitem__(key, value) for key in x]
             branches.choose(ops.size_value(size_of(place) if stores[1:] else 0), stores)
         elif not isinstance(x, list):
-            x[str(index) if isinstance(index, deferred.Text) else index] = _kept(x, value)
+            x[str(index) if isinstance(index, deferred.Text) else index] = value
         elif isinstance(index, slice):
             if lists.is_growing(x) and index != slice(None):
                 raise TraceError(
@@ -161,17 +180,6 @@ def _needs_table(x: list[Any], index: Any) -> bool:
     return _from_data(index) or all(map(is_number, x))
 
 
-def _kept(owner: Any, value: Any) -> Any:
-    """A value to store. A constant that outlives the trace, as in a cache, is a plain array."""
-    if (
-        isinstance(value, Tracer)
-        and state.context().is_outside(owner)
-        and (known := ops.known(value.value)) is not None
-    ):
-        return deferred.as_form(np.array(known), value.form)
-    return value
-
-
 class _Items:
     def __init__(self, x: Any) -> None:
         self.x = x
@@ -184,6 +192,7 @@ class _Items:
 
     def __delitem__(self, index: Any) -> None:
         index = mixed.as_index(index)
+        self.x = proxies.resolved(self.x)
         state.before_change(self.x)
         if lists.is_growing(self.x) and isinstance(index, slice) and index != slice(None):
             raise TraceError(
@@ -201,44 +210,15 @@ class Updated(_Items):
     """The `x` of `x[index] += y`."""
 
     def __getitem__(self, index: Any) -> Any:
-        item = get_item(_writable(self.x), index)
+        item = proxies.resolved(get_item(writable(self.x), index))
         if type(item) is list:
             state.before_change(item)
-        return _writable(item)
+        return writable(item)
 
 
 def items(x: Any) -> Any:
     """The `x` of `x[index]`."""
     return x if isinstance(x, Tracer) else _Items(x)
-
-
-class _Properties:
-    """An object of a user's class, whose properties are converted."""
-
-    def __init__(self, x: Any) -> None:
-        object.__setattr__(self, "x", x)
-
-    def __getattribute__(self, name: str) -> Any:
-        x = object.__getattribute__(self, "x")
-        found = getattr(type(x), name, None)
-        return calls.callee(found.fget)(x) if type(found) is property else getattr(x, name)
-
-
-def attributes(x: Any) -> Any:
-    """The `x` of `x.name`."""
-    return _Properties(x) if not isinstance(x, Tracer) and origins.is_users_class(type(x)) else x
-
-
-class Fields(_Properties):
-    """The `x` of `x.name = y` and `x.name += y`."""
-
-    def __getattribute__(self, name: str) -> Any:
-        return _writable(_Properties.__getattribute__(self, name))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        x = narrowed(object.__getattribute__(self, "x"))
-        state.before_change(x)
-        choices.apply(lambda option: setattr(option, name, _kept(option, value)), x)
 
 
 def binary(name: str, a: Any, b: Any) -> Any:
@@ -260,11 +240,21 @@ def binary(name: str, a: Any, b: Any) -> Any:
         and (result := method(b)) is not NotImplemented
     ):
         return result
+    if (
+        not (isinstance(a, Tracer) and not a.weak)
+        and not _is_array(a)
+        and not isinstance(b, Tracer)
+        and (method := _special(b, f"__r{name}__"))
+        and (result := method(a)) is not NotImplemented
+    ):
+        return result
     return calls.new(getattr(operator, f"__{name}__")(*_operands(a, b)))
 
 
 def _operands(a: Any, b: Any) -> tuple[Any, Any]:
     """NumPy cannot see traced values inside a list."""
+    if isinstance(a, np.ndarray | np.generic) and isinstance(b, Proxy):
+        return lift(a), b
     if isinstance(b, list | tuple) and holds_tracer(b) and is_numeric(a) and not lift(a).weak:
         return lift(a), lists.for_numpy(b)
     if isinstance(a, list | tuple) and holds_tracer(a) and is_numeric(b) and lift(b).ndim:
@@ -280,7 +270,7 @@ def in_place(name: str, a: Any, b: Any) -> Any:
         return result
     elif not hasattr(a, f"__i{name}__"):
         return binary(name, a, b)
-    return getattr(operator, f"__i{name}__")(_writable(a), b)
+    return getattr(operator, f"__i{name}__")(writable(a), b)
 
 
 def _is(a: Any, b: Any) -> Any:
@@ -300,10 +290,16 @@ def _is(a: Any, b: Any) -> Any:
         and not b.path
     ):
         return python_number(alias.same)
+    world = current().world
+    world.compares_identity |= all(world.ref_of(x) and not world.knows(x) for x in (a, b))
     return a is b
 
 
 def _in(x: Any, container: Any) -> Any:
+    if isinstance(container := _opened(container, "__contains__", x), Proxy):
+        if method := _special(container, "__contains__"):
+            return branches.truth(method(x))
+        return x in container
     if isinstance(container, Choice) or isinstance(x, Choice):
         return choices.apply(_in, x, narrowed(container))
     if isinstance(container, Tracer) or (_is_array(container) and holds_tracer(x)):
@@ -335,6 +331,9 @@ def _compare(a: Any, name: str, b: Any) -> Any:
             same = run_prelude("equal", a, b)
             return same if name == "eq" else branches.not_(same)
         a, b = run_prelude("order", a, b), 0
+    method = None if isinstance(a, Tracer) else _special(a, f"__{name}__")
+    if method and (result := method(b)) is not NotImplemented:
+        return result
     return calls.new(getattr(operator, name)(*_operands(a, b)))
 
 

@@ -18,7 +18,7 @@ from treadle.tracing.boxes import journal
 from treadle.tracing.operands import python_number
 from treadle.tracing.source import choices, failures, lists, state
 from treadle.tracing.source.merging import Merge, Outcome, Scope
-from treadle.tracing.source.state import NOTHING, SideEffect, Snapshot, Unmergeable
+from treadle.tracing.source.state import NOTHING, Snapshot, Unmergeable
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, UnknownValue
 
@@ -88,7 +88,7 @@ def branch(
     if (
         opened
         and site is not None
-        and not site.co_filename.startswith(state.FOLDER)
+        and not site.co_filename.startswith(state.FOLDERS)
         and ((decidable and any(opened)) or len(opened) >= _DEEPEST)
     ):
         advice = "Write it as a loop, with a list as its stack if it needs one."
@@ -100,8 +100,6 @@ def branch(
         with attempt(scope) as undo, with_fallback():
             try:
                 return choose(condition, [otherwise, then], scope, excusing=False)
-            except SideEffect:
-                raise
             except Exception:
                 undo()
     finally:
@@ -163,7 +161,7 @@ def run_block(
         return function()
     except (failures.Unreachable, Exception) as error:
         if not failures.defer(error):
-            final = (UnknownValue, Unmergeable, SideEffect, _Recursion, RecursionError)
+            final = (UnknownValue, Unmergeable, _Recursion, RecursionError)
             if not (excusing and isinstance(error, Exception)) or isinstance(error, final):
                 raise
             is_refusal = isinstance(error, TraceError) and type(error) is not TraceError

@@ -16,6 +16,7 @@ from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.integers import arithmetic
 from treadle.tracing.integers import values as ints
 from treadle.tracing.operands import PYTHON_TYPES, lift, python_number, value_of
+from treadle.tracing.outside import proxies
 from treadle.tracing.source import (
     branches,
     choices,
@@ -46,7 +47,10 @@ def _callee(function: Any) -> Callable[..., Any]:
 
 
 def _len(x: Any) -> Any:
-    x = choices.narrowed(x)
+    if isinstance(x := choices.narrowed(x), proxies.Proxy) and hasattr(type(x), "__len__"):
+        if proxies.remote(x).handles("__len__"):
+            return proxies.remote(x).special("__len__")
+        x = proxies.resolved(x)
     if isinstance(x, Tracer) and x.ndim:
         return python_int(x.dims[0])
     if lists.is_growing(x):
@@ -118,7 +122,7 @@ def _iter(x: Any, *sentinel: Any) -> Any:
 
 
 def _list(items: Any = ()) -> list[Any]:
-    items = choices.narrowed(items)
+    items = proxies.iterated(choices.narrowed(items))
     if isinstance(items, Generator | Indexed | Range | Tracer | choices.Choice):
         return loops.collect(items)
     state.before_advancing(items)
@@ -206,7 +210,6 @@ ON_DYNAMIC: dict[Any, Callable[..., Any]] = {
     **maths.MATH,
 }
 ALWAYS: dict[Any, Callable[..., Any]] = {
-    print: functools.partial(deferred.at_run_time, print),
     next: _next,
     iter: _iter,
     list: _list,

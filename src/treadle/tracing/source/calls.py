@@ -5,14 +5,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import io
 import itertools
-import logging
-import random
-import sys
-import time
 import types
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -22,10 +16,12 @@ from treadle.errors import UnsupportedError, located
 from treadle.graph import dtypes
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import holds_tracer, lift
-from treadle.tracing.source import builtin, choices, deferred, failures, lists, origins, state
+from treadle.tracing.outside import namespaces, proxies, purity, python_calls
+from treadle.tracing.outside.exports import as_form
+from treadle.tracing.outside.proxies import Proxy, holds_proxy
+from treadle.tracing.source import builtin, choices, deferred, failures, lists, origins
 from treadle.tracing.source.functions import converted
 from treadle.tracing.source.sequences import Generator, Indexed, Range
-from treadle.tracing.source.state import SideEffect
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, UnknownValue
 
@@ -43,31 +39,37 @@ _FILLS = {
 _WRITERS = {np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_along_axis}
 _JOINS = {"stack", "concatenate", "concat", "vstack", "hstack", "dstack", "column_stack"}
 _WRITING_METHODS = {"fill", "sort", "put", "partition", "resize", "setfield"}
-_LOGGING = ("debug", "info", "warning", "error", "critical", "log")
-_REPORTS = {warnings.warn, *(getattr(logging, name) for name in _LOGGING)}
-_CLOCKS = {time.time, time.perf_counter, time.monotonic, time.sleep, input}
+_OPERATORS = tuple(f"{name}__" for name in proxies.ARITHMETIC)
 
 
-def callee(function: Any) -> Callable[..., Any]:
-    """The version of `function` that understands traced values."""
+def callee(function: Any, discarded: bool = False) -> Callable[..., Any]:
+    """The version of `function` that understands traced values. Its result may be `discarded`."""
+    function = proxies.resolved(current().world.inside(function))
+    if isinstance(function, Proxy):
+        own = proxies.member_of(function.__class__, "__call__")
+        is_users = type(own) is types.FunctionType and origins.is_users_function(own)
+        return function if is_users or own is None else _unknown(function, discarded)
     if (own := _users(function)) is not None:
         return own
     if type(function) is functools.partial:
-        return functools.partial(callee(function.func), *function.args, **function.keywords)
+        inner = callee(function.func, discarded)
+        return functools.partial(inner, *function.args, **function.keywords)
     if isinstance(function, choices.Choice):
         return lambda *a, **k: choices.apply(
-            lambda f: callee(f)(*a, **k), choices.narrowed(function)
+            lambda f: callee(f, discarded)(*a, **k), choices.narrowed(function)
         )
+    if type(function) is types.MethodWrapperType and function.__objclass__ is object:
+        return functools.partial(callee(getattr(object, function.__name__)), function.__self__)
     if (
         isinstance(function, types.BuiltinMethodType | types.MethodType)
         and (method := _method(function.__self__, function.__name__)) is not None
     ):
         return method
     if isinstance(function, type):
-        return _constructor(function)
-    if not callable(function) or hasattr(type(function), "compile_count"):
+        return _constructor(function, discarded)
+    if not callable(function) or hasattr(type(function), "__wraps__"):
         return function  # type: ignore[no-any-return]
-    return _library(function)
+    return _library(function, discarded)
 
 
 def _users(function: Any) -> Callable[..., Any] | None:
@@ -81,36 +83,24 @@ def _users(function: Any) -> Callable[..., Any] | None:
     return own if own is None or owner is None else types.MethodType(own, owner)
 
 
-def _draws_numbers(owner: Any) -> bool:
-    module = sys.modules.get("numpy.random")  # It is slow to import.
-    return module is not None and isinstance(owner, module.Generator | module.RandomState)
-
-
 def _method(owner: Any, name: str) -> Callable[..., Any] | None:
+    if isinstance(owner, Proxy):
+        return None
     if isinstance(owner, dict) or type(owner) in (list, tuple):
         return builtin.container_method(owner, name)  # type: ignore[no-any-return]
     if isinstance(owner, str) and name == "format":
         return functools.partial(deferred.formatted, owner.format)
     if isinstance(owner, str) and name == "join":
         return lambda items: deferred.formatted(owner.join, builtin.ALWAYS[list](items))
-    if name == "rvs" or (_draws_numbers(owner) and name not in ("seed", "spawn")):
-        raise SideEffect(
-            located(
-                "NumPy's random numbers would be drawn once, while tracing, and be the same in "
-                "every call. Use td.random with a key, or pass the draws in as an argument."
-            )
-        )
-    if isinstance(owner, logging.Logger) and name in _LOGGING:
-        return functools.partial(_report, getattr(owner, name))
-    if isinstance(owner, io.IOBase):
-        _refuse_in_region("using a file", "Use print or td.callback.")
-    if isinstance(owner, random.Random):
-        _refuse_in_region("a draw from Python's `random`", "Use td.random with a key.")
     if isinstance(owner, np.ufunc) and owner in FUNCTIONS:
         return lambda *a, **k: _numpy(
             getattr(owner, name), getattr(FUNCTIONS[owner], name), a, k, name == "at"
         )
-    if isinstance(owner, np.ndarray | np.generic) and dtypes.is_supported(owner.dtype):
+    if (
+        isinstance(owner, np.ndarray | np.generic)
+        and dtypes.is_supported(owner.dtype)
+        and name != "tofile"
+    ):
 
         def traced(*args: Any, **kwargs: Any) -> Any:
             return getattr(lift(owner), name)(*args, **kwargs)
@@ -120,39 +110,51 @@ def _method(owner: Any, name: str) -> Callable[..., Any] | None:
     return None
 
 
-def _report(function: Any, /, *args: Any, **kwargs: Any) -> None:
-    """A warning or a log record, which waits for the run if that decides anything about it."""
-    if state.context().regions or deferred.is_traced(args):
-        deferred.at_run_time(function, *args, **kwargs)
-    else:
-        function(*args, **kwargs)
-
-
-def _refuse_in_region(what: str, advice: str) -> None:
-    if state.context().regions:
-        problem = f"{what} in a compiled loop or branch would happen only once, while tracing"
-        raise SideEffect(located(f"{problem}. {advice}"))
-
-
-def _constructor(cls: type) -> Callable[..., Any]:
+def _constructor(cls: Any, discarded: bool) -> Callable[..., Any]:
     if issubclass(cls, BaseException):
         return functools.partial(failures.exception, cls)
     if issubclass(cls, np.generic):
         return lambda *args: _cast(cls, *args) if holds_tracer(args) else cls(*args)
     if cls is contextlib.suppress:
         return failures.suppressing
+    if cls is np.errstate:
+        return _errstate
     if cls in builtin.ALWAYS or cls in builtin.ON_DYNAMIC or _reads_items(cls):
-        return _library(cls)
-    init = getattr(cls, "__init__", None)
-    plain = type(cls).__call__ is type.__call__ and cls.__new__ is object.__new__
-    if not (plain and isinstance(init, types.FunctionType) and (own := converted(init))):
-        return cls
+        return _library(cls, discarded)
+    if not (origins.is_users_class(cls) or issubclass(cls, tuple)):
+        return (
+            cls if purity.is_pure(cls) and not purity.is_numeric(cls) else _library(cls, discarded)
+        )
+    return functools.partial(_construct, cls)
 
-    def construct(*args: Any, **kwargs: Any) -> Any:
-        own(made := object.__new__(cls), *args, **kwargs)
-        return made
 
-    return construct
+def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    namespaces.fix_hidden_reads(current().world, cls)
+    if type(cls).__call__ is not type.__call__:
+        return (_users(type(cls).__call__) or type(cls).__call__)(cls, *args, **kwargs)
+    if cls.__new__ is object.__new__:
+        made = object.__new__(cls)
+    else:
+        made = (_users(cls.__new__) or cls.__new__)(cls, *args, **kwargs)
+    if isinstance(made, cls) and (
+        cls.__init__ is not object.__init__ or cls.__new__ is object.__new__
+    ):
+        if cls.__init__ is object.__init__:
+            return cls(*args, **kwargs)  # It says what is wrong with any arguments.
+        (_users(cls.__init__) or cls.__init__)(made, *args, **kwargs)
+    return made
+
+
+def _errstate(**modes: Any) -> Any:
+    refuse_error_modes(modes)
+    return np.errstate(**modes)
+
+
+def refuse_error_modes(modes: dict[str, Any]) -> None:
+    if asked := [f"{kind}={x!r}" for kind, x in modes.items() if x in ("raise", "call", "log")]:
+        problem = f"compiled code cannot notice floating-point errors, as {asked[0]} asks of NumPy"
+        advice = "Test the result with np.isfinite, under np.errstate(all='ignore') if need be."
+        raise UnsupportedError(located(f"{problem}. {advice}"))
 
 
 def _reads_items(cls: type) -> bool:
@@ -169,42 +171,119 @@ def _cast(cls: Any, x: Any) -> Any:
     return made if made.ndim else made[()]
 
 
-def _library(function: Any) -> Callable[..., Any]:
-    """A function that is not converted: Python's, NumPy's, Treadle's, or one with no source."""
+def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
+    """A function that is not converted: Python's, NumPy's, Treadle's or another library's."""
     known = type(function).__hash__ is not None and not isinstance(function, types.MethodType)
     if known and function in builtin.ALWAYS:
         return builtin.ALWAYS[function]
     if known and function in builtin.ON_DYNAMIC:
         return functools.partial(_python, function)
-    if known and function in _REPORTS:
-        return functools.partial(_report, function)
-    if known and function in _CLOCKS:
-        _refuse_in_region(f"{function.__name__}()", "Call it through td.callback.")
     if isinstance(function, np.vectorize) and np.vectorize in FUNCTIONS:
         traced = functools.partial(FUNCTIONS[np.vectorize], function)
         return lambda *a, **k: _numpy(function, traced, a, k)
     if known and function in FUNCTIONS:
         always = function in _FILLS or function in _WRITERS
         return lambda *a, **k: _numpy(function, FUNCTIONS[function], a, k, always)
-    module = getattr(function, "__module__", None) or ""
+    module = purity.module_of(function)
     if module.startswith("treadle.library"):
         return lambda *a, **k: _numpy(function, function, a, k, True)
-    if origins.package_of(module) in ("numpy", "scipy") or isinstance(function, np.ufunc):
+    if not purity.is_pure(function) or isinstance(purity.owner_of(function), Proxy):
+        return _unknown(function, discarded)
+    if purity.is_numeric(function):
         return functools.partial(_untraced, function)
-    if module in ("copy", "dataclasses", "treadle.tracing.effects"):
+    if module in ("copy", "dataclasses") or module.startswith(
+        ("treadle.tracing", "treadle.runtime")
+    ):
         return function  # type: ignore[no-any-return]
-    return functools.partial(_foreign, function)
+    return functools.partial(_as_it_is, function)
 
 
-def _foreign(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    state.context().touched.update(map(id, [getattr(function, "__self__", None), *args]))
+def _as_it_is(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a pure function now, on whatever it is given."""
     return function(*map(_plain, args), **{name: _plain(x) for name, x in kwargs.items()})
+
+
+def _unknown(function: Any, discarded: bool) -> Callable[..., Any]:
+    """A function that is not known to be pure. Python calls it, unless it needs traced values."""
+    real = proxies.real(function)
+    query = purity.is_query(real) or (
+        getattr(real, "__name__", "").endswith(_OPERATORS)
+        and not getattr(real, "__name__", "").startswith("__i")
+    )
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if real is np.seterr:
+            refuse_error_modes(
+                dict(zip(("all", "divide", "over", "under", "invalid"), args)) | kwargs
+            )
+        code = _code_of(real)
+        is_untraced = python_calls.is_untraced(function, args, kwargs)
+        can_wait = discarded and (code is None or purity.owner_of(real) is not None)
+        if (
+            code is None
+            or can_wait
+            or (is_untraced and (query or discarded or current().world.runs_once()))
+        ):
+            return python_calls.call(function, args, kwargs, discarded=discarded, query=query)
+        origins.adopt_package(code)
+        if not (origins.is_users_function(code) or purity.wraps_users_function(code)):
+            if is_untraced:
+                return python_calls.call(function, args, kwargs, discarded=discarded, query=query)
+            return _as_it_is(_unwrapped(function, lambda f: f.value), *args, **kwargs)
+        if isinstance(real, type):
+            return _construct(real, *args, **kwargs)
+        return _unwrapped(function, current().world.function)(*args, **kwargs)
+
+    return call
+
+
+def _code_of(real: Any) -> types.FunctionType | None:
+    """The Python function behind a callable, if it is one that may run on traced values."""
+    if purity.is_output(real) or purity.is_memoised(real) or "random" in purity.module_of(real):
+        return None
+    if isinstance(real, type):
+        code = real.__init__  # type: ignore[misc]
+    else:
+        code = real.__func__ if type(real) is types.MethodType else real
+        code = code if type(code) is types.FunctionType else type(code).__call__
+    if type(code) is not types.FunctionType:
+        return None
+    return code if purity.wraps_users_function(code) or not origins.is_standard(code) else None
+
+
+def _unwrapped(function: Any, of_function: Callable[[Any], Any]) -> Any:
+    """A callable as its Python function, bound to the shadow of its `self`."""
+    world, real = current().world, proxies.real(function)
+    script, ref = world.script, world.ref_of(function)
+    if isinstance(real, type):
+        return real
+    if type(real) is types.FunctionType:
+        ref = ref or script.constant(real, real.__name__)
+        script.guard(ref, "{0}.__code__ is {1}", real.__code__)
+        return of_function(ref)
+    if type(real) is not types.MethodType:
+        return types.MethodType(of_function(script.constant(type(real).__call__)), function)
+    if ref is None:
+        return types.MethodType(of_function(script.constant(real.__func__)), real.__self__)
+    script.guard(ref, "{0}.__func__ is {1}", real.__func__)
+    owner = world.value(script.part(ref, "{}.__self__"))
+    return types.MethodType(of_function(script.constant(real.__func__)), owner)
 
 
 def _python(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """One of Python's functions, which runs as it is if nothing that it is given is traced."""
     if args and isinstance(args[0], deferred.Text) and function not in (str, format, isinstance):
-        return _foreign(function, *args, **kwargs)
+        return _as_it_is(function, *args, **kwargs)
+    if args and isinstance(args[0], Proxy):
+        if function is type and len(args) == 1:
+            return args[0].__class__
+        if function is len:
+            return builtin.ON_DYNAMIC[len](*args)
+        args = (
+            (proxies.iterated(args[0]), *args[1:])
+            if function in (sum, min, max, any, all)
+            else args
+        )
     # What an iterator or a dict's view holds, or a key gives, is seen only by running it.
     hidden = function in (sum, min, max, any, all) and bool(args)
     hidden = hidden and ("key" in kwargs or not isinstance(args[0], Sequence | np.ndarray))
@@ -219,7 +298,7 @@ def _plain(x: Any) -> Any:
         return str(x)
     if lists.is_growing(x):
         return type(x)(lists.expanded(x))
-    return x
+    return converted(x) or x if type(x) is types.FunctionType else x
 
 
 def _numpy(
@@ -233,6 +312,12 @@ def _numpy(
     """A NumPy function. It runs now if nothing that it is given is traced."""
     given = [*args, *kwargs.values()]
     writes = kwargs.get("out") is not None or len(args) > getattr(plain, "nin", len(args))
+    if (
+        holds_proxy(given)
+        and not (always or writes)
+        and python_calls.is_untraced(plain, args, kwargs)
+    ):
+        return python_calls.call(plain, args, kwargs, query=True)
     if not (always or writes or any(map(builtin.is_dynamic, given))):
         return _own(plain(*args, **kwargs), [owner, *given])
     if plain in _FILLS and not _is_supported(kwargs.get("dtype"), *args[1:]):
@@ -266,14 +351,19 @@ def _as_argument(x: Any) -> Any:
 def _untraced(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A NumPy or SciPy function that has no traced version. Its arguments may be known anyway."""
 
+    given = [*args, *kwargs.values()]
+    is_live = holds_proxy(given) or any(map(_is_live, given))
+    if is_live and python_calls.is_untraced(function, args, kwargs):
+        return python_calls.call(function, args, kwargs, query=True)
+
     def known(x: Any) -> Any:
         if type(x := _plain(x)) in (list, tuple):
             return type(x)(map(known, x))
-        if not isinstance(x, Tracer) or not current().can_decide(x.value):
+        if not isinstance(x, Tracer) or not current().can_evaluate(x.value):
             return x
         array = x.concrete("an array").view()
         array.flags.writeable = False
-        return deferred.as_form(array, x.form)
+        return as_form(array, x.form)
 
     args, kwargs = known(args), {name: known(x) for name, x in kwargs.items()}
     try:
@@ -282,6 +372,16 @@ def _untraced(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         name = f"{getattr(function, '__module__', 'numpy')}.{getattr(function, '__name__', '')}"
         advice = "Write it with other functions, or call it through td.callback."
         raise _Untraceable(located(f"{name} cannot be compiled. {advice}")) from None
+
+
+def _is_live(x: Any) -> bool:
+    """Whether it is a float or an array that may differ in every call: no use to guard."""
+    if type(x) in (list, tuple):
+        return any(map(_is_live, x))
+    is_int = isinstance(x, Tracer) and not x.ndim and dtypes.kind(x.dtype) in "biu"
+    return isinstance(x, lists.Rows) or (
+        isinstance(x, Tracer) and not is_int and x.value.data is None
+    )
 
 
 class _Untraceable(UnknownValue, UnsupportedError):

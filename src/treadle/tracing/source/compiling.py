@@ -19,7 +19,6 @@ from types import CodeType
 from typing import Any
 
 from treadle.tracing.source.jumps import RUNTIME
-from treadle.tracing.source.origins import names_in
 from treadle.tracing.source.syntax import PREFIX, Expressions, Statements, define, parameters
 
 BLOCK = ".<block>"  # How the qualified name of a block's function ends.
@@ -84,7 +83,7 @@ def _definition(code: CodeType, module: dict[str, Any]) -> ast.FunctionDef | Non
     """The text that `code` was compiled from. A file that has changed since does not have it."""
     source = "".join(linecache.getlines(code.co_filename, module))
     candidates = _definitions(source).get((code.co_name, code.co_firstlineno), [])
-    if candidates and any(name.startswith("@py") for name in names_in(code)):
+    if candidates and any(name.startswith("@py") for name in _names_in(code)):
         return candidates[0]  # pytest has rewritten its assertions.
     for node in candidates:
         try:
@@ -94,6 +93,11 @@ def _definition(code: CodeType, module: dict[str, Any]) -> ast.FunctionDef | Non
         if list(_essence(again)) == list(_essence(code)):
             return node
     return None
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(x) for x in code.co_consts if isinstance(x, CodeType))
+    return set(code.co_names).union(*inner)
 
 
 def _essence(code: CodeType) -> Iterator[Any]:

@@ -11,9 +11,10 @@ from typing import Any
 from treadle.errors import located
 from treadle.graph import sizes
 from treadle.tracing import trees
-from treadle.tracing.source import deferred, failures, lists, origins, state
+from treadle.tracing.outside import proxies
+from treadle.tracing.source import failures, lists, origins, state
 from treadle.tracing.source.calls import callee
-from treadle.tracing.source.compiling import BLOCK, converted_code
+from treadle.tracing.source.compiling import BLOCK
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import UnknownValue
 
@@ -22,13 +23,18 @@ _MOST_LISTED = 256  # A list of a known length up to this is given back item by 
 
 def convert(function: Callable[..., Any]) -> Callable[..., Any]:
     """The version of a user's function to call while tracing."""
-    inner: Any = function
-    while isinstance(inner, functools.partial | types.MethodType):
-        inner = inner.func if isinstance(inner, functools.partial) else inner.__func__
-    inner = inner if isinstance(inner, types.FunctionType) else type(inner).__call__
-    if isinstance(inner, types.FunctionType):
-        origins.adopt_package(inner)
+    adopt(function)
     return lambda *args, **kwargs: _listed(callee(function)(*args, **kwargs))
+
+
+def adopt(function: Any) -> None:
+    """A function that is handed to Treadle is the user's, even if pip installed its project."""
+    while type(function) in (functools.partial, types.MethodType):
+        function = function.func if type(function) is functools.partial else function.__func__
+    function = proxies.real(function)
+    function = function if type(function) is types.FunctionType else type(function).__call__
+    if type(function) is types.FunctionType:
+        origins.adopt_package(function)
 
 
 def convert_body(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,27 +43,28 @@ def convert_body(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         snapshot = state.Snapshot([function])
         result = convert(function)(*args)
-        for key, new in snapshot.changes().items():
-            place = snapshot.places[key][0]
-            outside = isinstance(place, state.Global) or state.context().is_outside(place)
-            if not outside or deferred.is_traced(new):
-                snapshot.restore()
-                raise state.SideEffect(
-                    located(
-                        f"this function changes {snapshot.describe(key)}, but Python runs it only "
-                        "while tracing. Return the new value, or use Python's own `for` or `if`."
-                    )
+        for key in snapshot.restore():
+            raise state.ChangesState(
+                located(
+                    f"this function changes {snapshot.describe(key)}, but Python runs it only "
+                    "while tracing. Return the new value, or use Python's own `for` or `if`."
                 )
+            )
         return result
 
     return call
 
 
+def _is_whole(x: Any) -> bool:
+    return lists.is_growing(x) or state.context().is_outside(x)
+
+
 def _listed(result: Any) -> Any:
     """A result in which lists of a known length are pytrees again."""
-    leaves, structure = trees.flatten(result, lists.is_growing)
+    leaves, structure = trees.flatten(result, _is_whole)
     known = [
         lists.is_growing(x)
+        and not state.context().is_outside(x)
         and sizes.static([n := lists.length_of(x)])
         and sizes.at_least(_MOST_LISTED, n)
         for x in leaves
@@ -70,15 +77,16 @@ def _listed(result: Any) -> Any:
 
 
 def call_traced(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Trace a whole call. The result is a pytree of arrays and of objects that never change."""
-    context = state.context()
-    context.roots += [function, *trees.flatten((args, kwargs))[0]]
+    """Trace a whole call."""
     try:
-        return deferred.exported(convert(function)(*args, **kwargs))
+        return proxies.resolved(convert(function)(*args, **kwargs))
     except (failures.Unreachable, failures.Pending) as error:
         failures.defer(error)
         return None
     except Exception as error:
+        # What Python would have done before it raised must still be done.
+        if current().world.has_done_something() and failures.defer(error):
+            return None
         error.__traceback__ = _as_written(error.__traceback__)
         if isinstance(error, UnknownValue):
             _note_missing_source(error)
@@ -87,14 +95,12 @@ def call_traced(function: Callable[..., Any], args: Any, kwargs: dict[str, Any])
 
 def _note_missing_source(error: UnknownValue) -> None:
     """An `if` or `while` that would compile from a file fails without one: say that this is why."""
-    missing = [
-        f.__code__ for f in current().functions if not converted_code(f.__code__, f.__globals__)
-    ]
+    missing = state.context().without_source
     running = [frame.f_code for frame, _ in walk_tb(error.__traceback__) if frame.f_code in missing]
     if running:
         error.add_note(
-            f"The source of `{running[-1].co_qualname}` was not found, so its loops and branches, "
-            "and those of what it calls, were not compiled. Define it in a file or a notebook "
+            f"The source of `{running[-1].co_qualname}` was not found, so its loops and branches "
+            "were not compiled. Define it in a file or a notebook "
             "cell, and reload its module if the file has changed."
         )
 
@@ -106,7 +112,7 @@ def _as_written(traceback: types.TracebackType | None) -> types.TracebackType | 
         code = traceback.tb_frame.f_code
         if code is call_traced.__code__:
             kept.clear()  # What follows was saved by `failures.with_stack`, and is whole.
-        elif not code.co_filename.startswith(state.FOLDER):
+        elif not code.co_filename.startswith(state.FOLDERS):
             if code.co_qualname.endswith(BLOCK):
                 owner = code.co_qualname.removesuffix(BLOCK)
                 names = [x.tb_frame.f_code.co_qualname.removesuffix(BLOCK) for x in kept]

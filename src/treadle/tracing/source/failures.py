@@ -6,6 +6,7 @@ check that always fails there, and nothing after it in the block is traced.
 
 from __future__ import annotations
 
+import sys
 import traceback
 import types
 from collections.abc import Iterator
@@ -17,10 +18,12 @@ import numpy as np
 from treadle.errors import Source, TraceError, TreadleError, is_library_file, located
 from treadle.graph import ops
 from treadle.graph.build import at_source, open_blocks
-from treadle.graph.ir import Value
+from treadle.graph.ir import Effect, Value
 from treadle.tracing.boxes import NO
+from treadle.tracing.outside.exports import postpone
 from treadle.tracing.source import deferred, state
 from treadle.tracing.source.compiling import BLOCK
+from treadle.tracing.trace import Again
 
 # What Python's numbers and containers raise, given the wrong values.
 _FROM_VALUES = (ArithmeticError, LookupError, UnboundLocalError)
@@ -44,7 +47,7 @@ class Pending(Exception):
             self.failure = ops.Failure(cls, message, verbatim=True)
             return
         self.details.clear()
-        build = deferred.postpone((args, kwargs), self.details)
+        build = postpone((args, kwargs), self.details)
 
         def make(*arrays: Any) -> BaseException:
             given, options = build(map(np.asarray, arrays))
@@ -151,7 +154,7 @@ def _idle() -> Iterator[None]:
 
 
 class _Watch:
-    """Sees whether the body of a `try` adds to the graph."""
+    """Sees whether the body of a `try` adds anything to the graph that can fail."""
 
     traced = False
 
@@ -161,7 +164,7 @@ class _Watch:
 
     def __exit__(self, cls: Any, error: Any, _: Any) -> None:
         added = self.block.nodes[self.count :]
-        self.traced = any(node.op not in (ops.SIZE, ops.VIEW, ops.EMPTY) for node in added)
+        self.traced = any(node.effect > Effect.NONE for node in added)
         self.traced |= isinstance(error, Pending | TreadleError)  # These depend on the trace.
 
 
@@ -174,7 +177,7 @@ def trying() -> Iterator[_Watch]:
     try:
         yield (watch := _Watch())
     finally:
-        if watch.traced:
+        if watch.traced and not isinstance(sys.exception(), Again):
             raise TraceError(refusal) from None
 
 

@@ -1,4 +1,4 @@
-"""The converted version of a function: the same globals and closure, with rewritten code."""
+"""The converted version of a function."""
 
 from __future__ import annotations
 
@@ -13,21 +13,34 @@ from treadle.tracing.source.origins import is_users_function
 from treadle.tracing.trace import current
 
 
+def with_code(
+    function: Any, code: types.CodeType, space: dict[str, Any], cells: dict[str, Any]
+) -> Any:
+    """A function like this one, but for its code, its globals and its closure's cells."""
+    runtime = types.CellType(importlib.import_module("treadle.tracing.source.runtime"))
+    closure = tuple(runtime if name == RUNTIME else cells[name] for name in code.co_freevars)
+    made = types.FunctionType(code, space, function.__name__, function.__defaults__, closure)
+    made.__kwdefaults__, made.__doc__ = function.__kwdefaults__, function.__doc__
+    return made
+
+
 def converted(function: types.FunctionType) -> Any:
-    """None if the function is a library's, or its source cannot be found."""
-    if function.__globals__ is not vars(prelude):
+    """What to call for a function of the user's, or of the traced code. None for a library's."""
+    world, code, space = current().world, function.__code__, function.__globals__
+    if world.ref_of(function) is not None and not world.knows(function):
+        return function  # A shadow.
+    if type(space) is dict and not _is_converted_module(space):
         if not is_users_function(function):
             return None
-        current().functions[function] = None
-    code = converted_code(function.__code__, function.__globals__)
-    if code is None:
-        return None
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-    cells[RUNTIME] = types.CellType(importlib.import_module("treadle.tracing.source.runtime"))
-    closure = tuple(cells[name] for name in code.co_freevars)
-    made = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
-    made.__kwdefaults__ = function.__kwdefaults__
-    return made
+        return world.function(world.script.constant(function, function.__name__))
+    if (new := converted_code(code, space)) is None:
+        return function
+    return with_code(function, new, space, dict(zip(code.co_freevars, function.__closure__ or ())))
+
+
+def _is_converted_module(space: dict[str, Any]) -> bool:
+    """Whether these are the globals of the part of Treadle that is written as a user's code is."""
+    return space.get("__name__") in (prelude.__name__, "treadle.tracing.as_statements")
 
 
 def run_prelude(name: str, *args: Any, **kwargs: Any) -> Any:

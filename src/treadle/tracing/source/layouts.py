@@ -65,6 +65,8 @@ class Region:
             return x.box.serial < self.serial and not any(self.is_local(*part) for part in parts)
         if isinstance(x, types.FunctionType) and "<locals>" not in x.__qualname__:
             return True
+        if state.context().is_outside(x):
+            return True
         return is_python_number(x) or isinstance(x, (*_LASTING, np.generic)) or id(x) in self.seen
 
     def update(self, owner: Any, name: str, value: Any) -> None:
@@ -105,7 +107,7 @@ class Option(Protocol):
 
 
 def is_numeric(x: Any) -> bool:
-    if isinstance(x, np.ndarray | np.generic):
+    if issubclass(type(x), np.ndarray | np.generic):
         return dtypes.is_supported(x.dtype)
     return isinstance(x, Tracer) or (is_python_number(x) and not isinstance(x, enum.Enum))
 
@@ -251,6 +253,8 @@ class Static:
 
 def children_of(x: Any) -> dict[Any, Any] | None:
     """The parts of a container that has a fixed set of them, by key."""
+    if type(x) is not x.__class__:  # A proxy.
+        return None
     if isinstance(x, tuple) and (type(x) is tuple or hasattr(x, "_make")):
         return dict(enumerate(x))
     if isinstance(x, slice):
@@ -260,8 +264,6 @@ def children_of(x: Any) -> dict[Any, Any] | None:
     if hasattr(type(x), "__rebuild__"):
         return dict(enumerate(x.__reaches__()))
     if not state.has_fields(x) or isinstance(x, enum.Enum | list | BaseException | Literal):
-        return None
-    if not hasattr(x, "__dataclass_fields__") and state.context().is_outside(x):
         return None
     fields: dict[Any, Any] = state.contents(x)
     return fields

@@ -36,7 +36,7 @@ from treadle.tracing.source.layouts import (
 )
 from treadle.tracing.source.state import NOTHING, Unmergeable
 from treadle.tracing.trace import current
-from treadle.tracing.tracer import Tracer, UnknownValue, python_int, wrap
+from treadle.tracing.tracer import Form, Tracer, UnknownValue, python_int, wrap
 
 MOST_EXPANDED = 4096
 
@@ -231,8 +231,8 @@ def _are_arrays(items: Sequence[Any]) -> bool:
     return all(is_numeric(x) and getattr(x, "ndim", 0) for x in samples)
 
 
-def _rows_of(array: Value) -> Rows:
-    layout = as_rows([wrap(ops.empty(array.shape[1:], array.dtype))]).layout
+def rows_of(array: Value, form: Form | None = None) -> Rows:
+    layout = as_rows([wrap(ops.empty(array.shape[1:], array.dtype), form)]).layout
     return Rows(layout, [array], array.shape[0])
 
 
@@ -249,14 +249,14 @@ def _pooled(items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         if not isinstance(x, Rows):
             (x := lift(x)).box.owner.set_flag("locked", YES)
             spans.append((python_int(start), python_int(x.dims[0])))
-            pool.append(_rows_of(x.value))
+            pool.append(rows_of(x.value))
             continue
         if x.pool is None:
             stacked = lift([x]).value
             length = ops.size_value(stacked.shape[1])
             places = [ops.mul(ops.iota([x.length]), length), ops.broadcast(length, [x.length])]
             pool.append(
-                _rows_of(ops.reshape(stacked, (x.length * stacked.shape[1], *stacked.shape[2:])))
+                rows_of(ops.reshape(stacked, (x.length * stacked.shape[1], *stacked.shape[2:])))
             )
         else:
             places = x.columns

@@ -17,13 +17,14 @@ from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.tracing.boxes import NO, YES, serials
 from treadle.tracing.operands import python_number, value_of
+from treadle.tracing.outside import proxies
 from treadle.tracing.regions import keep_symbolic, keep_tested_sizes_symbolic
 from treadle.tracing.source import branches, choices, lists, state
 from treadle.tracing.source.branches import attempt, not_, with_fallback
 from treadle.tracing.source.layouts import Packed
 from treadle.tracing.source.merging import Merge, Outcome, Scope
 from treadle.tracing.source.sequences import Generator, Indexed, indexed, spend
-from treadle.tracing.source.state import SideEffect, Snapshot, Unmergeable
+from treadle.tracing.source.state import Snapshot, Unmergeable
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import UnknownValue, python_int
 
@@ -41,7 +42,7 @@ def for_(iterable: Any, body: Body, needed: Any = None, stop: Stop = None) -> No
 
 
 def run_over(iterable: Any, body: Body, scope: Scope, stop: Stop, short: int = SHORT) -> None:
-    iterable = choices.narrowed(iterable)
+    iterable = proxies.iterated(choices.narrowed(iterable))
     if isinstance(iterable, Indexed):
         spend(iterable)
         iterable = iterable.rest()
@@ -144,8 +145,6 @@ def _run_indexed(sequence: Indexed, body: Body, scope: Scope, stop: Stop, short:
             if not (lists_grew and sequence.hints is None and (known or 99) <= 2 * SHORT):
                 return keep_symbolic(count)
             undo()  # A short list is better as separate items, which can be written to.
-        except SideEffect:
-            raise
         except Exception as error:
             # A length that is not written in the program causes a compile only if it must.
             example = current().example(count)
@@ -197,8 +196,6 @@ def while_(
         try:
             _loop(ops.FOREVER, trip, first, scope)
             return
-        except SideEffect:
-            raise
         except Exception as error:
             if first is not True and not (
                 isinstance(error, UnknownValue) and current().can_decide(first.value)

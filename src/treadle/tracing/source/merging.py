@@ -16,7 +16,7 @@ from treadle.tracing.boxes import NO, YES, Alias, Box, journal
 from treadle.tracing.source import state
 from treadle.tracing.source.jumps import RESULT
 from treadle.tracing.source.layouts import Layout, Packed, Region
-from treadle.tracing.source.state import NOTHING, UNBOUND, SideEffect, Snapshot, Unmergeable
+from treadle.tracing.source.state import NOTHING, UNBOUND, Snapshot, Unmergeable
 
 
 @dataclass(eq=False, repr=False)
@@ -120,14 +120,6 @@ class Merge:
                 self._dropped.add(key)
             elif key not in self.layouts:
                 name = self.snapshot.describe(key)
-                if isinstance(place, state.Global) or state.context().is_outside(place):
-                    raise SideEffect(
-                        located(
-                            f"a compiled loop or branch changes {name}, which was made outside the "
-                            "compiled function, so the change would happen only while tracing. "
-                            "Return the value instead, or pass it out with td.hook."
-                        )
-                    )
                 if isinstance(place, set | collections.deque):
                     advice = "Use a list or an array."
                     raise Unmergeable(

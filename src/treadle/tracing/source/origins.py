@@ -1,4 +1,4 @@
-"""Telling the user's code from that of libraries, which is never converted or looked into."""
+"""Telling the user's code from that of libraries, which is called and not converted."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import site
 import sys
 import sysconfig
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from treadle.errors import is_library_file
@@ -33,17 +33,15 @@ def package_of(module: str | None) -> str:
 
 
 def adopt_package(function: FunctionType) -> None:
-    """A function that is handed to Treadle is the user's, even if pip installed its project."""
+    """Take an installed package for the user's, since its function is handed traced values."""
     package, file = package_of(function.__globals__.get("__name__")), function.__code__.co_filename
     if active.trace is not None and package not in _ARRAY_LIBRARIES and not is_library_file(file):
         active.trace.packages.add(package)
 
 
-@functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> frozenset[str]:
-    """The globals and attributes that some code, or any function inside it, names."""
-    inner = (names_in(x) for x in code.co_consts if isinstance(x, CodeType))
-    return frozenset(code.co_names).union(*inner)
+def is_standard(function: FunctionType) -> bool:
+    """Whether it is in Python's own library."""
+    return package_of(function.__globals__.get("__name__")) in sys.stdlib_module_names
 
 
 def is_users_file(file: str) -> bool:
@@ -51,7 +49,9 @@ def is_users_file(file: str) -> bool:
 
 
 def is_users_function(function: FunctionType) -> bool:
-    return _is_users(function.__code__.co_filename, function.__globals__.get("__name__"))
+    code, module = function.__code__, function.__globals__.get("__name__")
+    generated = "__create_fn__" in code.co_qualname or str(module).startswith("namedtuple_")
+    return not generated and _is_users(code.co_filename, module)
 
 
 def is_users_module(name: str) -> bool:
@@ -61,4 +61,8 @@ def is_users_module(name: str) -> bool:
 
 
 def is_users_class(cls: Any) -> bool:
+    if cls.__module__ == "builtins":  # That is also the module of a class made by a bare `exec`.
+        return any(type(x) is FunctionType for x in vars(cls).values()) or "__weakref__" in vars(
+            cls
+        )
     return isinstance(cls.__module__, str) and is_users_module(cls.__module__)

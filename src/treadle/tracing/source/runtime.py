@@ -2,9 +2,11 @@
 
 # ruff: noqa: F401, I001
 
+from treadle.tracing.outside.proxies import resolved
 from treadle.tracing.source.access import (
-    Fields, Updated, attributes, binary, compare, in_place, items, pattern_class, spread, subject,
+    Updated, binary, compare, in_place, items, pattern_class, spread, subject,
 )  # fmt: skip
+from treadle.tracing.source.attributes import Fields, attributes, entering
 from treadle.tracing.source.branches import and_, assert_, if_, not_, or_, truth
 from treadle.tracing.source.calls import callee, new
 from treadle.tracing.source.choices import bound

@@ -15,6 +15,7 @@ from treadle.graph import ops, sizes
 from treadle.graph.dtypes import INT64
 from treadle.graph.sizes import Size
 from treadle.tracing.operands import lift, require, size_of, value_of
+from treadle.tracing.outside import proxies
 from treadle.tracing.source import choices, lists, mixed, state
 from treadle.tracing.source.layouts import is_numeric
 from treadle.tracing.trace import current
@@ -84,6 +85,9 @@ class Range:
     stop = property(lambda self: python_int(self._bounds[1]))
     step = property(lambda self: python_int(self._bounds[2]))
 
+    def __finished__(self) -> Any:
+        return range, (self.start, self.stop, self.step)
+
     def __length__(self) -> Size:
         start, stop, step = self._bounds
         if sizes.at_least(step, 1):
@@ -130,7 +134,7 @@ def range_(*args: Any) -> Any:
 
 def indexed(x: Any) -> Indexed | None:
     """A new iterator over `x` by index, if there can be one."""
-    x = choices.narrowed(x)
+    x = proxies.iterated(choices.narrowed(x))
     if isinstance(x, Indexed):
         return x.rest()
     if isinstance(x, range):

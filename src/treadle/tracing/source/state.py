@@ -1,8 +1,8 @@
 """The Python state that a compiled loop or branch can reach: finding it, and undoing changes.
 
 A place is a variable's cell, a container, or the attributes of an object. A snapshot holds a
-shallow copy of every place that some functions can reach, so that what a block changed is found
-afterwards, however it was changed and under whatever name.
+shallow copy of every place that some functions can reach, and of the shadows of the outside world,
+so that what a block changed is found afterwards, however it was changed and under whatever name.
 """
 
 from __future__ import annotations
@@ -16,14 +16,17 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from treadle.errors import TraceError, located
+from treadle.errors import TraceError, is_library_file, located
 from treadle.tracing.source import origins
 from treadle.tracing.source.jumps import RESULT
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer
 
-FOLDER = os.path.dirname(__file__) + os.sep
-_LARGE = 2000  # The items of a longer container from outside the function are not looked into.
+# Where the conversion's own code is.
+FOLDERS = tuple(
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), name, "")
+    for name in ("source", "outside")
+)
 _ATOMS = {int, float, bool, str, type(None), types.ModuleType, type}
 
 
@@ -43,30 +46,27 @@ class Unmergeable(TraceError):
     """State differs between branches or trips in a way that no run-time value can express."""
 
 
-class SideEffect(TraceError):
-    """Python was asked for an effect that would happen once, while tracing, and never again."""
+class ChangesState(TraceError):
+    """A function that is traced once, and runs many times, changes a variable or an object."""
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Context:
     """What the conversion of statements keeps during one trace."""
 
-    roots: list[Any] = dataclasses.field(default_factory=list)  # What the caller can reach.
+    # The shadows that can change, each with what it held when it was made.
+    outside: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
+    without_source: list[Any] = dataclasses.field(default_factory=list)  # Code objects.
     regions: list[Snapshot] = dataclasses.field(default_factory=list)  # Those that are open.
     excuses: list[list[Exception]] = dataclasses.field(default_factory=list)  # See `loops`.
     sites: list[Any] = dataclasses.field(default_factory=list)  # The `if`s that are open.
     shared: dict[int, Any] = dataclasses.field(default_factory=dict)  # These must not change.
-    touched: set[int] = dataclasses.field(default_factory=set)  # See `Snapshot.changes`.
     raised: BaseException | None = None  # The last exception that the program itself raised.
     copies: int = 1  # How many times the unrolled loops around this point repeat it.
 
-    @functools.cached_property
-    def _outside(self) -> Snapshot:
-        return Snapshot(self.roots, outside=True)
-
     def is_outside(self, x: Any) -> bool:
-        """Whether an object outlives the call."""
-        return id(x) in self._outside.seen
+        """Whether an object stands for one that outlives the call."""
+        return current().world.ref_of(x) is not None
 
 
 def context() -> Context:
@@ -76,7 +76,6 @@ def context() -> Context:
 
 
 def before_change(container: Any) -> None:
-    context().touched.add(id(container))
     if id(container) in context().shared:
         raise Unmergeable(
             located(
@@ -98,11 +97,12 @@ def before_advancing(iterator: Any) -> None:
 
 
 @dataclasses.dataclass(eq=False)
-class Global:
-    """A global variable, as a place."""
+class Entry:
+    """One name in a namespace of the outside world, as a place."""
 
-    space: dict[str, Any]
-    name: str
+    space: dict[Any, Any]
+    name: Any
+    label: str = ""
 
 
 def slot_names(cls: type) -> list[str]:
@@ -114,7 +114,11 @@ def has_fields(x: Any) -> bool:
     """Whether `x` is an object whose attributes are state."""
     cls = type(x)
     plain = cls is types.SimpleNamespace or dataclasses.is_dataclass(cls)
-    return not isinstance(x, type | tuple) and (plain or origins.is_users_class(cls))
+    return (
+        cls is x.__class__
+        and not isinstance(x, type | tuple)
+        and (plain or origins.is_users_class(cls))
+    )
 
 
 def contents(place: Any) -> Any:
@@ -124,7 +128,7 @@ def contents(place: Any) -> Any:
             return place.cell_contents
         except ValueError:
             return UNBOUND
-    if isinstance(place, Global):
+    if isinstance(place, Entry):
         return place.space.get(place.name, UNBOUND)
     if isinstance(place, dict):
         return dict(place)
@@ -139,7 +143,7 @@ def fill(place: Any, new: Any) -> None:
     """The inverse of `contents`."""
     if isinstance(place, types.CellType):
         place.cell_contents = new
-    elif isinstance(place, Global):
+    elif isinstance(place, Entry):
         place.space[place.name] = new
         if new is UNBOUND:
             del place.space[place.name]
@@ -154,10 +158,10 @@ def fill(place: Any, new: Any) -> None:
 
 
 def is_variable(place: Any) -> bool:
-    return isinstance(place, types.CellType | Global)
+    return isinstance(place, types.CellType | Entry)
 
 
-def _differs(place: Any, old: Any, new: Any) -> bool:
+def differs(place: Any, old: Any, new: Any) -> bool:
     if is_variable(place):
         return old is not new
     if len(old) != len(new) or any(map(operator.is_not, old, new)):
@@ -168,34 +172,43 @@ def _differs(place: Any, old: Any, new: Any) -> bool:
 class Snapshot:
     """The places that can be reached from some objects, and what they hold now."""
 
-    def __init__(self, roots: Iterable[Any], outside: bool = False) -> None:
-        self._outside = outside  # Whether this is the snapshot that says what is outside.
+    def __init__(self, roots: Iterable[Any]) -> None:
         self.seen: dict[Any, Any] = {}
         self.places: dict[int, tuple[Any, Any]] = {}
         self.names: dict[int, str] = {}  # Of variables, by their cell's id.
         self.has_tracers = False
-        stack = list(roots)
+        self._walk(roots)
+        has_tracers, outside = self.has_tracers, context().outside
+        self._walk(place for place, _ in outside)
+        self.has_tracers, self._known = has_tracers, len(outside)
+
+    def _walk(self, roots: Iterable[Any]) -> None:
+        stack, world = list(roots), current().world
         while stack:
             x = stack.pop()
             if type(x) not in _ATOMS and id(x) not in self.seen:
                 self.seen[id(x)] = x
-                stack += self._visit(x)
+                is_real = world.knows(x) or (callable(x) and world.ref_of(x) is not None)
+                stack += () if is_real or type(x) is not x.__class__ else self._visit(x)
 
     def _visit(self, x: Any) -> Iterable[Any]:
         if isinstance(x, Tracer):
             self.has_tracers = True
             return ()
         if isinstance(x, types.FunctionType):
-            return self._function(x)
+            if type(x.__globals__) is dict and not is_library_file(x.__code__.co_filename):
+                return ()  # Only its shadow runs.
+            self.names.update(zip(map(id, x.__closure__ or ()), x.__code__.co_freevars))
+            return *(x.__closure__ or ()), x.__defaults__
         if isinstance(x, tuple):
-            return x[:_LARGE] if self._skims(x, len(x)) else x
+            return x
         if isinstance(x, types.MethodType | types.BuiltinMethodType):
             return x.__self__, getattr(x, "__func__", None)
         if isinstance(x, functools.partial):
             return x.func, *x.args, *x.keywords.values()
         if hasattr(type(x), "__reaches__"):  # One of the runtime's own objects.
             return list(x.__reaches__())
-        if hasattr(type(x), "compile_count"):
+        if hasattr(type(x), "__wraps__"):
             return [x.__wrapped__]
         if is_variable(x) or isinstance(x, dict | list | set | collections.deque) or has_fields(x):
             held = contents(x)
@@ -203,45 +216,19 @@ class Snapshot:
             if is_variable(x):
                 return [held]
             inner = held.values() if isinstance(held, dict) else held
-            inner = [] if self._skims(x, len(held)) else inner
             methods = vars(type(x)).values() if has_fields(x) else ()
             return [*inner, *(m for m in methods if isinstance(m, types.FunctionType))]
         return ()
 
-    def _skims(self, container: Any, length: int) -> bool:
-        return length > _LARGE and (self._outside or context().is_outside(container))
-
-    def _function(self, function: types.FunctionType) -> Iterator[Any]:
-        code = function.__code__
-        self.names.update(zip(map(id, function.__closure__ or ()), code.co_freevars))
-        yield from function.__closure__ or ()
-        yield function.__defaults__
-        if origins.is_users_function(function):
-            spaces, names = [function.__globals__], origins.names_in(code)
-            for space in spaces:
-                for name in sorted(names & space.keys()):
-                    if (id(space), name) not in self.seen:
-                        self.seen[id(space), name] = space
-                        yield Global(space, name)
-                    module = space[name]
-                    if type(module) is types.ModuleType and origins.is_users_module(
-                        module.__name__
-                    ):
-                        spaces += [vars(module)] * all(vars(module) is not s for s in spaces)
-
     def changes(self) -> dict[int, Any]:
-        """What each place that has changed holds now.
-
-        An object from outside that the traced code never touched was changed by another thread, or
-        by a cached property, and that is no business of the trace's.
-        """
+        """What each place that has changed holds now."""
+        outside = context().outside
+        for place, first in outside[self._known :]:  # It was there all along, though unread.
+            self.seen[id(place)] = place
+            self.places.setdefault(id(place), (place, first))
+        self._known = len(outside)
         now = ((key, place, old, contents(place)) for key, (place, old) in self.places.items())
-        return {
-            key: new
-            for key, place, old, new in now
-            if _differs(place, old, new)
-            and (is_variable(place) or key in context().touched or not context().is_outside(place))
-        }
+        return {key: new for key, place, old, new in now if differs(place, old, new)}
 
     def apply(self, changes: dict[int, Any]) -> None:
         for key, new in changes.items():
@@ -256,8 +243,10 @@ class Snapshot:
     def describe(self, key: int) -> str:
         """A place as the user knows it."""
         place = self.places[key][0]
-        if isinstance(place, Global):
-            return f"`{place.name}`"
+        if isinstance(place, Entry):
+            return f"`{place.label}`"
+        if (ref := current().world.ref_of(place)) is not None:
+            return f"`{ref.name}`"
         if key in self.names:
             return "the result" if self.names[key] == RESULT else f"`{self.names[key]}`"
         for other, (owner, held) in self.places.items():

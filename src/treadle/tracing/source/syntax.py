@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from treadle.tracing.source.jumps import Lowering, assign, load, runtime
+from treadle.tracing.source.jumps import RUNTIME, Lowering, assign, load, runtime
 from treadle.tracing.source.names import Liveness, bound_names, own_nodes
 
 PREFIX = "_td_"
@@ -40,6 +40,18 @@ def define(name: str, arguments: ast.arguments, body: list[ast.stmt]) -> ast.Fun
 
 def _call(name: str, at: ast.AST, *args: ast.expr) -> ast.expr:
     return ast.copy_location(ast.Call(runtime(name), list(args), []), at)
+
+
+def _lazily(node: ast.expr) -> ast.expr:
+    """A rewritten expression of which one part is wanted: a container need not be read whole."""
+    match node:
+        case ast.Call(ast.Attribute(ast.Name(owner), "resolved"), [inner]) if owner == RUNTIME:
+            return inner
+    return node
+
+
+def _loaded(node: ast.Attribute | ast.Subscript) -> ast.expr:
+    return _call("resolved", node, node) if isinstance(node.ctx, ast.Load) else node
 
 
 def _later(body: ast.expr, *names: str) -> ast.expr:
@@ -98,9 +110,11 @@ class Expressions(ast.NodeTransformer):
         return result
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        if isinstance(node.ctx, ast.Load) and node.id in self.unsure:
-            return _call("bound", node, node, ast.Constant(node.id))
-        return node
+        if not isinstance(node.ctx, ast.Load) or node.id.startswith(PREFIX):
+            return node
+        if node.id in self.unsure:
+            return _call("resolved", node, _call("bound", node, node, ast.Constant(node.id)))
+        return _call("resolved", node, node)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         if not _can_wait(node.values[1:]):
@@ -128,23 +142,43 @@ class Expressions(ast.NodeTransformer):
         if not _can_wait(node.comparators[1:]):
             return self.generic_visit(node)
         first, second, *rest = map(self.expression, [node.left, *node.comparators])
+        if isinstance(node.ops[0], ast.In | ast.NotIn) and not rest:
+            second = _lazily(second)
         links = [x for op, y in zip(node.ops[1:], rest) for x in (_operator(op), _later(y))]
         return _call("compare", node, first, _operator(node.ops[0]), second, *links)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         self.generic_visit(node)
-        node.value = _call("items", node, node.value)
-        return node
+        node.value = _call("items", node, _lazily(node.value))
+        return _loaded(node)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        if isinstance(node.value, ast.Name) and node.value.id == RUNTIME:
+            return node
         self.generic_visit(node)
-        if isinstance(node.ctx, ast.Store):
-            node.value = _call("Fields", node, node.value)
-        elif isinstance(node.ctx, ast.Load):
-            node.value = _call("attributes", node, node.value)
+        wrapper = "attributes" if isinstance(node.ctx, ast.Load) else "Fields"
+        node.value = _call(wrapper, node, _lazily(node.value))
+        return _loaded(node)
+
+    def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+        value = node.value
+        node.value = (
+            self.visit_Call(value, True) if isinstance(value, ast.Call) else self.visit(value)
+        )
         return node
 
-    def visit_Call(self, node: ast.Call) -> ast.AST:
+    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> list[ast.stmt]:
+        names = sorted(bound_names([node]))
+        return [node, *(assign([x], _call("resolved", node, load(x)), node) for x in names)]
+
+    visit_ImportFrom = visit_Import
+
+    def visit_withitem(self, node: ast.withitem) -> ast.withitem:
+        self.generic_visit(node)
+        node.context_expr = _call("entering", node.context_expr, node.context_expr)
+        return node
+
+    def visit_Call(self, node: ast.Call, discarded: bool = False) -> Any:
         name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
         if isinstance(node.func, ast.Name) and name in _INTROSPECTIVE:
             if name == "super" and not node.args and self.first_parameter:
@@ -159,7 +193,11 @@ class Expressions(ast.NodeTransformer):
                 node.args[k] = self.expression(argument)
         for keyword in node.keywords:
             keyword.value = self.expression(keyword.value)
-        node.func = _call("callee", node, self.expression(node.func))
+        if name == "len" and isinstance(node.func, ast.Name):
+            node.args = list(map(_lazily, node.args))
+        node.func = _call(
+            "callee", node, self.expression(node.func), *[ast.Constant(True)] * discarded
+        )
         return node
 
     def _generator(
@@ -232,7 +270,7 @@ class Expressions(ast.NodeTransformer):
             return assign([target.id], _call("in_place", node, op, old, value), node)
         proxy = "Updated" if isinstance(target, ast.Subscript) else "Fields"
         self.generic_visit(target)
-        target.value, node.value = _call(proxy, node, target.value), value
+        target.value, node.value = _call(proxy, node, _lazily(target.value)), value
         return node
 
     def visit_Match(self, node: ast.Match) -> list[ast.stmt]:

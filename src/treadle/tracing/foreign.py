@@ -5,6 +5,10 @@ Nothing here imports PyTorch: if there is a tensor, the caller has.
 
 from __future__ import annotations
 
+import array
+import ctypes
+import inspect
+import mmap
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -12,12 +16,48 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import UnsupportedError, located
-from treadle.graph.dtypes import Array
+from treadle.graph.dtypes import Array, is_supported
+
+_BUFFERS = (bytearray, array.array, memoryview, mmap.mmap, ctypes.Array)
+# A subclass of `ndarray` may define these, and still compute as any array does.
+_HARMLESS = {
+    "__array_finalize__", "__array_priority__", "__doc__", "__init__", "__new__", "__reduce__",
+    "__reduce_ex__", "__repr__", "__setstate__", "__str__", "__module__",
+}  # fmt: skip
 
 
 def is_tensor(x: Any) -> bool:
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     return tensor is not None and isinstance(x, tensor)
+
+
+def computes_differently(cls: type) -> bool:
+    """Whether NumPy's functions or an operator may mean something else for this kind of array."""
+    if cls is np.ndarray:
+        return False
+    if not issubclass(cls, np.ndarray):
+        return getattr(cls, "__array_ufunc__", None) is not None
+    own = {name for base in cls.__mro__[: cls.__mro__.index(np.ndarray)] for name in vars(base)}
+    return cls is not np.memmap and any(hasattr(np.ndarray, name) for name in own - _HARMLESS)
+
+
+def is_array(x: Any) -> bool:
+    """Whether a tracer can stand for `x`."""
+    if isinstance(x, np.ndarray):
+        return is_supported(x.dtype) and not computes_differently(type(x))
+    if type(x) in (int, float, bool, str):
+        return False
+    return is_tensor(x) or (_offers(x, "__dlpack__") and not computes_differently(type(x)))
+
+
+def is_array_like(x: Any) -> bool:
+    """Whether NumPy can read an object as an array, whatever its own methods mean."""
+    return _offers(x, "__array_interface__") or _offers(x, "__array__") or isinstance(x, _BUFFERS)
+
+
+def _offers(x: Any, name: str) -> bool:
+    """`hasattr`, without running the object's own code."""
+    return not isinstance(x, type) and inspect.getattr_static(x, name, None) is not None
 
 
 def as_numpy(x: Any) -> Array | None:
@@ -26,7 +66,7 @@ def as_numpy(x: Any) -> Array | None:
         return _tensor_as_numpy(x)
     if isinstance(x, np.generic | str | bytes | type):
         return None
-    if isinstance(x, np.matrix | getattr(sys.modules.get("numpy.ma"), "MaskedArray", np.matrix)):
+    if computes_differently(type(x)):
         message = (
             f"a {type(x).__name__} computes differently from an ndarray, and cannot be compiled"
         )
@@ -79,14 +119,14 @@ def note_writes(tensors: Iterable[Any]) -> None:
     sys.modules["torch"].autograd.graph.increment_version(written)
 
 
-def call_on_tensors(function: Any, leaves: list[Any], structure: Any) -> Any:
-    """Call a compiled function whose `(args, kwargs)` hold a tensor, so that it returns tensors."""
-    arrays = [x if (array := as_numpy(x)) is None else array for x in leaves]
-    program = function._program(arrays, structure)
-    if needs_gradient(leaves):
-        from treadle.runtime.autograd import call_recorded
-
-        return call_recorded(program, program.options, leaves, arrays)
-    if program.traced.written:
-        note_writes(leaves[program.traced.parameters[k].leaf] for k in program.traced.written)
-    return program(arrays, as_tensor)
+def tensor_through(tensor: Any, window: Any) -> Any:
+    """The view of a tensor that a window of plain integers describes."""
+    own = tensor.stride()
+    strides = [sum(d * s for d, s in zip(step, own)) for step in window.steps]
+    offset = tensor.storage_offset() + sum(k * s for k, s in zip(window.starts, own))
+    backwards = [axis for axis, stride in enumerate(strides) if stride < 0]
+    offset += sum(strides[axis] * max(window.shape[axis] - 1, 0) for axis in backwards)
+    view = tensor.as_strided(
+        window.shape, list(map(abs, strides)), 0 if 0 in window.shape else offset
+    )
+    return view.flip(backwards) if backwards else view  # PyTorch has no view that runs backwards.

@@ -1,0 +1,89 @@
+"""Making the changes to outside objects that came before an error.
+
+A program stores them when it ends, so one that fails has stored none. It costs nothing to allow for
+that until it happens. The function is then traced again, with a note of the changes so far in front
+of everything that can fail, and only those notes and checks are run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+from treadle.graph import ops
+from treadle.graph.build import building, open_blocks
+from treadle.graph.ir import Block, Node, Primitive, Value
+from treadle.graph.rewrite import Rewriter, prune
+from treadle.runtime.program import Options, Program
+from treadle.runtime.signature import Traced
+from treadle.tracing.outside import changes
+from treadle.tracing.outside.exports import CALL, Exporter, Run, from_leaves
+from treadle.tracing.trace import current
+
+_NOTED: ContextVar[list[Callable[[], None]]] = ContextVar("noted")
+
+
+class _Note:
+    def __init__(self, exporter: Exporter, commit: Callable[[Run], None]) -> None:
+        self.commit, self.objects = commit, from_leaves(exporter)
+
+    def __call__(self, *arrays: Any) -> list[Any]:
+        run = Run(arrays, self.objects(CALL.get()))
+        _NOTED.get()[:] = [lambda: self.commit(run)]
+        return []
+
+
+def noting_changes(graph: Block) -> Callable[[Primitive, Sequence[Value]], None]:
+    """What to do, while `graph` is traced, before each node that can fail."""
+
+    def note() -> list[Value]:
+        exporter = Exporter()
+        commit = changes.making(exporter, changes.pending(current().world))
+        values = exporter.finish()
+        return ops.callback(_Note(exporter, commit), values)
+
+    def before(op: Primitive, inputs: Sequence[Value]) -> None:
+        if open_blocks()[0] is graph and changes.pending(current().world):
+            ops.cond(inputs[0], [note, list]) if op in (ops.CHECK, ops.REQUIRE) else note()
+
+    return before
+
+
+class _Quiet(Rewriter):
+    """Leaves out the calls of Python, which have been made. Their results become undefined."""
+
+    def node(self, node: Node) -> Sequence[Value]:
+        if node.op is ops.CALLBACK and not isinstance(node.params["target"], _Note):
+            return [Value(x.dtype, self.shape(x.shape)) for x in node.outputs]
+        return super().node(node)
+
+
+def second_run(traced: Traced, options: Options) -> Program | None:
+    """The notes and checks of such a trace. None if they need what the first run has used up."""
+    with building(traced.graph.inputs, alone=True) as graph:
+        _Quiet().run(traced.graph.nodes)
+    graph = prune(graph)
+    written = {graph.inputs[len(traced.axes) + k] for k in traced.written}
+    reads = {x for node in graph.nodes for x in node.reads()}
+    if not written.isdisjoint(reads) or any(x.data is None for x in graph.captures()):
+        return None
+    outside = replace(traced.outside, reaches_out=True, recheck=None)
+    quiet = replace(traced, graph=graph, written=[], assemble=lambda *_: None, outside=outside)
+    return Program(quiet, options)
+
+
+def make_changes(program: Program, leaves: Sequence[Any], given: Any, error: Exception) -> bool:
+    """Run a `second_run`. If it fails as the first did, make the changes that it noted last."""
+    token = _NOTED.set(noted := list[Callable[[], None]]())
+    try:
+        program(leaves, None, given)
+    except Exception as again:
+        if (type(again), str(again)) == (type(error), str(error)):
+            for commit in noted:
+                commit()
+            return True
+    finally:
+        _NOTED.reset(token)
+    return False

@@ -1,0 +1,80 @@
+"""What the traced code has changed in its shadows, and making those changes in the real objects."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from treadle.tracing.outside.containers import Container
+from treadle.tracing.outside.exports import Builder, Exporter, Run
+from treadle.tracing.outside.namespaces import Namespace, Variable
+from treadle.tracing.outside.script import Ref
+from treadle.tracing.source import lists, state
+from treadle.tracing.source.state import UNBOUND
+from treadle.tracing.tracer import python_int
+
+if TYPE_CHECKING:
+    from treadle.tracing.outside.world import World
+
+
+class Change(NamedTuple):
+    owner: Ref
+    name: str
+    new: Any  # What is stored, in shadows.
+    make: Callable[..., None]  # Takes the real owner, then `new`.
+    made: Callable[[], None]  # Notes that a script has made it.
+    repeats: bool = True  # Making it twice is harmless.
+
+
+def _nothing() -> None:
+    pass
+
+
+def _replace_tail(owner: Any, tail: tuple[int, list[Any]]) -> None:
+    owner[tail[0] :] = tail[1]
+
+
+def _extend(owner: Any, items: list[Any]) -> None:
+    owner.extend(items)
+
+
+def _of_container(store: Container) -> Iterator[Change]:
+    ref, whole, before = store.ref, store.whole, store.before
+    if store.added:
+        yield Change(ref, ref.name, list(store.added), _extend, store.added.clear, repeats=False)
+    elif whole is not None and state.differs(whole, before, now := state.contents(whole)):
+        if type(whole) is list and not state.differs(whole, before, now[: len(before)]):
+            tail = python_int(lists.length_of(before)), now[len(before) :]
+            yield Change(ref, ref.name, tail, _replace_tail, store.read_whole)
+        else:
+            yield Change(ref, ref.name, now, state.fill, store.read_whole)
+
+
+def pending(world: World) -> list[Change]:
+    """The changes that have not been made yet."""
+    found = []
+    for store in world.stores:
+        if isinstance(store, Namespace):
+            for key, before in store.before.items():
+                if (new := store.get(key, UNBOUND)) is not before:
+                    put, reread = store.putter(key), functools.partial(store.reread, key)
+                    found.append(Change(store.owner, store.describe(key), new, put, reread))
+        elif not isinstance(store, Variable):
+            found += _of_container(store)
+        elif (new := state.contents(store.cell)) is not store.before:
+            found.append(Change(store.owner, store.owner.name, new, state.fill, _nothing))
+    return found
+
+
+def making(exporter: Exporter, changes: list[Change]) -> Builder:
+    """A function that makes these changes. Every value is built before the first is stored."""
+    owners = [exporter.outside(change.owner) for change in changes]
+    values = [exporter.add(change.new) for change in changes]
+    makers = [change.make for change in changes]
+
+    def make(run: Run) -> None:
+        for maker, owner, value in zip(makers, owners, [build(run) for build in values]):
+            maker(owner(run), value)
+
+    return make

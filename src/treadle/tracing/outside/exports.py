@@ -1,0 +1,354 @@
+"""Making real Python values from traced ones: results, assignments, and the arguments of calls."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from treadle.errors import TraceError, located
+from treadle.graph import ops
+from treadle.graph.ir import Value
+from treadle.graph.layout import through
+from treadle.graph.sizes import Size
+from treadle.graph.window import Window
+from treadle.tracing import foreign
+from treadle.tracing.boxes import NO, Box
+from treadle.tracing.integers import values as ints
+from treadle.tracing.operands import lift, python_number
+from treadle.tracing.outside import namespaces, proxies
+from treadle.tracing.outside.script import Ref
+from treadle.tracing.source import choices, lists, state
+from treadle.tracing.source.layouts import children_of, rebuilt
+from treadle.tracing.trace import Again, current
+from treadle.tracing.tracer import Form, Lens, Tracer
+
+# The leaves of the call that is running, with all that its script handed over.
+CALL: ContextVar[Sequence[Any]] = ContextVar("call")
+
+
+class Run:
+    """What is made from: an array for each of an exporter's values, an object for each ref."""
+
+    __slots__ = ("arrays", "finish", "made", "objects")
+
+    def __init__(self, arrays: Sequence[Any], objects: Sequence[Any], finish: Any = None) -> None:
+        self.arrays, self.objects, self.finish = arrays, objects, finish
+        self.made: dict[Any, Any] = {}  # So that what is one object is made once.
+
+
+Builder: TypeAlias = Callable[[Run], Any]
+
+
+def as_form(array: Any, form: Form, finish: Any = None) -> Any:
+    """A result of the graph as Python would hold it. `finish` makes a tensor."""
+    if form is Form.PYTHON:
+        return array.item()
+    if finish is not None:
+        return finish(array)
+    return array[()] if form is Form.SCALAR else array
+
+
+def final(x: Any) -> Any:
+    """A Python int, for Python to have: a constant if it is too large, or a word of either sign."""
+    if not isinstance(x, Tracer) or not isinstance(x.box, ints.IntBox):
+        return x
+    number = ints.settled(ints.of(x))
+    if number.op == "constant":
+        return ints.python(number)
+    if number.op == "word" or not number.unsigned:
+        return x
+    tag, *options = ints.either_word(number)
+    return choices.choice(tag, [python_number(option) for option in options])
+
+
+class Exporter:
+    """Collects what some values need from a run.
+
+    With `copies` the arrays are new ones, never the caller's. So are containers, `by_value`.
+    """
+
+    def __init__(self, copies: bool = False, by_value: bool = False) -> None:
+        self.world, self.copies, self.by_value = current().world, copies or by_value, by_value
+        self.named: list[Ref] = []  # All the outside objects, of which `refs` are not constants.
+        self.values: list[Value] = []
+        self.refs: list[Ref] = []
+        self.shares = False  # Whether something is, or may be, one of the caller's or used twice.
+        self.own: dict[int, tuple[Any, Builder]] = {}  # The containers and objects made anew.
+        self.views: dict[Box, list[Tracer]] = {}
+        self._arrays: dict[int, Builder] = {}
+
+    def value(self, value: Value) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def size(self, size: Size) -> Builder:
+        if isinstance(size, int):
+            return lambda _: size
+        k = self.value(ops.size_value(size))
+        return lambda run: int(run.arrays[k])
+
+    def outside(self, ref: Ref) -> Builder:
+        self.named.append(ref)
+        if ref.constant:
+            x = ref.value
+            return lambda _: x
+        self.refs.append(ref)
+        k = len(self.refs) - 1
+        return lambda run: run.objects[k]
+
+    def add(self, x: Any) -> Builder:
+        """A function that makes `x`. It can be used once `finish` has been called."""
+        if isinstance(x := final(x), Tracer):
+            return self._tracer(x)
+        if isinstance(x, proxies.Proxy):
+            self.shares = True
+            return self.outside(proxies.remote(x).ref)
+        is_container = isinstance(x, list | dict | set | collections.deque | np.ndarray)
+        if (ref := self.world.ref_of(x)) and not (self.by_value and is_container):
+            self.shares |= not ref.constant or ref.value is not x
+            return self.outside(ref)
+        if id(x) in self.world.given and not self.copies:
+            self.needs_the_callers(x)
+        if isinstance(x, choices.Choice):
+            tag, options = choices.parts(x)
+            k, builders = self.value(tag), [self.add(option) for option in options]
+            return lambda run: builders[int(run.arrays[k])](run)
+        if isinstance(x, np.ndarray):
+            return lambda _: x.copy()
+        if hasattr(type(x), "__finished__"):  # One of our stand-ins.
+            function, parts = x.__finished__()
+            build = self.add(parts)
+            return lambda run: function(*build(run))
+        if id(x) in self.own:
+            self.shares = True
+            return self.own[id(x)][1]
+        return self._object(x)
+
+    def needs_the_callers(self, container: Any) -> None:
+        """The function was given a copy of this argument, and a copy will not do."""
+        self.world.by_path.add(self.world.given[id(container)])
+        raise Again
+
+    def _object(self, x: Any) -> Builder:
+        if (
+            type(x) is tuple
+            or isinstance(x, slice)
+            or (isinstance(x, tuple) and hasattr(x, "_make"))
+        ):
+            return self._immutable(x)
+        if type(x) in (types.MethodType, functools.partial):
+            cls, parts = (
+                type(x),
+                (x.__func__, x.__self__) if hasattr(x, "__func__") else (x.func, *x.args),
+            )
+            given, named = self.add(parts), self.add(getattr(x, "keywords", None) or None)
+            return lambda run: cls(*given(run), **(named(run) or {}))
+        if type(x) is types.BuiltinMethodType and not isinstance(x.__self__, types.ModuleType):
+            owner, name = self.add(x.__self__), x.__name__
+            return lambda run: getattr(owner(run), name)
+        if type(x) is types.FunctionType and namespaces.real_globals(x) is not x.__globals__:
+            return self._function(x)
+        if isinstance(x, list | dict | set | collections.deque | types.CellType) or (
+            state.has_fields(x) and children_of(x) is not None
+        ):
+            return self._mutable(x)
+        if (isinstance(x, Iterator) and type(x) is x.__class__) or hasattr(type(x), "__reaches__"):
+            problem = "an iterator that is made in a compiled function cannot leave it"
+            raise TraceError(located(f"{problem}. Make a list of it."))
+        return lambda _: x
+
+    def _immutable(self, x: Any) -> Builder:
+        if type(x) is tuple:
+            items = self.items(x)
+            return lambda run: tuple(items(run))
+        children = {key: self.add(y) for key, y in (children_of(x) or {}).items()}
+        like = rebuilt(x, dict.fromkeys(children))
+        return lambda run: rebuilt(like, {key: build(run) for key, build in children.items()})
+
+    def items(self, items: Sequence[Any]) -> Callable[[Run], list[Any]]:
+        if not any(isinstance(x, lists.Rows) for x in items):
+            builders = [self.add(x) for x in items]
+            return lambda run: [build(run) for build in builders]
+        parts = [self._rows(x) if isinstance(x, lists.Rows) else self.items([x]) for x in items]
+        return lambda run: [x for build in parts for x in build(run)]
+
+    def contents(self, place: Any) -> Builder:
+        """A function that makes `state.contents(place)`."""
+        held = state.contents(place)
+        if isinstance(place, types.CellType):
+            return self.add(held)
+        if not isinstance(held, dict):
+            return self.items(held)
+        keys, values = self.items(list(held)), self.items(list(held.values()))
+        return lambda run: dict(zip(keys(run), values(run)))
+
+    def _mutable(self, x: Any) -> Builder:
+        key, cls = id(x), x.__class__
+        if isinstance(x, collections.deque | collections.defaultdict):
+            given = self.add((x.default_factory,) if isinstance(x, dict) else ((), x.maxlen))
+        else:
+            given = self.add(())
+        is_plain = isinstance(x, list | dict | set | collections.deque | types.CellType)
+
+        def build(run: Run) -> Any:
+            if key not in run.made:
+                run.made[key] = cls(*given(run)) if is_plain else cls.__new__(cls)
+                state.fill(run.made[key], contents(run))
+            return run.made[key]
+
+        self.own[key] = x, build
+        contents = self.contents(x)
+        return build
+
+    def _function(self, x: types.FunctionType) -> Builder:
+        """A function that the traced code defined."""
+        code, space, name = x.__code__, namespaces.real_globals(x), x.__name__
+        closure, defaults = self.add(x.__closure__), self.add((x.__defaults__, x.__kwdefaults__))
+
+        def build(run: Run) -> Any:
+            made = types.FunctionType(code, space, name, None, closure(run))
+            made.__defaults__, made.__kwdefaults__ = defaults(run)
+            return made
+
+        return build
+
+    def _rows(self, rows: lists.Rows) -> Callable[[Run], list[Any]]:
+        if rows.pool is not None:
+            both = self.add(([rows.spans()], lift([rows.pool])))
+            return lambda run: _cut(*both(run))
+        inner = Exporter(by_value=True)
+        inner.refs, builders = self.refs, []
+
+        def parts(item: Any) -> list[Value]:
+            builders.append(inner.add(item))
+            return inner.finish()
+
+        columns, length = list(map(self.value, rows.mapped(parts))), self.size(rows.length)
+
+        def build(run: Run) -> list[Any]:
+            given = [run.arrays[k] for k in columns]
+            each = (
+                Run([x[k, ...] for x in given], run.objects, run.finish) for k in range(length(run))
+            )
+            return list(map(builders[0], each))
+
+        return build
+
+    def _tracer(self, x: Tracer) -> Builder:
+        if x.form is not Form.ARRAY or self.copies:
+            k, form = self.value(x.value), x.form
+            return lambda run: as_form(run.arrays[k], form, run.finish)
+        self.views.setdefault(x.box.owner, []).append(x)
+        arrays, key = self._arrays, id(x)
+        return lambda run: _once(run, key, arrays[key])
+
+    def finish(self) -> list[Value]:
+        """Decide what each array shares its memory with. Returns all that the run must give."""
+        for box, views in self.views.items():
+            base = self._memory(box, several=len(set(map(id, views))) > 1)
+            self.shares |= base is not None or len(views) > 1
+            for x in views:
+                if id(x) not in self._arrays:
+                    self._arrays[id(x)] = self._copy(x) if base is None else self._view(x, base)
+        return self.values
+
+    def _copy(self, x: Tracer) -> Builder:
+        k = self.value(x.value)
+        return lambda run: as_form(run.arrays[k], Form.ARRAY, run.finish)
+
+    def _memory(self, box: Box, several: bool) -> Builder | None:
+        """What makes all of a box, unless its one view may as well be an array of its own."""
+        arrays = self.world.arrays
+        if box in arrays:
+            return self.outside(arrays[box])
+        links = [
+            (self.value(alias.same), self.outside(arrays[other]))
+            for other, alias in box.linked().items()
+            if other in arrays and alias.whole and alias.same is not NO
+            if (other.value.dtype, other.value.rank) == (box.value.dtype, box.value.rank)
+        ]
+        if not links and not several:
+            return None
+        fresh, key = self._copy(Tracer(box)), ("memory", box.serial)
+
+        def build(run: Run) -> Any:
+            for same, theirs in links:
+                if run.arrays[same]:
+                    return theirs(run)
+            return _once(run, key, fresh)
+
+        return build
+
+    def _view(self, x: Tracer, base: Builder) -> Builder:
+        if isinstance(x.box, Lens):
+            inner, again = self._view(x.box.array, base), x.box.again
+            if again is None:
+                return self._copy(x)
+            base = lambda run: again(inner(run))  # noqa: E731
+        steps = [self._step(step) for step in x.path]
+        read_only = x.read_only
+
+        def build(run: Run) -> Any:
+            array = base(run)
+            for step in steps:
+                array = step(run, array)
+            if read_only and isinstance(array, np.ndarray):
+                array = array.view()
+                array.flags.writeable = False
+            return array
+
+        return build
+
+    def _step(self, step: Any) -> Callable[[Run, Any], Any]:
+        if not isinstance(step, Window):
+            shape = list(map(self.size, step))
+            return lambda run, array: array.reshape([n(run) for n in shape])
+        shape, starts, *steps = (
+            list(map(self.size, part)) for part in (step.shape, step.starts, *step.steps)
+        )
+
+        def look(run: Run, array: Any) -> Any:
+            moves = tuple(tuple(n(run) for n in move) for move in steps)
+            window = Window(tuple(n(run) for n in shape), tuple(n(run) for n in starts), moves)
+            if foreign.is_tensor(array):
+                return foreign.tensor_through(array, window)
+            return through(np.asarray(array), window)
+
+        return look
+
+
+def _once(run: Run, key: Any, build: Builder) -> Any:
+    if key not in run.made:
+        run.made[key] = build(run)
+    return run.made[key]
+
+
+def _cut(spans: list[tuple[int, int]], pool: Any) -> list[Any]:
+    return [pool[start : start + length] for start, length in spans]
+
+
+def from_leaves(exporter: Exporter) -> Callable[[Sequence[Any]], list[Any]]:
+    """A function from a call's leaves to the objects of a `Run`."""
+    places = [exporter.world.script.hand(ref) for ref in exporter.refs]
+    return lambda leaves: [leaves[k] for k in places]
+
+
+def postpone(x: Any, values: list[Value]) -> Callable[[Iterator[Any]], Any]:
+    """Add the run-time parts of `x` to `values`. The function makes a copy of `x` from them."""
+    exporter = Exporter(by_value=True)
+    build = exporter.add(x)
+    values += exporter.finish()
+    count, objects = len(exporter.values), from_leaves(exporter) if exporter.refs else None
+    exporter.world.reaches_out |= objects is not None
+
+    def make(arrays: Iterator[Any]) -> Any:
+        given = [next(arrays) for _ in range(count)]
+        return build(Run(given, objects(CALL.get()) if objects else ()))
+
+    return make

@@ -1,0 +1,157 @@
+"""Which callees are known to be pure. A list of the impure ones could never be complete."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import logging
+import time
+import types
+import warnings
+from typing import Any
+
+import numpy as np
+
+from treadle.tracing.source.origins import is_users_class, is_users_function, package_of
+
+# These work on whatever they are given through Python's protocols, so they can be given shadows.
+_TRANSPARENT = {
+    "builtins", "abc", "bisect", "cmath", "collections", "contextlib", "copy", "dataclasses",
+    "enum", "fractions", "functools", "heapq", "inspect", "itertools", "json", "math", "numbers",
+    "operator", "optree", "re", "statistics", "string", "struct", "textwrap", "treadle", "types",
+    "typing",
+}  # fmt: skip
+_NUMERIC = {"numpy", "scipy", "ml_dtypes"}
+_IMPURE_MODULES = ("numpy.random", "numpy.lib._npyio", "scipy.io", "scipy.datasets")
+_IMPURE_NAMES = {
+    "builtins": {"breakpoint", "input", "open", "print"},
+    "contextlib": {"chdir", "redirect_stderr", "redirect_stdout"},
+    "numpy": {
+        "fromfile", "fromregex", "genfromtxt", "get_printoptions", "geterr", "load", "loadtxt",
+        "memmap", "printoptions", "save", "savetxt", "savez", "savez_compressed",
+        "set_printoptions", "seterr", "tofile",
+    },
+    "scipy": {"load_npz", "rand", "random", "rvs", "save_npz"},
+}  # fmt: skip
+_WRITING = {"fill", "partition", "put", "resize", "sort", "__setitem__"}
+_SEEDS = {"rng", "seed", "random_state"}
+
+# The methods by which an object is only looked at.
+QUERIES = {
+    "get", "items", "keys", "values", "__abs__", "__bool__", "__complex__", "__contains__",
+    "__eq__", "__float__", "__format__", "__fspath__", "__ge__", "__getitem__", "__gt__",
+    "__hash__", "__index__", "__int__", "__invert__", "__le__", "__len__", "__lt__", "__ne__",
+    "__neg__", "__pos__", "__repr__", "__round__", "__str__",
+}  # fmt: skip
+_LOGGING = ("debug", "info", "warning", "error", "exception", "critical", "log")
+_OUTPUTS = (print, warnings.warn, *(getattr(logging, name) for name in _LOGGING))
+_CLOCKS = [
+    getattr(time, name + unit)
+    for name in ("time", "perf_counter", "monotonic", "process_time")
+    for unit in ("", "_ns")
+]
+
+
+def owner_of(function: Any) -> Any:
+    """The object that a method is bound to, or None."""
+    bound = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+    owner = function.__self__ if type(function) in bound else None
+    return None if isinstance(owner, types.ModuleType) else owner
+
+
+def module_of(x: Any) -> str:
+    """Where a module, a function or a class comes from; for an instance, where its class does."""
+    if type(x) is types.ModuleType:
+        return x.__name__
+    x = x.__func__ if type(x) is types.MethodType else x
+    if type(x) is types.FunctionType:  # A decorator's wrapper claims the module of what it wraps.
+        return str(x.__globals__.get("__name__", ""))
+    if (owner := owner_of(x)) is not None and not getattr(x, "__module__", None):
+        x = owner
+    x = getattr(x, "__objclass__", x) if inspect.ismethoddescriptor(x) else x
+    named = isinstance(x, type) or inspect.isroutine(x)
+    x = x if named else type(x)
+    is_users = isinstance(x, type) and is_users_class(x)
+    return "__main__" if is_users else str(getattr(x, "__module__", None) or "")
+
+
+def _package(x: Any) -> str:
+    return package_of(module_of(x)).lstrip("_")
+
+
+def is_ours(x: Any) -> bool:
+    return _package(x) == "treadle"
+
+
+def is_numeric(x: Any) -> bool:
+    """Whether it is NumPy's or SciPy's."""
+    return _package(x) in _NUMERIC
+
+
+def is_trusted(x: Any) -> bool:
+    """Whether it comes from a package that is pure but for a few known names."""
+    package = _package(x)
+    known = package in _TRANSPARENT or package in _NUMERIC
+    return known and not module_of(x).startswith(_IMPURE_MODULES)
+
+
+def is_pure(function: Any) -> bool:
+    """Whether a call's result follows from its arguments, and it changes nothing else."""
+    if not is_trusted(function) or wraps_users_function(function):
+        return False
+    package = _package(function)
+    if getattr(function, "__name__", None) in _IMPURE_NAMES.get(package, ()):
+        return False
+    return package != "scipy" or isinstance(function, np.ufunc) or not _takes_a_seed(function)
+
+
+def _takes_a_seed(function: Any) -> bool:
+    try:
+        return not _SEEDS.isdisjoint(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return False
+
+
+def wraps_users_function(function: Any) -> bool:
+    """Whether a library's decorator, such as `contextmanager`, made it from one of the user's."""
+    if type(function) is not types.FunctionType:
+        return is_memoised(function)
+    inner = vars(function).get("__wrapped__")
+    return not is_ours(function) and type(inner) is types.FunctionType and is_users_function(inner)
+
+
+def is_query(function: Any) -> bool:
+    """Whether a call only looks at outside objects, so that it need not keep its place."""
+    is_method = owner_of(function) is not None
+    if (
+        is_memoised(function)
+        or function is logging.getLogger
+        or (is_method and function.__name__ in QUERIES)
+    ):
+        return True
+    steps = module_of(function).startswith(("scipy.integrate", "scipy.optimize"))
+    return (
+        is_numeric(function)
+        and is_pure(function)
+        and not steps
+        and not (
+            is_method
+            and isinstance(owner_of(function), np.ndarray)
+            and function.__name__ in _WRITING
+        )
+    )
+
+
+def is_memoised(function: Any) -> bool:
+    return type(function) is functools._lru_cache_wrapper
+
+
+def is_output(function: Any) -> bool:
+    """Whether it only tells somebody something, and returns None."""
+    if isinstance(owner_of(function), logging.Logger | logging.LoggerAdapter):
+        return function.__name__ in _LOGGING
+    return any(function is other for other in _OUTPUTS)
+
+
+def is_clock(function: Any) -> bool:
+    return any(function is clock for clock in _CLOCKS)

@@ -1,0 +1,382 @@
+"""Calls of Python that Treadle cannot see into, which are made again in every call.
+
+The script makes a call *early*, before the native code, if it runs exactly once and needs nothing
+that the native code computes. Its result is then read like any outside value. The native code
+makes a call *late*, in its place among the other work, if the result is not used.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from treadle.errors import TraceError, located, user_source
+from treadle.graph import ops
+from treadle.graph.build import open_blocks
+from treadle.graph.dtypes import FLOAT64, INT64
+from treadle.graph.ir import Effect
+from treadle.tracing import foreign
+from treadle.tracing.operands import conform, python_number, value_of
+from treadle.tracing.outside import changes, proxies, purity
+from treadle.tracing.outside.changes import Change
+from treadle.tracing.outside.containers import Container
+from treadle.tracing.outside.exports import CALL, Builder, Exporter, Run, from_leaves
+from treadle.tracing.outside.script import LOG, Ref, identical
+from treadle.tracing.source import lists, origins, state
+from treadle.tracing.source.state import Unmergeable
+from treadle.tracing.trace import Again, current
+from treadle.tracing.tracer import Form, Tracer, UnknownValue, wrap
+
+if TYPE_CHECKING:
+    from treadle.tracing.outside.world import World
+
+
+class Repeated(Unmergeable):
+    """A call's result is needed in a loop or a branch. Unrolling, or a guard, may remove that."""
+
+
+class HandedTraced(UnknownValue):
+    """A call's result is needed, and its arguments are computed by the native code."""
+
+
+def _name(function: Any) -> str:
+    if isinstance(function, proxies.Proxy):
+        return proxies.remote(function).ref.name
+    return str(getattr(function, "__qualname__", None) or type(function).__name__)
+
+
+class _Probe(Exporter):
+    """Finds what some values are made of, and asks for nothing."""
+
+    def needs_the_callers(self, container: Any) -> None:
+        pass
+
+
+class _Plan:
+    """One call: what it is handed, and the changes to those objects that it must see."""
+
+    def __init__(self, function: Any, args: Any, kwargs: Any, sees_all: bool = False) -> None:
+        self.world, self.name = current().world, _name(function)
+        self.given = function, tuple(args), tuple(kwargs.items())
+        probe = _Probe()
+        probe.add(self.given)
+        self.handed = self._handed(probe)
+        # A function of the user's may look anywhere.
+        anywhere = any(_runs_users_code(x) for x in (function, *args, *kwargs.values()))
+        self.changes = [
+            change
+            for change in changes.pending(self.world)
+            if anywhere or sees_all or any(map(change.owner.is_under, self.handed))
+        ]
+        probe.add([change.new for change in self.changes])
+        self.arrays = [x for views in probe.views.values() for x in views]
+        self.containers = [x for x, _ in probe.own.values() if type(x) in (list, dict, set)]
+        self.is_untraced = all(map(self._is_known, self.arrays)) and all(
+            current().can_evaluate(value) for value in probe.values
+        )
+        self.written = [
+            box
+            for box, ref in self.world.arrays.items()
+            if box.value.node is not None and (anywhere or any(map(ref.is_under, self.handed)))
+        ]
+        self.is_untraced &= not self.written
+
+    def _handed(self, probe: Exporter) -> list[Ref]:
+        function = self.given[0]
+        refs = [ref for ref in probe.named if not callable(ref.value) or _has_state(ref.value)]
+        if (owner := purity.owner_of(proxies.real(function))) is not None and self.world.knows(
+            owner
+        ):
+            refs += filter(None, [self.world.ref_of(self.world.shadow_of(owner))])
+        return refs
+
+    def _is_known(self, x: Tracer) -> bool:
+        """Whether the script has an array: it is from outside, or follows from what is."""
+        box = x.box.owner
+        if box not in self.world.arrays:
+            return current().can_evaluate(x.value)
+        return box.value.node is None and (
+            box in self.world.tensors or box.value in current().examples
+        )
+
+    def builder(self, exporter: Exporter, wanted: list[Change]) -> Builder:
+        """A function that makes the changes, and then gives the function and its arguments."""
+        commit, given = changes.making(exporter, wanted), exporter.add(self.given)
+
+        def build(run: Run) -> Any:
+            commit(run)
+            return given(run)
+
+        return build
+
+
+def _runs_users_code(x: Any) -> bool:
+    x = proxies.real(x)
+    x = x.__func__ if type(x) is types.MethodType else x
+    return type(x) is types.FunctionType and (
+        origins.is_users_function(x) or bool(current().world.ref_of(x))
+    )
+
+
+def _has_state(x: Any) -> bool:
+    return not isinstance(x, type | types.FunctionType | types.BuiltinFunctionType)
+
+
+def _apply(given: Any) -> Any:
+    function, args, named = given
+    return function(*args, **dict(named))
+
+
+def before_reading(world: World, owner: Ref) -> None:
+    """A late call may change what the script has read already, so move it if that can be done."""
+    is_library = not origins.is_users_class(type(owner.value))
+    if is_library or any(map(owner.is_under, world.late.handed)):
+        _prefer_early(world)
+
+
+def _prefer_early(world: World) -> None:
+    if world.late.movable and not world.habits.calls_early:
+        world.habits.calls_early = True
+        raise Again
+
+
+def call(
+    function: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    *,
+    discarded: bool = False,
+    query: bool = False,
+) -> Any:
+    """`function(*args, **kwargs)` in every call. A `query` changes nothing, and can be hoisted."""
+    world, real = current().world, proxies.real(function)
+    if purity.is_clock(real):
+        return _clock(real)
+    is_output = purity.is_output(real) and "file" not in kwargs
+    plan = _Plan(function, args, kwargs, sees_all=function is _exit)
+    can_be_early = plan.is_untraced and (query or world.runs_once())
+    if (discarded or purity.is_output(real)) and not query:
+        needed_early = world.habits.calls_early or (
+            not is_output
+            and function is not _exit
+            and (plan.containers or plan.arrays or not _has_effects())
+        )
+        if (
+            not can_be_early
+            or not needed_early
+            or world.late.effect
+            or (is_output and world.late.any)
+        ):
+            world.late.movable |= can_be_early
+            return _late(plan, is_output)
+    if not plan.is_untraced:
+        advice = "Write it with NumPy's functions, or call it through td.callback."
+        raise HandedTraced(
+            located(f"{plan.name} cannot be compiled, and is handed a traced value. {advice}")
+        )
+    if not can_be_early:
+        advice = "Call it before the loop or branch, or through td.callback"
+        advice += (
+            "; td.random has draws that compile." if "random" in purity.module_of(real) else "."
+        )
+        problem = f"{plan.name} may have an effect or a changing result"
+        raise Repeated(located(f"{problem}, so a compiled loop or branch cannot use it. {advice}"))
+    _after_late_calls(world, plan.name, query)
+    return _early(plan, "query" if query else "output" if is_output else "effect")
+
+
+def _has_effects() -> bool:
+    return any(node.effect > Effect.NONE for block in open_blocks() for node in block.nodes)
+
+
+def _after_late_calls(world: World, name: str, query: bool) -> None:
+    _prefer_early(world)
+    if world.late.effect and world.late.is_unknown and not query:
+        problem = f"the result of {name} is needed before the native code runs, but it comes after"
+        advice = "Call it through td.callback, or outside the compiled function."
+        raise TraceError(located(f"{problem} {world.late.effect}\n{advice}"))
+
+
+def _clock(function: Any) -> Any:
+    dtype = INT64 if function.__name__.endswith("_ns") else FLOAT64
+    return python_number(ops.callback(lambda: [np.asarray(function())], [], [(dtype, ())])[0])
+
+
+def _early(plan: _Plan, kind: str) -> Any:
+    world, script, trace = plan.world, plan.world.script, current()
+    exporter = Exporter()
+    wanted = plan.changes
+    if kind != "query":
+        world.guard_assumptions()
+        _keep_arrays(plan)
+    build = plan.builder(exporter, wanted)
+    # What the callee may change, of the things that are made for it.
+    arrays = [x for x in plan.arrays if x.box.owner not in world.arrays and kind == "effect"]
+    changeable = [*plan.containers, *arrays] if kind == "effect" else []
+    afterwards = exporter.add(tuple(changeable))
+    inputs, evaluate = trace.evaluator(exporter.finish())
+    count = len(inputs)
+
+    def make(*given: Any) -> Any:
+        run = Run(evaluate(*given[:count]), given[count:])
+        return _apply(build(run)), *afterwards(run)
+
+    parts = [script.constant(make), *(world.spelling[x] for x in inputs), *exporter.refs]
+    how = f"{{}}({', '.join(['{}'] * (len(parts) - 1))})"
+    world.python_calls.append((plan.name, user_source()))
+    both = script.call(user_source(), how, f"{plan.name}()", parts, kind)
+    if kind == "effect":
+        world.refresh()
+    for change in wanted:
+        change.made()
+    for k, x in enumerate(changeable, 1):
+        now = world.value(script.read(f"{{}}[{k}]", f"an argument of {plan.name}", both))
+        if isinstance(x, Tracer):
+            if not x.read_only and x.box.owner.frozen is None and x.copied is None:
+                x.assign(_like(now, x))
+        else:
+            state.fill(x, state.contents(now))
+    for store in world.stores if kind == "effect" else ():
+        is_read = isinstance(store, Container) and store.whole is not None
+        if is_read and any(map(store.ref.is_under, plan.handed)):
+            store.read_whole()
+    return _fresh(world.value(script.read("{}[0]", f"{plan.name}()", both)), kind)
+
+
+def _like(new: Any, old: Tracer) -> Any:
+    return conform(value_of(new), old.dims, "a call changed the shape of its argument")
+
+
+def _fresh(result: Any, kind: str) -> Any:
+    """A query that is made once for a loop gives each trip arrays of its own."""
+    if kind != "query" or current().world.runs_once():
+        return result
+    if type(result) is tuple:
+        return tuple(_fresh(x, kind) for x in result)
+    return wrap(result.value, result.form) if isinstance(result, Tracer) else result
+
+
+def _keep_arrays(plan: _Plan) -> None:
+    """The callee may write to the arrays that it is handed, which the native code reads later."""
+    world = plan.world
+    handed = {x.box.owner for x in plan.arrays}
+    for box, ref in world.arrays.items():
+        is_handed = box in handed or any(map(ref.is_under, plan.handed))
+        if is_handed and box.value in current().examples and box not in world.tensors:
+            world.detach(box)
+
+
+def _late(plan: _Plan, is_output: bool) -> None:
+    values, build = late_call(plan, is_output, unknown=plan.given[0] is not _exit)
+
+    def target(*arrays: Any) -> list[Any]:
+        for array in arrays:
+            array.flags.writeable = False  # A write to a copy would be lost.
+        _apply(build(arrays))
+        return []
+
+    ops.callback(target, values)
+
+
+def late_call(plan: _Plan, is_output: bool, unknown: bool) -> tuple[list[Any], Callable[..., Any]]:
+    """What a callback must be given, and a function from that to the callee and its arguments."""
+    world, exporter = plan.world, Exporter(copies=True)
+    stores = [
+        Change(world.arrays[box], "", wrap(box.read(), Form.ARRAY), _write, _nothing)
+        for box in plan.written
+    ]
+    build = plan.builder(exporter, [*plan.changes, *stores])
+    values, objects = exporter.finish(), from_leaves(exporter)
+    for change in plan.changes:
+        if not change.repeats:
+            change.made()
+    late, source = world.late, user_source()
+    late.any, late.handed = True, late.handed + plan.handed
+    if not is_output:
+        late.effect = late.effect or f"{plan.name}, at {source}"
+        late.is_unknown |= unknown
+    world.python_calls.append((plan.name, source))
+    if not exporter.refs:
+        return values, lambda arrays: build(Run(arrays, ()))
+    world.reaches_out = True
+    return values, lambda arrays: build(Run(arrays, objects(CALL.get())))
+
+
+def _nothing() -> None:
+    pass
+
+
+def _write(array: Any, new: Any) -> None:
+    foreign.as_numpy(array)[...] = new  # type: ignore[index]
+
+
+def for_callback(function: Any, args: Any) -> tuple[list[Any], Callable[..., Any]]:
+    """`late_call`, for `td.callback`."""
+    return late_call(_Plan(function, args, {}), False, unknown=False)
+
+
+def is_untraced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the script could make this call, with no function of the traced code's to call."""
+    if any(_is_local_code(x) for x in (*args, *kwargs.values())):
+        return False
+    try:
+        return _Plan(function, args, kwargs).is_untraced
+    except TraceError:  # An iterator.
+        return False
+
+
+def _is_local_code(x: Any) -> bool:
+    return _runs_users_code(x) and current().world.ref_of(x) is None
+
+
+def recheck(world: World) -> Callable[[Sequence[Any]], None] | None:
+    """A function that fails if a late call has changed what the script had read for later."""
+    script, effect = world.script, world.late.effect
+    reads = [
+        (script.hand(owner), get, script.hand(ref), ref.name)
+        for owner, get, ref in world.late.reads.values()
+    ]
+
+    def check(leaves: Sequence[Any]) -> None:
+        for owner, get, old, name in reads:
+            now = get(leaves[owner])
+            if now is not leaves[old] and not (np.isscalar(now) and identical(now, leaves[old])):
+                advice = "Read it before that call, or take it as the result of a td.callback."
+                raise TraceError(f"{name} is read after it is changed by {effect}\n{advice}")
+
+    return check if reads else None
+
+
+def special(remote: proxies.Remote, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A special method of a library's object."""
+    from treadle.tracing.source.calls import callee  # A call may meet a proxy, and a proxy calls.
+
+    x = remote.proxy
+    if name == "__call__":
+        return callee(x)(*args, **kwargs)
+    if name == "__iter__":
+        items = proxies.iterated(x)
+        if items is not x or hasattr(remote.cls, "__next__"):
+            return x if items is x else iter(lists.expanded(items))
+    if name == "__enter__":
+        return call(_enter, (x,), {})
+    if name == "__exit__":  # After an error it is the log that leaves it.
+        return None if args[0] is not None else call(_exit, (x,), {}, discarded=True)
+    method = remote.get(name)
+    if name in ("__setitem__", "__delitem__"):
+        return callee(method, True)(*args)
+    return callee(method)(*args, **kwargs)
+
+
+def _enter(manager: Any) -> Any:
+    result = manager.__enter__()
+    LOG.get().entered.append(manager)
+    return result
+
+
+def _exit(manager: Any) -> None:
+    LOG.get().entered.remove(manager)
+    manager.__exit__(None, None, None)

@@ -1,0 +1,217 @@
+"""The Python that runs before a program: it reads from outside, checks, and makes calls.
+
+Tracing runs each line as it writes it, so the trace and later calls cannot read differently.
+"""
+
+from __future__ import annotations
+
+import collections
+import keyword
+import marshal
+import re
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from treadle.errors import Source
+
+# From the compiled function, its arguments' leaves and a `Log`, to those leaves and all that the
+# script hands over; or to the name of something that is no longer as it was.
+Gather: TypeAlias = Callable[[Any, Sequence[Any], Any], Any]
+
+
+class Ref(NamedTuple):
+    """The way to one outside object."""
+
+    code: str  # An expression of the script.
+    path: str  # The same in every script that reaches the object in the same way.
+    name: str  # As the user would write it.
+    value: Any  # In the call being traced.
+    constant: bool = False  # Every call finds this very object.
+
+    def is_under(self, other: Ref) -> bool:
+        return other.path in self.path
+
+
+class Raised(NamedTuple):
+    error: Exception
+
+
+def caught(action: Callable[[], Any]) -> Any:
+    try:
+        return action()
+    except Exception as error:
+        return Raised(error)
+
+
+def identical(a: Any, b: Any) -> bool:
+    """Whether two immutable values are alike in every way. The zeros differ, and NaN is itself."""
+    if type(a) is not type(b):
+        return False
+    return bool(repr(a) == repr(b) if isinstance(a, float | complex | np.inexact) else a == b)
+
+
+def same_bits(array: Any, bits: bytes) -> bool:
+    return np.asarray(array).tobytes() == bits
+
+
+class Log:
+    """What one call has read and done so far.
+
+    A script may make a call and then find that its program does not fit. The next script, or a new
+    trace, then meets the world as the first did, and makes no call twice.
+    """
+
+    def __init__(self) -> None:
+        self.found: dict[Any, Any] = {}
+        self.has_effects = False
+        self.entered: list[Any] = []  # The context managers that are open.
+
+    def read(self, key: Any, action: Callable[[], Any]) -> Any:
+        if key not in self.found:
+            self.found[key] = caught(action)
+        return self.found[key]
+
+    def call(self, key: Any, action: Callable[[], Any]) -> Any:
+        self.has_effects = True
+        return self.read(key, action)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Leave the context managers that an error has cut short."""
+        while self.entered:
+            self.entered.pop().__exit__(error and type(error), error, error and error.__traceback__)
+
+
+LOG: ContextVar[Log] = ContextVar("log")  # That of the call which is running.
+
+
+class _Read(NamedTuple):
+    variable: str
+    code: str
+    key: Any
+    method: str  # Of `Log`.
+    raises: bool
+
+
+_HELPERS = {
+    "Raised": Raised, "caught": caught, "identical": identical, "same_bits": same_bits, "np": np,
+    "dumps": marshal.dumps,
+}  # fmt: skip
+
+
+class Script:
+    def __init__(self, function: Any, leaves: Sequence[Any], log: Log) -> None:
+        self.log, self.has_effects = log, False
+        self._lines: list[_Read | tuple[str, str]] = []
+        self._tests: set[str] = set()
+        self._constants: dict[str, Any] = dict(_HELPERS)
+        self._by_id: dict[int, Ref] = {}
+        self._now = {**_HELPERS, "function": function, "leaves": leaves, "log": log}
+        self._reads: dict[Any, Ref] = {}
+        self._calls: collections.Counter[Any] = collections.Counter()
+        self._era: Any = None  # The last call that may have changed what a read finds.
+        self._first_handed = len(leaves)
+        self._handed: dict[str, int] = {}
+
+    def constant(self, value: Any, name: str = "") -> Ref:
+        if id(value) not in self._by_id:
+            code = f"c{len(self._by_id)}"
+            self._constants[code] = self._now[code] = value
+            path = repr(value) if type(value) in (str, int) else f"<{id(value)}>"
+            self._by_id[id(value)] = Ref(code, path, name or type(value).__name__, value, True)
+        return self._by_id[id(value)]
+
+    def read(self, how: str, name: str, *parts: Ref) -> Ref:
+        """What an expression gives, with these parts for its `{}`. It raises as that does."""
+        path = f"({how.format(*(part.path for part in parts))})"
+        return self._step("read", how, (self._era, path), path, name, parts)
+
+    def attribute(self, owner: Ref, name: str) -> Ref:
+        if name.isidentifier() and not keyword.iskeyword(name):
+            return self.read(f"{{}}.{name}", f"{owner.name}.{name}", owner)
+        return self.read("getattr({}, {})", f"{owner.name}.{name}", owner, self.constant(name))
+
+    def item(self, owner: Ref, key: Any) -> Ref:
+        return self.read("{}[{}]", f"{owner.name}[{key!r}]", owner, self.constant(key))
+
+    def part(self, owner: Ref, how: str, name: str = "") -> Ref:
+        """Something that an object holds for good, such as a method's `self`."""
+        if owner.constant:
+            return self.constant(eval(how.format(owner.code), self._now), name or owner.name)
+        return self.read(how, name or owner.name, owner)
+
+    def call(
+        self, site: Source | None, how: str, name: str, parts: Sequence[Ref], kind: str
+    ) -> Ref:
+        """`read`, for a call: a "query" changes nothing, an "output" nothing that can be read."""
+        self._calls[site, kind] += 1
+        key = (site, kind, self._calls[site, kind])
+        self.has_effects |= kind != "query"
+        self._era = key if kind == "effect" else self._era
+        return self._step("read" if kind == "query" else "call", how, key, f"({key})", name, parts)
+
+    def _step(
+        self, method: str, how: str, key: Any, path: str, name: str, parts: Sequence[Ref]
+    ) -> Ref:
+        if key not in self._reads:
+            variable, code = f"v{len(self._reads)}", how.format(*(part.code for part in parts))
+            self._now[variable] = value = getattr(self.log, method)(
+                key, lambda: eval(code, self._now)
+            )
+            self._reads[key] = ref = Ref(variable, path, name, value)
+            self._lines.append(_Read(variable, code, key, method, type(value) is Raised))
+            if type(value) is Raised:
+                self.guard(ref, "type({0}) is Raised and type({0}.error) is {1}", type(value.error))
+        if type((ref := self._reads[key]).value) is Raised:
+            raise ref.value.error.with_traceback(None)
+        return ref
+
+    def guard(self, ref: Ref, test: str, *constants: Any) -> None:
+        """Use the program only if a test holds. Its `{0}` is the object, and the rest constants."""
+        if not ref.constant:
+            self.test(test.format(ref.code, *(self.constant(x).code for x in constants)), ref.name)
+
+    def test(self, code: str, name: str) -> None:
+        if code not in self._tests:
+            self._tests.add(code)
+            self._lines.append((code, name))
+
+    def fix(self, ref: Ref) -> Any:
+        """An immutable value, which every call must then have."""
+        self.guard(ref, "{0} is {1} or identical({0}, {1})", ref.value)
+        return ref.value
+
+    def hand(self, ref: Ref) -> int:
+        """The object's position among the leaves that the script gives."""
+        if (argument := re.fullmatch(r"leaves\[(\d+)\]", ref.code)) is not None:
+            return int(argument[1])
+        return self._handed.setdefault(ref.code, self._first_handed + len(self._handed))
+
+    def handed_now(self) -> list[Any]:
+        """What the script gives for the call that is being traced."""
+        return [*self._now["leaves"], *(eval(code, self._now) for code in self._handed)]
+
+    def compiled(self) -> Gather | None:
+        """The script as a function. None if there is nothing for it to do."""
+        if not self._lines and not self._handed:
+            return None
+        scope, lines = dict(self._constants), []
+        for line in self._lines:
+            if not isinstance(line, _Read):
+                lines.append(f"if not ({line[0]}): return {line[1]!r}")
+            elif self.has_effects:
+                scope[key := f"{line.variable}_key"] = line.key
+                lines.append(f"{line.variable} = log.{line.method}({key}, lambda: {line.code})")
+                if not line.raises:
+                    lines.append(f"if type({line.variable}) is Raised: return 'an error'")
+            else:
+                code = f"caught(lambda: {line.code})" if line.raises else line.code
+                lines.append(f"{line.variable} = {code}")
+        lines.append(f"return (*leaves, {''.join(f'{code}, ' for code in self._handed)})")
+        body = "".join(f"        {line}\n" for line in lines)
+        ending = "    except Exception:\n        return 'something that it reads'"
+        exec(f"def gather(function, leaves, log):\n    try:\n{body}{ending}", scope)
+        gather: Gather = scope.pop("gather")
+        return gather

@@ -1,0 +1,339 @@
+"""Giving traced code a shadow of each outside object, with the guards that keep it true."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import functools
+import types
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import Source
+from treadle.graph import sizes
+from treadle.graph.build import open_blocks
+from treadle.graph.dtypes import Array
+from treadle.graph.ir import Block, Effect, Value
+from treadle.tracing import foreign
+from treadle.tracing.boxes import Box
+from treadle.tracing.outside import changes, containers, namespaces, proxies, purity
+from treadle.tracing.outside.script import Log, Ref, Script
+from treadle.tracing.source import origins, state
+from treadle.tracing.trace import current
+from treadle.tracing.tracer import Tracer, form_of
+
+_IMMUTABLE = (
+    str, bytes, int, float, complex, range, slice, frozenset, tuple, np.dtype, np.generic,
+    enum.Enum, type(None), type(...), type(NotImplemented), types.UnionType, types.GenericAlias,
+)  # fmt: skip
+
+
+@dataclass(eq=False, repr=False)
+class Habits:
+    """What the traces of one function have learnt about it. The sets hold paths."""
+
+    first: dict[Any, Any] = field(default_factory=dict)
+    varied: set[Any] = field(default_factory=set)
+    whole: set[str] = field(default_factory=set)  # Containers that are changed, then read whole.
+    thawed: set[str] = field(default_factory=set)  # Arrays that are written, so cannot be frozen.
+    calls_early: bool = False  # The script makes every call that it can. See `python_calls`.
+    shares_arguments: bool = False  # One array has come as two arguments, and been written.
+
+    def is_steady(self, place: Any, value: Any) -> bool:
+        """Whether a size, or another value, has been the same in every trace."""
+        if self.first.setdefault(place, value) != value:
+            self.varied.add(place)
+        return place not in self.varied
+
+
+class Frozen:
+    """The copies that `freeze=True` takes: one of each array, for as long as that lives."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, tuple[Any, Array]] = {}
+
+    def of(self, owner: Any, array: Array) -> Array:
+        if (key := id(owner)) not in self._copies:
+            copies = self._copies
+            copies[key] = weakref.ref(owner, lambda _: copies.pop(key, None)), _read_only(array)
+        return self._copies[key][1]
+
+
+def _read_only(array: Array) -> Array:
+    made = np.array(array)
+    made.flags.writeable = False
+    return made
+
+
+class World:
+    """The outside world, as one trace has seen it.
+
+    `declare` makes an input of the graph. Without it the world is *fixed*: arrays and numbers are
+    constants, under guards on their values.
+    """
+
+    def __init__(
+        self,
+        script: Script,
+        habits: Habits,
+        declare: Callable[..., Tracer] | None = None,
+        frozen: Frozen | None = None,
+    ) -> None:
+        self.script, self.habits, self.declare, self.frozen = script, habits, declare, frozen
+        self.once: set[Block] = set()  # The inner blocks that run exactly once, as under `grad`.
+        self.arrays: dict[Box, Ref] = {}  # The caller's arrays, arguments included.
+        self.tensors: dict[Box, Ref] = {}  # Those of them that are tensors, as tensors.
+        self.spelling: dict[Value, Ref] = {}  # The graph's inputs, and its symbols.
+        self.stores: list[Any] = []  # What can be changed: see `changes`.
+        self.spaces: list[namespaces.Namespace] = []
+        self.late = LateCalls()
+        self.python_calls: list[tuple[str, Source | None]] = []  # For `explain`.
+        self.anchors: list[Any] = []  # Weak references to the arrays that are frozen.
+        self.compares_identity = False
+        self.reaches_out = False  # Whether Python that the native code calls needs `exports.CALL`.
+        self.given: dict[int, int] = {}  # The arguments' containers, with each one's position.
+        self.by_path: set[int] = set()  # The positions of those that must be the caller's own.
+        self._shadows: dict[int, tuple[Ref, Any]] = {}  # By the outside object's id.
+        self._refs: dict[int, tuple[Ref, Any]] = {}  # By the shadow's.
+        self._functions: dict[int, Any] = {}
+        self._remotes: dict[int, proxies.Remote] = {}
+
+    @staticmethod
+    def unwatched() -> World:
+        """For a trace whose graph is used at once."""
+        return World(Script(None, (), Log()), Habits())
+
+    def has_done_something(self) -> bool:
+        """Whether the code traced so far has an effect, or may fail."""
+        works = any(node.effect > Effect.NONE for node in open_blocks()[0].nodes)
+        writes = any(box.value.node is not None for box in self.arrays)
+        return works or writes or bool(changes.pending(self))
+
+    def shadow_of(self, x: Any) -> Any:
+        return self._shadows[id(x)][1]
+
+    def function(self, ref: Ref) -> Any:
+        """The converted shadow of a Python function, whoever wrote it."""
+        if id(ref.value) not in self._functions:
+            self._functions[id(ref.value)] = namespaces.shadow_function(self, ref)
+        return self._functions[id(ref.value)]
+
+    def ref_of(self, shadow: Any) -> Ref | None:
+        return self._refs.get(id(shadow), (None,))[0]
+
+    def knows(self, x: Any) -> bool:
+        """Whether `x` is itself an outside object that traced code has reached."""
+        return id(x) in self._shadows
+
+    def runs_once(self) -> bool:
+        """Whether every call passes exactly once through the code that is being traced."""
+        inner = open_blocks()[1:]
+        return self.once.issuperset(inner) and len(state.context().regions) <= len(inner)
+
+    def remember(self, ref: Ref, shadow: Any) -> Any:
+        self._shadows.setdefault(id(ref.value), (ref, shadow))
+        self._refs[id(shadow)] = ref, shadow
+        return shadow
+
+    def watch(self, place: Any) -> None:
+        """Have loops and branches merge a place, those that are being traced too."""
+        state.context().outside.append((place, state.contents(place)))
+
+    def inside(self, x: Any) -> Any:
+        """The shadow of an object that one of Treadle's own wrappers holds; any other as it is."""
+        return self._shadows[id(x)][1] if id(x) in self._shadows else x
+
+    def remote(self, x: Any) -> proxies.Remote:
+        """A module, a class or a function's shadow, to read and write attributes of."""
+        if id(x) not in self._remotes:
+            kinds = [(types.ModuleType, proxies.Module), (type, proxies.Class)]
+            kind = next((k for cls, k in kinds if isinstance(x, cls)), proxies.Function)
+            ref = self.ref_of(x) or self.script.constant(x)
+            self._remotes[id(x)] = kind(self, ref._replace(name=getattr(x, "__name__", ref.name)))
+        return self._remotes[id(x)]
+
+    def value(self, ref: Ref) -> Any:
+        """The shadow of an object, with a container read whole."""
+        return proxies.resolved(self.enter(ref))
+
+    def enter(self, ref: Ref) -> Any:
+        """The shadow of an object. That of a list or a dict is a proxy, until it is read whole."""
+        x = ref.value
+        if id(x) in self._shadows:
+            first, shadow = self._shadows[id(x)]
+            if first.code != ref.code and not (first.constant and ref.constant):
+                self.script.test(f"{ref.code} is {first.code}", ref.name)
+            return shadow
+        if type(x) is tuple or (isinstance(x, tuple) and hasattr(x, "_make")):
+            return containers.shadow_tuple(self, ref)
+        if not isinstance(x, np.ndarray) and form_of(x) is not None:
+            return self.number(ref)
+        if isinstance(x, _IMMUTABLE):
+            return self.script.fix(ref)
+        if foreign.is_array(x):
+            return self.remember(ref, self._array(ref))
+        if isinstance(x, type | types.ModuleType):
+            return self._as_it_is(ref)
+        if type(x) in containers.KINDS:
+            return containers.shadow(self, ref)
+        if callable(x) and (found := self._callable(ref)) is not None:
+            return found
+        if purity.is_ours(x):
+            return self._as_it_is(ref)
+        self.script.guard(ref, "type({0}) is {1}", type(x))
+        self.enter(self.script.constant(type(x), type(x).__name__))
+        return self.remember(ref, proxies.Instance(self, ref).proxy)
+
+    def _as_it_is(self, ref: Ref) -> Any:
+        self.script.guard(ref, "{0} is {1}", ref.value)
+        return self.remember(self.script.constant(ref.value, ref.name), ref.value)
+
+    def number(self, ref: Ref, live: bool = True) -> Any:
+        if self.declare is None or ref.constant or not live:
+            return self.script.fix(ref)
+        self.script.guard(ref, "type({0}) is {1}", type(ref.value))
+        if type(ref.value) is int:
+            self.script.guard(ref, f"{-(2**63)} <= {{0}} < {2**63}")
+        return self.declare(ref)
+
+    def _array(self, owner: Ref) -> Any:
+        script, x = self.script, owner.value
+        script.guard(owner, "type({0}) is {1}", type(x))
+        ref = owner
+        if type(x) is not np.ndarray:
+            ref = script.read("{}({})", owner.name, script.constant(foreign.as_numpy), owner)
+        array, thawed = ref.value, owner.path in self.habits.thawed
+        if self.frozen is not None and not thawed:
+            script.guard(owner, "{1}() is {0}", anchor := weakref.ref(x))
+            self.anchors.append(anchor)
+            return self.frozen.of(x, array)
+        script.guard(ref, "{0}.dtype == {1}", array.dtype)
+        if self.declare is None:
+            script.guard(ref, "{0}.shape == {1}", array.shape)
+            script.test(f"same_bits({ref.code}, {script.constant(array.tobytes()).code})", ref.name)
+            return _read_only(array)
+        made = self.array_input(ref)
+        if foreign.is_tensor(x):
+            self.tensors[made.box] = owner
+            script.guard(owner, f"{{0}}.requires_grad is {x.requires_grad}")
+            if x.requires_grad:  # Whatever Python made of its contents would have no gradient.
+                del current().examples[made.value]
+        self.arrays[made.box] = owner
+        return made
+
+    def array_input(self, ref: Ref) -> Tracer:
+        assert self.declare is not None
+        made = self.declare(ref)
+        if (shape := sizes.static(made.dims)) is not None:
+            self.script.guard(ref, "{0}.shape == {1}", shape)
+        else:
+            self.script.guard(ref, f"{{0}}.ndim == {made.ndim}")
+        return made
+
+    def detach(self, box: Box) -> None:
+        """Keep an outside array's contents for the code so far, and take it again for the rest."""
+        assert self.declare is not None
+        ref, old = self.spelling[box.value], box.value
+        self.spelling[old] = self.script.read("{}.copy()", ref.name, ref)
+        if old in (examples := current().examples):
+            examples[old] = self.spelling[old].value
+        self.declare(ref, box)
+
+    def _callable(self, ref: Ref) -> Any:
+        """The shadow of a function or its like. None if it is to be a proxy."""
+        script, x = self.script, ref.value
+        if type(x) is types.FunctionType and origins.is_users_function(x):
+            return self.function(ref)
+        if type(x) is functools.partial:
+            script.guard(ref, "type({0}) is {1}", functools.partial)
+            inner, args, named = (
+                self.value(script.read(f"{{}}.{part}", ref.name, ref))
+                for part in ("func", "args", "keywords")
+            )
+            return self.remember(ref, functools.partial(inner, *args, **named))
+        if (owner := purity.owner_of(x)) is not None:
+            return self._method(ref, owner)
+        if isinstance(x, np.vectorize):
+            made = copy.copy(self._as_it_is(ref))
+            made.pyfunc, vars(made)["_ufunc"] = self.value(script.attribute(ref, "pyfunc")), {}
+            self._shadows[id(x)] = ref, made
+            return self.remember(ref, made)
+        if hasattr(type(x), "__wraps__"):
+            return self._wrapper(ref)
+        if type(x) is types.FunctionType and "__wrapped__" in vars(x) and purity.is_ours(x):
+            self.enter(script.part(ref, "{}.__wrapped__"))  # As the `fun` of a transformation.
+        is_plain = isinstance(x, np.ufunc) or not hasattr(type(x).__call__, "__code__")
+        return self._as_it_is(ref) if is_plain and purity.is_pure(x) else None
+
+    def _method(self, ref: Ref, owner: Any) -> Any:
+        script, x = self.script, ref.value
+        script.guard(ref, "type({0}) is {1}", type(x))
+        shadow = self.enter(script.part(ref, "{}.__self__", ref.name.rpartition(".")[0]))
+        if type(x) is types.MethodType:
+            inner = self.enter(script.part(ref, "{}.__func__"))
+            if not isinstance(inner, proxies.Proxy) and not purity.is_numeric(x):
+                return self.remember(ref, types.MethodType(inner, proxies.resolved(shadow)))
+        script.guard(ref, "{0}.__name__ == {1}", x.__name__)
+        if isinstance(shadow, proxies.Proxy) and type(owner) not in containers.KINDS:
+            return None
+        if shadow is owner and not purity.is_pure(x):
+            return None
+        return getattr(shadow, x.__name__)
+
+    def _wrapper(self, ref: Ref) -> Any:
+        """One of Treadle's own. It is used as it is, and finds its function through `inside`."""
+        x = ref.value
+        self.script.guard(ref, "type({0}) is {1}", type(x))
+        for how in x.__wraps__():
+            self.enter(self.script.read(how, ref.name, ref))
+        return self.remember(ref, x)
+
+    def refresh(self) -> None:
+        """Forget what has been read: a call may have changed it."""
+        for space in self.spaces:
+            space.refresh()
+
+    def guard_assumptions(self) -> None:
+        """Check now what the trace has assumed so far, since a call must not be made in vain."""
+        trace = current()
+        for guard in trace.guards:
+            size = sizes.show(guard.size, lambda symbol: f"int({self.spelling[symbol].code})")
+            self.script.test(f"{size} {guard.relation} 0", "a size")
+        for value, example in trace.pinned.items():
+            self.script.guard(
+                self.spelling[value], "same_bits({0}, {1})", np.asarray(example).tobytes()
+            )
+
+    def changed_types(self) -> set[type]:
+        return {type(change.owner.value) for change in changes.pending(self)}
+
+    def guard_distinct(self, written: list[Ref]) -> None:
+        """Objects that were two must stay two, if one is written or they are told apart."""
+        kinds = {type(ref.value) for ref in written} | self.changed_types()
+        groups: dict[type, list[Ref]] = {}
+        for ref, _ in self._shadows.values():
+            if not isinstance(
+                ref.value, type | types.ModuleType | types.FunctionType | types.MethodType
+            ):
+                groups.setdefault(type(ref.value), []).append(ref)
+        for cls, refs in groups.items():
+            if len(refs) > 1 and (cls in kinds or self.compares_identity):
+                ids = ", ".join(f"id({ref.code})" for ref in refs)
+                self.script.test(f"len({{{ids}}}) == {len(refs)}", "which objects are the same")
+
+
+@dataclass(eq=False, repr=False)
+class LateCalls:
+    """The calls of Python that the native code makes, which come after all of the script's."""
+
+    any: bool = False
+    movable: bool = False  # The script could have made one of them.
+    effect: str | None = None  # The first that may change what is read afterwards, with its line.
+    is_unknown: bool = False  # One of those is no `td.callback`, and may change anything.
+    handed: list[Ref] = field(default_factory=list)
+    # The reads that followed it: the owner, how to read from it, and what that gave.
+    reads: dict[str, tuple[Ref, Callable[[Any], Any], Ref]] = field(default_factory=dict)

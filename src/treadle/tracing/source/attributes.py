@@ -1,0 +1,160 @@
+"""Attributes in converted code, and the `with` statement."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from treadle.tracing.outside import proxies, purity
+from treadle.tracing.outside.proxies import Proxy, member_of, through_descriptor
+from treadle.tracing.source import builtin, calls, choices, origins, state
+from treadle.tracing.source.access import writable
+from treadle.tracing.source.state import UNBOUND
+from treadle.tracing.trace import current
+from treadle.tracing.tracer import Tracer
+
+
+def _remote(x: Any, name: str) -> proxies.Remote | None:
+    """The outside object that holds this attribute of `x`, if one does."""
+    world = current().world
+    if isinstance(x, Proxy):
+        return proxies.remote(x)
+    if isinstance(x, types.ModuleType):
+        return world.remote(x)
+    if isinstance(x, type):
+        return world.remote(x) if world.knows(x) and not purity.is_pure(x) else None
+    is_function = type(x) is types.FunctionType or hasattr(type(x), "__wraps__")
+    if is_function and not hasattr(type(x), name) and world.ref_of(x) is not None:
+        return world.remote(x)
+    return None
+
+
+def attribute(x: Any, name: str, raw: bool = False) -> Any:
+    """`x.name`. If `raw`, without the class's own `__getattribute__` and `__getattr__`."""
+    if isinstance(x, Tracer):
+        return getattr(x, name)
+    if isinstance(x, choices.Choice):
+        if choices.holds_numbers(x):
+            return getattr(x, name)
+        return choices.apply(lambda y: proxies.resolved(attribute(y, name)), choices.narrowed(x))
+    if (remote := _remote(x, name)) is not None:
+        return remote.get(name, raw)
+    if type(x) is super:
+        member = member_of(x.__self_class__, name, x.__thisclass__)  # type: ignore[attr-defined]
+        found = through_descriptor(x.__self__, member)  # type: ignore[attr-defined]
+        return getattr(x, name) if found is UNBOUND else found
+    if isinstance(x, type) or not origins.is_users_class(type(x)):
+        return getattr(x, name)
+    try:
+        return _of_instance(x, name, raw)
+    except AttributeError:
+        if raw or (missing := member_of(type(x), "__getattr__")) is None:
+            raise
+        return calls.callee(missing)(x, name)
+
+
+def _of_instance(x: Any, name: str, raw: bool) -> Any:
+    """An attribute of an object that the traced code made. Its class may be from outside."""
+    cls, world = type(x), current().world
+    if not raw and type(own := member_of(cls, "__getattribute__")) is types.FunctionType:
+        return calls.callee(own)(x, name)
+    member = member_of(cls, name)
+    if hasattr(type(member), "__set__") or name not in getattr(x, "__dict__", ()):
+        if (found := through_descriptor(x, member)) is not UNBOUND:
+            return found
+        if world.knows(cls) and not name.startswith("__"):
+            if type(member) is types.FunctionType and origins.is_users_function(member):
+                return types.MethodType(world.remote(cls).get(name), x)
+            if member is not None and not hasattr(type(member), "__get__"):
+                return world.remote(cls).get(name)
+    return object.__getattribute__(x, name)
+
+
+def assign(x: Any, name: str, value: Any = UNBOUND, raw: bool = False) -> None:
+    """`x.name = value`, or with no value `del x.name`."""
+    if isinstance(x := choices.narrowed(x), choices.Choice):
+        choices.apply(lambda option: assign(option, name, value, raw), x)
+    elif (remote := _remote(x, name)) is not None:
+        remote.set(name, value, raw)
+    else:
+        state.before_change(x)
+        store, delete = (object.__setattr__, object.__delattr__) if raw else (setattr, delattr)
+
+        def plainly(name: str, value: Any) -> None:
+            delete(x, name) if value is UNBOUND else store(x, name, value)
+
+        proxies.assign(x, name, value, plainly, raw)
+
+
+class _Attributes:
+    def __init__(self, x: Any) -> None:
+        object.__setattr__(self, "x", x)
+
+    def __getattribute__(self, name: str) -> Any:
+        return attribute(object.__getattribute__(self, "x"), name)
+
+
+def attributes(x: Any) -> Any:
+    """The `x` of `x.name`. The name stays in the code, so that Python mangles a private one."""
+    return _Attributes(x)
+
+
+class Fields(_Attributes):
+    """The `x` of `x.name = y`, `x.name += y` and `del x.name`."""
+
+    def __getattribute__(self, name: str) -> Any:
+        return writable(proxies.resolved(_Attributes.__getattribute__(self, name)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        assign(object.__getattribute__(self, "x"), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        assign(object.__getattribute__(self, "x"), name)
+
+
+class _Manager:
+    def __init__(self, x: Any) -> None:
+        self.x = x
+
+    def __enter__(self) -> Any:
+        return calls.callee(self.x.__enter__)()
+
+    def __exit__(self, *error: Any) -> Any:
+        return calls.callee(self.x.__exit__)(*error)
+
+
+def entering(x: Any) -> Any:
+    """The `x` of `with x:`."""
+    return _Manager(x) if origins.is_users_class(type(x)) and hasattr(x, "__enter__") else x
+
+
+def _getattr(x: Any, name: Any, *default: Any) -> Any:
+    try:
+        return proxies.resolved(attribute(x, str(name)))
+    except AttributeError:
+        if not default:
+            raise
+        return default[0]
+
+
+def _hasattr(x: Any, name: Any) -> Any:
+    if isinstance(x, Tracer | choices.Choice):
+        return builtin.ON_DYNAMIC[hasattr](x, name)
+    try:
+        attribute(x, str(name))
+    except AttributeError:
+        return False
+    return True
+
+
+builtin.ALWAYS.update(
+    {
+        getattr: _getattr,
+        hasattr: _hasattr,
+        setattr: lambda x, name, value: assign(x, str(name), value),
+        delattr: lambda x, name: assign(x, str(name)),
+        object.__getattribute__: lambda x, name: proxies.resolved(attribute(x, name, raw=True)),
+        object.__setattr__: lambda x, name, value: assign(x, name, value, raw=True),
+        object.__delattr__: lambda x, name: assign(x, name, raw=True),
+    }
+)
