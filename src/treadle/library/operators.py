@@ -14,7 +14,7 @@ from treadle.graph.ir import Value
 from treadle.library.registry import method
 from treadle.tracing.boxes import NO
 from treadle.tracing.dispatch import FUNCTIONS
-from treadle.tracing.integers import arithmetic
+from treadle.tracing.integers import arithmetic, division, floats
 from treadle.tracing.integers import values as ints
 from treadle.tracing.integers.expressions import Int
 from treadle.tracing.operands import (
@@ -77,7 +77,7 @@ def _compare(name: str, a: Any, b: Any) -> Value:
     if ints.is_int(a) and ints.is_int(b):
         return ints.compare(name, ints.of(a), ints.of(b))
     whole, real = (a, b) if ints.is_int(a) else (b, a)
-    return arithmetic.compare_float(name, ints.of(whole), lift(real).value, whole is b)
+    return floats.compare_float(name, ints.of(whole), lift(real).value, whole is b)
 
 
 def _compare_unequal(a: Any, b: Any) -> Value:
@@ -88,9 +88,9 @@ def _compare_unequal(a: Any, b: Any) -> Value:
 def _int_arithmetic(name: str, a: Int, b: Int) -> Any:
     """`b` is `a` again for an operator that takes one operand."""
     if name == "truediv":
-        return python_number(arithmetic.true_divide(a, b))
+        return python_number(floats.true_divide(a, b))
     if name in ("floordiv", "mod"):
-        result = arithmetic.divide(name, a, b)
+        result = division.divide(name, a, b)
     elif name in ("lshift", "rshift"):
         result = arithmetic.shift(name, a, b)
     elif name in ("neg", "invert"):

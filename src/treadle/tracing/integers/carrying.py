@@ -18,8 +18,8 @@ from treadle.tracing.integers.values import converted, has_example
 
 _STEP = 2**9  # The most that a counter moves in a trip.
 COUNTER = Range(-COUNT, COUNT)
-# The ranges that a loop's state is tried in, each with how far a trip may pass its ends. A number
-# that starts well inside would take years of such steps to get there, so these need no check.
+# The ranges that a loop's state is tried in, each with how far a trip may pass its ends. Python
+# would need years of such steps to leave the words that hold them, so these need no check.
 _TRIED = [
     (COUNTER, _STEP),
     (SIGNED, 0),

@@ -66,7 +66,8 @@ def _range(x: Range | int) -> Range:
 
 def note(value: Value, bounds: Range) -> None:
     """Remember a fact that the graph does not show."""
-    if value.data is None:
+    size = size_of(value)  # What guards have shown of the arguments may yet be taken back.
+    if value.data is None and (size is None or current().example(size) is None):
         _known[value] = of_value(value) & bounds
 
 

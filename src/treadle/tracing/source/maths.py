@@ -14,7 +14,7 @@ from treadle.graph import ops
 from treadle.graph.dtypes import FLOAT64, INT64, kind
 from treadle.graph.ir import Value
 from treadle.tracing.dispatch import FUNCTIONS
-from treadle.tracing.integers import arithmetic, expressions
+from treadle.tracing.integers import expressions, floats
 from treadle.tracing.integers import values as ints
 from treadle.tracing.integers.evaluation import surely_fits
 from treadle.tracing.integers.ranges import SIGNED, Range
@@ -66,7 +66,7 @@ def to_int(x: Any, rounding: Callable[[Value], Value] = lambda value: value) -> 
         return []
 
     ops.cond(ops.lt(ops.absolute(value), 2.0**63), [refuse, list])  # One test, for what fits.
-    return ints.python(arithmetic.from_float(rounding(value)))
+    return ints.python(floats.from_float(rounding(value)))
 
 
 def index(x: Any) -> Any:
