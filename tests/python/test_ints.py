@@ -161,6 +161,10 @@ def test_moduli_and_multipliers_may_be_arguments():
     assert_exact(generate, *((20, 42, 6364136223846793005, m, bits) for m, bits in pairs))
 
 
+def test_large_terms_that_cancel_need_not_fit():
+    assert_exact(lambda p, q: ((p + q) - (q - 2**62)) % 97, (-(2**63), -(2**62)))
+
+
 def test_new_seeds_cost_no_compile():
     def mix(key):
         return (key * 6364136223846793005 + 1) % (2**61 - 1), key * key & MASK

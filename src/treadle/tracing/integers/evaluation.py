@@ -86,6 +86,8 @@ class Evaluation:
         size = x.size if x.size is not None and expressions.is_short(x.size, 2**40) else None
         if sure and size is not None:
             return ops.size_value(size)
+        if sure and not all(y.range in SIGNED for y in x.args):
+            return signed(self.words(x, 1)[0])
         a, b = map(self.int64, x.args)
         result = _PLAIN[x.op](a, b) if size is None else ops.size_value(size)
         if not sure and x.op not in ("or", "xor"):
