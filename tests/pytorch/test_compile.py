@@ -198,7 +198,8 @@ def test_arguments_may_be_named_nested_or_arrays(scorer):
     close(compiled(x, extras, 2), want)
     close(compiled(power=2, extras=extras, x=x), want)
     arrays = x.numpy()[::-1], {"shift": extras["shift"].numpy()}
-    nested = td.jit(lambda x, extras: compiled(x, extras, 2)["score"] + 1)(*arrays) - 1
+    with torch.no_grad():
+        nested = td.jit(lambda x, extras: compiled(x, extras, 2)["score"] + 1)(*arrays) - 1
     for got in (compiled(*arrays, 2)["score"], nested):
         np.testing.assert_allclose(got[::-1], want["score"].detach().numpy(), atol=1e-5)
 

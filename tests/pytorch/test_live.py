@@ -389,3 +389,16 @@ def test_forward_may_replace_a_weights_data(x):
     with pytest.warns(UserWarning, match="Treadle"):
         close([fast(x), fast(x)], [halved(theirs, x), halved(theirs, x)])
     close(ours.weight, theirs.weight)
+
+
+def test_a_module_inside_a_compiled_function_is_live(x):
+    model = nn.Sequential(nn.Linear(3, 3), nn.LeakyReLU())
+    inner = compiled(model, x)
+    outer = td.jit(lambda x: inner(x) + 1, backend="reference")
+    for _ in range(2):
+        model[0].weight.data -= 1
+        close(outer(x), model(x) + 1)
+    assert outer.compile_count == 1
+    model[1].negative_slope = 0.5
+    parameters = list(model.parameters())
+    close(gradients(outer, [x], parameters), gradients(lambda x: model(x) + 1, [x], parameters))

@@ -25,7 +25,7 @@ from treadle.torch._metadata import example, name_of, sizes_of
 from treadle.torch._report import Report, announce
 from treadle.torch._version import Choices, Version, as_array, tensor_from
 from treadle.tracing import foreign
-from treadle.tracing.trace import tracing
+from treadle.tracing.trace import current, tracing
 
 _MOST_VERSIONS = 8
 _MOST_CHANGES = 3  # Of one place, in as many calls in a row, before Dynamo takes over.
@@ -105,11 +105,7 @@ class CompiledModule(Compiled):
         self._takes = first.takes
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            leaves = self._leaves(args, kwargs)
-            with tracing(None):
-                version, found = self._current(None)
-                self._settle_doubts(version)
-            return version.traced(found, leaves)
+            return self._traced(self._leaves(args, kwargs))
 
         vars(forward)["__signature__"] = first.signature
         forward.__name__ = forward.__qualname__ = name_of(getattr(module, "__name__", type(module)))
@@ -204,6 +200,29 @@ class CompiledModule(Compiled):
         version.small = small
         return version
 
+    def _traced(self, leaves: list[Any]) -> Any:
+        """The module on tracers. Each call of the outer function fetches the weights again."""
+        world = current().world
+        script, is_frozen = world.script, world.frozen is not None
+        fetch = script.constant(self._fetch_frozen if is_frozen else self._fetch)
+        state = script.read("{}()", self._name, fetch)
+        version, weights = state.value
+        script.guard(state, "{0}[0] is {1}", version)
+        refs = [script.read(f"{{}}[1][{k}]", self._name, state) for k in range(len(weights))]
+        trains = not is_frozen and any(x.requires_grad for x in weights)
+        return version.traced([*map(world.enter, refs)], leaves, trains, is_frozen)
+
+    def _fetch(self) -> tuple[Version, list[Any]]:
+        with tracing(None):
+            version, found = self._current(None)
+            if version.in_doubt:
+                self._settle_doubts(version)
+        return version, version.weights(found)
+
+    def _fetch_frozen(self) -> tuple[Version, list[Any]]:
+        with torch.no_grad():
+            return self._fetch()
+
     def _leaves(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """A call's arguments in the order of the graph's inputs."""
         positional, named = self._takes.children()
@@ -294,9 +313,9 @@ class CompiledModule(Compiled):
 
 def _suits(version: Version, found: list[Any], leaves: list[Any] | None) -> bool:
     """An export under `no_grad` does not show which parts the module itself keeps from autograd."""
-    if version.saw_gradients or leaves is None:
+    if version.saw_gradients:
         return True
-    return not foreign.needs_gradient([*version.weights(found), *leaves])
+    return not foreign.needs_gradient([*version.weights(found), *(leaves or ())])
 
 
 def _fits(version: Version, leaves: list[Any]) -> bool:

@@ -162,20 +162,20 @@ class Version:
             assignment.repeat(holder, assigned)
         return structure.unflatten(map(as_array, results) if as_numpy else results)
 
-    def traced(self, found: list[Any], leaves: list[Any]) -> Any:
-        """The module on tracers, inside another function or for saving."""
+    def traced(self, weights: list[Any], leaves: list[Any], trains: bool, is_frozen: bool) -> Any:
+        """The module on tracers. A frozen one may drop what it assigns and never reads."""
+        plan = self._plan(trains, self._constants, inlined=True)
+        state = self._state or [x.write.name for x in self._assignments if not is_frozen]
         obstacles = {
             self.obstacle: self.obstacle,
-            f"runs {', '.join(self.report.in_torch)} in PyTorch": self.report.in_torch,
+            f"runs {', '.join(plan.report.in_torch)} in PyTorch": plan.report.in_torch,
             "has PyTorch draw random numbers; call eval() on it first": self.report.random_draws,
-            f"writes to {', '.join(self._state)}; call eval() on it, or pass them in": self._state,
+            f"writes to {', '.join(state)}; call eval() on it, or pass them in": state,
         }
         for obstacle in (text for text, present in obstacles.items() if present):
             message = f"this module cannot be saved or be part of another function: it {obstacle}"
             raise UnsupportedError(located(message))
-        weights = dict(zip(self._live, self.weights(found)))
-        plan = self._plan(False, self._constants | weights, inlined=True)
-        values = dict(zip(plan.inputs, self.checked(leaves)))
+        values: Any = dict(zip(plan.inputs, [*map(lift, weights), *self.checked(leaves)]))
         for step in plan.native:
             values.update(zip(step.part.outputs, step.trace(values)))
         results = fx.node.map_arg(plan.results, values.__getitem__)
