@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import logging
 import os
 import sys
@@ -32,7 +33,7 @@ _PURE = """
     collections_abc contextvars statistics
 """
 _IMPURE = {"print", "input", "open", "manual_seed", "seed", "set_rng_state", "save", "load"}
-_OWN_GRADIENTS = {"apply", "register_hook", "retain_grad", "setup_input_hook"}
+_OWN_GRADIENTS = {"register_hook", "retain_grad", "setup_input_hook"}
 _GRAD_MODE = {"is_grad_enabled", "is_inference_mode_enabled", "requires_grad"}
 _SYMBOLS = ("torch.fx.experimental.sym_node", "torch.fx.experimental.symbolic_shapes", "torch")
 _PASSES_ON = (*_SYMBOLS, None)  # Dynamo's guards are in no module.
@@ -41,6 +42,12 @@ _DYNAMO_DECIDES = ("torch._dynamo.symbolic_convert", "torch._dynamo.variables.te
 
 def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+def _is_custom_forward(code: CodeType, base: Any) -> bool:
+    """Since PyTorch 2.14, `Function.apply` is written in C and has no frame to be known by."""
+    is_own = getattr(inspect.unwrap(base.forward), "__code__", None) is code
+    return is_own or any(_is_custom_forward(code, cls) for cls in base.__subclasses__())
 
 
 def _unwatched(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -136,11 +143,13 @@ class Observer:
         if code.co_filename == "<string>":  # Such as a dataclass's methods.
             is_users = module in sys.modules and is_users_module(module)
         self._users[id(code)] = is_users
+        if code.co_name == "forward" and _is_custom_forward(code, torch.autograd.Function):
+            self.own_gradients = True
         if is_users or package_of(module) in self._places.packages:
             self._places.notice(code, frame.f_globals, is_users)
             self._journal.extend()
             self.reads_grad_mode |= not _GRAD_MODE.isdisjoint(code.co_names)
-        elif module in ("torch.autograd.function", "torch._tensor", "torch.utils.hooks"):
+        elif module in ("torch._tensor", "torch.utils.hooks"):
             self.own_gradients |= code.co_name in _OWN_GRADIENTS
 
     def _on_call(self, frame: FrameType, caller: FrameType) -> None:
