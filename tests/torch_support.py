@@ -46,3 +46,13 @@ def gradients(function, inputs, parameters=()):
     loss = sum((y * torch.arange(y.numel()).reshape(y.shape).cos()).sum() for y in leaves)
     wanted = [x for x in (*inputs, *parameters) if x.requires_grad]
     return result, torch.autograd.grad(loss, wanted, allow_unused=True)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -2 * gradient

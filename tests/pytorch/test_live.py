@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
-from torch_support import close, gradients
+from torch_support import Reversed, close, gradients
 
 import treadle as td
 import treadle.torch
@@ -259,16 +259,6 @@ def test_a_log_call_counts_only_while_its_level_is_on(x, caplog):
         caplog.clear()
         fast(x)
     assert caplog.messages == ["called"]
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.round()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -2 * gradient
 
 
 def test_a_custom_backward_pass_is_kept(x):

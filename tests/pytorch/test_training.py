@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch_support import close, gradients, through_dynamo
+from torch_support import Reversed, close, gradients, through_dynamo
 
 import treadle as td
 
@@ -79,16 +79,6 @@ def test_a_graph_break_inside_no_grad():
     x = torch.randn(3)
     close(gradients(torch.compile(model, backend="treadle"), [x]), gradients(model, [x]))
     assert torch.is_grad_enabled()
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.round()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -2 * gradient
 
 
 def test_a_custom_backward_and_checkpointing_are_kept():
