@@ -62,13 +62,13 @@ fuzz-ints: .venv/dev
 
 # Random chains of views and copies, many more than `make test` tries.
 fuzz-views: .venv/dev
-	TREADLE_FUZZ_CASES=20000 $(BIN)/pytest tests/python/test_random_views.py
+	TREADLE_FUZZ_CASES=20000 $(BIN)/pytest tests/tracing/source/test_random_views.py
 
 # Damaged HTTP bodies and saved files, many more than `make test` tries.
 fuzz-parsers: .venv/dev
-	TREADLE_FUZZ_CASES=50000 $(BIN)/pytest tests/serving/test_http_fuzz.py tests/runtime/test_saving.py
-	TREADLE_FUZZ_CASES=30000 $(BIN)/pytest tests/runtime/test_edited_files.py
-	TREADLE_FUZZ_CASES=30000 TREADLE_GUARD_PAGES=start $(BIN)/pytest tests/runtime/test_edited_files.py
+	TREADLE_FUZZ_CASES=50000 $(BIN)/pytest tests/serving/test_http_fuzz.py tests/saving/test_saving.py
+	TREADLE_FUZZ_CASES=30000 $(BIN)/pytest tests/saving/test_edited_files.py
+	TREADLE_FUZZ_CASES=30000 TREADLE_GUARD_PAGES=start $(BIN)/pytest tests/saving/test_edited_files.py
 
 # `make bench SUITE=gradients ARGS="--rounds 3"` runs benchmarks/gradients.py.
 SUITE ?= run

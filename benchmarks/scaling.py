@@ -15,7 +15,7 @@ from run import steady
 from workloads import WORKLOADS, normal, softmax_of
 
 import treadle as td
-from treadle.cpu import outputs
+from treadle.backends.cpu.host import outputs
 
 
 def built(name):

@@ -4,9 +4,9 @@ import ctypes
 
 import numpy as np
 
-from treadle.cpu.linker import Library
-from treadle.cpu.module import Module
-from treadle.cpu.target import host
+from treadle.backends.cpu.host.linker import Library
+from treadle.backends.llvm.module import Module
+from treadle.backends.llvm.target import host
 from treadle.loops import code
 from treadle.loops.ir import Type, verify_function
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import treadle as td
-from treadle.library.attributes import UNSUPPORTED
+from treadle.library.ndarray.attributes import UNSUPPORTED
 from treadle.library.ufuncs import METHODS, Ufunc
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.tracer import Tracer

@@ -13,28 +13,28 @@ from treadle.runtime.collector import lasting_objects as _lasting_objects
 with _lasting_objects():  # These import nearly all the rest.
     from treadle import fft, library, linalg, nn, random
     from treadle.runtime.compiled import jit
-    from treadle.runtime.transformations import (
+    from treadle.api.transformations import (
         grad, hessian, jacfwd, jacobian, jacrev, jvp, value_and_grad, vjp,
     )  # fmt: skip
 
-from treadle.cpu.threads import get_num_threads, set_num_threads
+from treadle.backends.cpu.host.threads import get_num_threads, set_num_threads
 from treadle.errors import (
     CheckError, FormatError, ShapeError, TraceError, TreadleError, UnsupportedError,
 )  # fmt: skip
-from treadle.library.bits import (
+from treadle.library.elements.bits import (
     bitwise_count, frexp, gcd, lcm, ldexp, modf, nextafter, packbits, signbit, spacing, unpackbits,
 )  # fmt: skip
-from treadle.library.contraction import einsum
-from treadle.library.creation import (
+from treadle.library.algebra.contraction import einsum
+from treadle.library.creating.creation import (
     arange, array, asanyarray, asarray, asarray_chkfinite, ascontiguousarray, asfortranarray, copy,
     copyto, empty, empty_like, eye, from_dlpack, fromiter, full, full_like, identity, ones,
     ones_like, tri, zeros, zeros_like,
 )  # fmt: skip
-from treadle.library.datatypes import (
+from treadle.library.ndarray.datatypes import (
     __array_api_version__, __array_namespace_info__, can_cast, common_type, finfo, iinfo,
     iscomplexobj, isdtype, isrealobj, isscalar, iterable, result_type,
 )  # fmt: skip
-from treadle.library.elementwise import (
+from treadle.library.elements.elementwise import (
     abs, absolute, acos, acosh, add, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh,
     asin, asinh, astype, atan, atan2, atanh, bitwise_and, bitwise_invert, bitwise_left_shift,
     bitwise_not, bitwise_or, bitwise_right_shift, bitwise_xor, cbrt, ceil, clip, conj, conjugate,
@@ -46,72 +46,79 @@ from treadle.library.elementwise import (
     right_shift, rint, sign, sin, sinh, sqrt, square, subtract, tan, tanh, true_divide, trunc,
     where,
 )  # fmt: skip
-from treadle.library.functional import apply_along_axis, apply_over_axes
-from treadle.library.grids import (
+from treadle.library.elements.functional import apply_along_axis, apply_over_axes
+from treadle.library.creating.grids import (
     fromfunction, geomspace, indices, ix_, linspace, logspace, meshgrid, ravel_multi_index,
     unravel_index,
 )  # fmt: skip
-from treadle.library.histograms import (
+from treadle.library.summaries.histograms import (
     bincount, histogram, histogram2d, histogram_bin_edges, histogramdd,
 )  # fmt: skip
-from treadle.library.index_tricks import c_, mgrid, ogrid, r_
-from treadle.library.joining import (
+from treadle.library.creating.index_tricks import c_, mgrid, ogrid, r_
+from treadle.library.arranging.joining import (
     append, array_split, block, column_stack, delete, dsplit, dstack, hsplit, hstack, insert,
     repeat, resize, roll, split, tile, trim_zeros, unstack, vsplit, vstack,
 )  # fmt: skip
-from treadle.library.matrices import (
+from treadle.library.arranging.matrices import (
     diag, diag_indices, diag_indices_from, diagflat, diagonal, fill_diagonal, mask_indices, trace,
     tril, tril_indices, tril_indices_from, triu, triu_indices, triu_indices_from,
 )  # fmt: skip
-from treadle.library.nans import (
+from treadle.library.summaries.nans import (
     nanargmax, nanargmin, nancumprod, nancumsum, nanmax, nanmean, nanmin, nanprod, nanstd, nansum,
     nanvar,
 )  # fmt: skip
-from treadle.library.padding import pad
-from treadle.library.pointwise import (
+from treadle.library.arranging.padding import pad
+from treadle.library.elements.pointwise import (
     allclose, angle, around, array_equal, array_equiv, fix, i0, isclose, iscomplex, isneginf,
     isposinf, isreal, nan_to_num, piecewise, round, select, sinc,
 )  # fmt: skip
-from treadle.library.polynomials import (
+from treadle.library.algebra.polynomials import (
     poly, polyadd, polyder, polydiv, polyfit, polyint, polymul, polysub, polyval, vander,
 )  # fmt: skip
-from treadle.library.products import (
+from treadle.library.algebra.products import (
     cross, dot, inner, kron, matmul, matvec, outer, tensordot, vdot, vecdot, vecmat,
 )  # fmt: skip
-from treadle.library.quantiles import (
+from treadle.library.summaries.quantiles import (
     median, nanmedian, nanpercentile, nanquantile, percentile, quantile,
 )  # fmt: skip
-from treadle.library.reductions import (
+from treadle.library.summaries.reductions import (
     all, amax, amin, any, argmax, argmin, count_nonzero, cumprod, cumsum, cumulative_prod,
     cumulative_sum, max, mean, min, prod, ptp, std, sum, var,
 )  # fmt: skip
-from treadle.library.reinterpreting import imag, real
-from treadle.library.searching import argwhere, digitize, flatnonzero, nonzero, searchsorted
-from treadle.library.sets import (
+from treadle.library.ndarray.reinterpreting import imag, real
+from treadle.library.order.searching import argwhere, digitize, flatnonzero, nonzero, searchsorted
+from treadle.library.order.sets import (
     intersect1d, isin, setdiff1d, setxor1d, union1d, unique, unique_all, unique_counts,
     unique_inverse, unique_values,
 )  # fmt: skip
-from treadle.library.shapes import (
+from treadle.library.arranging.shapes import (
     atleast_1d, atleast_2d, atleast_3d, broadcast_arrays, broadcast_shapes, broadcast_to, concat,
     concatenate, expand_dims, flip, fliplr, flipud, matrix_transpose, moveaxis, ndim, permute_dims,
     ravel, reshape, rollaxis, rot90, shape, size, sliding_window_view, squeeze, stack, swapaxes,
     transpose,
 )  # fmt: skip
-from treadle.library.signals import (
+from treadle.library.algebra.signals import (
     bartlett, blackman, convolve, correlate, diff, ediff1d, gradient, hamming, hanning, interp,
     kaiser, trapezoid, unwrap,
 )  # fmt: skip
-from treadle.library.sorting import argpartition, argsort, lexsort, partition, sort, sort_complex
+from treadle.library.order.sorting import (
+    argpartition,
+    argsort,
+    lexsort,
+    partition,
+    sort,
+    sort_complex,
+)
 from treadle.library.special import erf, rsqrt
-from treadle.library.statistics import average, corrcoef, cov
-from treadle.library.taking import (
+from treadle.library.summaries.statistics import average, corrcoef, cov
+from treadle.library.arranging.taking import (
     choose, compress, extract, indexed_add, indexed_put, place, put, put_along_axis, putmask, take,
     take_along_axis,
 )  # fmt: skip
-from treadle.runtime.custom_rules import custom_vjp, stop_gradient
-from treadle.runtime.rewrites import rewrite
-from treadle.runtime.vectorising import vmap
-from treadle.tracing.control import associative_scan, cond, fori_loop, map, scan, switch, while_loop
+from treadle.api.custom_rules import custom_vjp, stop_gradient
+from treadle.api.rewrites import rewrite
+from treadle.api.vectorising import vmap
+from treadle.api.control import associative_scan, cond, fori_loop, map, scan, switch, while_loop
 from treadle.tracing.effects import callback, check, hook, hooks
 from treadle.tracing.tiles import steps, tiles
 
@@ -170,12 +177,12 @@ __all__ = [
 ]  # fmt: skip
 
 
-_LAZY = {"bfloat16": "ml_dtypes", **dict.fromkeys(["load", "save"], "treadle.runtime.saving")}
+_LAZY = {"bfloat16": "ml_dtypes", **dict.fromkeys(["load", "save"], "treadle.saving.functions")}
 
 if TYPE_CHECKING:
     from ml_dtypes import bfloat16 as bfloat16
 
-    from treadle.runtime.saving import load, save
+    from treadle.saving.functions import load, save
 else:
 
     def __getattr__(name):

@@ -10,7 +10,7 @@ import torch
 from support import agrees, assert_same, normal
 
 import treadle as td
-from treadle.library import contraction
+from treadle.library.algebra import contraction
 
 VIEWS = [
     np.ravel, np.transpose, np.flip, np.fliplr, np.rot90, np.atleast_3d, np.asarray, np.real,

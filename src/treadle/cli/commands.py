@@ -19,10 +19,10 @@ import typer
 from rich.console import Console
 
 import treadle
+from treadle.backends import cache
+from treadle.backends.cpu.host.threads import set_num_threads
 from treadle.cli import arrays, describe
-from treadle.cpu import cache
-from treadle.cpu.threads import set_num_threads
-from treadle.runtime.replay import SavedFunction
+from treadle.saving.replay import SavedFunction
 from treadle.serving._signature import Arguments, Signature, named_outputs
 from treadle.serving._targets import default_name, load_target
 from treadle.serving._tensors import Refusal

@@ -5,10 +5,11 @@ from __future__ import annotations
 import importlib.metadata
 import platform
 
-from treadle.cpu import cache, target
-from treadle.cpu.threads import get_num_threads
+from treadle.backends import cache
+from treadle.backends.cpu.host.threads import get_num_threads
+from treadle.backends.llvm import target
 from treadle.graph.effects import Hook
-from treadle.runtime.replay import SavedFunction
+from treadle.saving.replay import SavedFunction
 from treadle.serving._signature import Signature
 from treadle.tracing import trees
 

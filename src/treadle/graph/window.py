@@ -102,3 +102,23 @@ class Window:
         """Whether the two windows provably share no element."""
         spans = ((self.span(a), other.span(a)) for a in range(len(self.starts)))
         return any(at_least(b[0], a[1] + 1) or at_least(a[0], b[1] + 1) for a, b in spans)
+
+
+def restrided(shape: Shape, steps: Shape, new: Shape) -> Shape | None:
+    """The strides that reach the same elements in a new shape, if any do."""
+    old = [(n, s) for n, s in zip(shape, steps) if n != 1]
+    runs: list[tuple[Size, Size]] = []  # The longest stretches with one stride.
+    for n, stride in old:
+        if runs and runs[-1][1] == n * stride:
+            n = n * runs.pop()[0]
+        runs.append((n, stride))
+    strides: list[Size] = []
+    left = list(new)
+    for length, stride in reversed(runs):
+        covered: Size = 1
+        while covered != length:
+            if not left:
+                return None
+            strides.append(stride * covered)
+            covered = covered * left.pop()
+    return (*[0] * len(left), *reversed(strides))

@@ -4,4 +4,5 @@ Importing a module teaches tracers to answer its NumPy functions. `treadle` impo
 public names; the ones here only add operators and methods.
 """
 
-from treadle.library import attributes, indexing, operators, ufunc_methods
+from treadle.library.elements import ufunc_methods
+from treadle.library.ndarray import attributes, indexing, operators

@@ -11,8 +11,9 @@ import numpy as np
 
 from treadle.errors import UnsupportedError, located
 from treadle.library.memory_order import with_numpys_order
+from treadle.runtime.compiled import always_compiled
 from treadle.tracing.dispatch import FUNCTIONS
-from treadle.tracing.trace import Outer, is_tracing
+from treadle.tracing.trace import is_tracing
 from treadle.tracing.tracer import Tracer
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -61,7 +62,7 @@ def implements(*originals: Callable[..., Any], extra: Collection[str] = ()) -> C
 
 def compiled(function: F) -> F:
     """Make public a function that NumPy does not have: outside a trace it is compiled."""
-    alone = functools.cache(lambda: Outer.jit(function))
+    alone = functools.cache(lambda: always_compiled(function))
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

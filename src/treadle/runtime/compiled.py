@@ -30,9 +30,9 @@ from treadle.tracing import effects, foreign, trees
 from treadle.tracing.outside.script import LOG, Log
 from treadle.tracing.outside.world import Frozen, Habits
 from treadle.tracing.plain import is_disabled
-from treadle.tracing.source import convert
 from treadle.tracing.source.calls import refuse_error_modes
-from treadle.tracing.trace import Outer, Trace, active
+from treadle.tracing.source.entry import convert
+from treadle.tracing.trace import Trace, active
 from treadle.tracing.tracer import Tracer, form_of
 
 logger = logging.getLogger("treadle")
@@ -229,7 +229,7 @@ class Compiled:
 
     def explain(self, *args: Any, **kwargs: Any) -> Any:
         """A report on how this call is compiled. `str()` of it is the summary."""
-        from treadle.runtime.report import Explanation
+        from treadle.explain.report import Explanation
 
         return Explanation(self._name, *self._program_for(*args, **kwargs))
 
@@ -445,14 +445,8 @@ def jit(  # type: ignore[misc]
     return decorate if fn is None else decorate(fn)
 
 
-def _always_compiled(function: Callable[..., Any]) -> Compiled:
+def always_compiled(function: Callable[..., Any]) -> Compiled:
+    """For Treadle's own functions, when they are called outside `jit`."""
     alone = Compiled(function, Options())
     alone._disabled = False  # There is no plain Python to run instead.
     return alone
-
-
-def _run_fresh(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return _always_compiled(function)(*args, **kwargs)
-
-
-Outer.run_fresh, Outer.jit = _run_fresh, _always_compiled

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.cpu.native import Native
+from treadle.backends.cpu.host.native import Native
 from treadle.errors import TraceError, located
 from treadle.graph.interpret import interpret
 from treadle.graph.ir import Block

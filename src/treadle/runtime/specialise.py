@@ -31,7 +31,8 @@ from treadle.tracing.orders import order_of
 from treadle.tracing.outside.purity import is_ours
 from treadle.tracing.outside.script import Log, Ref, Script
 from treadle.tracing.outside.world import Frozen, Habits, World
-from treadle.tracing.source import adopt, call_traced, state
+from treadle.tracing.source import state
+from treadle.tracing.source.entry import adopt, call_traced
 from treadle.tracing.trace import Again, Trace, tracing
 from treadle.tracing.tracer import Box, Form, Tracer, form_of
 

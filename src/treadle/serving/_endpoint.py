@@ -8,7 +8,7 @@ import sys
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
-from treadle.runtime.replay import SavedFunction
+from treadle.saving.replay import SavedFunction
 from treadle.serving._protocol import Call
 from treadle.serving._rows import Rows, flatten, has_rows
 from treadle.serving._serving import Serving

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.graph.ir import Value
-from treadle.runtime.replay import Input, SavedFunction
-from treadle.runtime.saved_static import Fixed
+from treadle.saving.replay import Input, SavedFunction
+from treadle.saving.static import Fixed
 from treadle.serving._rows import flatten
 from treadle.serving._tensors import Refusal, datatype_of, shown
 from treadle.tracing import trees

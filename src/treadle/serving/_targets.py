@@ -9,7 +9,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from treadle.runtime.saving import load
+from treadle.saving.functions import load
 
 _FORMS = "a saved file, module:attribute or file.py:attribute"
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.runtime.saved_file import dtype_named
+from treadle.saving.container import dtype_named
 
 # The protocol's datatypes, with the code that `struct` and NumPy share for each.
 _CODES = {

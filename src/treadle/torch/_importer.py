@@ -22,7 +22,7 @@ from treadle.torch._metadata import SYMBOLIC, dtype_of, example, inputs_of, resu
 from treadle.torch._symbols import Symbols
 from treadle.tracing.foreign import as_numpy
 from treadle.tracing.operands import conforming, lift
-from treadle.tracing.source import convert
+from treadle.tracing.source.entry import convert
 from treadle.tracing.tracer import Form, Tracer, wrap
 from treadle.transforms.custom import stop_gradient
 

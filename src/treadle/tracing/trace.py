@@ -230,12 +230,3 @@ def tracing(trace: Trace | None) -> Iterator[None]:
         yield
     finally:
         active.trace = outer
-
-
-class Outer:
-    """What tracing needs from the layers above it, which they fill in when imported."""
-
-    # `function(*args, **kwargs)`, traced afresh and compiled, for a call made outside `jit`.
-    run_fresh: Callable[..., Any]
-    # A compiled version of a function that closes over nothing.
-    jit: Callable[..., Any]

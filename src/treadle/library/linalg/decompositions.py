@@ -15,8 +15,8 @@ from treadle.graph.formula import Term
 from treadle.library.linalg import matrices
 from treadle.library.linalg import primitives as p
 from treadle.library.linalg.arguments import Precision
+from treadle.library.order.sorting import stable_order
 from treadle.library.registry import compiled, implements, unsupported
-from treadle.library.sorting import stable_order
 
 
 def cholesky_factor(a: Term, upper: bool) -> Term:

@@ -12,13 +12,13 @@ from treadle.graph import formula as f
 from treadle.graph import ops
 from treadle.graph.dtypes import FLOAT32, FLOAT64, INT64, kind, real_of
 from treadle.graph.formula import Term
+from treadle.library.arranging.shapes import moveaxis
 from treadle.library.linalg import primitives
 from treadle.library.linalg.arguments import Precision
 from treadle.library.linalg.decompositions import svd
 from treadle.library.linalg.systems import default_tolerance
-from treadle.library.reductions import reduction
 from treadle.library.registry import implements
-from treadle.library.shapes import moveaxis
+from treadle.library.summaries.reductions import reduction
 from treadle.tracing.operands import axes_of, lift, value_of
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, wrap

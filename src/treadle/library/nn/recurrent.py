@@ -14,8 +14,8 @@ from treadle.graph.sizes import Size
 from treadle.library.nn.activations import logistic
 from treadle.library.nn.arguments import finished, float_type, working
 from treadle.library.registry import compiled
-from treadle.tracing.control import keep_symbolic
 from treadle.tracing.operands import broadcast_to, conform, describe
+from treadle.tracing.regions import keep_symbolic
 
 # From the input's gates, the state's gates and the state to the next state, whose first is `h`.
 Cell = Callable[[list[Term], list[Term], list[Term]], list[Term]]

@@ -13,6 +13,7 @@ from treadle.graph import ops, sizes
 from treadle.graph.dtypes import FLOAT64, INT32, INT64, UINT32, UINT64, DType, kind
 from treadle.graph.formula import Term
 from treadle.graph.sizes import Shape, Size
+from treadle.library.order.sorting import stable_order
 from treadle.library.random.continuous import (
     drawing_type,
     fitted,
@@ -23,7 +24,6 @@ from treadle.library.random.continuous import (
 )
 from treadle.library.random.keys import checked, pair, raw_bits
 from treadle.library.registry import compiled
-from treadle.library.sorting import stable_order
 from treadle.tracing.operands import (
     axis_of,
     broadcast_to,

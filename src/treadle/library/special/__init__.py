@@ -12,7 +12,7 @@ from treadle.graph.dtypes import FLOAT64, kind
 from treadle.graph.formula import Term
 from treadle.graph.ir import Value
 from treadle.library.arguments import as_array
-from treadle.library.elementwise import where
+from treadle.library.elements.elementwise import where
 from treadle.library.memory_order import with_numpys_order
 from treadle.library.nn import activations, rows
 from treadle.library.nn.arguments import finished, float_type, working

@@ -14,40 +14,37 @@ from treadle.loops.code import Reg
 from treadle.loops.math import error_function, exponentials, logarithms, powers, trigonometry
 from treadle.loops.math.floats import from_c_library
 
-# Each function, and about how many instructions it takes for float32. Float64 takes half as many
-# again.
-_FUNCTIONS: dict[str, tuple[Callable[..., Reg], int]] = {
-    "exp": (exponentials.exp, 17),
-    "exp_nonpositive": (exponentials.exp_nonpositive, 12),
-    "exp2": (exponentials.exp2, 16),
-    "expm1": (exponentials.expm1, 19),
-    "sigmoid": (exponentials.sigmoid, 14),
-    "sinh": (exponentials.sinh, 26),
-    "cosh": (exponentials.cosh, 22),
-    "tanh": (exponentials.tanh, 16),
-    "log": (logarithms.log, 17),
-    "log2": (logarithms.log2, 18),
-    "log10": (logarithms.log10, 22),
-    "log1p": (logarithms.log1p, 24),
-    "asinh": (logarithms.asinh, 35),
-    "acosh": (logarithms.acosh, 35),
-    "atanh": (logarithms.atanh, 30),
-    "sin": (trigonometry.sin, 25),
-    "cos": (trigonometry.cos, 25),
-    "tan": (trigonometry.tan, 25),
-    "asin": (trigonometry.asin, 16),
-    "acos": (trigonometry.acos, 20),
-    "atan": (trigonometry.atan, 24),
-    "atan2": (trigonometry.atan2, 33),
-    "power": (powers.power, 85),
-    "cbrt": (powers.cbrt, 25),
-    "hypot": (powers.hypot, 20),
-    "erf": (error_function.erf, 16),
-    "erfc": (error_function.erfc, 52),
-    "lgamma": (partial(from_c_library, "lgamma"), 800),
-    "fmod": (partial(from_c_library, "fmod"), 300),
+_FUNCTIONS: dict[str, Callable[..., Reg]] = {
+    "exp": exponentials.exp,
+    "exp_nonpositive": exponentials.exp_nonpositive,
+    "exp2": exponentials.exp2,
+    "expm1": exponentials.expm1,
+    "sigmoid": exponentials.sigmoid,
+    "sinh": exponentials.sinh,
+    "cosh": exponentials.cosh,
+    "tanh": exponentials.tanh,
+    "log": logarithms.log,
+    "log2": logarithms.log2,
+    "log10": logarithms.log10,
+    "log1p": logarithms.log1p,
+    "asinh": logarithms.asinh,
+    "acosh": logarithms.acosh,
+    "atanh": logarithms.atanh,
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "tan": trigonometry.tan,
+    "asin": trigonometry.asin,
+    "acos": trigonometry.acos,
+    "atan": trigonometry.atan,
+    "atan2": trigonometry.atan2,
+    "power": powers.power,
+    "cbrt": powers.cbrt,
+    "hypot": powers.hypot,
+    "erf": error_function.erf,
+    "erfc": error_function.erfc,
+    "lgamma": partial(from_c_library, "lgamma"),
+    "fmod": partial(from_c_library, "fmod"),
 }
-COST = {name: cost for name, (_, cost) in _FUNCTIONS.items()}
 
 
 def evaluate(name: str, *operands: Reg) -> Reg:
@@ -57,4 +54,4 @@ def evaluate(name: str, *operands: Reg) -> Reg:
     known to be at most zero or NaN.
     """
     lanes = max(x.lanes for x in operands)
-    return _FUNCTIONS[name][0](*(code.splat(x, lanes) for x in operands))
+    return _FUNCTIONS[name](*(code.splat(x, lanes) for x in operands))

@@ -10,8 +10,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from treadle.api import control
 from treadle.torch._registry import converts
-from treadle.tracing import control
 from treadle.tracing.operands import truth
 from treadle.tracing.regions import trace_branches
 

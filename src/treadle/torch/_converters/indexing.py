@@ -11,8 +11,8 @@ import treadle as td
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, INT64, UINT8, kind
 from treadle.graph.ir import Value
-from treadle.library.indexing import assigned, select
-from treadle.library.reductions import combiner
+from treadle.library.ndarray.indexing import assigned, select
+from treadle.library.summaries.reductions import combiner
 from treadle.torch._converters.arguments import (
     converted,
     decline_if,

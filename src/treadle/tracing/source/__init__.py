@@ -9,8 +9,3 @@ Stand-ins (`Choice`, `Text`, `Range`, `Indexed`...) take part through optional m
 `__finished__()` gives the function and the arguments that make its real value after a run; and
 `__length__()` is `len` as a size. `operands` describes `__traced__` and `__rows__`.
 """
-
-from treadle.tracing.source.entry import adopt as adopt
-from treadle.tracing.source.entry import call_traced as call_traced
-from treadle.tracing.source.entry import convert as convert
-from treadle.tracing.source.entry import convert_body as convert_body

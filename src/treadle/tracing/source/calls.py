@@ -192,7 +192,7 @@ def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
     if purity.is_numeric(function):
         return functools.partial(_untraced, function)
     if module in ("copy", "dataclasses") or module.startswith(
-        ("treadle.tracing", "treadle.runtime")
+        ("treadle.tracing", "treadle.runtime", "treadle.api", "treadle.saving")
     ):
         return function  # type: ignore[no-any-return]
     return functools.partial(_as_it_is, function)

@@ -1,0 +1,1 @@
+"""The functions that take functions: control flow, derivatives, `vmap` and rewrites."""

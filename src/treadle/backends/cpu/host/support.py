@@ -1,0 +1,124 @@
+"""The native functions that every program shares: entering, allocating, and reaching Python."""
+
+from __future__ import annotations
+
+import mmap
+
+from treadle.backends.cpu.host import pool
+from treadle.backends.cpu.host.pool import C_INT, WORD, WORDS
+from treadle.backends.llvm import state
+from treadle.graph.dtypes import INT64, UINT64
+from treadle.loops import code
+from treadle.loops.code import Reg
+from treadle.loops.ir import Function
+from treadle.loops.services import POLL_WORK, clock
+
+_POLL_MILLISECONDS = 50
+_HEADER = object.__basicsize__ // 8  # An object's type is the last word of its header.
+_FIXED_ARGUMENTS = 4
+_HUGE_PAGE = 2 << 20
+_STAGGER = 25 * 64
+
+
+def _words(address: Reg) -> Reg:
+    return code.pointer_to(address, INT64)
+
+
+def _call() -> Function:
+    """`call(program, state, handler, constants, *arguments)`, as a function of Python's C API.
+
+    An argument is an int, a float or an ndarray, and reaches the program as one word: the number,
+    its bits, or the address of its data. The function's `self` is the address of the type `int`.
+    """
+    with code.function("treadle_call", WORDS, WORDS, WORD) as (function, (bound, args, count)):
+        int_type = code.call("PyLong_AsLongLong", WORD, code.address(bound))
+        program, root, table = (
+            _words(code.call("PyLong_AsLongLong", WORD, args[k])) for k in (0, 1, 3)
+        )
+        words = _words(root[state.ARGUMENTS])
+        with code.loop(_FIXED_ARGUMENTS, count) as k:
+            kind, place = _words(args[k])[_HEADER - 1], words + (k - _FIXED_ARGUMENTS)
+            with code.when(kind.eq(int_type)):
+                place[0] = code.call("PyLong_AsLongLong", WORD, args[k])
+            with code.otherwise():
+                place[0] = _words(args[k])[_HEADER]  # A float's value and an array's data alike.
+        with code.when(code.call("PyErr_Occurred", WORD).ne(0)):
+            code.leave(0)
+        root[state.HANDLER], root[state.STOP] = args[2], 0
+        root[state.CALLER] = code.call("pthread_self", WORD)
+        thread = code.call("PyEval_SaveThread", WORD)
+        status = code.call(program, WORD, root, words, table)
+        code.call("PyEval_RestoreThread", None, thread)
+        with code.when(code.call("PyErr_Occurred", WORD).ne(0)):
+            code.leave(0)
+        code.leave(code.call("PyLong_FromLongLong", WORD, status + root[state.SWOLLEN]))
+    return function
+
+
+def _grow() -> Function:
+    with code.function("treadle_grow", WORDS, WORD, WORD, WORD) as (function, parameters):
+        own, number, size, keep = parameters
+        slot = own + state.SLOTS + 2 * number
+        old, capacity = slot[0], slot[1]
+        with code.when(code.bitcast(size, UINT64) > 2**46):
+            code.leave(state.OUT_OF_MEMORY)
+        # What is kept doubles, so that growing costs linear time. The rest gets some slack.
+        size = code.maximum(size, capacity + code.select(keep.ne(0), capacity, capacity >> 2))
+        # Each slot starts elsewhere in a page. A load waits for a recent store at the same place in
+        # another page, which is what a kernel would keep meeting in arrays laid end to end.
+        start = number * _STAGGER & state.PAGE - 1
+        alignment = code.select(size >= 2 * _HUGE_PAGE, _HUGE_PAGE, state.PAGE)
+        size = (start + size + alignment - 1) & -alignment
+        new = code.call("aligned_alloc", WORD, alignment, size)
+        with code.when(new.eq(0)):
+            code.leave(state.OUT_OF_MEMORY)
+        if advice := getattr(mmap, "MADV_HUGEPAGE", None):  # Far fewer page faults.
+            with code.when(alignment.eq(_HUGE_PAGE)):
+                code.call("madvise", C_INT, new, size, code.const(advice, C_INT.dtype))
+        new, size = new + start, size - start
+        with code.when(keep.ne(0)):
+            code.call("memcpy", WORDS, _words(new), _words(old), capacity)
+        code.call("free", None, old & -state.PAGE)
+        slot[0], slot[1] = new, size
+        own[state.HELD] = own[state.HELD] + size - capacity
+        with code.when(own[state.HELD] > state.KEPT_BYTES):
+            _words(own[state.ROOT])[state.SWOLLEN] = state.TOO_LARGE_TO_KEEP
+    return function
+
+
+def _poll() -> Function:
+    with code.function("treadle_poll", WORDS) as (function, (own,)):
+        root = _words(own[state.ROOT])
+        own[state.FUEL] = POLL_WORK
+        with code.when(code.instruction("atomic_load", WORD, root + state.STOP).ne(0)):
+            code.leave(state.FAILED)
+        now = clock() / 1_000_000
+        is_caller = code.call("pthread_self", WORD).eq(root[state.CALLER])
+        with code.when(is_caller & (now - root[state.POLLED] > _POLL_MILLISECONDS)):
+            root[state.POLLED] = now
+            lock = code.call("PyGILState_Ensure", C_INT)
+            raised = code.call("PyErr_CheckSignals", C_INT).ne(0)
+            code.call("PyGILState_Release", None, lock)
+            code.leave(code.select(raised, state.FAILED, 0))
+    return function
+
+
+def _python() -> Function:
+    """Give the handler the address of four words. If it raises, `call` finds the error later."""
+    with code.function("treadle_python", WORDS, WORD, WORDS) as (function, (own, site, words)):
+        lock = code.call("PyGILState_Ensure", C_INT)
+        message = code.local(INT64, 4)
+        for k, word in enumerate((own[state.ROOT], own[state.PART], site, code.address(words))):
+            message[k] = word
+        argument = code.call("PyLong_FromLongLong", WORD, code.address(message))
+        handler = _words(own[state.ROOT])[state.HANDLER]
+        result = code.call("PyObject_CallOneArg", WORD, handler, argument)
+        code.call("Py_DecRef", None, argument)
+        code.call("Py_DecRef", None, result)
+        code.call("PyGILState_Release", None, lock)
+        code.leave(code.select(result.eq(0), state.FAILED, 0))
+    return function
+
+
+def functions() -> list[Function]:
+    return [_call(), _grow(), _poll(), _python(), *pool.functions()]

@@ -1,0 +1,77 @@
+"""The process's shared native code, and the memory that calls borrow while they run."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle.backends.cpu.host import support
+from treadle.backends.cpu.host.linker import Library, c_library
+from treadle.backends.cpu.host.threads import Pool
+from treadle.backends.llvm import state
+from treadle.backends.llvm.module import Module
+from treadle.backends.llvm.target import host
+
+_FASTCALL = 0x80
+
+
+class Runtime:
+    """There is one, and it is never unloaded: freeing code under a running thread would crash."""
+
+    def __init__(self) -> None:
+        functions = support.functions()
+        library = Library(Module(functions, host(), level=0), {})
+        self.symbols = {function.name: library.address(function.name) for function in functions}
+        self.idle: list[Workspace] = []
+        self.pool = Pool(self.symbols["treadle_worker"])
+        name = ctypes.create_string_buffer(b"treadle_call")
+        entry = self.symbols["treadle_call"]
+        definition = (ctypes.c_void_p * 4)(ctypes.addressof(name), entry, _FASTCALL, None)
+        make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, *[ctypes.py_object] * 2)
+        self.call: Callable[..., int] = make(("PyCFunction_NewEx", ctypes.pythonapi))(
+            definition, id(int), None
+        )
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, name, definition)))
+        os.register_at_fork(after_in_child=self._forget_threads)
+
+    def _forget_threads(self) -> None:
+        self.pool = Pool(self.symbols["treadle_worker"])
+        self.idle.clear()
+
+
+runtime = functools.cache(Runtime)
+
+
+class Workspace:
+    """The state of each thread of one call at a time, with the heap memory in its slots."""
+
+    def __init__(self, threads: int, room: int) -> None:
+        """`room` is the most slots, and the most arguments, that a program may have."""
+        self.threads, self.room = threads, room
+        stride = (state.SLOTS + 2 * room + 31) // 16 * 16  # No two threads share a cache line.
+        self._blocks = np.zeros((threads, stride), np.int64)
+        self._arguments = np.zeros(room, np.int64)
+        self.address = self._blocks.ctypes.data
+        pool = runtime().pool
+        pool.start(threads)
+        words: dict[int, Any] = {
+            state.THREADS: [threads] + [1] * (threads - 1),
+            state.STRIDE: stride,
+            state.PART: np.arange(threads),
+            state.ROOT: self.address,
+            state.POOL: pool.address,
+            state.ARGUMENTS: self._arguments.ctypes.data,
+        }
+        for word, value in words.items():
+            self._blocks[:, word] = value
+        self._free: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", c_library()))
+        self._slots = self._blocks[:, state.SLOTS :: 2]
+
+    def __del__(self) -> None:
+        for address in self._slots[self._slots != 0].tolist():
+            self._free(address & -state.PAGE)

@@ -1,0 +1,1 @@
+"""Writing each kind of kernel with vectors and threads."""

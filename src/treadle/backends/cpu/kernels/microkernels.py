@@ -1,0 +1,204 @@
+"""The innermost functions of products and transposes: packing panels, and multiplying by them.
+
+A panel is a few columns of the right operand, stored row after row. Each function is written once
+for a program, however many products use it.
+"""
+
+from __future__ import annotations
+
+from treadle.backends.cpu.kernels import vectors
+from treadle.graph.dtypes import INT32, INT64, UINT8, DType
+from treadle.loops import code
+from treadle.loops.code import Reg
+from treadle.loops.ir import Function, Machine, Type
+
+BLOCK_COLUMNS = 256  # The length of a row in the buffer that a strip's results go to.
+TURNED_COLUMNS = 64
+STEPS = 4  # Rows of a panel in one trip of the innermost loop.
+_PREFETCH_BYTES = 1024
+_WORD = Type(INT64)
+
+
+def panel_width(machine: Machine, dtype: DType) -> int:
+    count = 2 if machine.vector_bytes >= 32 else machine.vector_registers // 8
+    return machine.lanes(dtype) * count
+
+
+def most_loose(machine: Machine, dtype: DType, depth: int) -> int:
+    """Up to how many columns `dots` is quicker than a panel."""
+    lanes, width = machine.lanes(dtype), panel_width(machine, dtype)
+    return min(depth * width // (depth + depth // 4 + 24 * lanes), width * 3 // 4)
+
+
+def tile_rows(machine: Machine) -> int:
+    """The most rows whose sums fit in three quarters of the registers."""
+    return 12 if machine.vector_bytes == 64 else 6
+
+
+def strip(
+    name: str, machine: Machine, dtype: DType, rows: int, dense: bool, fuses: bool
+) -> Function:
+    """Multiplies `rows` rows by some panels, with every sum in a register.
+
+    A full strip meanwhile prefetches from `ahead`, moving on `leap` bytes for each panel and `pace`
+    for each row of one. It does so every `STEPS` rows, there and `beside` bytes further.
+    Any other strip takes the panels from last to first if `back` is 1.
+    """
+    pointer, width = Type(dtype, 1, True), panel_width(machine, dtype)
+    types = (pointer, _WORD, _WORD, pointer, pointer, Type(UINT8, 1, True), *[_WORD] * 6)
+    with code.function(name, *types) as (made, given):
+        a, down, along, b, c, ahead, leap, pace, beside, depth, panels, back = given
+        along = code.const(1) if dense else along
+        # With few rows, several panels at once give enough independent sums to hide the latency.
+        # Past the last panel they repeat it, into spare room in the buffer.
+        together = min(tile_rows(machine) // rows, 4 if rows == 1 else 2)
+        # If LLVM saw the rows to be evenly spaced, it would compute their addresses in the loop.
+        lines = [a + code.minimum(down * r, 2**60) for r in range(rows)]
+        with code.loop(0, panels, together) as first:
+            if rows < tile_rows(machine):
+                first = code.select(back.eq(0), first, (panels - 1 & -together) - first)
+            zero = code.const(0, dtype, width)
+            sums = [[code.Variable(zero) for _ in range(together)] for _ in range(rows)]
+            chosen = [code.minimum(first + p, panels - 1) for p in range(together)]
+            starts = [b + panel * (depth * width) for panel in chosen]
+
+            def advance(k: Reg, offset: int) -> None:
+                places = [start + k * width + width * offset for start in starts]
+                right = [code.load(place, width) for place in places]
+                for line, row in zip(lines, sums):
+                    left = (line + k * along)[along * offset]
+                    for x, total in zip(right, row):
+                        total.set(multiply_add(left, x, total.get(), fuses))
+                for place in places if rows < 4 else ():  # These are bound by reading the panels.
+                    code.prefetch(place + _PREFETCH_BYTES // dtype.itemsize)
+
+            done = code.const(0)
+            if rows == tile_rows(machine):
+                done = depth & -STEPS
+                upcoming = ahead + first * leap
+                with code.loop(0, done, STEPS) as k:
+                    for offset in range(STEPS):
+                        advance(k, offset)
+                    code.prefetch(upcoming + k * pace)
+                    code.prefetch(upcoming + k * pace + beside)
+            with code.loop(done, depth) as k:
+                advance(k, 0)
+            for r, row in enumerate(sums):
+                for p, total in enumerate(row):
+                    code.store(c + first * width + (p * width + r * BLOCK_COLUMNS), total.get())
+    return made
+
+
+def dots(name: str, machine: Machine, dtype: DType, together: int, fuses: bool) -> Function:
+    """Multiplies a strip of dense rows by a few dense columns, with vectors along the sum.
+
+    This is for the columns after the last whole panel, which would leave most lanes of one empty.
+    It takes them one or two `together`; an odd one out is repeated, into spare room in the buffer.
+    """
+    pointer, lanes, height = Type(dtype, 1, True), machine.lanes(dtype), tile_rows(machine)
+    types = (pointer, _WORD, _WORD, pointer, pointer, _WORD, _WORD)
+    with code.function(name, *types) as (made, (a, down, rows, b, c, depth, columns)):
+        lines = [a + down * code.minimum(rows - 1, r) for r in range(height)]
+        whole = depth & -lanes
+        rest = code.ramp(lanes, INT32) < code.cast(depth - whole, INT32)
+        with code.loop(0, columns, together) as j:
+            zero = code.const(0, dtype, lanes)
+            sums = [[code.Variable(zero) for _ in range(together)] for _ in lines]
+            starts = [b + code.minimum(j + p, columns - 1) * depth for p in range(together)]
+
+            def advance(k: Reg, mask: Reg | None) -> None:
+                right = [code.load(start + k, lanes, mask) for start in starts]
+                for line, row in zip(lines, sums):
+                    left = code.load(line + k, lanes, mask)
+                    for x, total in zip(right, row):
+                        total.set(multiply_add(left, x, total.get(), fuses))
+
+            # Later passes find these rows cached, so each fetches a part of the next strip.
+            # A single pass is better left to the processor.
+            share = (columns + (together - 1)) / together
+            upcoming = a + down * height + down * height * (j / together) / share
+            pace = code.select(share > 1, (share + (height - 1)) / share, 0)
+            with code.loop(0, whole, lanes) as k:
+                advance(k, None)
+                for part in range(2 * (together - 1)):
+                    code.prefetch(upcoming + k * pace + pace * (part * lanes // 2))
+            with code.when(whole < depth):
+                advance(whole, rest)
+            for r, row in enumerate(sums):
+                for p, total in enumerate(row):
+                    c[j + (p + r * BLOCK_COLUMNS)] = vectors.fold("add", total.get(), 1)
+    return made
+
+
+def multiply_add(a: Reg, b: Reg, c: Reg, fuses: bool) -> Reg:
+    return code.apply("add", code.apply("mul", a, b, contract=fuses), c, contract=fuses)
+
+
+def column_packer(name: str, dtype: DType) -> Function:
+    """Copies a `depth` by `columns` matrix so that each column is dense."""
+    pointer = Type(dtype, 1, True)
+    with code.function(name, pointer, _WORD, _WORD, pointer, _WORD, _WORD) as (made, given):
+        b, down, across, packed, depth, columns = given
+        with code.loop(0, columns) as j, code.loop(0, depth) as k:
+            packed[j * depth + k] = b[k * down + j * across]
+    return made
+
+
+def packer(name: str, machine: Machine, dtype: DType, unit: str) -> Function:
+    """Copies a `depth` by `columns` matrix into panels. `unit` says which of its strides is 1:
+    "across" a row, "down" a column, or neither. Spare columns get zeros or repeat the last."""
+    pointer, width, lanes = Type(dtype, 1, True), panel_width(machine, dtype), machine.lanes(dtype)
+    with code.function(name, pointer, _WORD, _WORD, pointer, _WORD, _WORD) as (made, given):
+        b, down, across, packed, depth, columns = given
+        if unit == "across":
+            whole = columns & -width
+            rest = code.ramp(width, INT32) < code.cast(columns - whole, INT32)
+            with code.loop(0, depth) as k:
+                row, target = b + k * down, packed + k * width
+                with code.loop(0, whole, width) as j:
+                    code.prefetch(row + 8 * down + j)
+                    code.store(target + j * depth, code.load(row + j, width))
+                with code.when(whole < columns):
+                    code.store(target + whole * depth, code.load(row + whole, width, rest))
+            return made
+        with code.loop(0, (columns + (width - 1)) & -width, lanes) as j:
+            lines = [b + code.minimum(j + lane, columns - 1) * across for lane in range(lanes)]
+            target = packed + (j & -width) * depth + (j & (width - 1))
+            done = depth & -lanes if unit == "down" else code.const(0)
+            with code.loop(0, done, lanes) as k:
+                for row_number, x in enumerate(
+                    _transposed([code.load(p + k, lanes) for p in lines])
+                ):
+                    code.store(target + k * width + row_number * width, x)
+                    code.prefetch(lines[row_number] + lanes * across + k)
+            with code.loop(done, depth) as k:
+                code.store(target + k * width, code.vector([line[k * down] for line in lines]))
+    return made
+
+
+def turner(name: str, machine: Machine, dtype: DType) -> Function:
+    """Copies a tile whose columns are dense into rows of `TURNED_COLUMNS`."""
+    pointer, lanes = Type(dtype, 1, True), machine.lanes(dtype)
+    with code.function(name, pointer, _WORD, pointer, _WORD, _WORD) as (made, given):
+        tile, across, turned, rows, columns = given
+        with code.loop(0, columns, lanes) as j:
+            lines = [tile + code.minimum(j + lane, columns - 1) * across for lane in range(lanes)]
+            with code.loop(0, rows & -lanes, lanes) as k:
+                for r, x in enumerate(_transposed([code.load(p + k, lanes) for p in lines])):
+                    code.store(turned + j + k * TURNED_COLUMNS + r * TURNED_COLUMNS, x)
+            with code.loop(rows & -lanes, rows) as k:
+                code.store(turned + j + k * TURNED_COLUMNS, code.vector([p[k] for p in lines]))
+    return made
+
+
+def _transposed(rows: list[Reg]) -> list[Reg]:
+    """Swap ever larger blocks across the diagonal, which keeps most shuffles within 128 bits."""
+    count, rows, size = len(rows), list(rows), 1
+    while size < count:
+        low = [k if k & size == 0 else count + k - size for k in range(count)]
+        high = [k + size if k & size == 0 else count + k for k in range(count)]
+        for r in (r for r in range(count) if r & size == 0):
+            a, b = rows[r], rows[r + size]
+            rows[r], rows[r + size] = code.shuffle(a, b, low), code.shuffle(a, b, high)
+        size *= 2
+    return rows

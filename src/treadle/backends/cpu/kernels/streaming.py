@@ -1,0 +1,116 @@
+"""A few rows times a row-major matrix that is not packed, as weights passed to each call are.
+
+Such a product takes about as long as reading the matrix, so packing it would double the time, and
+going down its columns would defeat the processor's prefetching. Instead it is read in the order of
+memory, a band of rows at a time, and each band is added to sums that stay in the cache.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+from functools import partial
+
+from treadle.backends.cpu.kernels.context import CpuContext
+from treadle.backends.cpu.kernels.microkernels import multiply_add, panel_width, tile_rows
+from treadle.backends.cpu.kernels.walker import Walker
+from treadle.graph import cost, sizes
+from treadle.graph.dtypes import INT32, INT64, DType
+from treadle.graph.sizes import Size
+from treadle.loops import code
+from treadle.loops.ir import Function, Machine, Type
+from treadle.lower.memory import Ref
+from treadle.lower.nest import Nest, Product
+
+COLUMNS = 4096  # Done together, and the least that is worth handing to another thread.
+_BAND = 8  # No more rows than the first cache has ways, since they may all share one set.
+_GROUPS = (4, 2, 1)  # The numbers of rows that take a band at once, if the total is not known.
+
+
+def most_rows(machine: Machine, nest: Nest, products: list[Product]) -> int:
+    """Up to how many rows this is quicker than packing; -1 if it cannot be done."""
+    if any(p.right_step is None or nest.inputs[p.right].strides[-1] != 1 for p in products):
+        return -1
+    column = sizes.total(p.depth * p.result.dtype.itemsize for p in products)
+    # The further away the matrix is, the more it costs to pack.
+    caches = cost.guess(column * nest.shape[-1], 1024) / machine.l2_bytes
+    return tile_rows(machine) - 1 if caches <= 1 else 16 if caches <= 32 else 32
+
+
+def run_streamed(context: CpuContext, nest: Nest, products: list[Product]) -> None:
+    """Write a nest whose two axes are the products' rows and columns."""
+    with context.cut(nest.shape[1], COLUMNS) as stretch:
+        block = nest.narrowed(1, *stretch)
+        inputs = dict(block.inputs)
+        for p in products:
+            inputs[p.result] = _multiply(context, p, inputs.pop(p.left), inputs.pop(p.right))
+        epilogue = replace(block, inputs=inputs)
+        Walker(context, epilogue, epilogue.vector_axis(context.machine)).run()
+        for p in products:
+            context.release(inputs[p.result].memory)
+
+
+def _multiply(context: CpuContext, product: Product, left: Ref, right: Ref) -> Ref:
+    assert product.right_step is not None
+    machine, dtype, size = context.machine, product.result.dtype, context.size
+    (rows, columns), width = left.shape, panel_width(machine, dtype)
+    # A spare panel keeps the rows of sums out of each other's sets in the cache.
+    pitch = (sizes.ceildiv(columns, width) + 1) * width
+    room = context.allocate(dtype, (rows * pitch + tile_rows(machine) * _BAND,))
+    sums, down, apart = context.address(room), size(left.strides[0]), size(product.right_step)
+    with code.loop(0, size(rows * pitch), width) as j:
+        code.store(sums + j, code.const(0, dtype, width))
+    heights: tuple[int, ...] = _GROUPS
+    if isinstance(rows, int) and 0 < rows <= tile_rows(machine):
+        heights = (rows,)
+    with context.cut(product.depth, _BAND) as (k, depth):
+        a = context.address(left) + size(k * product.left_step)
+        b = context.address(right) + size(k) * apart
+        done: Size = 0
+        for height in heights:
+            start, done = done, rows // height * height
+            if start == done:
+                continue
+            build = partial(_adder, machine, dtype, height, context.fuses_sums)
+            with code.loop(size(start), size(done), height) as row:
+                context.call(
+                    f"stream_{dtype.name}_{height}",
+                    build,
+                    *(a + row * down, down, size(product.left_step), b, apart),
+                    *(sums + row * size(pitch), size(pitch), sums + size(rows * pitch)),
+                    *(size(depth), size(columns)),
+                )
+        context.spend(rows * columns * depth, rows * columns * product.depth)
+    return replace(room, shape=left.shape, strides=(pitch, 1))
+
+
+def _adder(machine: Machine, dtype: DType, rows: int, fuses: bool, name: str) -> Function:
+    """Adds `a @ b`, for one band of `b`, to `c`, whose rows are a whole number of panels long."""
+    pointer, word, width = Type(dtype, 1, True), Type(INT64), panel_width(machine, dtype)
+    types = (pointer, word, word, pointer, word, pointer, word, pointer, word, word)
+    with code.function(name, *types) as (made, given):
+        a, down, along, b, apart, c, pitch, spare, depth, columns = given
+        # One row's factors stay in registers. More would spill, so they are read each time.
+        factors = code.local(dtype, _BAND) if rows == 1 else spare
+        whole = code.select(depth.eq(_BAND), columns & -width, 0)
+        with code.when(whole > 0):
+            for r, k in itertools.product(range(rows), range(_BAND)):
+                factors[r * _BAND + k] = a[down * r + along * k]
+            with code.loop(0, whole, width) as j:
+                sums = [code.load(c + pitch * r + j, width) for r in range(rows)]
+                for k in range(_BAND):
+                    right = code.load(b + apart * k + j, width)
+                    for r in range(rows):
+                        sums[r] = multiply_add(factors[r * _BAND + k], right, sums[r], fuses)
+                for r, total in enumerate(sums):
+                    code.store(c + pitch * r + j, total)
+        with code.loop(whole, columns, width) as j:  # A part of a panel, or of a band.
+            mask = code.ramp(width, INT32) < code.cast(columns - j, INT32)
+            totals = [code.Variable(code.load(c + pitch * r + j, width)) for r in range(rows)]
+            with code.loop(0, depth) as step:
+                right = code.load(b + apart * step + j, width, mask)
+                for r, kept in enumerate(totals):
+                    kept.set(multiply_add(a[down * r + along * step], right, kept.get(), fuses))
+            for r, kept in enumerate(totals):
+                code.store(c + pitch * r + j, kept.get())
+    return made

@@ -1,0 +1,91 @@
+"""Running a loop's trips: on threads if they are independent, and in stretches for Ctrl-C."""
+
+from __future__ import annotations
+
+from itertools import islice
+
+from treadle.backends.cpu import tuning
+from treadle.backends.cpu.kernels.context import CpuContext
+from treadle.graph import cost, ops, sizes
+from treadle.graph.analysis import is_scalar
+from treadle.graph.ir import Effect
+from treadle.loops import code, services
+from treadle.loops.code import Reg
+from treadle.lower.control import LoopWriter
+
+
+def run_trips(context: CpuContext, loop: LoopWriter, independent: bool) -> None:
+    work = cost.work(loop.body)
+    parts = context.parts(work * loop.count, loop.count) if independent else None
+    if parts is None:
+        _trips(context, loop, 0, loop.count)
+    elif _is_tiny(loop):  # A short run of these takes less time than sharing it out.
+        with code.when(parts.eq(1)):
+            _trips(context, loop, 0, loop.count)
+        with code.otherwise():
+            _shared_trips(context, loop, parts, work)
+    else:
+        _shared_trips(context, loop, parts, work)
+
+
+def _shared_trips(context: CpuContext, loop: LoopWriter, parts: Reg, work: sizes.Size) -> None:
+    # Trips that may fail stay in order, so that the earliest failure is the one reported.
+    most = loop.count if loop.node.effect is Effect.NONE else 1
+    with code.task(parts, context.pieces(work * loop.count, most, parts)) as (part, count):
+        _trips(context, loop, *context.share(loop.count, part, count))
+
+
+def _is_tiny(loop: LoopWriter) -> bool:
+    """Whether a trip is so few scalar instructions that counting it costs as much again."""
+    nodes = list(islice(loop.body.walk(), tuning.TINY_NODES + 1))
+    if len(nodes) > tuning.TINY_NODES or loop.node.effect is not Effect.NONE:
+        return False
+    return all(map(is_scalar, nodes)) and all(
+        not x.shape for x in loop.body.results[len(loop.carries) :]
+    )
+
+
+def _trips(context: CpuContext, loop: LoopWriter, start: sizes.Size, count: sizes.Size) -> None:
+    """The loop itloop. A quick body runs in stretches, to look for Ctrl-C only between them."""
+    work = cost.settled(cost.work(loop.body), context.scalars.__contains__)
+    first, stop = context.size(start), context.size(start + count)
+    if cost.is_at_most(work * count, services.POLL_WORK // 16):
+        _stretch(context, loop, first, stop)
+        return
+    is_innermost = not any(node.op is ops.LOOP for node in loop.body.walk())
+    if isinstance(work, int) and work <= tuning.QUICK_TRIP and is_innermost:
+        trips = tuning.QUICK_STRETCH if loop.done is None else tuning.QUICK_STRETCH // 4
+        with services.stretches(first, stop, trips, work) as ends:
+            _stretch(context, loop, *ends)
+            loop.test()
+        return
+    each = code.maximum(context.size(min(work, 2**40) if isinstance(work, int) else work), 8)
+    stretch = code.maximum(services.POLL_WORK / each, 1)
+    with code.loop(first, stop, stretch) as begin:
+        loop.test()
+        length = code.minimum(stop - begin, stretch)
+        _stretch(context, loop, begin, begin + length)
+        # An outer loop has already counted this one, if it is as short as it was taken to be.
+        taken = length if loop.done is None else loop.done.get() - begin
+        usual = cost.UNKNOWN if loop.done is None else cost.TRIPS
+        with code.when(taken >= code.minimum(usual, stretch)):
+            services.spend(taken * each)
+
+
+def _stretch(context: CpuContext, loop: LoopWriter, first: Reg, stop: Reg) -> None:
+    """Some of the trips."""
+    unroll = max(loop.node.params["hints"].unroll, tuning.UNROLL * _is_tiny(loop))
+    if loop.trips is not None:
+        stop = code.select(loop.variables[0].get(), stop, first)
+    if loop.done is not None and _is_tiny(loop):
+        # LLVM would test the count in every copy of a body that has a way out.
+        with code.loop(first, stop - (tuning.UNROLL - 1), tuning.UNROLL) as trip:
+            for k in range(tuning.UNROLL):
+                loop.trip(trip + k)
+                loop.test()
+        first, unroll = loop.done.get(), 1
+        stop = code.select(loop.variables[0].get(), stop, first)
+    with code.loop(first, stop, unroll=unroll) as trip:
+        last = context.size(loop.count - 1)
+        loop.trip(last - trip if loop.node.params["reverse"] else trip)
+        loop.test()

@@ -1,0 +1,59 @@
+"""Loading, storing and folding vectors whose elements may be strided or masked."""
+
+from __future__ import annotations
+
+from treadle.graph import ops
+from treadle.loops import code, scalar
+from treadle.loops.code import Reg
+
+
+def load(pointer: Reg, stride: Reg, lanes: int, mask: Reg | None) -> Reg:
+    """Elements a constant distance apart. With a stride of zero, just the one scalar."""
+    if lanes == 1 or (stride.constant == 0 and mask is None):
+        return code.load(pointer)
+    if stride.constant == 1:
+        return code.load(pointer, lanes, mask)
+    if mask is not None:
+        return code.gather(pointer, code.ramp(lanes) * stride, mask)
+    if stride.constant == -1:
+        return _reversed(code.load(pointer + (1 - lanes), lanes))
+    return code.vector([pointer[stride * lane] for lane in range(lanes)])
+
+
+def store(pointer: Reg, stride: Reg, value: Reg, mask: Reg | None) -> None:
+    if value.lanes == 1 or (stride.constant == 1 and mask is None):
+        code.store(pointer, value, mask)
+    elif stride.constant == 1 and mask is not None:  # A masked store can be slow.
+        with code.when(code.any_lane(~mask)):
+            code.store(pointer, value, mask)
+        with code.otherwise():
+            code.store(pointer, value)
+    elif mask is not None:
+        code.scatter(pointer, code.ramp(value.lanes) * stride, value, mask)
+    elif stride.constant == -1:
+        code.store(pointer + (1 - value.lanes), _reversed(value))
+    else:
+        for lane in range(value.lanes):
+            pointer[stride * lane] = code.extract(value, lane)
+
+
+def _reversed(x: Reg) -> Reg:
+    return code.shuffle(x, x, range(x.lanes)[::-1])
+
+
+def neutral(how: str, x: Reg, lanes: int) -> Reg:
+    return code.const(ops.identity(how, x.dtype)[()], x.dtype, lanes)
+
+
+def fold(how: str, x: Reg, lanes: int, fuses: bool = False) -> Reg:
+    """Combine the lanes of `x` pairwise, or pad them, until there are `lanes`: a power of two."""
+    padded = max(lanes, 1 << (x.lanes - 1).bit_length())
+    if x.lanes == 1 and padded > 1:
+        x = code.vector([x] + [neutral(how, x, 1)] * (padded - 1))
+    elif padded != x.lanes:
+        x = code.shuffle(x, neutral(how, x, x.lanes), [min(k, x.lanes) for k in range(padded)])
+    while x.lanes > lanes:
+        half = x.lanes // 2
+        low, high = (code.shuffle(x, x, range(k, k + half)) for k in (0, half))
+        x = scalar.compute(how, low, high, fuses=fuses)
+    return x

@@ -1,0 +1,1 @@
+"""Passes that fit a graph to a processor's caches and registers."""

@@ -1,0 +1,228 @@
+"""Choosing how to multiply matrices: by the register-tiled template, or as a plain reduction.
+
+The template packs its right operand into panels as it goes. One that is used again and again is
+packed ahead instead: a constant here, and a loop's invariant by nodes that are then hoisted.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from treadle.backends.cpu.kernels.microkernels import most_loose, panel_width, tile_rows
+from treadle.graph import cost, ops, sizes
+from treadle.graph.build import emit
+from treadle.graph.dtypes import FLOAT32
+from treadle.graph.ir import Block, Node, Value
+from treadle.graph.layout import FOLD_LIMIT
+from treadle.graph.rewrite import Rewriter
+from treadle.graph.sizes import Size
+from treadle.graph.window import Window
+from treadle.loops.ir import Machine
+from treadle.lower.context import aligned_empty
+from treadle.lower.memory import Ref, dense_strides
+from treadle.lower.nest import PRODUCT
+
+_LONGEST_SUM = 4096  # A longer inner axis is cut into pieces of _PIECE, whose operands stay cached.
+_PIECE = 512
+_UNKNOWN = 96
+
+
+_packed: weakref.WeakKeyDictionary[Value, dict[int, Value]] = weakref.WeakKeyDictionary()
+
+
+def _pack_constant(b: Value, width: int) -> Value:
+    assert b.data is not None
+    made = _packed.setdefault(b, {})
+    if width not in made:
+        *batch, k, n = b.data.shape
+        whole, rest = divmod(n, width)
+        packed = aligned_empty((*batch, whole + bool(rest), k, width), b.dtype)
+        columns = b.data[..., : whole * width].reshape(*batch, k, whole, width)
+        packed[..., :whole, :, :] = np.moveaxis(columns, -2, -3)
+        packed[..., whole:, :, rest:] = 0
+        packed[..., whole:, :, :rest] = b.data[..., None, :, whole * width :]
+        made[width] = ops.constant(packed)
+    return made[width]
+
+
+def _pack(b: Value, width: int) -> Value:
+    """`b[..., k, n]` as `[..., panels, k, width]`, with zeros after its last column."""
+    if b.data is not None:
+        return _pack_constant(b, width)
+    *batch, k, n = b.shape
+    rank, whole, rest = b.rank, n // width, n % width
+    packed = ops.empty((*batch, whole + int(rest != 0), k, width), b.dtype)
+    everything, steps = Window.whole(packed.shape), Window.whole(b.shape).steps
+    across = tuple(width * d for d in steps[-1])
+    panels = Window((*batch, whole, k, width), (0,) * rank, (*steps[:-2], across, *steps[-2:]))
+    if rest == 0:
+        return ops.copy(ops.view(b, panels))
+    packed = ops.update(packed, ops.view(b, panels), everything.slice(rank - 2, 0, whole))
+    last = everything.pick(rank - 2, whole)
+    packed = ops.update(packed, ops.full(last.shape, 0, b.dtype), last)
+    return ops.update(
+        packed, ops.narrow(b, rank - 1, n - rest, rest), last.slice(rank - 1, 0, rest)
+    )
+
+
+def _unrepeated(b: Value) -> Value:
+    """`b` with each leading axis that only repeats it narrowed to 1."""
+    base, window = ops.unview(b)
+    for axis in window.repeated_axes():
+        window = window.slice(axis, 0, 1) if axis < b.rank - 2 else window
+    return ops.view(base, window)
+
+
+def _strides(x: Value) -> sizes.Shape:
+    base, window = ops.unview(x)
+    return Ref(None, base.shape, dense_strides(base.shape)).through(window).strides
+
+
+def _dense_if_small(x: Value) -> Value:
+    """A loop's invariant, laid out as a small constant would be. The copy is then hoisted."""
+    is_small = sizes.at_least(FOLD_LIMIT, sizes.product(x.shape)) and _unrepeated(x) is x
+    return ops.copy(x) if is_small and x.shape[-1] != 1 and _strides(x)[-1] != 1 else x
+
+
+def _flipped(x: Value) -> Value:
+    return ops.move_axis(x, x.rank - 1, x.rank - 2)
+
+
+class _Products(Rewriter):
+    def __init__(self, machine: Machine) -> None:
+        super().__init__()
+        self.machine = machine
+        self.changing: set[Value] | None = None  # What differs between the trips of this loop.
+
+    def node(self, node: Node) -> Sequence[Value]:
+        if node.op is ops.MATMUL:
+            reused = [self.changing is not None and x not in self.changing for x in node.inputs]
+            a, b = map(self, node.inputs)
+            return [self._multiply(a, b, *reused)]
+        outer = self.changing
+        if node.blocks:
+            self.changing = _changing(node.blocks[0]) if node.op is ops.LOOP else None
+        outputs = super().node(node)
+        self.changing = outer
+        return outputs
+
+    def _multiply(self, a: Value, b: Value, a_reused: bool, b_reused: bool) -> Value:
+        a_reused = a_reused and not self._is_read_in_place(_flipped(b), _flipped(a))
+        b_reused = b_reused and not self._is_read_in_place(a, b)
+        a, b = _dense_if_small(a) if a_reused else a, _dense_if_small(b) if b_reused else b
+        k = a.shape[-1]
+        options: list[tuple[float, Callable[[], Value]]]
+        options = [(self._reduction_time(a, b), lambda: self._reduction(a, b))]
+        if a.dtype.kind == "f":
+            left, right = _flipped(b), _flipped(a)
+            turning = cost.guess(a.shape[-2] * b.shape[-1], _UNKNOWN) * (
+                1 not in (a.shape[-2], b.shape[-1])
+            )
+            options += [
+                (self._tiled_time(a, b, a_reused, b_reused), lambda: self._tiled(a, b, b_reused)),
+                (
+                    self._tiled_time(left, right, b_reused, a_reused) + 3 * turning,
+                    lambda: _flipped(self._tiled(left, right, a_reused)),
+                ),
+            ]
+        _, build = min(options, key=lambda option: option[0])
+        # A sum over a symbolic number of rows, as in a weight's gradient, may be of any length.
+        long = k > _LONGEST_SUM if isinstance(k, int) else _strides(a)[-1] != 1
+        fixed = b_reused or any(_unrepeated(x).data is not None for x in (a, b))
+        if long and not fixed and build is not options[0][1] and not sizes.at_least(_PIECE, k):
+            return self._in_pieces(a, b)
+        return build()
+
+    def _is_read_in_place(self, a: Value, b: Value) -> bool:
+        """Whether `b` is so far from the caches that few rows take no less time once it is packed.
+
+        Packing it before a loop would then cost several trips and its size in memory, for nothing.
+        """
+        size = sizes.product(b.shape[-2:]) * b.dtype.itemsize
+        is_few = sizes.at_least(tile_rows(self.machine) - 1, a.shape[-2])
+        return is_few and 1 in _strides(b)[-2:] and cost.guess(size) > 32 * self.machine.l2_bytes
+
+    def _in_pieces(self, a: Value, b: Value) -> Value:
+        k, axis = a.shape[-1], a.rank - 1
+
+        def step(index: Size, total: list[Value]) -> list[Value]:
+            start = index * _PIECE
+            length = sizes.minimum(_PIECE, k - start)
+            pieces = ops.narrow(a, axis, start, length), ops.narrow(b, axis - 1, start, length)
+            return [ops.add(total[0], self._multiply(*pieces, False, False))]
+
+        zeros = ops.full((*a.shape[:-1], b.shape[-1]), 0, a.dtype)
+        return ops.loop(sizes.ceildiv(k, _PIECE), [zeros], step)[0]
+
+    def _tiled(self, a: Value, b: Value, reused: bool) -> Value:
+        columns, alone = b.shape[-1], _unrepeated(b)
+        if _strides(a)[-1] != 1 and cost.guess(columns) > 256:  # It is read for every block.
+            a = ops.broadcast(ops.copy(_unrepeated(a)), a.shape)
+        if reused or alone.data is not None:
+            packed = _pack(alone, panel_width(self.machine, b.dtype))
+            b = ops.broadcast(packed, (*a.shape[:-2], *packed.shape[-3:]))
+        return emit(PRODUCT, a, b, columns=columns)[0]
+
+    def _reduction(self, a: Value, b: Value) -> Value:
+        *batch, m, k = a.shape
+        shape, leading, rank = (*batch, m, k, b.shape[-1]), range(len(batch)), a.rank
+        left = ops.broadcast(a, shape, [*leading, rank - 2, rank - 1])
+        right = ops.broadcast(b, shape, [*leading, rank - 1, rank])
+        return ops.reduce(ops.mul(left, right), "add", [rank - 1])
+
+    # Times are in cycles for one matrix of the batch.
+
+    def _sizes(self, a: Value, b: Value) -> list[int]:
+        return [max(cost.guess(n, _UNKNOWN), 1) for n in (*a.shape[-2:], b.shape[-1])]
+
+    def _tiled_time(self, a: Value, b: Value, a_reused: bool, b_reused: bool) -> float:
+        m, k, n = self._sizes(a, b)
+        lanes, width = self.machine.lanes(a.dtype), panel_width(self.machine, a.dtype)
+        alone = _unrepeated(b)
+        sharing = max(cost.elements(b, _UNKNOWN), 1) / max(cost.elements(alone, _UNKNOWN), 1)
+        free = b_reused or alone.data is not None
+        vectors, folding = -(-n // width) * width / lanes, 0
+        if not free and _strides(a)[-1] == 1 and n % width <= most_loose(self.machine, a.dtype, k):
+            vectors, folding = (n + n % width / 2) / lanes, 4 * m * (n % width)
+            if n < width and (a_reused or _unrepeated(a).data is not None):
+                folding += m * k // (2 * lanes)  # Packed the other way round, `a` is read faster.
+        down, across = _strides(b)[-2:]
+        packing = 0 if free else k * vectors * (2 if across == 1 else 4 if down == 1 else 10) + 50
+        if not free and across == 1 and m < tile_rows(self.machine):  # See `streaming`.
+            packing = min(packing, 4 * k + 50)
+        scattered = 0 if _strides(a)[-1] == 1 or m * k < 8192 else 2 * m * k
+        multiplying = (max(m / 2, 0.9) * k + 2 * m) * vectors + folding
+        return multiplying + scattered + (packing + 60) / sharing
+
+    def _reduction_time(self, a: Value, b: Value) -> float:
+        m, k, n = self._sizes(a, b)
+        lanes = self.machine.lanes(a.dtype)
+        (down, a_along), (b_along, across) = _strides(a)[-2:], _strides(b)[-2:]
+        options = [float(m * k * n)]
+        widening = 3 if a.dtype == FLOAT32 and k > cost.LONGEST_NARROW_SUM else 1
+        if across == 1:
+            options.append(m * k * -(-n // lanes) * widening)
+        if down == 1:
+            options.append(n * k * -(-m // lanes) * widening)
+        if a_along == 1 and b_along == 1:
+            options.append(m * n * (-(-k // lanes) + 4))
+        # What is tiny stays in registers, whatever its layout.
+        return min(options) * (0.25 if max(m, k, n) <= 8 else 1)
+
+
+def _changing(body: Block) -> set[Value]:
+    changing = set(body.inputs)
+    for node in body.nodes:
+        if node.effect or not changing.isdisjoint(node.reads()):
+            changing.update(node.outputs)
+    return changing
+
+
+def choose_products(graph: Block, machine: Machine) -> Block:
+    """The graph with no `matmul` left in it."""
+    if not any(node.op is ops.MATMUL for node in graph.walk()):
+        return graph
+    return _Products(machine).graph(graph)

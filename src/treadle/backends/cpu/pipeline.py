@@ -1,0 +1,112 @@
+"""From a graph to one function of the loop IR."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from treadle.backends.cpu import tuning
+from treadle.backends.cpu.kernels.context import CpuContext
+from treadle.backends.cpu.kernels.nests import run_nest
+from treadle.backends.cpu.kernels.prefetch import upcoming
+from treadle.backends.cpu.kernels.template import run_products
+from treadle.backends.cpu.kernels.trips import run_trips
+from treadle.backends.cpu.passes.products import choose_products
+from treadle.backends.cpu.passes.tiling import tile
+from treadle.graph.dtypes import INT64
+from treadle.graph.ir import Block
+from treadle.graph.rewrite import Expander
+from treadle.graph.rounding import Rounding
+from treadle.graph.verify import verify
+from treadle.loops import code
+from treadle.loops.code import Reg
+from treadle.loops.ir import Function, Machine, Type, verify_function
+from treadle.lower.abi import write_main
+from treadle.lower.control import LoopWriter
+from treadle.lower.frame import Frame
+from treadle.lower.nest import Nest, Product
+from treadle.passes.bounds import hoist_checks
+from treadle.passes.chunks import batch_products
+from treadle.passes.epilogues import fuse_epilogues
+from treadle.passes.forwarding import forward_stores
+from treadle.passes.hoist import hoist
+from treadle.passes.idioms import narrow_positions
+from treadle.passes.legalize import legalize
+from treadle.passes.vectorise import vectorise
+from treadle.passes.views import resolve_views, snapshot_views
+
+_WORDS = Type(INT64, 1, True)
+
+
+@dataclass(eq=False, repr=False)
+class Schedule:
+    """`main(state, arguments, constants)` as `lower/abi.py` defines it, and its helpers."""
+
+    graph: Block  # As it was after the last pass.
+    functions: list[Function]
+    context: CpuContext
+
+
+class _Processor(CpuContext):
+    def run_nest(self, nest: Nest, frame: Frame) -> tuple[int | None, bool]:
+        if not nest.is_copy:
+            nest = replace(nest, upcoming=upcoming(frame, self.machine))
+        # LLVM is slow on long functions, but in a short loop a call would be felt.
+        outline = not frame.in_loop or len(frame.plan.steps) > tuning.LONG_BODY
+        return run_nest(self, nest, outline=outline and bool(nest.shape))
+
+    def run_products(self, nest: Nest, products: list[Product], trip: Reg | None) -> bool:
+        return run_products(self, nest, products, trip)
+
+    def run_trips(self, loop: LoopWriter, independent: bool) -> None:
+        run_trips(self, loop, independent)
+
+
+def checking() -> bool:
+    return os.environ.get("TREADLE_VERIFY", "0") != "0"
+
+
+def transform(graph: Block, machine: Machine, rounding: Rounding) -> Block:
+    passes: dict[str, Callable[[Block], Block]] = {
+        "expand": Expander().graph,
+        "legalize": legalize,
+        "hoist": hoist,
+        "hoist_checks": hoist_checks,
+        "vectorise": lambda g: vectorise(g, rounding),
+        "tile": lambda g: tile(g, machine),
+        "batch_products": batch_products,
+        "hoist_again": hoist,
+        "fuse_epilogues": fuse_epilogues,
+        "resolve_views": resolve_views,
+        "narrow_positions": narrow_positions,
+        "choose_products": lambda g: choose_products(g, machine),
+        "hoist_packing": hoist,
+        "forward_stores": forward_stores,
+        "snapshot_views": snapshot_views,
+    }
+    for name, run in passes.items():
+        before, graph = graph, run(graph)
+        if graph is not before and checking():
+            verify(graph, name)
+    return graph
+
+
+def schedule(
+    original: Block,
+    machine: Machine,
+    rounding: Rounding,
+    in_place: Mapping[int, int],
+    timed: bool = False,
+    guarded: bool = False,
+) -> Schedule:
+    """`in_place` gives, for some results by position, the input whose memory they replace."""
+    graph = transform(original, machine, rounding)
+    with code.function("main", _WORDS, _WORDS, _WORDS) as (main, (_, arguments, constants)):
+        context = _Processor(rounding, constants, guarded=guarded, machine=machine)
+        write_main(context, graph, original, arguments, in_place, timed)
+    functions = [main, *context.functions.values()]
+    if checking():
+        for function in functions:
+            verify_function(function)
+    return Schedule(graph, functions, context)

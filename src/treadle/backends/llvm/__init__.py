@@ -1,0 +1,1 @@
+"""Loop IR to object code, through LLVM."""

@@ -1,0 +1,112 @@
+"""LLVM text to object code, on several threads."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import re
+import threading
+from typing import Any
+
+from treadle.backends.llvm.module import Module
+from treadle.backends.llvm.target import GENERATING, Target, llvm
+
+_LAYOUT = 2  # Of the objects in a cache entry, and how they refer to each other.
+_PASSES = ("sroa", "aggressive_dce", "simplify_cfg")
+# Showing a local array's address to an empty piece of assembly keeps the array in memory.
+_LOCAL_ARRAY = re.compile(r"(%\w+) = alloca \[.*")
+_ESCAPE = r'\g<0> call void asm sideeffect "", "r"(ptr \1)'
+_UNIT_CHARACTERS = 10_000  # Less than this is compiled before another thread has got going.
+
+
+def target_machine(target: Target, level: int = 2) -> Any:
+    family = llvm().Target.from_triple(target.triple)
+    return family.create_target_machine(
+        target.cpu, target.features, opt=level, reloc="pic", codemodel="small"
+    )
+
+
+def _optimized(module: Module, text: str, pin_arrays: bool = False) -> tuple[Any, Any]:
+    """The scheduler has already fused, hoisted, unrolled and vectorised. LLVM's full pipeline
+    doubles the compile time and gains nothing on that, so it only puts variables in registers."""
+    binding, machine = llvm(), target_machine(module.target, module.level)
+    given = _LOCAL_ARRAY.sub(_ESCAPE, text) if pin_arrays else text
+    parsed = binding.parse_assembly(given, binding.create_context())
+    parsed.data_layout = str(machine.target_data)
+    passes = binding.create_new_module_pass_manager()
+    for name in _PASSES + ("loop_unroll",) * bool(module.loop_hints):
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(
+        parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
+    )
+    try:
+        parsed.verify()
+    except RuntimeError:
+        # LLVM 22's `sroa` can use a value before it is defined, where vector stores fill a local
+        # array out of order. Generating code from that would abort the process.
+        if pin_arrays:
+            raise
+        return _optimized(module, text, pin_arrays=True)
+    return parsed, machine
+
+
+def assembly(module: Module) -> str:
+    parsed, machine = _optimized(module, module.text)
+    return str(machine.emit_assembly(parsed))
+
+
+class _Aside(threading.Thread):
+    """Generates one unit's code outside llvmlite's lock, which would let only one run at a time.
+
+    That is safe because a unit has an LLVM context and a target machine of its own.
+    """
+
+    def __init__(self, parsed: Any, machine: Any) -> None:
+        super().__init__(name="treadle-codegen")
+        self.parsed, self.machine, self.buffer = parsed, machine, None
+        with contextlib.suppress(RuntimeError):  # No thread is to be had, as when Python exits.
+            self.start()
+
+    def run(self) -> None:
+        locked = llvm().ffi.lib.LLVMPY_TargetMachineEmitToMemory
+        emit = getattr(locked, "_cfn", locked)
+        self.buffer = emit(self.machine, self.parsed, 1, ctypes.byref(ctypes.c_char_p()))
+
+    def result(self) -> bytes:
+        if self.ident is None:
+            return bytes(self.machine.emit_object(self.parsed))
+        self.join()
+        if not self.buffer:
+            raise RuntimeError("LLVM could not generate code")
+        lib = llvm().ffi.lib
+        start, size = lib.LLVMPY_GetBufferStart(self.buffer), lib.LLVMPY_GetBufferSize(self.buffer)
+        code = ctypes.string_at(start, size)
+        lib.LLVMPY_DisposeMemoryBuffer(self.buffer)
+        return code
+
+
+def _generate(module: Module, threads: int) -> list[bytes]:
+    own, *others = module.units(min(threads, len(module.text) // _UNIT_CHARACTERS))
+    with GENERATING:
+        aside = [_Aside(*_optimized(module, text)) for text in others]
+        parsed, machine = _optimized(module, own)
+        return [bytes(machine.emit_object(parsed)), *(each.result() for each in aside)]
+
+
+def objects(module: Module, threads: int) -> list[bytes]:
+    """From the disk cache if they are there. The key holds all that LLVM is given."""
+    from treadle.backends import cache  # What it imports would add a tenth to `import treadle`.
+
+    target, version = module.target, llvm().llvm_version_info
+    given = (_LAYOUT, _PASSES, module.level, version, target.cpu, target.features, module.text)
+    key = cache.key_of(given)
+    if (found := cache.fetch(key)) is None:
+        made = _generate(module, threads)
+        cache.keep(key, b"".join(len(code).to_bytes(8, "little") + code for code in made))
+        return made
+    made, end = [], 0
+    while end < len(found):
+        start = end + 8
+        end = start + int.from_bytes(found[end:start], "little")
+        made.append(found[start:end])
+    return made

@@ -1,1 +1,0 @@
-"""Loop IR to machine code through LLVM, and the run time that the code needs."""

@@ -1,0 +1,1 @@
+"""Products, polynomials and signals."""

@@ -1,0 +1,1 @@
+"""Functions that move elements and leave their values alone."""

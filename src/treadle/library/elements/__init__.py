@@ -1,0 +1,1 @@
+"""Functions that work on each element."""

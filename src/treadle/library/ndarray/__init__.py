@@ -1,0 +1,1 @@
+"""What an array itself answers: attributes, subscripts, operators and dtypes."""

@@ -1,0 +1,118 @@
+"""float16 and bfloat16 as their bits in a uint16.
+
+Arithmetic widens to float32 and rounds its result, as NumPy's does. Reductions and matrix
+products round only once, at the end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from treadle.graph import formula as f
+from treadle.graph import ops
+from treadle.graph.dtypes import FLOAT32, FLOAT64, INT32, UINT32, DType, kind
+from treadle.graph.formula import Term
+from treadle.graph.ir import Node, Value
+from treadle.passes.legalize.common import OUTSIDE, UINT16, Retyper, scatter_in_turn
+
+_REBIAS = (127 - 15) << 23  # From float16's exponent bias to float32's, in float32's bits.
+_INFINITY = 0xFF << 23
+
+
+def widen(bits: Value, dtype: DType) -> Value:
+    """The float32 that is equal to a half."""
+    if bits.data is not None:
+        return ops.constant(bits.data.view(dtype).astype(FLOAT32))
+    if repeated := ops.unview(bits)[1].repeated_axes():  # Convert each element only once.
+        kept = [k for k in range(bits.rank) if k not in repeated]
+        return ops.broadcast(widen(ops.transpose(bits, kept), dtype), bits.shape, kept)
+    word = Term(bits).cast(INT32)
+    if dtype != np.float16:
+        return (word << 16).bits_as(FLOAT32).value
+    size = word & 0x7FFF
+    normal = (size << 13) + _REBIAS
+    normal = f.where(size >= 0x7C00, normal + _REBIAS, normal)
+    subnormal = (size.cast(FLOAT32) * 2.0**-24).bits_as(INT32)
+    return (f.where(size < 0x400, subnormal, normal) | ((word ^ size) << 16)).bits_as(FLOAT32).value
+
+
+def _nearest_even(bits: Term, dropped: int) -> Term:
+    return (bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped
+
+
+def _rounded_to_odd(x: Term) -> Term:
+    """A float64 as a float32 that rounds to the same float16, which the nearest one may not."""
+    near = x.cast(FLOAT32)
+    back, bits = near.cast(FLOAT64), near.bits_as(INT32)
+    toward_zero = bits - (abs(back) > abs(x)).cast(INT32)
+    return f.where(back.eq(x), bits, toward_zero | 1).bits_as(FLOAT32)
+
+
+def narrow(value: Value, dtype: DType) -> Value:
+    """The bits of the half nearest to a number of any real type."""
+    x = Term(value)
+    if dtype != np.float16:  # ml_dtypes rounds to float32 first, too.
+        x = x.cast(FLOAT32)
+        bits = x.bits_as(UINT32)
+        return f.where(f.is_nan(x), (bits >> 16) | 0x40, _nearest_even(bits, 16)).cast(UINT16).value
+    bits = (_rounded_to_odd(x) if x.dtype == FLOAT64 else x.cast(FLOAT32)).bits_as(INT32)
+    size = bits & 0x7FFFFFFF
+    # Floats next to 0.5 are as far apart as float16's subnormals, so adding it rounds for us.
+    subnormal = (size.bits_as(FLOAT32) + 0.5).bits_as(INT32) - (126 << 23)
+    normal = f.minimum(_nearest_even(f.minimum(size, _INFINITY) - _REBIAS, 13), 0x7C00)
+    half = f.where(size < _REBIAS + (1 << 23), subnormal, f.where(size > _INFINITY, 0x7E00, normal))
+    return (half | ((bits >> 16) & 0x8000)).cast(UINT16).value
+
+
+class Halves(Retyper):
+    @staticmethod
+    def replaces(dtype: DType) -> bool:
+        return dtype.itemsize == 2 and kind(dtype) == "f"
+
+    def __call__(self, value: Value) -> Value:
+        if value.data is not None and self.replaces(value.dtype):
+            return ops.constant(value.data.view(UINT16))
+        return super().__call__(value)
+
+    def fresh(self, inputs: Sequence[Value]) -> list[Value]:
+        copies = super().fresh(inputs)
+        for x in copies:
+            x.dtype = UINT16 if self.replaces(x.dtype) else x.dtype
+        return copies
+
+    def wide(self, x: Value) -> Value:
+        return widen(self(x), x.dtype) if self.replaces(x.dtype) else self(x)
+
+    def node(self, node: Node) -> Sequence[Value]:
+        op, how = node.op, node.params.get("how")
+        moves = not (op.elementwise or how or op is ops.MATMUL) or op in (ops.select, ops.copy)
+        if not self.touches(node):
+            return super().node(node)
+        inputs = [self(x) for x in node.inputs]
+        if op in OUTSIDE:
+            return self.outside(node, inputs)
+        if op is ops.EMPTY:
+            return [ops.empty(self.shape(node.output.shape), UINT16)]
+        if moves or how == "set":
+            return super().node(node)
+        dtype, params = node.output.dtype, self.params(node)
+        if op is ops.bitcast:
+            return [ops.bitcast(inputs[0], dtype=UINT16 if self.replaces(dtype) else dtype)]
+
+        def combine(old: Sequence[Value], new: Sequence[Value]) -> list[Value]:
+            return [
+                narrow(getattr(ops, str(how))(widen(old[0], dtype), widen(new[0], dtype)), dtype)
+            ]
+
+        # These two convert only the elements that change, so that they stay in place.
+        if op is ops.SCATTER:
+            return scatter_in_turn(inputs[:1], inputs[1:2], inputs[2:], combine)
+        if op is ops.UPDATE and (window := params["window"]).is_injective():
+            (total,) = combine([ops.view(inputs[0], window)], inputs[1:])
+            return [ops.update(inputs[0], total, window)]
+        wide = [self.wide(x) for x in node.inputs]
+        if not self.replaces(dtype):
+            return ops.emit(op, *wide, **params)
+        return [narrow(wide[0] if op is ops.cast else ops.emit(op, *wide, **params)[0], dtype)]

@@ -1,0 +1,1 @@
+"""Functions in files: saved to be loaded again, or exported to C."""

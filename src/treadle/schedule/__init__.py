@@ -1,1 +1,0 @@
-"""Graph to loops: fusion, tiling, vector and thread axes, and memory. Start at `pipeline.py`."""

@@ -1,0 +1,48 @@
+"""Code for processors other than this one: it is generated and read, and run at their widths."""
+
+import re
+
+import numpy as np
+import pytest
+from support import agrees, normal
+
+import treadle as td
+from treadle.backends.cpu.host import native
+from treadle.backends.llvm import codegen, target
+
+TARGETS = {
+    "avx512": ("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx2,+fma,+avx512f,+avx512vl"),
+    "avx2": ("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma"),
+    "neon": ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
+}
+MULTIPLY_ADD = {
+    "avx512": r"vfmadd\d+ps.*%zmm",
+    "avx2": r"vfmadd\d+ps.*%ymm",
+    "neon": r"fmla\s+v\d+\.4s",
+}
+
+
+def layer(x, w):
+    e = np.exp(x @ w / 8)
+    return e / e.sum(axis=-1, keepdims=True), x[:1] @ w, (x.astype(np.float64) ** 2).max(axis=0)
+
+
+ARGS = normal(53, 70, dtype=np.float32), normal(70, 91, seed=1, dtype=np.float32)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_vectors_have_the_targets_width(name):
+    target.llvm().initialize_all_targets()
+    target.llvm().initialize_all_asmprinters()
+    program, _ = td.jit(layer, dynamic=True)._program_for(*ARGS)
+    text = codegen.assembly(program.native.module(target.describe(*TARGETS[name])))
+    assert len(re.findall(MULTIPLY_ADD[name], text)) >= 24
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", ["avx512", "neon"])
+def test_their_schedules_are_right(name, dynamic, monkeypatch):
+    """LLVM splits or joins the vectors to suit this processor."""
+    borrowed = target.host()._replace(machine=target.describe(*TARGETS[name]).machine)
+    monkeypatch.setattr(native, "host", lambda: borrowed)
+    agrees(layer, *ARGS, dynamic=dynamic)

@@ -1,0 +1,26 @@
+"""A program whose code is generated in several units."""
+
+import platform
+import re
+
+import numpy as np
+import pytest
+
+import treadle as td
+from treadle.backends.llvm import codegen
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 assembly")
+def test_units_reach_each_other_from_any_distance():
+    def layers(x, w):
+        return np.tanh(np.exp(x @ w).cumsum(1) @ w).sum(0)
+
+    x = np.ones((512, 512), np.float32)
+    module = td.jit(layers)._program_for(x, x)[0].native.module()
+    references = []
+    for unit in module.units(4):
+        parsed, machine = codegen._optimized(module, unit)
+        assembly = machine.emit_assembly(parsed)
+        for name in re.findall(r"declare .*@((?:task|pack|product)\w+)\(", unit):
+            references += re.findall(rf"\b{name}\b(@\w+)?", assembly)
+    assert set(references) == {"@PLT", "@GOTPCREL"}

@@ -1,0 +1,135 @@
+"""The disk cache saves compiles, and no trouble with it costs more than a compile."""
+
+import os
+
+import numpy as np
+import pytest
+from helpers import equal, output_of, run_script, start_script
+
+import treadle as td
+from treadle.backends import cache
+from treadle.backends.llvm import codegen
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    td.jit(lambda x: x)(1)  # The shared run-time code is loaded now, and so is not in the folder.
+    monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def generated(monkeypatch):
+    """One entry for each time that LLVM makes machine code."""
+    calls, original = [], codegen._generate
+    monkeypatch.setattr(codegen, "_generate", lambda *given: calls.append(1) or original(*given))
+    return calls
+
+
+def compile_afresh():
+    compiled = td.jit(lambda x: x * 3 + 1)
+    equal(compiled(np.arange(3.0)), [1, 4, 7])
+    assert compiled.compile_count == 1
+
+
+def test_a_second_compile_comes_from_disk(folder, generated):
+    compile_afresh()
+    compile_afresh()
+    assert len(generated) == len(list(folder.iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.write_bytes(b""),
+        lambda path: path.write_bytes(path.read_bytes()[:-100]),
+        lambda path: path.write_bytes(path.read_bytes().replace(b"main", b"mane")),
+        lambda path: path.chmod(0o666),
+    ],
+    ids=["empty", "cut short", "changed", "writable by others"],
+)
+def test_a_damaged_entry_is_replaced(folder, generated, damage):
+    compile_afresh()
+    damage(*folder.iterdir())
+    compile_afresh()
+    compile_afresh()
+    assert len(generated) == 2
+
+
+def test_an_entry_under_another_name_is_not_used(folder):
+    cache.keep("a", b"code")
+    (folder / "a.code").rename(folder / "b.code")
+    assert cache.fetch("b") is None
+
+
+def test_a_folder_that_cannot_be_made_or_written(folder, generated, monkeypatch):
+    folder.write_text("a file is in the way")
+    compile_afresh()
+    folder.unlink()
+    compile_afresh()
+    folder.chmod(0o500)
+    try:
+        compile_afresh()
+        assert len(generated) == 2
+        assert td.jit(lambda x: x - 17)(20) == 3
+    finally:
+        folder.chmod(0o700)
+
+
+def test_a_write_that_fails_leaves_nothing_behind(folder):
+    (folder / "a.code").mkdir(parents=True)
+    cache.keep("a", b"code")
+    assert [path.name for path in folder.iterdir()] == ["a.code"]
+
+
+def test_the_least_recently_used_entries_go_first(folder):
+    for age, key in enumerate("abc"):
+        cache.keep(key, bytes(1000))
+        os.utime(folder / f"{key}.code", (age, age))
+    (folder / "notes.txt").write_bytes(bytes(5000))
+    assert cache.fetch("a") == bytes(1000)
+    cache.trim(2100)
+    assert sorted(path.name for path in folder.iterdir()) == ["a.code", "c.code", "notes.txt"]
+
+
+SCRIPT = """
+    import sys
+    import settings
+    from treadle.cpu import codegen
+
+    if "warm" in sys.argv:
+        codegen._optimized = None
+
+    @td.jit
+    def function(xs, w):
+        h, _ = td.scan(lambda h, x: (np.tanh(h @ w + x), None), xs[0], xs)
+        return settings.helper(np.ones(10**6) + h.sum()) * settings.GAIN
+
+    print(*set(function(np.zeros((5, 16)), np.eye(16)).tolist()))
+"""
+
+
+def test_processes_share_a_folder_and_nothing_in_it_is_stale(folder, tmp_path):
+    settings = tmp_path / "settings.py"
+    settings.write_text("GAIN = 1\ndef helper(x):\n    return x + 1\n")
+    rivals = [start_script(tmp_path, SCRIPT, PYTHONHASHSEED=seed) for seed in (1, 2)]
+    assert [output_of(process) for process in rivals] == [["2.0"]] * 2
+    assert run_script(tmp_path, SCRIPT, "warm", TREADLE_NUM_THREADS=5) == ["2.0"]
+    settings.write_text("GAIN = 3\ndef helper(x):\n    return x * 10\n")
+    assert run_script(tmp_path, SCRIPT) == ["30.0"]
+
+
+def test_code_from_several_threads_is_whole_when_read_back(folder, generated):
+    def layers(x):
+        for k in (3, 17, 40, 9):
+            x = np.tanh(x @ np.full((x.shape[1], k), 0.1)).T[::-1].copy().T
+        return x
+
+    x, before = np.linspace(0, 1, 600).reshape(30, 20), td.get_num_threads()
+    try:
+        for threads in (4, 1):
+            td.set_num_threads(threads)
+            np.testing.assert_allclose(td.jit(layers, dynamic=True)(x), layers(x))
+    finally:
+        td.set_num_threads(before)
+    assert len(generated) == 1
