@@ -144,7 +144,9 @@ class Writer:
     def source(self):
         self.say(0, f"a, b, c = {self.pick(['p', 1])}, {self.element()}, {self.pick(EDGES[:-2])}")
         self.block(0)
-        return "\n".join(["def f(xs, us, p, q, m, k):", *self.lines, "    return a, b, c", ""])
+        # A remainder shows all of a number that is too large to be returned, and its sign.
+        shown = self.pick(["a, b, c", "a % (2**64 - 59), b % (2**64 - 59), c % (2**64 - 59)"])
+        return "\n".join(["def f(xs, us, p, q, m, k):", *self.lines, f"    return {shown}", ""])
 
     def arguments(self):
         def signed():

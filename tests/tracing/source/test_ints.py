@@ -161,6 +161,14 @@ def test_moduli_and_multipliers_may_be_arguments():
     assert_exact(generate, *((20, 42, 6364136223846793005, m, bits) for m, bits in pairs))
 
 
+def test_a_negative_remainder_or_quotient_keeps_its_sign():
+    def function(x):
+        rest, quotient = 10**20 % int(x[0]), int(x[0]) * 1000 // (2**64 - 59)
+        return rest % 1009, rest >> 70, quotient % 1009, quotient >> 70
+
+    assert_exact(function, (np.array([-(2**31) + 1]),), (np.array([2**62]),))
+
+
 def test_large_terms_that_cancel_need_not_fit():
     assert_exact(lambda p, q: ((p + q) - (q - 2**62)) % 97, (-(2**63), -(2**62)))
 

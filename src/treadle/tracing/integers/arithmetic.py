@@ -148,7 +148,8 @@ def within(x: Int, bounds: Range) -> Int:
         return x
     known = dataclasses.replace(x, range=x.range & bounds)
     if known.range in SIGNED or known.range in UNSIGNED:
-        return word(checked(lambda evaluation: evaluation.words(x, 1))[0], known.range)
+        (low,) = checked(lambda evaluation: evaluation.words(x, 1))
+        return word(words.signed(low) if known.range in SIGNED else low, known.range)
     return known
 
 
