@@ -8,10 +8,10 @@ import numpy as np
 import scipy.special
 from harness import mapped
 
-from treadle.loops.math import COST, evaluate
+from treadle.loops.math import FUNCTIONS, evaluate
 
 BINARY = ("atan2", "power", "hypot", "fmod")
-NAMES = [name for name in COST if name not in ("lgamma", "fmod")]
+NAMES = [name for name in FUNCTIONS if name not in ("lgamma", "fmod")]
 _OTHER_NAMES = {
     "exp_nonpositive": np.exp,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),

@@ -14,7 +14,7 @@ from treadle.loops.code import Reg
 from treadle.loops.math import error_function, exponentials, logarithms, powers, trigonometry
 from treadle.loops.math.floats import from_c_library
 
-_FUNCTIONS: dict[str, Callable[..., Reg]] = {
+FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "exp": exponentials.exp,
     "exp_nonpositive": exponentials.exp_nonpositive,
     "exp2": exponentials.exp2,
@@ -54,4 +54,4 @@ def evaluate(name: str, *operands: Reg) -> Reg:
     known to be at most zero or NaN.
     """
     lanes = max(x.lanes for x in operands)
-    return _FUNCTIONS[name](*(code.splat(x, lanes) for x in operands))
+    return FUNCTIONS[name](*(code.splat(x, lanes) for x in operands))
