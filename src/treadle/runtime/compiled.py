@@ -199,32 +199,38 @@ class Compiled:
     ) -> None:
         """Make the changes that Python would have made before the error, or add a note."""
         outside = program.traced.outside
-        if not outside.changes:
+        if not (outside.changes or program.is_exposed):
             return
+        written = [program.traced.parameters[k].name for k in program.traced.written]
+        arrays = list(dict.fromkeys(outside.exposed + written)) if program.is_exposed else []
+        lost = outside.changes + arrays
         given, structure = self._flatten(args, kwargs)
         leaves = [plain_leaf(x) for x in given]
         token = LOG.set(log)
-        # Python that the first run called may have changed what a second would read.
-        with contextlib.suppress(Exception), _Lock.held:
-            second = (
-                None if outside.reaches_out else self._second_run(program, leaves, structure, log)
+        with contextlib.suppress(Exception), _Lock.held, aftermath.as_before(program) as known:
+            # Python that the first run called may have changed what a second would read.
+            second = not outside.reaches_out and self._second_run(
+                program, leaves, structure, log, known
             )
-            if second and aftermath.make_changes(*second, _originals(*second, given), error):
-                return LOG.reset(token)
+            if not (second and aftermath.make_changes(*second, _originals(*second, given), error)):
+                raise LookupError  # The arrays go back to how the first run left them.
+            lost = [] if known else arrays
         LOG.reset(token)
-        error.add_note(f"The assignments to {', '.join(outside.changes)} may not have been made.")
+        if lost:
+            error.add_note(f"The assignments to {', '.join(lost)} may not have been made.")
 
     def _second_run(
-        self, program: Program, leaves: list[Any], structure: trees.Structure, log: Log
+        self, program: Program, leaves: list[Any], structure: trees.Structure, log: Log, known: bool
     ) -> tuple[Program, Any] | None:
-        if not isinstance(found := self._matching(program.second_runs, leaves, log), str):
+        runs = program.second_runs.setdefault(known, [])
+        if not isinstance(found := self._matching(runs, leaves, log), str):
             return found
         call = self._to_trace(leaves, structure, log)
-        call.has_failed = True
+        call.has_failed, call.knows_arrays = True, known
         traced = trace_call(call, self._family(leaves, structure).habits, self._frozen)
-        if (second := aftermath.second_run(traced, self._options)) is None:
+        if (second := aftermath.second_run(traced, self._options, known)) is None:
             return None
-        program.second_runs = [second]
+        runs[:] = [second]
         return second, call.found
 
     def explain(self, *args: Any, **kwargs: Any) -> Any:

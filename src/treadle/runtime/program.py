@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +13,10 @@ import numpy as np
 
 from treadle.backends.cpu.host.native import Native
 from treadle.errors import TraceError, located
+from treadle.graph import cost, sizes
+from treadle.graph.analysis import source
 from treadle.graph.interpret import interpret
-from treadle.graph.ir import Block
+from treadle.graph.ir import Block, Value
 from treadle.graph.rounding import Rounding
 from treadle.graph.verify import verify
 from treadle.optimize.pipeline import optimize
@@ -21,6 +25,10 @@ from treadle.tracing.outside.exports import CALL
 from treadle.tracing.tracer import Form
 
 BACKENDS = ("cpu", "reference")
+# The arrays that a failed run has written, each with its old contents. See `aftermath`.
+KEPT: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("kept", default=None)
+_SMALL_BYTES = 1 << 16
+_WORK_FOR_A_BYTE = 4  # With so much work for each, copying the bytes is a small part of a call.
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,22 @@ def running(traced: Traced, leaves: Sequence[Any]) -> Iterator[None]:
         traced.outside.recheck(leaves)
 
 
+def _is_exposed(graph: Block, returned: int, as_written: bool) -> bool:
+    """Whether a run may fail after a write to the caller's arrays, the results past `returned`.
+
+    What is stored later may have been computed sooner, straight into the array.
+    """
+    failing = [k for k, node in enumerate(graph.nodes) if node.effect]
+    sooner = set(graph.nodes[: failing[-1] + 1] if failing else ())
+
+    def starts_sooner(x: Value | None) -> bool:
+        while x is not None and x.node not in sooner:
+            x = source(x)
+        return x is not None
+
+    return bool(failing) and (as_written or any(map(starts_sooner, graph.results[returned:])))
+
+
 class Program:
     """One specialisation. `run` takes the graph's arguments; a call takes the caller's leaves."""
 
@@ -80,7 +104,8 @@ class Program:
             self.native = Native(self.graph, options.rounding, in_place)
         self.run = self.native.run if self.native else _reference(self.graph)
         self.gather = traced.outside.gather
-        self.second_runs: list[Program] = []  # See `aftermath`.
+        self.second_runs: dict[bool, list[Program]] = {}  # See `aftermath`.
+        self.is_exposed = _is_exposed(self.graph, self.returned, bool(traced.outside.exposed))
         self.is_single = traced.structure.is_leaf() and not (
             traced.static_results or traced.numbers or traced.assemble
         )
@@ -124,14 +149,35 @@ class Program:
                         )
                     )
 
+    @functools.cached_property
+    def _work(self) -> Callable[[Sequence[Any]], int]:
+        """An estimate of a run's work, from its arguments."""
+        names = {x: f"given[{k}]" for k, x in enumerate(self.graph.inputs)}
+        work = cost.settled(cost.work(self.graph), names.__contains__)
+        return eval(f"lambda given: {sizes.show(work, names.__getitem__) or 0}")  # type: ignore[no-any-return]
+
+    def _copies(self, arrays: list[Any], arguments: Sequence[Any]) -> list[tuple[Any, Any]] | None:
+        """None if they would make a small change to a large array slow."""
+        size = sum([array.nbytes for array in arrays])
+        if size > _SMALL_BYTES and size * _WORK_FOR_A_BYTE > self._work(arguments):
+            return None
+        return [(array, array.copy()) for array in arrays]
+
     def _run_with_effects(
         self, arguments: Sequence[Any], leaves: Sequence[Any], given: Sequence[Any]
     ) -> list[Any]:
         if self.traced.written:
             self.refuse_unsafe_writes(leaves)
         targets = [self.traced.parameters[k] for k in self.traced.written]
-        with running(self.traced, given):
-            results = self.run(*arguments)
+        kept = None
+        if self.is_exposed:
+            kept = self._copies([leaves[target.leaf] for target in targets], arguments)
+        try:
+            with running(self.traced, given):
+                results = self.run(*arguments)
+        except Exception:
+            KEPT.set(kept)
+            raise
         for target, result in zip(targets, results[self.returned :]):
             if result is not leaves[target.leaf]:
                 leaves[target.leaf][...] = result

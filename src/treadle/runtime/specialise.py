@@ -14,24 +14,25 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import TraceError
+from treadle.errors import ShapeError, TraceError, TreadleError
 from treadle.graph import ops, sizes
 from treadle.graph.build import before_failing, building, open_blocks
 from treadle.graph.dtypes import INT64
 from treadle.graph.ir import Block, Value, values_in
 from treadle.graph.rewrite import Rewriter, prune
 from treadle.graph.sizes import Expr, Size
-from treadle.runtime.aftermath import noting_changes
+from treadle.runtime.aftermath import Exposure, noting_changes
 from treadle.runtime.declared import DeclaredShapes
 from treadle.runtime.results import conclude
 from treadle.runtime.signature import Parameter, Traced
 from treadle.tracing import trees
 from treadle.tracing.operands import supported
 from treadle.tracing.orders import order_of
+from treadle.tracing.outside import changes
 from treadle.tracing.outside.purity import is_ours
 from treadle.tracing.outside.script import Log, Ref, Script
 from treadle.tracing.outside.world import Frozen, Habits, World
-from treadle.tracing.source import state
+from treadle.tracing.source import failures, state
 from treadle.tracing.source.entry import adopt, call_traced
 from treadle.tracing.trace import Again, Trace, tracing
 from treadle.tracing.tracer import Box, Form, Tracer, form_of
@@ -53,6 +54,8 @@ class Call:
     is_method: bool = False  # Its `self` may be another object in the next call.
     log: Log | None = None  # None if it is to be saved, so that nothing outside can be live.
     has_failed: bool = False  # See `aftermath`.
+    knows_arrays: bool = False  # The caller's arrays are as they were before the call that failed.
+    is_wrong: bool = False  # Tracing meets an error of type or shape, as Python would.
     found: Sequence[Any] = ()  # What the script gives for this call, once it has been traced.
 
 
@@ -77,10 +80,15 @@ def trace_call(call: Call, habits: Habits, frozen: Frozen | None) -> Traced:
             habits.thawed |= {ref.path for box, ref in arrays.items() if _may_be_written(box)}
     try:
         return _trace(call, habits, frozen, live=True)[0]
-    except Exception:
+    except Exception as error:
         # Python may need the outside values themselves, in a way that no guard can tell.
         with contextlib.suppress(Exception):
             return _trace(call, habits, frozen, live=False)[0]
+        if call.is_wrong or (isinstance(error, TreadleError) and not isinstance(error, ShapeError)):
+            raise
+        call.is_wrong = True
+        with contextlib.suppress(Exception):
+            return _trace(call, habits, frozen, live=True)[0]
         raise
 
 
@@ -125,16 +133,30 @@ class Specialiser:
             ]
             arguments: Any = call.structure.unflatten(self._arguments(refs))
             before = self._note_containers(arguments)
-            with before_failing(noting_changes(graph) if call.has_failed else None):
-                result = call_traced(function, *arguments)
+            exposure = Exposure(graph)
+            noting = noting_changes(graph, call.knows_arrays) if call.has_failed else exposure
+            with before_failing(noting):
+                result = self._result(function, arguments)
             self._keep_containers(before)
             # The results of Treadle's own functions are always new arrays.
             traced = conclude(graph, result, by_value=call.log is None or is_ours(call.function))
+            exposure.add_to(traced.outside)
             last = {value: Tracer(box).value for box, value in self.holders.items()}
             traced.written = [k for k, x in enumerate(self.values) if last.get(x, x) is not x]
             graph.results += [last[self.values[k]] for k in traced.written]
             self._finish_script(traced)
         return self._specialised(traced)
+
+    def _result(self, function: Any, arguments: Any) -> Any:
+        try:
+            return call_traced(function, *arguments)
+        except Exception as error:
+            if not (self.call.is_wrong and (self.world.written() or changes.pending(self.world))):
+                raise
+            # The run makes the changes that come before the error, and then raises it.
+            self.trace.guard_examples(self.trace.asked)
+            failures.defer_misuse(error)
+            return None
 
     def _arguments(self, refs: list[Ref]) -> list[Any]:
         """The shadows of the leaves. Arrays come first, so that a path finds them declared."""
@@ -210,7 +232,7 @@ class Specialiser:
         is_argument = "(argument " in ref.path and bool(np.ndim(ref.value))
         made = self._declare(ref, form, is_argument, box)
         self.trace.examples[made.value] = ref.value
-        self.parameters[-1].checked = True
+        self.parameters[-1].checked = sizes.static(made.dims) is not None
         if type(ref.value) is int and self.habits.is_steady((ref.path, "value"), ref.value):
             self.steady.add(made.value)
         return made

@@ -316,6 +316,59 @@ def test_what_was_done_before_an_error_stays_done(jit):
 
 
 @twins
+def test_what_was_written_before_an_error_stays_written(jit):
+    s = Box(u=np.arange(4.0), mode="on")
+
+    @jit
+    def f(v, ids):
+        v *= 2
+        if v[0] < 0:
+            s.mode = "off"
+            s.u[0] = 7
+            raise ValueError("negative")
+        for i in ids:
+            s.u[1:] = s.u[:-1] + 1
+            v[i] += s.u[-1]
+        v[:] = 0
+
+    calls = [(X.copy(), [0, 1]), (-X, [0]), (X.copy(), [2, 1, 7, 1])]
+    return [(attempt(f, v, np.array(ids)), v, s.u.copy(), s.mode) for v, ids in calls]
+
+
+@twins
+def test_what_is_written_after_an_error_is_not(jit):
+    @jit
+    def f(v):
+        new = v + 1
+        assert new.max() < 5
+        v[:] = new
+
+    v = X.copy()
+    return [(attempt(f, v), v.copy()) for _ in range(3)]
+
+
+@twins
+def test_an_array_in_an_argument_may_change_its_length(jit):
+    total = jit(lambda s: s.w.sum())
+    return [total(Box(w=np.ones(n))) for n in (3, 4, 2)]
+
+
+def test_an_error_says_when_a_large_array_was_not_copied():
+    @td.jit
+    def f(table, ids):
+        for i in ids:
+            table[i] += 1
+
+    table = np.zeros(100_000)
+    with pytest.raises(IndexError, match="assignments to table may not"):
+        f(table, np.array([1, 2, 10**6]))
+    table = np.zeros(10_000)
+    with pytest.raises(IndexError) as caught:
+        f(table, np.append(np.arange(200_000) % 10_000, [10**6, 0]))
+    assert (table == 20).all() and not hasattr(caught.value, "__notes__")
+
+
+@twins
 def test_an_error_that_is_sure_comes_after_the_changes(jit):
     s = Box(calls=0)
 
@@ -392,4 +445,4 @@ def test_a_failed_trace_leaves_no_tracer():
 
     with pytest.raises(td.ShapeError):
         f(X)
-    assert vars(s) == {"level": 1.0, "seen": []}
+    assert vars(s) == {"level": 6.0, "seen": [X]} and type(s.level) is np.float64

@@ -6,13 +6,15 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from treadle.tracing import foreign
+from treadle.tracing.boxes import Box
 from treadle.tracing.outside.containers import Container
 from treadle.tracing.outside.exports import Builder, Exporter, Run
 from treadle.tracing.outside.namespaces import Namespace, Variable
 from treadle.tracing.outside.script import Ref
 from treadle.tracing.source import lists, state
 from treadle.tracing.source.state import UNBOUND
-from treadle.tracing.tracer import python_int
+from treadle.tracing.tracer import Form, python_int, wrap
 
 if TYPE_CHECKING:
     from treadle.tracing.outside.world import World
@@ -65,6 +67,16 @@ def pending(world: World) -> list[Change]:
         elif (new := state.contents(store.cell)) is not store.before:
             found.append(Change(store.owner, store.owner.name, new, state.fill, _nothing))
     return found
+
+
+def _write(array: Any, new: Any) -> None:
+    foreign.as_numpy(array)[...] = new  # type: ignore[index]
+
+
+def write(world: World, box: Box) -> Change:
+    """What has been written to one of the caller's arrays, for Python to store ahead of time."""
+    ref = world.arrays[box]
+    return Change(ref, ref.name, wrap(box.recovered()[0], Form.ARRAY), _write, _nothing)
 
 
 def making(exporter: Exporter, changes: list[Change]) -> Builder:

@@ -18,7 +18,6 @@ from treadle.graph import ops
 from treadle.graph.build import open_blocks
 from treadle.graph.dtypes import FLOAT64, INT64
 from treadle.graph.ir import Effect
-from treadle.tracing import foreign
 from treadle.tracing.operands import conform, python_number, value_of
 from treadle.tracing.outside import changes, proxies, purity
 from treadle.tracing.outside.changes import Change
@@ -28,7 +27,7 @@ from treadle.tracing.outside.script import LOG, Ref, identical
 from treadle.tracing.source import lists, origins, state
 from treadle.tracing.source.state import Unmergeable
 from treadle.tracing.trace import Again, current
-from treadle.tracing.tracer import Form, Tracer, UnknownValue, wrap
+from treadle.tracing.tracer import Tracer, UnknownValue, wrap
 
 if TYPE_CHECKING:
     from treadle.tracing.outside.world import World
@@ -79,8 +78,8 @@ class _Plan:
         )
         self.written = [
             box
-            for box, ref in self.world.arrays.items()
-            if box.value.node is not None and (anywhere or any(map(ref.is_under, self.handed)))
+            for box in self.world.written()
+            if anywhere or any(map(self.world.arrays[box].is_under, self.handed))
         ]
         self.is_untraced &= not self.written
 
@@ -284,10 +283,7 @@ def _late(plan: _Plan, is_output: bool) -> None:
 def late_call(plan: _Plan, is_output: bool, unknown: bool) -> tuple[list[Any], Callable[..., Any]]:
     """What a callback must be given, and a function from that to the callee and its arguments."""
     world, exporter = plan.world, Exporter(copies=True)
-    stores = [
-        Change(world.arrays[box], "", wrap(box.read(), Form.ARRAY), _write, _nothing)
-        for box in plan.written
-    ]
+    stores = [changes.write(world, box) for box in plan.written]
     build = plan.builder(exporter, [*plan.changes, *stores])
     values, objects = exporter.finish(), from_leaves(exporter)
     for change in plan.changes:
@@ -303,14 +299,6 @@ def late_call(plan: _Plan, is_output: bool, unknown: bool) -> tuple[list[Any], C
         return values, lambda arrays: build(Run(arrays, ()))
     world.reaches_out = True
     return values, lambda arrays: build(Run(arrays, objects(CALL.get())))
-
-
-def _nothing() -> None:
-    pass
-
-
-def _write(array: Any, new: Any) -> None:
-    foreign.as_numpy(array)[...] = new  # type: ignore[index]
 
 
 def for_callback(function: Any, args: Any) -> tuple[list[Any], Callable[..., Any]]:

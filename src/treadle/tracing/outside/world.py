@@ -19,7 +19,7 @@ from treadle.graph.build import open_blocks
 from treadle.graph.dtypes import Array
 from treadle.graph.ir import Block, Effect, Value
 from treadle.tracing import foreign
-from treadle.tracing.boxes import Box
+from treadle.tracing.boxes import NO, Box
 from treadle.tracing.outside import changes, containers, namespaces, proxies, purity
 from treadle.tracing.outside.script import Log, Ref, Script
 from treadle.tracing.source import origins, state
@@ -110,8 +110,15 @@ class World:
     def has_done_something(self) -> bool:
         """Whether the code traced so far has an effect, or may fail."""
         works = any(node.effect > Effect.NONE for node in open_blocks()[0].nodes)
-        writes = any(box.value.node is not None for box in self.arrays)
-        return works or writes or bool(changes.pending(self))
+        return works or bool(self.written() or changes.pending(self))
+
+    def written(self) -> list[Box]:
+        """The caller's arrays that the code so far may have written to."""
+        return [
+            box
+            for box in self.arrays
+            if box.value not in self.spelling or box.flag("outdated") is not NO
+        ]
 
     def shadow_of(self, x: Any) -> Any:
         return self._shadows[id(x)][1]
