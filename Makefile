@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-library test-torch docs lint format ulps fuzz fuzz-ints fuzz-types fuzz-views fuzz-parsers bench \
+.PHONY: demo test test-library test-torch docs lint format ulps fuzz fuzz-ints fuzz-types fuzz-state fuzz-views fuzz-parsers bench \
 	test-derivatives bench-serving torch-operators torch-models bytecode clean
 
 demo: .venv/core
@@ -55,6 +55,10 @@ fuzz: .venv/dev
 # Random programs that mix Python numbers with narrow dtypes.
 fuzz-types: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m fuzz.mixtures $(or $(ARGS),100 1000)
+
+# Random programs that read and change state outside them, which also changes between calls.
+fuzz-state: .venv/dev
+	PYTHONPATH=tests $(BIN)/python -m fuzz.worlds $(or $(ARGS),0 5000)
 
 # Random programs of Python ints, many more than `make test` tries.
 fuzz-ints: .venv/dev
