@@ -21,7 +21,7 @@ def mapped(build, dtype, arity=1, lanes=None):
         with code.loop(0, count, lanes) as i:
             code.store(out + i, build(*(code.load(x + i, lanes) for x in inputs)))
     verify_function(function)
-    library = Library(Module([function], host()), {})
+    library = Library.of(Module([function], host()))
     native = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * (arity + 2))
 
     def run(*arrays):

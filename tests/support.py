@@ -5,6 +5,8 @@ import copy
 import numpy as np
 
 import treadle as td
+from treadle.backends.cpu import pipeline
+from treadle.backends.llvm.target import host
 from treadle.tracing import trees
 
 
@@ -37,3 +39,9 @@ def agrees(function, *args, tolerance=None, **options):
         if isinstance(b, np.ndarray):
             assert_same(a, b, tolerance)
     return compiled
+
+
+def schedule_of(compiled, *args, target=None):
+    """What the CPU's passes and lowering make of a call."""
+    job = compiled._program_for(*args)[0].executable.job
+    return pipeline.schedule(job, (target or host()).machine)

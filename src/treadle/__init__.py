@@ -140,8 +140,8 @@ __all__ = [
     "cumulative_sum", "custom_vjp", "deg2rad", "degrees", "delete", "diag", "diag_indices",
     "diag_indices_from", "diagflat", "diagonal", "diff", "digitize", "divide", "divmod", "dot",
     "dsplit", "dstack", "e", "ediff1d", "einsum", "empty", "empty_like", "equal", "erf", "exp",
-    "exp2", "expand_dims", "expm1", "extract", "eye", "fabs", "fft", "fill_diagonal", "finfo",
-    "fix", "flatnonzero", "flip", "fliplr", "flipud", "float16", "float32", "float64",
+    "exp2", "expand_dims", "expm1", "export", "extract", "eye", "fabs", "fft", "fill_diagonal",
+    "finfo", "fix", "flatnonzero", "flip", "fliplr", "flipud", "float16", "float32", "float64",
     "float_power", "floor", "floor_divide", "fmax", "fmin", "fmod", "fori_loop", "frexp",
     "from_dlpack", "fromfunction", "fromiter", "full", "full_like", "gcd", "geomspace",
     "get_num_threads", "grad", "gradient", "greater", "greater_equal", "hamming", "hanning",
@@ -178,10 +178,12 @@ __all__ = [
 
 
 _LAZY = {"bfloat16": "ml_dtypes", **dict.fromkeys(["load", "save"], "treadle.saving.functions")}
+_LAZY["export"] = "treadle.saving.export"
 
 if TYPE_CHECKING:
     from ml_dtypes import bfloat16 as bfloat16
 
+    from treadle.saving.export import export
     from treadle.saving.functions import load, save
 else:
 

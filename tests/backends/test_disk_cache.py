@@ -4,10 +4,10 @@ import os
 
 import numpy as np
 import pytest
-from helpers import equal, output_of, run_script, start_script
+from helpers import equal, output_of, raises_at, run_script, start_script
 
 import treadle as td
-from treadle.backends import cache
+from treadle.backends import cache, executable, keeping
 from treadle.backends.llvm import codegen
 
 
@@ -26,6 +26,15 @@ def generated(monkeypatch):
     return calls
 
 
+@pytest.fixture
+def optimised(monkeypatch):
+    """One entry for each time that a graph gets further than being traced."""
+    calls, original = [], executable.optimize
+    monkeypatch.setattr(executable, "optimize", lambda *given: calls.append(1) or original(*given))
+    monkeypatch.setattr(keeping, "own_source", lambda: "unchanged")
+    return calls
+
+
 def compile_afresh():
     compiled = td.jit(lambda x: x * 3 + 1)
     equal(compiled(np.arange(3.0)), [1, 4, 7])
@@ -35,7 +44,7 @@ def compile_afresh():
 def test_a_second_compile_comes_from_disk(folder, generated):
     compile_afresh()
     compile_afresh()
-    assert len(generated) == len(list(folder.iterdir())) == 1
+    assert len(generated) == 1
 
 
 @pytest.mark.parametrize(
@@ -50,7 +59,8 @@ def test_a_second_compile_comes_from_disk(folder, generated):
 )
 def test_a_damaged_entry_is_replaced(folder, generated, damage):
     compile_afresh()
-    damage(*folder.iterdir())
+    for path in list(folder.iterdir()):
+        damage(path)
     compile_afresh()
     compile_afresh()
     assert len(generated) == 2
@@ -95,10 +105,10 @@ def test_the_least_recently_used_entries_go_first(folder):
 SCRIPT = """
     import sys
     import settings
-    from treadle.cpu import codegen
+    from treadle.backends.llvm import codegen
 
     if "warm" in sys.argv:
-        codegen._optimized = None
+        codegen.optimized = None
 
     @td.jit
     def function(xs, w):
@@ -133,3 +143,55 @@ def test_code_from_several_threads_is_whole_when_read_back(folder, generated):
     finally:
         td.set_num_threads(before)
     assert len(generated) == 1
+
+
+def test_a_warm_compile_only_traces_and_weights_are_not_stored(folder, optimised):
+    w, x = np.sin(np.arange(300 * 200)).reshape(300, 200), np.ones((40, 300))
+
+    def network(x):
+        return np.tanh(x @ w) @ w.T[:, :150] + w[7:47, :150]
+
+    for _ in range(2):
+        np.testing.assert_allclose(td.jit(network, freeze=True)(x), network(x), atol=1e-10)
+    assert len(optimised) == 1
+    assert sum(path.stat().st_size for path in folder.iterdir()) < w.nbytes / 2
+    w[299, 0] = 5
+    np.testing.assert_allclose(td.jit(network, freeze=True)(x), network(x), atol=1e-10)
+
+
+def test_a_kept_program_gets_its_own_lines_exceptions_and_callbacks(folder, optimised):
+    class OtherError(Exception):
+        pass
+
+    def first(x):
+        if x[0] < 0:
+            raise KeyError("low")
+        return td.callback(np.sort, x, x) * 2
+
+    def second(x):
+        if x[0] < 0:
+            raise OtherError("low")
+        return td.callback(np.negative, x, x) * 2
+
+    for function, error, wanted in ((first, KeyError, [2, 6]), (second, OtherError, [-6, -2])):
+        compiled = td.jit(function)
+        equal(compiled(np.array([3.0, 1])), wanted)
+        with raises_at(error, f"raise {error.__name__}"):
+            compiled(-np.ones(2))
+    assert len(optimised) == 1
+
+
+def test_options_rules_and_treadles_own_code_are_in_the_key(folder, optimised, monkeypatch):
+    def function(x):
+        return np.tanh(x) * 2
+
+    x = np.ones((3, 3))
+    td.jit(function)(x)
+    td.jit(function, fast_math=True)(x)
+    monkeypatch.setattr(keeping, "own_source", lambda: "edited")
+    td.jit(function)(x)
+    assert len(optimised) == 3
+    for factor in (1, 5):
+        with td.rewrite(lambda x: np.tanh(x))(lambda x, factor=factor: x * factor):
+            equal(td.jit(function)(x), x * 2 * factor)
+    equal(td.jit(function)(x * 0 + 50), x * 2)

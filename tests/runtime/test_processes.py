@@ -11,6 +11,7 @@ import pytest
 from helpers import THREADED, equal, output_of, raises_at, run_script, start_script
 
 import treadle as td
+from treadle.backends.executable import Executable
 
 
 def test_sixteen_threads_call_and_compile_at_once():
@@ -308,3 +309,24 @@ def test_a_compile_leaves_the_garbage_collector_as_it_was():
     with pytest.raises(td.ShapeError):
         td.jit(lambda x: x + x[1:])(np.ones(3))
     assert gc.get_threshold() == before
+
+
+def test_a_slow_compile_holds_up_no_other_function(monkeypatch):
+    entered, release, original = threading.Event(), threading.Event(), Executable._artifact
+
+    def slow(self, backend):
+        if threading.current_thread().name == "slow":
+            entered.set()
+            release.wait(60)
+        return original(self, backend)
+
+    monkeypatch.setattr(Executable, "_artifact", slow)
+    thread = threading.Thread(target=td.jit(lambda x: x + 1), args=(1.0,), name="slow")
+    thread.start()
+    try:
+        assert entered.wait(60)
+        assert td.jit(lambda x: x * 2)(4.0) == 8
+        assert thread.is_alive()
+    finally:
+        release.set()
+        thread.join()

@@ -20,7 +20,7 @@ def cubes(x, scale=2.0):
 
 
 def graph_of(function, *args):
-    return td.jit(function, backend="reference")._program_for(*args)[0].graph
+    return td.jit(function, backend="reference")._program_for(*args)[0].executable.graph
 
 
 def loops_of(function, *args):

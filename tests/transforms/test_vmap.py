@@ -144,7 +144,9 @@ def test_a_shared_matrix_makes_one_product():
         return td.vmap(lambda x: np.tanh(w @ x + x @ w).sum())(xs).sum()
 
     program, _ = td.jit(td.grad(loss), backend="reference")._program_for(normal(9, 9), normal(7, 9))
-    assert {node.output.rank for node in program.graph.walk() if node.op is ops.MATMUL} == {2}
+    assert {
+        node.output.rank for node in program.executable.graph.walk() if node.op is ops.MATMUL
+    } == {2}
 
 
 def shared_write(x):

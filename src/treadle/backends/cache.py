@@ -1,4 +1,4 @@
-"""Machine code on disk, keyed by all that it was made from, so that it can never be stale.
+"""Compiled code on disk, keyed by all that it was made from, so that it can never be stale.
 
 An entry is a digest of its key and code, then the code. Entries are renamed into place, so
 processes can share the folder, and any trouble with it costs only a compile.
@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import tempfile
 from pathlib import Path
 
 LIMIT_BYTES = 256 << 20
@@ -52,6 +51,8 @@ def fetch(key: str) -> bytes | None:
 
 
 def keep(key: str, code: bytes) -> None:
+    import tempfile  # It is slow to import, and a warm start never writes.
+
     with contextlib.suppress(OSError):
         folder = directory()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -127,10 +127,7 @@ def explain(
 ) -> None:
     """Show how a function is compiled for these inputs. A saved file needs none."""
     function = _compiled(target)
-    if isinstance(function, SavedFunction) and not inputs:
-        args, kwargs = (), function._example()
-    else:
-        args, kwargs = arrays.read_arguments(function, inputs or [])
+    args, kwargs = _arguments_or_example(function, inputs)
     with _progress("Compiling"):
         report = function.explain(*args, **kwargs)
         text = str(report) if show is Section.summary else getattr(report, show.value)
@@ -171,6 +168,34 @@ def bench(
             "calls": len(times),
         }
     )
+
+
+@app.command(context_settings=_TAKES_INPUTS)
+def export(
+    target: Target,
+    output: Annotated[Path, typer.Option("--output", "-o", help="Write OUTPUT.o and OUTPUT.h.")],
+    inputs: Inputs = None,
+    name: Annotated[
+        str | None, typer.Option(help="The C function's name, if not that of the files.")
+    ] = None,
+    cpu: Annotated[
+        str | None,
+        typer.Option(help="x86-64, x86-64-v2, x86-64-v3, x86-64-v4, aarch64 or native."),
+    ] = None,
+) -> None:
+    """Write a function as an object file and a header for C. A saved file needs no inputs."""
+    from treadle.saving.export import export_call
+
+    function = _compiled(target)
+    args, kwargs = _arguments_or_example(function, inputs)
+    with _progress("Compiling"):
+        export_call(output, function, args, kwargs, name, cpu)
+
+
+def _arguments_or_example(function: Any, inputs: list[str] | None) -> Arguments:
+    if isinstance(function, SavedFunction) and not inputs:
+        return (), function._example()
+    return arrays.read_arguments(function, inputs or [])
 
 
 def _option(text: str, default: object, **settings: Any) -> Any:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from treadle.backends.executable import Executable
 from treadle.graph.dtypes import INT64
 from treadle.graph.ir import Effect
 from treadle.graph.printer import format_graph
@@ -26,40 +27,43 @@ def tally(counts: dict[str, int]) -> str:
 class Explanation:
     """Each text is made when it is first read. The reference back end has no code or kernels."""
 
-    def __init__(self, name: str, program: Any, leaves: Sequence[Any]) -> None:
-        self.name, self._program, self._inputs = name, program, program.bind(leaves)
-        # The calls of Python that each call makes, which take time.
-        self.python_calls = [f"{name}, at {at}" for name, at in program.traced.outside.calls]
-        self.egraph = program.search  # None if the function has `optimize=False`.
-        self.kernels: list[KernelReport] = list(program.native.kernels) if program.native else []
-        self.notes: list[str] = list(program.native.notes) if program.native else []
+    def __init__(
+        self, name: str, executable: Executable, inputs: Sequence[Any], python_calls: list[str]
+    ) -> None:
+        self.name, self._executable, self._inputs = name, executable, inputs
+        self._artifact = artifact = executable.artifact
+        self.python_calls = python_calls  # Those that each call makes, which take time.
+        self.egraph = executable.optimized[1]  # None if the function has `optimize=False`.
+        self.kernels: list[KernelReport] = list(artifact.kernels) if artifact else []
+        self.notes = list(map(str, artifact.notes)) if artifact else []
 
     @functools.cached_property
     def graph(self) -> str:
         """The graph as it was traced."""
-        return format_graph(self._program.traced.graph)
+        return format_graph(self._executable.traced)
 
     @functools.cached_property
     def optimized(self) -> str:
         """The graph that the back end was given."""
-        return format_graph(self._program.graph)
+        return format_graph(self._executable.graph)
 
     @functools.cached_property
     def loops(self) -> str:
-        return self._program.native.loops if self._program.native else ""
+        return self._artifact.listing("loops") if self._artifact else ""
 
     @functools.cached_property
     def llvm(self) -> str:
-        return self._program.native.llvm if self._program.native else ""
+        return self._artifact.listing("llvm") if self._artifact else ""
 
     @functools.cached_property
     def assembly(self) -> str:
-        return self._program.native.assembly if self._program.native else ""
+        backend = self._executable.backend
+        return backend.assembly(self._artifact) if backend and self._artifact else ""
 
     @functools.cached_property
     def flops(self) -> int:
         """Operations in the optimized graph, at this call's sizes. Sizes from data are guessed."""
-        graph = self._program.graph
+        graph = self._executable.graph
         given = zip(graph.inputs, self._inputs)
         known = {x: int(n) for x, n in given if (x.dtype, x.shape) == (INT64, ())}
         return flops(graph, Estimates(known))
@@ -69,12 +73,11 @@ class Explanation:
 
         None if there is no native code, or if running it would call hooks or other Python again.
         """
-        native = self._program.native
-        calls = any(node.effect >= Effect.CALLS for node in self._program.graph.nodes)
-        return None if native is None or calls else native.profile(*self._inputs)
+        calls = any(node.effect >= Effect.CALLS for node in self._executable.graph.nodes)
+        return None if self._artifact is None or calls else self._executable.profile(*self._inputs)
 
     def headline(self) -> str:
-        code = counted(len(self.kernels), "kernel") if self._program.native else "interpreted"
+        code = counted(len(self.kernels), "kernel") if self._artifact else "interpreted"
         return f"{code}, {counted(self.flops, 'flop')}"
 
     def search_summary(self) -> list[str]:

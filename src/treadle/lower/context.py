@@ -6,9 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from treadle.errors import Source
 from treadle.graph import sizes
@@ -26,6 +24,16 @@ if TYPE_CHECKING:  # Frames and loops call the target, which calls them back.
     from treadle.lower.frame import Frame
 
 RESERVE_SITE = -1
+
+
+class Note(NamedTuple):
+    """Something for `explain` to say about a line, which goes in place of `{}`."""
+
+    text: str
+    source: Source | None
+
+    def __str__(self) -> str:
+        return self.text.replace("{}", str(self.source))
 
 
 @dataclass
@@ -53,7 +61,7 @@ class Context(ABC):
     constants: list[Array | str] = field(default_factory=list)  # Arrays, and routines by name.
     sites: list[Node | int] = field(default_factory=list)  # Checks, callbacks and late results.
     kernels: list[KernelReport] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     scalars: dict[Any, Reg] = field(default_factory=dict)  # By value or symbol.
     refs: dict[Value, Ref] = field(default_factory=dict)
     directions: dict[Value, int] = field(default_factory=dict)  # Each loop index's step: 1 or -1.
@@ -116,7 +124,7 @@ class Context(ABC):
     def table_entry(self, key: Any, entry: Array | str, dtype: DType) -> Reg:
         if key not in self._positions:
             self._positions[key] = len(self.constants)
-            self.constants.append(entry if isinstance(entry, str) else _laid_out(entry))
+            self.constants.append(entry)
         return code.pointer_to(self.table[self._positions[key]], dtype)
 
     def site(self, site: Node | int) -> int:
@@ -193,19 +201,3 @@ def _remainder(size: Size) -> tuple[Size, int, int] | None:
             if isinstance(rest, int):
                 return atom.operand, -factor, rest
     return None
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
-    """An array that starts on a cache line."""
-    size = int(np.prod(shape)) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
-
-
-def _laid_out(array: Array) -> Array:
-    if array.flags.c_contiguous and (array.nbytes > 1 << 20 or array.ctypes.data % 64 == 0):
-        return array
-    copy = aligned_empty(array.shape, array.dtype)
-    copy[...] = array
-    return copy

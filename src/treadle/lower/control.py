@@ -15,7 +15,7 @@ from treadle.graph.sizes import Shape
 from treadle.graph.window import Window
 from treadle.loops import code, services
 from treadle.loops.code import Reg
-from treadle.lower.context import Context
+from treadle.lower.context import Context, Note
 from treadle.lower.frame import Frame
 from treadle.lower.fusion import Plan
 from treadle.lower.memory import Memory, Ref, byte_count
@@ -60,7 +60,9 @@ class LoopWriter:
         context, frame = self.context, self.frame
         obstacle = why_not_parallel(self.node)
         if obstacle and self.node.params["hints"].tiles:
-            context.notes.append(f"the tiles at {self.node.source} run in order: {obstacle}")
+            context.notes.append(
+                Note("the tiles at {} run in order: " + obstacle, self.node.source)
+            )
         self._start_carries(pinned=not obstacle)
         if self.trips is None:
             self.tapes = [frame.room_for(y) for y in self.stacked]

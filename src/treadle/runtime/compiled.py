@@ -6,9 +6,7 @@ import contextlib
 import functools
 import inspect
 import logging
-import os
 import sys
-import threading
 import types
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -23,6 +21,7 @@ from treadle.graph.effects import BOUND_HOOKS
 from treadle.runtime import aftermath
 from treadle.runtime.collector import rare_collections
 from treadle.runtime.declared import DeclaredShapes
+from treadle.runtime.locks import alone_with
 from treadle.runtime.program import Options, Program, check_backend
 from treadle.runtime.signature import MISMATCH
 from treadle.runtime.specialise import ByPath, Call, trace_call
@@ -40,15 +39,6 @@ logger = logging.getLogger("treadle")
 COMPILE_LIMIT: ContextVar[float] = ContextVar("compile_limit", default=float("inf"))
 _MOST_PROGRAMS = 128  # For one kind of call. Past this the oldest is forgotten.
 _ndarray = np.ndarray  # NumPy's attributes are slow to look up, since it has a `__getattr__`.
-
-
-class _Lock:
-    """One thread compiles at a time. A forked child starts with the lock free."""
-
-    held = threading.RLock()
-
-
-os.register_at_fork(after_in_child=lambda: setattr(_Lock, "held", threading.RLock()))
 
 
 class _ErrorModes:
@@ -207,7 +197,11 @@ class Compiled:
         given, structure = self._flatten(args, kwargs)
         leaves = [plain_leaf(x) for x in given]
         token = LOG.set(log)
-        with contextlib.suppress(Exception), _Lock.held, aftermath.as_before(program) as known:
+        with (
+            contextlib.suppress(Exception),
+            alone_with(self._cache),
+            aftermath.as_before(program) as known,
+        ):
             # Python that the first run called may have changed what a second would read.
             second = not outside.reaches_out and self._second_run(
                 program, leaves, structure, log, known
@@ -237,7 +231,9 @@ class Compiled:
         """A report on how this call is compiled. `str()` of it is the summary."""
         from treadle.explain.report import Explanation
 
-        return Explanation(self._name, *self._program_for(*args, **kwargs))
+        program, leaves = self._program_for(*args, **kwargs)
+        calls = [f"{name}, at {at}" for name, at in program.traced.outside.calls]
+        return Explanation(self._name, program.executable, program.bind(leaves), calls)
 
     def _program_for(self, *args: Any, **kwargs: Any) -> tuple[Program, Any]:
         """The program that this call would run, and its leaves."""
@@ -270,7 +266,7 @@ class Compiled:
         family = self._family(leaves, structure)
         found = self._matching(family.programs, leaves, log)
         if isinstance(found, str):
-            with _Lock.held, rare_collections():
+            with alone_with(self._cache), rare_collections():
                 if isinstance(found := self._matching(family.programs, leaves, log), str):
                     try:
                         found = self._compile(family, leaves, structure, log, found)

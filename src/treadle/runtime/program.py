@@ -11,20 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from treadle.backends.cpu.host.native import Native
+from treadle.backends.choice import BACKENDS
+from treadle.backends.executable import Executable
 from treadle.errors import TraceError, located
 from treadle.graph import cost, sizes
 from treadle.graph.analysis import source
-from treadle.graph.interpret import interpret
 from treadle.graph.ir import Block, Value
 from treadle.graph.rounding import Rounding
-from treadle.graph.verify import verify
-from treadle.optimize.pipeline import optimize
 from treadle.runtime.signature import MISMATCH, Traced
 from treadle.tracing.outside.exports import CALL
 from treadle.tracing.tracer import Form
 
-BACKENDS = ("cpu", "reference")
 # The arrays that a failed run has written, each with its old contents. See `aftermath`.
 KEPT: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("kept", default=None)
 _SMALL_BYTES = 1 << 16
@@ -52,12 +49,7 @@ class Options:
 
 def check_backend(backend: str) -> None:
     if backend not in BACKENDS:
-        raise ValueError(located(f"backend must be one of {BACKENDS}, not {backend!r}"))
-
-
-def _reference(graph: Block) -> Callable[..., list[Any]]:
-    verify(graph)
-    return lambda *arguments: [np.array(x, order="C") for x in interpret(graph, arguments)]
+        raise ValueError(located(f"backend must be one of {tuple(BACKENDS)}, not {backend!r}"))
 
 
 @contextmanager
@@ -94,18 +86,16 @@ class Program:
     def __init__(self, traced: Traced, options: Options) -> None:
         self.traced, self.options = traced, options
         self.bind = traced.binder()
-        self.graph, self.search = optimize(traced.graph, options.optimize, options.rounding)
         self.returned = len(traced.graph.results) - len(traced.written)
-        self.native: Native | None = None
-        if options.backend == "cpu":
-            inputs = [len(traced.axes) + k for k in traced.written]
-            pairs = enumerate(inputs, start=self.returned)
-            in_place = {result: k for result, k in pairs if self.graph.inputs[k].shape}
-            self.native = Native(self.graph, options.rounding, in_place)
-        self.run = self.native.run if self.native else _reference(self.graph)
+        pairs = enumerate((len(traced.axes) + k for k in traced.written), start=self.returned)
+        in_place = {result: k for result, k in pairs if traced.graph.inputs[k].shape}
+        self.executable = Executable(
+            traced.graph, options.backend, options.optimize, options.rounding, in_place
+        )
+        self.run = self.executable.run
         self.gather = traced.outside.gather
         self.second_runs: dict[bool, list[Program]] = {}  # See `aftermath`.
-        self.is_exposed = _is_exposed(self.graph, self.returned, bool(traced.outside.exposed))
+        self.is_exposed = _is_exposed(traced.graph, self.returned, bool(traced.outside.exposed))
         self.is_single = traced.structure.is_leaf() and not (
             traced.static_results or traced.numbers or traced.assemble
         )

@@ -16,7 +16,7 @@ from treadle.graph.sizes import Size
 from treadle.tracing.orders import Order, order_of
 from treadle.tracing.outside.script import Gather
 from treadle.tracing.trace import Guard
-from treadle.tracing.tracer import Form
+from treadle.tracing.tracer import Form, fits_word
 from treadle.tracing.trees import Structure
 
 MISMATCH: Any = object()
@@ -105,9 +105,8 @@ class Traced:
             tests += [f"{have} == {want}" for have, want in shown if have != want]
             if parameter.order is not None:
                 tests.append(f"order_of(a{k}) == {parameter.order!r}")
-            # A larger int is static.
-            if parameter.form is Form.PYTHON and x.dtype == INT64 and not parameter.checked:
-                tests.append(f"{-(2**63)} <= a{k} < {2**63}")
+            if parameter.form is Form.PYTHON and x.dtype.kind in "iu" and not parameter.checked:
+                tests.append(fits_word(x.dtype == INT64).format(f"leaves[{parameter.leaf}]"))
             if parameter.pinned is not None:
                 scope[f"bits{k}"] = np.asarray(parameter.pinned).tobytes()
                 tests.append(f"np.asarray(a{k}).tobytes() == bits{k}")

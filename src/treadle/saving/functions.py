@@ -44,7 +44,7 @@ def save(path: str | os.PathLike[str], f: Callable[..., Any], /, *args: Any, **k
     if not callable(f):
         raise TypeError(located(f"save needs a path, then a function, not {type(f).__name__}"))
     compiled = f if isinstance(f, Compiled) else Compiled(f, Options())
-    traced, leaves = _trace_for_any_size(compiled, args, kwargs)
+    traced, leaves = trace_for_any_size(compiled, args, kwargs, "save")
     writer = Writer()
     graph = writer.block(portable(traced.graph))
     function = {
@@ -91,8 +91,8 @@ def from_bytes(data: bytes, path: str, backend: str) -> SavedFunction:
     return SavedFunction(replay, chosen, data)
 
 
-def _trace_for_any_size(
-    f: Compiled, args: tuple[Any, ...], kwargs: dict[str, Any]
+def trace_for_any_size(
+    f: Compiled, args: tuple[Any, ...], kwargs: dict[str, Any], verb: str
 ) -> tuple[Traced, list[Any]]:
     leaves, structure = f._flatten(args, kwargs)
     leaves, names = list(map(plain_leaf, leaves)), f._leaf_names(structure)
@@ -109,13 +109,13 @@ def _trace_for_any_size(
                 f"assigns to {outside.changes[0]}. Take its state as an argument, and return it"
             )
         elif outside.has_effects:
-            problem = "calls {}, at {}\nA saved file holds no Python".format(*outside.calls[0])
+            problem = "calls {}, at {}\nThe file would hold no Python".format(*outside.calls[0])
         elif traced.assemble:
             problem = "returns an object, or a result whose structure depends on data. "
             problem += "Return arrays and numbers, such as np.array(items) for a list that grows"
         else:
             return traced, leaves
-    raise UnsupportedError(located(f"cannot save a function that {problem}"))
+    raise UnsupportedError(located(f"cannot {verb} a function that {problem}"))
 
 
 def _parameters(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +13,19 @@ class _Table(dict[Any, Callable[..., Any]]):
 
     def __init__(self) -> None:
         self._waiting: dict[str, Callable[[], None]] = {}
+        self._started: set[str] = set()
+        self._lock = threading.RLock()
 
     def when_imported(self, module: str, register: Callable[[], None]) -> None:
         self._waiting[module] = register
 
     def __contains__(self, key: object) -> bool:
-        for module in [name for name in self._waiting if name in sys.modules]:
-            if (register := self._waiting.pop(module, None)) is not None:
-                register()
+        for module in [name for name in list(self._waiting) if name in sys.modules]:
+            with self._lock:  # Another thread must not find the table half filled.
+                if module in self._waiting and module not in self._started:
+                    self._started.add(module)
+                    self._waiting[module]()
+                    del self._waiting[module]
         return super().__contains__(key)
 
     def __missing__(self, key: Any) -> Callable[..., Any]:

@@ -39,9 +39,14 @@ def form_of(x: Any) -> Form | None:
         return None if foreign.computes_differently(type(x)) else Form.ARRAY
     if issubclass(type(x), np.generic):
         return Form.SCALAR if is_supported(x.dtype) else None
-    if type(x) in (float, complex) or (type(x) is int and -(2**63) <= x < 2**63):
+    if type(x) in (float, complex) or (type(x) is int and -(2**63) <= x < 2**64):
         return Form.PYTHON
     return None
+
+
+def fits_word(signed: bool) -> str:
+    """A test in Python of whether the int `{0}` is passed as an int64, or else as a uint64."""
+    return f"{-(2**63)} <= {{0}} < {2**63}" if signed else f"{2**63} <= {{0}} < {2**64}"
 
 
 class UnknownValue(TraceError):

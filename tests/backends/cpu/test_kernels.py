@@ -67,7 +67,7 @@ def test_elementwise_chains_and_their_reductions_share_a_kernel():
         return z, (z * z).sum(), x - y
 
     program, _ = td.jit(chain)._program_for(normal(100), normal(100))
-    assert len(program.native.kernels) == 1
+    assert len(program.executable.artifact.kernels) == 1
 
 
 def test_a_large_result_is_recycled_only_when_every_view_is_gone():

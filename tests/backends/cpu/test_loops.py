@@ -4,15 +4,16 @@ import re
 
 import numpy as np
 import pytest
-from support import agrees, assert_same, normal
+from support import agrees, assert_same, normal, schedule_of
 
 import treadle as td
 from treadle.graph import ops
 from treadle.graph.independence import why_not_parallel
+from treadle.graph.printer import format_graph
 
 
 def scheduled(function, *args):
-    return function._program_for(*args)[0].native.scheduled
+    return format_graph(schedule_of(function, *args).graph)
 
 
 def softmax(x):
@@ -62,7 +63,7 @@ def test_a_row_is_written_without_copying_its_array():
         return out
 
     compiled = agrees(fill, normal(4000), np.arange(9) % 3 > 0)
-    loops = compiled._program_for(normal(4000), np.arange(9) % 3 > 0)[0].native.loops
+    loops = compiled.explain(normal(4000), np.arange(9) % 3 > 0).loops
     assert "reserve" not in loops  # The result's own memory is all that it uses.
 
 
@@ -155,7 +156,7 @@ def reads_everything(out, x):
 )
 def test_only_independent_trips_run_in_parallel(function):
     args = normal(150, 1500), normal(150, 1500, seed=1)
-    graph = agrees(function, *args)._program_for(*args)[0].graph
+    graph = agrees(function, *args)._program_for(*args)[0].executable.graph
     loop = next(node for node in graph.nodes if node.op is ops.LOOP)
     assert (why_not_parallel(loop) == "") == (function in (independent, banded))
 

@@ -60,7 +60,7 @@ def test_a_nan_in_one_column_stays_there():
 def test_the_epilogue_is_in_the_products_kernel():
     w, v = normal(64, 96), normal(64, 96, seed=1)
     program, _ = td.jit(lambda x: np.tanh(x @ w) * (x @ v))._program_for(normal(100, 64))
-    assert [kernel.kind for kernel in program.native.kernels] == ["matmul"]
+    assert [kernel.kind for kernel in program.executable.artifact.kernels] == ["matmul"]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -59,7 +59,7 @@ def test_any_length(function):
         x, ours, theirs = normal(length), normal(length, seed=1), normal(length, seed=1)
         assert_same((compiled(ours, x), ours), (function(theirs, x), theirs))
     assert compiled.compile_count == 1 + (function is one_cell)  # Its `out` is not walked.
-    kernels = compiled._program_for(x * 1, x)[0].native.kernels
+    kernels = compiled._program_for(x * 1, x)[0].executable.artifact.kernels
     assert bool(kernels) == (function in (stencil, accumulates))
 
 

@@ -4,11 +4,12 @@ import re
 
 import numpy as np
 import pytest
-from support import agrees, normal
+from support import agrees, normal, schedule_of
 
 import treadle as td
-from treadle.backends.cpu.host import native
+from treadle.backends.cpu import backend
 from treadle.backends.llvm import codegen, target
+from treadle.backends.llvm.module import Module
 
 TARGETS = {
     "avx512": ("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx2,+fma,+avx512f,+avx512vl"),
@@ -34,8 +35,9 @@ ARGS = normal(53, 70, dtype=np.float32), normal(70, 91, seed=1, dtype=np.float32
 def test_vectors_have_the_targets_width(name):
     target.llvm().initialize_all_targets()
     target.llvm().initialize_all_asmprinters()
-    program, _ = td.jit(layer, dynamic=True)._program_for(*ARGS)
-    text = codegen.assembly(program.native.module(target.describe(*TARGETS[name])))
+    chosen = target.describe(*TARGETS[name])
+    plan = schedule_of(td.jit(layer, dynamic=True), *ARGS, target=chosen)
+    text = codegen.assembly(Module(plan.functions, chosen).text, chosen)
     assert len(re.findall(MULTIPLY_ADD[name], text)) >= 24
 
 
@@ -44,5 +46,5 @@ def test_vectors_have_the_targets_width(name):
 def test_their_schedules_are_right(name, dynamic, monkeypatch):
     """LLVM splits or joins the vectors to suit this processor."""
     borrowed = target.host()._replace(machine=target.describe(*TARGETS[name]).machine)
-    monkeypatch.setattr(native, "host", lambda: borrowed)
+    monkeypatch.setattr(backend, "host", lambda: borrowed)
     agrees(layer, *ARGS, dynamic=dynamic)

@@ -5,9 +5,12 @@ import re
 
 import numpy as np
 import pytest
+from support import schedule_of
 
 import treadle as td
 from treadle.backends.llvm import codegen
+from treadle.backends.llvm.module import Module
+from treadle.backends.llvm.target import host
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 assembly")
@@ -16,10 +19,10 @@ def test_units_reach_each_other_from_any_distance():
         return np.tanh(np.exp(x @ w).cumsum(1) @ w).sum(0)
 
     x = np.ones((512, 512), np.float32)
-    module = td.jit(layers)._program_for(x, x)[0].native.module()
+    module = Module(schedule_of(td.jit(layers), x, x).functions, host())
     references = []
     for unit in module.units(4):
-        parsed, machine = codegen._optimized(module, unit)
+        parsed, machine = codegen.optimized(unit, host())
         assembly = machine.emit_assembly(parsed)
         for name in re.findall(r"declare .*@((?:task|pack|product)\w+)\(", unit):
             references += re.findall(rf"\b{name}\b(@\w+)?", assembly)

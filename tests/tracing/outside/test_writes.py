@@ -446,3 +446,23 @@ def test_a_failed_trace_leaves_no_tracer():
     with pytest.raises(td.ShapeError):
         f(X)
     assert vars(s) == {"level": 6.0, "seen": [X]} and type(s.level) is np.float64
+    assert vars(s) == {"level": 1.0, "seen": []}
+
+
+def test_a_state_of_64_bits_does_not_compile_for_each_value():
+    class Generator:
+        state = 1
+
+        def step(self):
+            self.state = (self.state * 6364136223846793005 + 1442695040888963407) % 2**64
+            return self.state >> 40
+
+    plain, ours = Generator(), Generator()
+    step = td.jit(ours.step)
+    assert [step() for _ in range(30)] == [plain.step() for _ in range(30)]
+    assert ours.state == plain.state
+    assert step.compile_count <= 3
+    double = td.jit(lambda s: s * 2 % 2**64)
+    numbers = [2**63, 2**64 - 1, 5, 2**63 + 9, -3, 2**64]
+    assert [double(s) for s in numbers] == [s * 2 % 2**64 for s in numbers]
+    assert double.compile_count == 3

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from treadle.backends.cpu import tuning
+from treadle.backends.artifact import Artifact, Job, listings, operands, results_of, site_of
+from treadle.backends.cpu import constants, tuning
 from treadle.backends.cpu.kernels.context import CpuContext
 from treadle.backends.cpu.kernels.nests import run_nest
 from treadle.backends.cpu.kernels.prefetch import upcoming
@@ -14,14 +15,15 @@ from treadle.backends.cpu.kernels.template import run_products
 from treadle.backends.cpu.kernels.trips import run_trips
 from treadle.backends.cpu.passes.products import choose_products
 from treadle.backends.cpu.passes.tiling import tile
+from treadle.backends.llvm.module import Module
 from treadle.graph.dtypes import INT64
-from treadle.graph.ir import Block
+from treadle.graph.ir import Block, Value
 from treadle.graph.rewrite import Expander
 from treadle.graph.rounding import Rounding
 from treadle.graph.verify import verify
 from treadle.loops import code
 from treadle.loops.code import Reg
-from treadle.loops.ir import Function, Machine, Type, verify_function
+from treadle.loops.ir import Function, Machine, Type, format_function, verify_function
 from treadle.lower.abi import write_main
 from treadle.lower.control import LoopWriter
 from treadle.lower.frame import Frame
@@ -43,9 +45,27 @@ _WORDS = Type(INT64, 1, True)
 class Schedule:
     """`main(state, arguments, constants)` as `lower/abi.py` defines it, and its helpers."""
 
+    job: Job
     graph: Block  # As it was after the last pass.
+    packs: list[tuple[Value, int]]
     functions: list[Function]
     context: CpuContext
+
+    def artifact(self, module: Module, objects: list[bytes]) -> Artifact:
+        job, context = self.job, self.context
+        return Artifact(
+            objects,
+            module.externals(),
+            operands(job.graph.inputs),
+            results_of(job),
+            constants.described(context.constants, self.packs),
+            [site_of(site, job) for site in context.sites],
+            context.slot_count,
+            job.timed,
+            context.kernels,
+            context.notes,
+            listings(loops="\n\n".join(map(format_function, self.functions)), llvm=module.text),
+        )
 
 
 class _Processor(CpuContext):
@@ -67,7 +87,9 @@ def checking() -> bool:
     return os.environ.get("TREADLE_VERIFY", "0") != "0"
 
 
-def transform(graph: Block, machine: Machine, rounding: Rounding) -> Block:
+def transform(
+    graph: Block, machine: Machine, rounding: Rounding, packs: list[tuple[Value, int]]
+) -> Block:
     passes: dict[str, Callable[[Block], Block]] = {
         "expand": Expander().graph,
         "legalize": legalize,
@@ -80,7 +102,7 @@ def transform(graph: Block, machine: Machine, rounding: Rounding) -> Block:
         "fuse_epilogues": fuse_epilogues,
         "resolve_views": resolve_views,
         "narrow_positions": narrow_positions,
-        "choose_products": lambda g: choose_products(g, machine),
+        "choose_products": lambda g: choose_products(g, machine, packs),
         "hoist_packing": hoist,
         "forward_stores": forward_stores,
         "snapshot_views": snapshot_views,
@@ -92,21 +114,14 @@ def transform(graph: Block, machine: Machine, rounding: Rounding) -> Block:
     return graph
 
 
-def schedule(
-    original: Block,
-    machine: Machine,
-    rounding: Rounding,
-    in_place: Mapping[int, int],
-    timed: bool = False,
-    guarded: bool = False,
-) -> Schedule:
-    """`in_place` gives, for some results by position, the input whose memory they replace."""
-    graph = transform(original, machine, rounding)
-    with code.function("main", _WORDS, _WORDS, _WORDS) as (main, (_, arguments, constants)):
-        context = _Processor(rounding, constants, guarded=guarded, machine=machine)
-        write_main(context, graph, original, arguments, in_place, timed)
+def schedule(job: Job, machine: Machine, guarded: bool = False) -> Schedule:
+    packs: list[tuple[Value, int]] = []
+    graph = transform(job.graph, machine, job.rounding, packs)
+    with code.function("main", _WORDS, _WORDS, _WORDS) as (main, (_, arguments, table)):
+        context = _Processor(job.rounding, table, guarded=guarded, machine=machine)
+        write_main(context, graph, job.graph, arguments, job.in_place, job.timed)
     functions = [main, *context.functions.values()]
     if checking():
         for function in functions:
             verify_function(function)
-    return Schedule(graph, functions, context)
+    return Schedule(job, graph, packs, functions, context)

@@ -8,6 +8,7 @@ import re
 import threading
 from typing import Any
 
+from treadle.backends import cache
 from treadle.backends.llvm.module import Module
 from treadle.backends.llvm.target import GENERATING, Target, llvm
 
@@ -26,15 +27,17 @@ def target_machine(target: Target, level: int = 2) -> Any:
     )
 
 
-def _optimized(module: Module, text: str, pin_arrays: bool = False) -> tuple[Any, Any]:
+def optimized(
+    text: str, target: Target, level: int = 2, pin_arrays: bool = False
+) -> tuple[Any, Any]:
     """The scheduler has already fused, hoisted, unrolled and vectorised. LLVM's full pipeline
     doubles the compile time and gains nothing on that, so it only puts variables in registers."""
-    binding, machine = llvm(), target_machine(module.target, module.level)
+    binding, machine = llvm(), target_machine(target, level)
     given = _LOCAL_ARRAY.sub(_ESCAPE, text) if pin_arrays else text
     parsed = binding.parse_assembly(given, binding.create_context())
     parsed.data_layout = str(machine.target_data)
     passes = binding.create_new_module_pass_manager()
-    for name in _PASSES + ("loop_unroll",) * bool(module.loop_hints):
+    for name in _PASSES + ("loop_unroll",) * ("!llvm.loop" in text):
         getattr(passes, f"add_{name}_pass")()
     passes.run(
         parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
@@ -46,12 +49,12 @@ def _optimized(module: Module, text: str, pin_arrays: bool = False) -> tuple[Any
         # array out of order. Generating code from that would abort the process.
         if pin_arrays:
             raise
-        return _optimized(module, text, pin_arrays=True)
+        return optimized(text, target, level, pin_arrays=True)
     return parsed, machine
 
 
-def assembly(module: Module) -> str:
-    parsed, machine = _optimized(module, module.text)
+def assembly(text: str, target: Target) -> str:
+    parsed, machine = optimized(text, target)
     return str(machine.emit_assembly(parsed))
 
 
@@ -88,15 +91,13 @@ class _Aside(threading.Thread):
 def _generate(module: Module, threads: int) -> list[bytes]:
     own, *others = module.units(min(threads, len(module.text) // _UNIT_CHARACTERS))
     with GENERATING:
-        aside = [_Aside(*_optimized(module, text)) for text in others]
-        parsed, machine = _optimized(module, own)
+        aside = [_Aside(*optimized(text, module.target, module.level)) for text in others]
+        parsed, machine = optimized(own, module.target, module.level)
         return [bytes(machine.emit_object(parsed)), *(each.result() for each in aside)]
 
 
 def objects(module: Module, threads: int) -> list[bytes]:
     """From the disk cache if they are there. The key holds all that LLVM is given."""
-    from treadle.backends import cache  # What it imports would add a tenth to `import treadle`.
-
     target, version = module.target, llvm().llvm_version_info
     given = (_LAYOUT, _PASSES, module.level, version, target.cpu, target.features, module.text)
     key = cache.key_of(given)

@@ -7,9 +7,19 @@ import os
 import threading
 from typing import Any, NamedTuple
 
+from treadle.errors import located
 from treadle.loops.ir import Machine
 
 GENERATING = threading.Lock()  # Held while threads are inside LLVM without llvmlite's own lock.
+
+# The processors that code can be exported for: their architecture, and the vectors that they have.
+_PROCESSORS = {
+    "x86-64": ("x86_64", ""),
+    "x86-64-v2": ("x86_64", ""),
+    "x86-64-v3": ("x86_64", "+avx2,+fma"),
+    "x86-64-v4": ("x86_64", "+avx2,+fma,+avx512f,+avx512vl"),
+    "aarch64": ("aarch64", "+neon"),
+}
 
 
 class Target(NamedTuple):
@@ -75,3 +85,19 @@ def host() -> Target:
     except RuntimeError:
         features = ""
     return describe(llvm().get_process_triple(), llvm().get_host_cpu_name(), features)
+
+
+def named_target(cpu: str | None) -> Target:
+    """By default, a processor that this machine and most others of its kind can stand in for."""
+    if cpu is None:
+        has_avx2 = "+avx2" in host().features.split(",")
+        cpu = ("x86-64-v3" if has_avx2 else "x86-64") if host().is_x86 else "aarch64"
+    if cpu == "native":
+        return host()
+    if cpu not in _PROCESSORS:
+        raise ValueError(located(f"cpu must be one of {(*_PROCESSORS, 'native')}, not {cpu!r}"))
+    architecture, features = _PROCESSORS[cpu]
+    llvm().initialize_all_targets()
+    llvm().initialize_all_asmprinters()
+    triple = architecture + "-" + host().triple.partition("-")[2]
+    return describe(triple, "generic" if cpu == "aarch64" else cpu, features)

@@ -69,6 +69,10 @@ def _systems(solver: Callable[[Term, Term], list[Term]], a: Term, b: Term) -> li
     return [x.reshape(*b.shape).moved(-2, axis), *rest]
 
 
+# Its operand: whether LAPACK need not be asked. Where there is no LAPACK, this becomes a check.
+NO_DOUBT = Primitive("no_doubt", lambda x: Value(x.dtype), expand=lambda x: x)
+
+
 def _confirmed(
     found: Sequence[Term], careful: Callable[..., Sequence[Term]], *stacks: Term
 ) -> list[Term]:
@@ -78,9 +82,9 @@ def _confirmed(
     singular here exactly when it is there.
     """
     *quick, sure = found
-
+    all_sure = Term(*ops.emit(NO_DOUBT, ops.reduce(sure.value, "bit_and")))
     if not sure.rank:
-        return branch(sure, lambda: quick, lambda: careful(*stacks))
+        return branch(all_sure, lambda: quick, lambda: careful(*stacks))
 
     def mend(place: tuple[Size, ...], results: Sequence[Term]) -> list[Term]:
         """The results, with those of the doubtful matrices under this index replaced in place."""
@@ -97,7 +101,6 @@ def _confirmed(
 
         return branch(Term(ops.view(sure.value, window(sure))), lambda: results, replaced)
 
-    all_sure = Term(ops.reduce(sure.value, "bit_and"))
     trips = sizes.positive(ops.as_size(f.where(all_sure, 0, f.size_term(sure.shape[0])).value))
     return mend((), quick)
 

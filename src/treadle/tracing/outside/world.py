@@ -24,7 +24,7 @@ from treadle.tracing.outside import changes, containers, namespaces, proxies, pu
 from treadle.tracing.outside.script import Log, Ref, Script
 from treadle.tracing.source import origins, state
 from treadle.tracing.trace import current
-from treadle.tracing.tracer import Tracer, form_of
+from treadle.tracing.tracer import Tracer, fits_word, form_of
 
 _IMMUTABLE = (
     str, bytes, int, float, complex, range, slice, frozenset, tuple, np.dtype, np.generic,
@@ -204,7 +204,7 @@ class World:
             return self.script.fix(ref)
         self.script.guard(ref, "type({0}) is {1}", type(ref.value))
         if type(ref.value) is int:
-            self.script.guard(ref, f"{-(2**63)} <= {{0}} < {2**63}")
+            self.script.guard(ref, fits_word(ref.value < 2**63))
         return self.declare(ref)
 
     def _array(self, owner: Ref) -> Any:

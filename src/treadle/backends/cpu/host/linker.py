@@ -44,17 +44,23 @@ def _unload(loaded: Any, loader: Any) -> None:
 
 
 class Library:
-    """A module, loaded. Its code is freed with this object."""
+    """Object code, loaded. Its code is freed with this object."""
 
     _serials = itertools.count()
 
-    def __init__(self, module: Module, known: Mapping[str, int], threads: int = 1) -> None:
+    def __init__(
+        self,
+        objects: list[bytes],
+        externals: list[str],
+        exports: list[str],
+        known: Mapping[str, int],
+    ) -> None:
         builder = llvm().JITLibraryBuilder()
-        for code in codegen.objects(module, threads):
+        for code in objects:
             builder.add_object_img(code)
-        for name in module.externals():
+        for name in externals:
             builder.import_symbol(name, known[name] if name in known else c_address(name))
-        for name in module.exports:
+        for name in exports:
             builder.export_symbol(name)
         # LLVM itself may call the C library, for an operation that the processor lacks.
         builder.add_current_process()
@@ -63,6 +69,10 @@ class Library:
         self._loaded = builder.link(loader, f"treadle{serial}")
         # Never at exit, when other threads may still be running the code.
         weakref.finalize(self, _unload, self._loaded, loader).atexit = False
+
+    @staticmethod
+    def of(module: Module) -> Library:
+        return Library(codegen.objects(module, 1), module.externals(), module.exports, {})
 
     def address(self, name: str) -> int:
         return int(self._loaded[name])

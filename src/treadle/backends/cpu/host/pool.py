@@ -20,6 +20,7 @@ MAX_THREADS = 256
 
 # The pool's words. Mailbox k, for part k, starts at MAILBOXES + k * MAILBOX.
 IN_USE, SLEEPERS, MUTEX, WAKE, MAILBOXES, MAILBOX = 0, 16, 32, 48, 64, 16
+WORD_COUNT = MAILBOXES + MAX_THREADS * MAILBOX
 _PHASE, _TASK, _CLOSURE, _STATE, _PARTS, _STATUS, HOME = range(7)
 _IDLE, _POSTED, _CLAIMED, _DONE = range(4)
 _SPINS = 20_000  # Under a millisecond, which bridges the gaps between kernels and between calls.

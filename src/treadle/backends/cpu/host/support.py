@@ -55,7 +55,7 @@ def _call() -> Function:
     return function
 
 
-def _grow() -> Function:
+def grow() -> Function:
     with code.function("treadle_grow", WORDS, WORD, WORD, WORD) as (function, parameters):
         own, number, size, keep = parameters
         slot = own + state.SLOTS + 2 * number
@@ -121,4 +121,4 @@ def _python() -> Function:
 
 
 def functions() -> list[Function]:
-    return [_call(), _grow(), _poll(), _python(), *pool.functions()]
+    return [_call(), grow(), _poll(), _python(), *pool.functions()]

@@ -55,10 +55,9 @@ class Pool:
     """The pool's memory and workers. Neither is ever freed, since a worker may still be running."""
 
     def __init__(self, worker: int) -> None:
-        count = pool.MAILBOXES + pool.MAX_THREADS * pool.MAILBOX
         allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
-        self.address: int = allocate(("aligned_alloc", c_library()))(128, 8 * count)
-        ctypes.memset(self.address, 0, 8 * count)
+        self.address: int = allocate(("aligned_alloc", c_library()))(128, 8 * pool.WORD_COUNT)
+        ctypes.memset(self.address, 0, 8 * pool.WORD_COUNT)
         self._worker, self._started = worker, 1
         c_library().pthread_mutex_init(self._at(pool.MUTEX), None)
         c_library().pthread_cond_init(self._at(pool.WAKE), None)

@@ -3,30 +3,44 @@
 from __future__ import annotations
 
 import ctypes
-import functools
+import marshal
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from treadle.backends import cache
 from treadle.backends.cpu.host import support
 from treadle.backends.cpu.host.linker import Library, c_library
 from treadle.backends.cpu.host.threads import Pool
-from treadle.backends.llvm import state
+from treadle.backends.keeping import own_source
+from treadle.backends.llvm import codegen, state
 from treadle.backends.llvm.module import Module
-from treadle.backends.llvm.target import host
+from treadle.backends.llvm.target import host, llvm
 
 _FASTCALL = 0x80
+
+
+def _shared_code() -> tuple[Library, list[str]]:
+    """It is kept by a key that needs none of it written out, which would slow every start."""
+    source = own_source()
+    key = cache.key_of(("shared", source, sys.version, host(), llvm().llvm_version_info))
+    if source is None or (data := cache.fetch(key)) is None:
+        module = Module(support.functions(), host(), level=0)
+        data = marshal.dumps((codegen.objects(module, 1), module.externals(), module.exports))
+        cache.keep(key, data)
+    objects, externals, names = marshal.loads(data)
+    return Library(objects, externals, names, {}), names
 
 
 class Runtime:
     """There is one, and it is never unloaded: freeing code under a running thread would crash."""
 
     def __init__(self) -> None:
-        functions = support.functions()
-        library = Library(Module(functions, host(), level=0), {})
-        self.symbols = {function.name: library.address(function.name) for function in functions}
+        library, names = _shared_code()
+        self.symbols = {name: library.address(name) for name in names}
         self.idle: list[Workspace] = []
         self.pool = Pool(self.symbols["treadle_worker"])
         name = ctypes.create_string_buffer(b"treadle_call")
@@ -44,7 +58,13 @@ class Runtime:
         self.idle.clear()
 
 
-runtime = functools.cache(Runtime)
+_runtimes: list[Runtime] = []
+
+
+def runtime() -> Runtime:
+    if not _runtimes:
+        _runtimes.append(Runtime())  # Of two threads that get here together, the first one counts.
+    return _runtimes[0]
 
 
 class Workspace:

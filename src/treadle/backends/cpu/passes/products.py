@@ -6,11 +6,9 @@ packed ahead instead: a constant here, and a loop's invariant by nodes that are 
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
+from treadle.backends.cpu import constants
 from treadle.backends.cpu.kernels.microkernels import most_loose, panel_width, tile_rows
 from treadle.graph import cost, ops, sizes
 from treadle.graph.build import emit
@@ -21,7 +19,6 @@ from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.loops.ir import Machine
-from treadle.lower.context import aligned_empty
 from treadle.lower.memory import Ref, dense_strides
 from treadle.lower.nest import PRODUCT
 
@@ -30,28 +27,8 @@ _PIECE = 512
 _UNKNOWN = 96
 
 
-_packed: weakref.WeakKeyDictionary[Value, dict[int, Value]] = weakref.WeakKeyDictionary()
-
-
-def _pack_constant(b: Value, width: int) -> Value:
-    assert b.data is not None
-    made = _packed.setdefault(b, {})
-    if width not in made:
-        *batch, k, n = b.data.shape
-        whole, rest = divmod(n, width)
-        packed = aligned_empty((*batch, whole + bool(rest), k, width), b.dtype)
-        columns = b.data[..., : whole * width].reshape(*batch, k, whole, width)
-        packed[..., :whole, :, :] = np.moveaxis(columns, -2, -3)
-        packed[..., whole:, :, rest:] = 0
-        packed[..., whole:, :, :rest] = b.data[..., None, :, whole * width :]
-        made[width] = ops.constant(packed)
-    return made[width]
-
-
 def _pack(b: Value, width: int) -> Value:
     """`b[..., k, n]` as `[..., panels, k, width]`, with zeros after its last column."""
-    if b.data is not None:
-        return _pack_constant(b, width)
     *batch, k, n = b.shape
     rank, whole, rest = b.rank, n // width, n % width
     packed = ops.empty((*batch, whole + int(rest != 0), k, width), b.dtype)
@@ -92,9 +69,9 @@ def _flipped(x: Value) -> Value:
 
 
 class _Products(Rewriter):
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, packs: list[tuple[Value, int]]) -> None:
         super().__init__()
-        self.machine = machine
+        self.machine, self.packs = machine, packs
         self.changing: set[Value] | None = None  # What differs between the trips of this loop.
 
     def node(self, node: Node) -> Sequence[Value]:
@@ -162,7 +139,10 @@ class _Products(Rewriter):
         if _strides(a)[-1] != 1 and cost.guess(columns) > 256:  # It is read for every block.
             a = ops.broadcast(ops.copy(_unrepeated(a)), a.shape)
         if reused or alone.data is not None:
-            packed = _pack(alone, panel_width(self.machine, b.dtype))
+            width = panel_width(self.machine, b.dtype)
+            if alone.data is not None:
+                self.packs.append((alone, width))
+            packed = _pack(alone, width) if alone.data is None else constants.pack(alone, width)
             b = ops.broadcast(packed, (*a.shape[:-2], *packed.shape[-3:]))
         return emit(PRODUCT, a, b, columns=columns)[0]
 
@@ -221,8 +201,8 @@ def _changing(body: Block) -> set[Value]:
     return changing
 
 
-def choose_products(graph: Block, machine: Machine) -> Block:
-    """The graph with no `matmul` left in it."""
+def choose_products(graph: Block, machine: Machine, packs: list[tuple[Value, int]]) -> Block:
+    """The graph with no `matmul` left in it. `packs` gets each constant packed, and its width."""
     if not any(node.op is ops.MATMUL for node in graph.walk()):
         return graph
-    return _Products(machine).graph(graph)
+    return _Products(machine, packs).graph(graph)

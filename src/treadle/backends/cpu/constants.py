@@ -1,0 +1,72 @@
+"""Constants as the code reads them: dense and aligned, or packed into panels for products."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from treadle.backends.artifact import Packed
+from treadle.graph import ops
+from treadle.graph.dtypes import Array, DType
+from treadle.graph.ir import Value
+
+# Every program that multiplies by a matrix shares one packed copy, by the panels' width.
+_packed: weakref.WeakKeyDictionary[Value, dict[int, Value]] = weakref.WeakKeyDictionary()
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    """An array that starts on a cache line."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def pack(b: Value, width: int) -> Value:
+    """`b[..., k, n]` as `[..., panels, k, width]`, with zeros after its last column."""
+    assert b.data is not None
+    made = _packed.setdefault(b, {})
+    if width not in made:
+        *batch, k, n = b.data.shape
+        whole, rest = divmod(n, width)
+        packed = aligned_empty((*batch, whole + bool(rest), k, width), b.dtype)
+        columns = b.data[..., : whole * width].reshape(*batch, k, whole, width)
+        packed[..., :whole, :, :] = np.moveaxis(columns, -2, -3)
+        packed[..., whole:, :, rest:] = 0
+        packed[..., whole:, :, :rest] = b.data[..., None, :, whole * width :]
+        made[width] = ops.constant(packed)
+    return made[width]
+
+
+def described(
+    entries: Iterable[Array | str], packs: list[tuple[Value, int]]
+) -> list[Array | Packed | str]:
+    """A table's entries, with those that lie in one of these packed matrices named as such."""
+    spans = [(b.data, width, *byte_bounds(np.asarray(pack(b, width).data))) for b, width in packs]
+
+    def describe(entry: Array | str) -> Array | Packed | str:
+        if isinstance(entry, np.ndarray) and entry.flags.c_contiguous:
+            address = entry.ctypes.data
+            for matrix, width, start, stop in spans:
+                if matrix is not None and start <= address < stop:
+                    return Packed(matrix, width, address - start)
+        return entry
+
+    return list(map(describe, entries))
+
+
+def prepared(entry: Array | Packed, alive: list[Value]) -> Array:
+    """An array that starts where the entry's elements do. It is shared while `alive` is kept."""
+    if isinstance(entry, Packed):
+        alive.append(matrix := ops.constant(entry.matrix))
+        packed = np.asarray(pack(matrix, entry.width).data)
+        entry = packed.ravel()[entry.start // packed.itemsize :]
+    if entry.flags.c_contiguous and (entry.nbytes > 1 << 20 or entry.ctypes.data % 64 == 0):
+        return entry
+    copy = aligned_empty(entry.shape, entry.dtype)
+    copy[...] = entry
+    return copy

@@ -1,0 +1,68 @@
+"""A graph made ready to run: optimised, compiled and loaded, or found in the disk cache."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from treadle.backends.artifact import Artifact, Backend, Job
+from treadle.backends.choice import BACKENDS, interpreted
+from treadle.backends.keeping import kept
+from treadle.graph.ir import Block
+from treadle.graph.rounding import Rounding
+from treadle.optimize.pipeline import USER_RULES, optimize
+from treadle.optimize.saturate import Report
+
+
+class Executable:
+    """`run(*inputs)` gives the graph's results. `in_place` maps some to inputs they replace."""
+
+    def __init__(
+        self,
+        graph: Block,
+        backend: str,
+        search: bool,
+        rounding: Rounding,
+        in_place: Mapping[int, int],
+    ) -> None:
+        self.traced, self.backend = graph, BACKENDS[backend]
+        self._search, self._rounding, self._in_place = search, rounding, in_place
+        self._rules = list(USER_RULES)
+        self.artifact = self.backend and self._artifact(self.backend)
+        self.run = (
+            self.backend.load(self.artifact)
+            if self.backend and self.artifact
+            else interpreted(self.graph)
+        )
+
+    def _artifact(self, backend: Backend) -> Artifact:
+        options = backend.identity(), self._search, self._rounding.name, self._in_place
+        # A user's rule may be any Python, so only its outcome says what it did.
+        graph, stage = (self.graph, "optimized") if self._rules else (self.traced, "traced")
+        return kept(graph, (stage, options), lambda: backend.compile(self.job))
+
+    @functools.cached_property
+    def optimized(self) -> tuple[Block, Report | None]:
+        """With a warm cache this is never needed, unless for a report."""
+        return optimize(self.traced, self._search, self._rounding, self._rules)
+
+    @property
+    def graph(self) -> Block:
+        return self.optimized[0]
+
+    @property
+    def job(self) -> Job:
+        return Job(self.graph, self._rounding, self._in_place)
+
+    def profile(self, *inputs: Any) -> list[float]:
+        """The seconds that each kernel takes in one warm call, which changes no input."""
+        assert self.backend is not None
+        artifact = self.backend.compile(self.job._replace(timed=True))
+        run, timers = self.backend.load(artifact), np.zeros(len(artifact.kernels) + 1, np.int64)
+        for _ in range(2):
+            timers[:] = 0
+            run(*[x.copy() if isinstance(x, np.ndarray) else x for x in inputs], timers)
+        return [float(nanoseconds) * 1e-9 for nanoseconds in timers[:-1]]

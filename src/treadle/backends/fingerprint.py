@@ -1,0 +1,130 @@
+"""A digest of everything about a graph that compiling it can depend on.
+
+Some things in a graph only pass through a compile: the user's lines, and the functions and
+exceptions that Python needs at run time. Those are numbered in place of being read, so an artifact
+from another process can be given this process's own.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from typing import Any
+
+import numpy as np
+
+from treadle.graph.dtypes import Array
+from treadle.graph.ir import Block, Node, Value
+from treadle.graph.sizes import Atom, Compound, Expr
+from treadle.graph.window import Window
+
+LARGE_BYTES = 1 << 16  # A constant above this size is referred to, and never copied.
+_PLAIN = (type(None), bool, int, float, complex, str, bytes)
+_PASSED_ON = ("failure", "target")
+
+_digests: weakref.WeakKeyDictionary[Value, bytes] = weakref.WeakKeyDictionary()
+
+
+class Opaque(Exception):
+    """The graph holds a Python object that may decide how it is compiled."""
+
+
+def vouch(constant: Value, origin: str) -> None:
+    """Spare reading a constant's contents, since `origin` is a digest that settles them."""
+    _digests[constant] = origin.encode()
+
+
+class Fingerprint:
+    def __init__(self, graph: Block) -> None:
+        self.objects: list[Any] = []  # What passes through, without repeats.
+        self.positions: dict[int, int] = {}  # In `objects`, by the id of each or of its equal.
+        self.arrays: list[Array] = []  # The large constants.
+        self._equals: dict[Any, int] = {}
+        self._numbers: dict[Value, int] = {}
+        self._words: list[Any] = []
+        self._block(graph)
+        self.digest = hashlib.sha256(repr(self._words).encode()).hexdigest()
+
+    def _block(self, block: Block) -> None:
+        self._declare(block.inputs)
+        for node in block.nodes:
+            self._node(node)
+        self._words.append([self._value(x) for x in block.results])
+
+    def _node(self, node: Node) -> None:
+        inputs = [self._value(x) for x in node.inputs]
+        self._words.append((node.op.name, inputs, self._object(node.source)))
+        for name, param in node.params.items():
+            if name in _PASSED_ON:
+                told = getattr(param, "message", None), getattr(param, "verbatim", None)
+                self._words.append((name, self._object(param), type(param).__name__, told))
+            elif (node.op.name, name) != ("empty", "tag"):  # That only keeps two nodes apart.
+                self._words.append((name, self._param(param)))
+        self._declare(node.outputs)
+
+    def _declare(self, values: list[Value]) -> None:
+        for x in values:
+            self._numbers.setdefault(x, len(self._numbers))
+        param = self._param
+        self._words.append(
+            [
+                (self._numbers[x], x.name, x.dtype.str, param(x.shape), param(x.low), param(x.high))
+                for x in values
+            ]
+        )
+
+    def _value(self, x: Value) -> int:
+        if x not in self._numbers:
+            if x.data is None:
+                raise Opaque
+            self._numbers[x] = len(self._numbers)
+            self._words.append((x.dtype.str, x.shape, self._contents(x, x.data)))
+        return self._numbers[x]
+
+    def _contents(self, x: Value, array: Array) -> Any:
+        if array.nbytes <= LARGE_BYTES:
+            return array.tobytes() if array.nbytes <= 32 else _sha256(array)
+        self.arrays.append(array)
+        if x not in _digests:
+            _digests[x] = _sha256(in_memory_order(array))
+        return array.strides, _digests[x]
+
+    def _object(self, x: Any) -> int | None:
+        if x is None:
+            return None
+        if id(x) not in self.positions:
+            position = self._equals.setdefault(x, len(self.objects))
+            self.objects += [x] * (position == len(self.objects))
+            self.positions[id(x)] = position
+        return self.positions[id(x)]
+
+    def _param(self, x: Any) -> Any:
+        if type(x) in _PLAIN:
+            return x
+        if isinstance(x, Window):
+            return "window", self._param((x.shape, x.starts, x.steps))
+        if isinstance(x, tuple):
+            return [self._param(part) for part in x]
+        if isinstance(x, Expr):
+            return "sum", [(factor, *map(self._atom, atoms)) for atoms, factor in x.terms]
+        if isinstance(x, np.dtype | np.generic):
+            return (repr(x),)
+        if isinstance(x, Block):
+            self._block(x)
+            return ("block",)
+        raise Opaque
+
+    def _atom(self, atom: Atom) -> Any:
+        if isinstance(atom, Compound):
+            return self._param((atom.operand, atom.divisor))
+        if not isinstance(atom, Value):
+            raise Opaque
+        return self._value(atom)
+
+
+def in_memory_order(array: Array) -> Array:
+    return array.transpose(sorted(range(array.ndim), key=lambda axis: -array.strides[axis]))
+
+
+def _sha256(array: Array) -> bytes:
+    return hashlib.sha256(array.ravel().view(np.uint8).data).digest()
