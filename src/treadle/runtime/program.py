@@ -95,7 +95,9 @@ class Program:
         self.run = self.executable.run
         self.gather = traced.outside.gather
         self.second_runs: dict[bool, list[Program]] = {}  # See `aftermath`.
-        self.is_exposed = _is_exposed(traced.graph, self.returned, bool(traced.outside.exposed))
+        self.is_exposed = bool(traced.written) and _is_exposed(
+            self.executable.graph, self.returned, bool(traced.outside.exposed)
+        )
         self.is_single = traced.structure.is_leaf() and not (
             traced.static_results or traced.numbers or traced.assemble
         )
@@ -142,8 +144,8 @@ class Program:
     @functools.cached_property
     def _work(self) -> Callable[[Sequence[Any]], int]:
         """An estimate of a run's work, from its arguments."""
-        names = {x: f"given[{k}]" for k, x in enumerate(self.graph.inputs)}
-        work = cost.settled(cost.work(self.graph), names.__contains__)
+        names = {x: f"given[{k}]" for k, x in enumerate(self.executable.graph.inputs)}
+        work = cost.settled(cost.work(self.executable.graph), names.__contains__)
         return eval(f"lambda given: {sizes.show(work, names.__getitem__) or 0}")  # type: ignore[no-any-return]
 
     def _copies(self, arrays: list[Any], arguments: Sequence[Any]) -> list[tuple[Any, Any]] | None:
