@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: demo test test-library test-torch docs lint format ulps fuzz fuzz-ints fuzz-types fuzz-state fuzz-views fuzz-parsers bench \
-	test-derivatives bench-serving torch-operators torch-models bytecode clean
+	test-derivatives corpus bench-serving torch-operators torch-models bytecode clean
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
@@ -74,6 +74,10 @@ fuzz-parsers: .venv/dev
 	TREADLE_FUZZ_CASES=30000 $(BIN)/pytest tests/saving/test_edited_files.py
 	TREADLE_FUZZ_CASES=30000 TREADLE_GUARD_PAGES=start $(BIN)/pytest tests/saving/test_edited_files.py
 
+# Functions from other people's libraries, against plain Python. `ARGS="--failed scipy"` runs fewer.
+corpus: .venv/corpus
+	PYTHONPATH=tests $(BIN)/python -m corpus $(ARGS)
+
 # `make bench SUITE=gradients ARGS="--rounds 3"` runs benchmarks/gradients.py.
 SUITE ?= run
 
@@ -112,6 +116,6 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e .
 	touch $@
 
-.venv/dev .venv/bench: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
+.venv/dev .venv/bench .venv/corpus: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
 	touch $@
