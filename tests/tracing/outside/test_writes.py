@@ -446,7 +446,6 @@ def test_a_failed_trace_leaves_no_tracer():
     with pytest.raises(td.ShapeError):
         f(X)
     assert vars(s) == {"level": 6.0, "seen": [X]} and type(s.level) is np.float64
-    assert vars(s) == {"level": 1.0, "seen": []}
 
 
 def test_a_state_of_64_bits_does_not_compile_for_each_value():
