@@ -1,6 +1,6 @@
 """Time a new process's first answer, with an empty disk cache and then with a warm one.
 
-    python benchmarks/starting.py [--minilm]
+python benchmarks/starting.py [--minilm]
 """
 
 import os

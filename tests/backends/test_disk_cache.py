@@ -9,6 +9,7 @@ from helpers import equal, output_of, raises_at, run_script, start_script
 import treadle as td
 from treadle.backends import cache, executable, keeping
 from treadle.backends.llvm import codegen
+from treadle.saving import functions, proved
 
 
 @pytest.fixture
@@ -195,3 +196,24 @@ def test_options_rules_and_treadles_own_code_are_in_the_key(folder, optimised, m
         with td.rewrite(lambda x: np.tanh(x))(lambda x, factor=factor: x * factor):
             equal(td.jit(function)(x), x * 2 * factor)
     equal(td.jit(function)(x * 0 + 50), x * 2)
+
+
+def test_a_warm_file_is_only_read_and_an_altered_one_is_still_refused(
+    folder, optimised, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(proved, "own_source", lambda: "unchanged")
+    w, x, path = np.sin(np.arange(800 * 700)).reshape(800, 700), np.ones((9, 800)), tmp_path / "f"
+
+    def network(x):
+        return np.cumsum(np.tanh(x @ w), 0)[np.argsort(x[:, 0], kind="stable")]
+
+    td.save(path, network, x)
+    np.testing.assert_allclose(td.load(path)(x), network(x), atol=1e-9)
+    monkeypatch.setattr(functions, "confined", None)
+    np.testing.assert_allclose(td.load(path)(x), network(x), atol=1e-9)
+    assert len(optimised) == 1
+    data = bytearray(path.read_bytes())
+    data[-5000] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(td.FormatError, match="checksum"):
+        td.load(path)

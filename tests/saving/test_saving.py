@@ -259,7 +259,7 @@ else:
 def test_a_file_without_digests_takes_only_what_a_name_settles(path):
     statics = ["clip", True, np.tanh, np.float32, Config(2)]
     td.save(path, lambda x, statics: x + 1, 1.0, statics)
-    function, tensors = container.parse(path.read_bytes(), "")
+    function, tensors, _ = container.parse(path.read_bytes(), "")
     for leaf in function["leaves"]:
         leaf.pop("digest", None)
     container.write(path, function, tensors)
@@ -443,7 +443,7 @@ def test_any_change_to_the_bytes_is_noticed(path):
 
 
 def test_a_malformed_graph_under_a_good_checksum_loads_or_is_refused(monkeypatch):
-    function, tensors = container.parse(FIXTURE.read_bytes(), "")
+    function, tensors, _ = container.parse(FIXTURE.read_bytes(), "")
     text, refused = json.dumps(function), 0
     odd = [None, True, -1, 0, 1, 2, 2**70, 0.5, "", "x", "c0", "add", "a; b", [], [0], {}]
     for seed in range(CASES // 2):
@@ -454,7 +454,9 @@ def test_a_malformed_graph_under_a_good_checksum_loads_or_is_refused(monkeypatch
             owner[key] = copy.deepcopy(donor[other] if seed % 3 == 1 else chance.choice(odd))
         else:
             del owner[key]
-        monkeypatch.setattr(container, "parse", lambda *_, damaged=damaged: (damaged, tensors))
+        monkeypatch.setattr(
+            container, "parse", lambda *_, damaged=damaged: (damaged, tensors, None)
+        )
         try:
             loaded = td.load(FIXTURE, backend="reference")
         except td.FormatError:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import math
 import mmap
 import os
-import secrets
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from treadle.graph.dtypes import Array, DType
 VERSION = 1
 # The checksum is of the whole file, with these digits in its own place.
 _BLANK = "0" * 64
+_THREAD_BYTES = 1 << 22
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {
     f"{name[0].upper()}{bits}": f"{name}{bits}"
     for name in ("int", "uint", "float")
@@ -44,7 +46,7 @@ def write(path: Path, function: dict[str, Any], tensors: dict[str, Array]) -> No
 
     contents = {"sha256": _BLANK, "version": VERSION, "function": function}
     metadata = {"treadle": json.dumps(contents, separators=(",", ":"))}
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         draft.touch(exist_ok=False)
     except OSError as error:
@@ -72,8 +74,32 @@ def read(path: Path) -> bytes:
         return file.readall()
 
 
-def parse(data: bytes, path: str) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The function's description, and the tensors as views of `data`. Errors name `path`."""
+class Checksum:
+    """A file's checksum. For a large one, another thread tests it while this one reads on."""
+
+    def __init__(self, data: bytes, claimed: str, header_end: int, path: str) -> None:
+        self.claimed, self._path, self._found = claimed, path, ""
+
+        def compute() -> None:
+            self._found = _checksum(data, data.find(claimed.encode(), 0, header_end))
+
+        self._compute, self._thread = compute, threading.Thread(target=compute)
+        if len(data) > _THREAD_BYTES:
+            with contextlib.suppress(RuntimeError):  # No thread is to be had.
+                self._thread.start()
+
+    def confirm(self) -> None:
+        if self._thread.ident is not None:
+            self._thread.join()
+        if not self._found:
+            self._compute()
+        if self._found != self.claimed:
+            message = "is cut short or has been altered: its checksum does not match"
+            raise FormatError(f"{self._path} {message}")
+
+
+def parse(data: bytes, path: str) -> tuple[dict[str, Any], dict[str, Array], Checksum | None]:
+    """The function's description, the tensors as views of `data`, and the checksum to confirm."""
     start = 8 + int.from_bytes(data[:8], "little")
     if start > len(data):
         raise FormatError(f"{path} is cut short: its header alone needs {start} bytes")
@@ -87,10 +113,13 @@ def parse(data: bytes, path: str) -> tuple[dict[str, Any], dict[str, Array]]:
             f"{path} has format version {contents['version']}, and this release of Treadle reads "
             f"up to {VERSION}. Open it with a newer release."
         )
-    if contents["sha256"] != _checksum(data, data.find(contents["sha256"].encode(), 0, start)):
-        raise FormatError(f"{path} is cut short or has been altered: its checksum does not match")
-    body = memoryview(data)[start:]
-    return contents["function"], {name: _tensor(body, **entry) for name, entry in header.items()}
+    checksum, body = Checksum(data, contents["sha256"], start, path), memoryview(data)[start:]
+    try:
+        tensors = {name: _tensor(body, **entry) for name, entry in header.items()}
+        return contents["function"], tensors, checksum
+    except Exception:
+        checksum.confirm()  # If it fails, that is the cause.
+        raise
 
 
 def _checksum(data: bytes, place: int) -> str:

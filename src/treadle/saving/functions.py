@@ -11,16 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from treadle.backends.fingerprint import vouch
 from treadle.errors import FormatError, UnsupportedError, located
 from treadle.graph.dtypes import INT64, Array
-from treadle.graph.ir import values_in
+from treadle.graph.ir import Block, values_in
 from treadle.graph.sizes import Expr
 from treadle.graph.verify import verify
+from treadle.runtime.collector import rare_collections
 from treadle.runtime.compiled import Compiled, is_dynamic, plain_leaf
 from treadle.runtime.program import Options, check_backend
 from treadle.runtime.signature import Traced
 from treadle.runtime.specialise import ByPath, Call, trace_call
-from treadle.saving import container
+from treadle.saving import container, proved
 from treadle.saving.bounds import confined
 from treadle.saving.graphs import Reader, Writer, expect, portable
 from treadle.saving.replay import Input, Replay, SavedFunction
@@ -61,7 +63,7 @@ def save(path: str | os.PathLike[str], f: Callable[..., Any], /, *args: Any, **k
         "constants": writer.constants,
     }
     with tracing(None):  # Better to fail here than to leave a file that will not open.
-        _replay(json.loads(json.dumps(function)), writer.tensors)
+        _opened(json.loads(json.dumps(function)), writer.tensors, None)
     container.write(Path(path), function, writer.tensors)
 
 
@@ -77,9 +79,13 @@ def load(path: str | os.PathLike[str], *, backend: str = "cpu") -> SavedFunction
 def from_bytes(data: bytes, path: str, backend: str) -> SavedFunction:
     """`load`, given the file's contents. Pickles name this function."""
     try:
-        function, tensors = container.parse(data, path)
-        with tracing(None):
-            replay = _replay(function, tensors)
+        function, tensors, checksum = container.parse(data, path)
+        try:
+            with tracing(None), rare_collections():
+                replay = _opened(function, tensors, checksum)
+        finally:
+            if checksum is not None:
+                checksum.confirm()
         options = function["options"]
         optimize, exact = bool(options["optimize"]), bool(options["exact"])
         chosen = Options(backend, optimize, exact, bool(options.get("fast_math")))
@@ -167,11 +173,32 @@ def _static_result(x: Any) -> Any:
     return x
 
 
-def _replay(function: dict[str, Any], tensors: dict[str, Array]) -> Replay:
-    """Rebuild what `save` wrote, and check that its parts fit each other."""
+def _opened(
+    function: dict[str, Any], tensors: dict[str, Array], checksum: container.Checksum | None
+) -> Replay:
+    """Rebuild what `save` wrote, with a graph that has been proved safe, now or before."""
+    found = checksum and proved.fetch(checksum.claimed)
+    if checksum and not found:
+        checksum.confirm()
     reader = Reader(function["constants"], tensors)
-    graph = reader.block(function["graph"])
-    verify(graph, blame="the file's writer")
+    if checksum:
+        for name, value in reader.constants.items():
+            vouch(value, f"{checksum.claimed} {name}")
+    if not found:
+        graph = reader.block(function["graph"])
+        verify(graph, blame="the file's writer")
+        replay = _replay(function, graph, reader)
+        replay.graph = confined(graph, len(replay.axes), replay.guards)
+        if not (found := checksum and proved.keep(checksum.claimed, replay.graph, reader)):
+            return replay
+    # The first load reads it back too, so that its compile is the one that later loads look for.
+    again = Reader(found.constants, found.tensors)
+    again.constants |= {f"file {name}": value for name, value in reader.constants.items()}
+    return _replay(function, again.block(found.graph), again)
+
+
+def _replay(function: dict[str, Any], graph: Block, reader: Reader) -> Replay:
+    """The function around a graph that `reader` has read. Their parts must fit each other."""
     count = len(function["axes"])
     values = iter(graph.inputs[count:])
     leaves: list[Input | Fixed] = []
@@ -208,7 +235,6 @@ def _replay(function: dict[str, Any], tensors: dict[str, Array]) -> Replay:
     expect(static.keys() <= set(range(result.num_leaves)), "the result")
     signature, arguments = _signature(function["parameters"], leaves, reader)
     axes = [(k, axis) for k, axis in function["axes"]]
-    graph = confined(graph, count, guards)
     replay = Replay(
         str(function["name"]), signature, arguments, graph, axes, guards, result, static
     )

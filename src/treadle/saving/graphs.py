@@ -12,7 +12,7 @@ import functools
 import hashlib
 import os
 import string
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,10 +63,11 @@ def _is_kept(param: Any) -> bool:
 class Writer:
     """Numbers the values in the order of their definition, and collects the constants."""
 
-    def __init__(self) -> None:
+    def __init__(self, elsewhere: Mapping[Value, str] | None = None) -> None:
+        """`elsewhere` names constants that need not be collected."""
         self.tensors: dict[str, Array] = {}
         self.constants: dict[str, dict[str, Any]] = {}
-        self._names: dict[Value, int | str] = {}
+        self._names: dict[Value, int | str] = dict(elsewhere or {})
         self._count = 0
         self._stored: dict[Any, str] = {}
 
@@ -201,14 +202,14 @@ class Reader:
 
     def __init__(self, constants: dict[str, Any], tensors: dict[str, Array]) -> None:
         self._values: list[Value] = []
-        self._constants: dict[str, Value] = {}
+        self.constants: dict[str, Value] = {}
         for name, entry in constants.items():
             array, dtype = tensors[entry["tensor"]], dtype_named(entry["dtype"])
             expect(array.dtype == real_of(dtype), "a constant's dtype")
             if dtype == BOOL:  # Machine code takes a bool to be 0 or 1.
                 array = np.asarray(array.view(UINT8) != 0)
             array = array.view(dtype).squeeze(-1) if dtype.kind == "c" else array
-            self._constants[name] = constant(array.transpose(entry["axes"]))
+            self.constants[name] = constant(array.transpose(entry["axes"]))
 
     def block(self, written: dict[str, Any]) -> Block:
         entries = written["inputs"]
@@ -293,7 +294,7 @@ class Reader:
 
     def _value(self, name: int | str) -> Value:
         if isinstance(name, str):
-            return self._constants[name]
+            return self.constants[name]
         expect(0 <= name < len(self._values), "a value's number")
         return self._values[name]
 
