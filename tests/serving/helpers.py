@@ -8,6 +8,7 @@ import sys
 import time
 
 INFER = "/v2/models/model/infer"
+GENERATE = "/v2/models/model/generate"
 
 
 def eventually(condition, seconds=60):

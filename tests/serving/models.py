@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import treadle as td
-from treadle.serving import Serving
+from treadle.serving import Serving, Stepper
 
 
 def echo(x):
@@ -37,3 +37,23 @@ chatty = Serving(chatter, hooks=["step"], max_buffer=1 << 20)
 
 
 mixed = {"default": affine, "echo": echo}
+
+
+def _start_spelling(text_input, repeat=1, *, slot):
+    data = text_input.encode(errors="surrogateescape")
+    if not data:
+        raise ValueError("The text is empty.")
+    return {"text": np.resize(bytearray(data), 32), "size": len(data), "t": 0, "repeat": repeat}
+
+
+def _spell(state):
+    t, size = state["t"], state["size"]
+    byte = state["text"][np.arange(len(t)), t % size]
+    if ord("!") in byte:
+        raise RuntimeError("Too loud.")
+    return state | {"t": t + 1}, byte, t + 1 == size * state["repeat"]
+
+
+def speller(**options):
+    """Says its text again, a byte at each step, and fails at an exclamation mark."""
+    return Stepper(_start_spelling, _spell, postprocess=np.ndarray.tobytes, **options)

@@ -13,7 +13,8 @@ import httpx
 import numpy as np
 import ray
 from ray import serve
-from serving.helpers import INFER, events_of, eventually, infer, outputs, tensor
+from serving.helpers import GENERATE, INFER, events_of, eventually, infer, outputs, tensor
+from serving.models import speller
 
 import treadle as td
 import treadle.serving.ray
@@ -124,10 +125,27 @@ def stream(handle):
     assert names == ["half", "batch"]
 
 
+def generate(handle):
+    """A `Stepper` in the replica, through its handle and over HTTP."""
+    assert handle.run.remote("loom", repeat=2).result(timeout_s=60) == b"loomloom"
+    assert [x.value for x in handle.options(stream=True).stream.remote("ab")] == [b"a", b"b"]
+    with connect("text") as client:
+        answer = client.post(GENERATE, json={"text_input": "größe"})
+        assert answer.json()["text_output"] == "größe"
+        assert client.post(GENERATE + "_stream", json={"text_input": ""}).status_code == 400
+        endless = {"text_input": "ab", "repeat": 10**9}
+        with client.stream("POST", GENERATE + "_stream", json=endless) as response:
+            assert '"text_output":"a"' in next(response.iter_lines())
+    eventually(lambda: handle.stats.remote().result(timeout_s=60)["cancelled"] == 1)
+
+
 if __name__ == "__main__":
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this through test_ray.py"
     ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=100 << 20)
     try:
+        with speller(max_buffer=1 << 16) as stepper:
+            generate(serve.run(treadle.serving.ray.app(stepper), route_prefix="/text"))
+        serve.delete("default")
         read_slowly(serve.run(treadle.serving.ray.app(widen, batch_size=1), route_prefix="/wide"))
         serve.delete("default")
         application = treadle.serving.ray.app(

@@ -414,7 +414,7 @@ def test_a_callback_that_exits_leaves_the_others_their_answers(model):
 
 
 def test_requests_from_consecutive_turns_of_a_loop_share_a_batch(model, monkeypatch):
-    monkeypatch.setattr("treadle.serving._serving._GATHER_SECONDS", 60)
+    monkeypatch.setattr("treadle.serving._service._GATHER_SECONDS", 60)
 
     async def after(turns, serving):
         for _ in range(turns):

@@ -241,7 +241,7 @@ def serve(
 ) -> None:
     """Serve a model over HTTP (the Open Inference Protocol), batching its requests.
 
-    TARGET is any callable whose rows, on axis 0, are independent, or a Serving.
+    TARGET is any callable whose rows, on axis 0, are independent, a Serving or a Stepper.
     """
     from treadle.serving import http  # needs an extra, which the other commands do not
 

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from treadle.saving.replay import SavedFunction
+from treadle.serving._batches import RowsRequest
 from treadle.serving._protocol import Call
 from treadle.serving._rows import Rows, flatten, has_rows
 from treadle.serving._serving import Serving
 from treadle.serving._signature import Signature, Tensor, is_module, named_outputs
-from treadle.serving._targets import load_target
 from treadle.serving._tensors import Refusal, datatype_of
 from treadle.tracing import trees
 from treadle.tracing.foreign import as_tensor
 
 _MAX_LAYOUTS = 256
 # The protocol has no word for "any", and clients parse the datatype, so it is one of those taken.
-_ANY_TYPE = {"datatype": "FP32", "shape": [-1], "parameters": {"any_type": True}}
+ANY_TYPE = {"datatype": "FP32", "shape": [-1], "parameters": {"any_type": True}}
 
 
 class _Layout(NamedTuple):
@@ -33,20 +32,11 @@ class _Layout(NamedTuple):
 
 
 class Endpoint:
-    def __init__(
-        self, model: Any, name: str, example: Any, max_compiles: int, options: dict[str, Any]
-    ) -> None:
-        if isinstance(model, str | os.PathLike):
-            model = load_target(model)
+    def __init__(self, model: Any, name: str, example: Any, options: dict[str, Any]) -> None:
         if not isinstance(model, Serving):
             model = Serving(_on_arrays(model), **_fixed_batch(model) | options)
-        elif options:
-            raise ValueError(
-                f"The model is a Serving already, so set {', '.join(options)} where it is made."
-            )
         self.serving: Serving = model
         self.name = name
-        self.serving._max_compiles = max_compiles
         self._models = model._model if isinstance(model._model, dict) else {None: model._model}
         self._keyed = isinstance(model._model, dict)
         self._signatures: dict[Hashable, Signature] = {}
@@ -55,7 +45,7 @@ class Endpoint:
         for key, function in self._models.items():
             signature = self._signatures[key] = Signature(model._preprocess or function)
             if example is not None:
-                named = _by_parameter(example, signature)
+                named = signature.by_parameter(example)
                 if not signature.inputs:
                     leaves, tree = flatten(named)
                     types: Any = tree.unflatten(map(Tensor.like, leaves))
@@ -66,20 +56,24 @@ class Endpoint:
 
     def warm_up(self) -> None:
         """Does the compiling that the first requests would otherwise wait for."""
-        batch_size = self.serving._queue.batch_size
+        batch_size = self.serving._batch_size
         for key, function in self._models.items():
             signature = self._signatures[key]
             if key in self._examples:
                 # Once a compiled function has seen two batch sizes, it takes any.
                 for count in sorted({1, min(2, batch_size), batch_size}):
                     batch = Rows.join([self._examples[key].view(0, 1)], pad_to=count)
-                    outputs = named_outputs(self.serving._wait(batch, key, None))
+                    request = self.serving._request_of(batch, key)
+                    outputs = named_outputs(self.serving._wait(request, None))
                     signature.outputs = {name: Tensor.like(x) for name, x in outputs.items()}
             elif isinstance(function, SavedFunction):
                 # It is not run: made-up inputs might fail a check, or never end a loop.
                 function._program_for(**function._example())
 
-    def rows(self, call: Call) -> Rows:
+    def request(self, call: Call, streamed: bool) -> RowsRequest:
+        return self.serving._request_of(self._rows(call), call.key, streamed)
+
+    def _rows(self, call: Call) -> Rows:
         """The model's arguments for a request."""
         inputs = call.inputs
         types: list[Any] = [call.key if self._keyed else None]
@@ -113,7 +107,7 @@ class Endpoint:
 
     def metadata(self) -> dict[str, Any]:
         signature = self._signatures.get("default") or next(iter(self._signatures.values()))
-        untyped = [{"name": name, **_ANY_TYPE} for name in signature.required]
+        untyped = [{"name": name, **ANY_TYPE} for name in signature.required]
         return {
             "name": self.name,
             "versions": ["1"],
@@ -146,14 +140,6 @@ def _fixed_batch(model: Any) -> dict[str, Any]:
         if len(rows) == 1 and isinstance(count := rows.pop(), int):
             return {"batch_size": count, "pad": True}
     return {}
-
-
-def _by_parameter(example: Any, signature: Signature) -> dict[str, Any]:
-    if isinstance(example, Mapping):
-        return dict(example)
-    return signature.nest(
-        signature.by_position(example if isinstance(example, tuple) else [example])
-    )
 
 
 def _described(tensors: dict[str, Tensor]) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import (
@@ -17,7 +18,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from treadle.serving._queue import OUTCOMES
-from treadle.serving._serving import Serving
+from treadle.serving._service import Service
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
@@ -26,12 +27,12 @@ _STATS = (
     (CounterMetricFamily, "rows", "Rows given to the model, without padding."),
     (CounterMetricFamily, "retries", "Calls of the model made to find the request at fault."),
     (GaugeMetricFamily, "waiting", "Requests in the queue."),
-    (GaugeMetricFamily, "running", "Requests whose last rows the model has taken."),
+    (GaugeMetricFamily, "running", "Requests that have left the queue and not yet ended."),
 )
 
 
 class Metrics(Collector):
-    def __init__(self, name: str, serving: Serving) -> None:
+    def __init__(self, name: str, serving: Service[Any]) -> None:
         self._name, self._serving = name, serving
         self._statuses: Counter[int] = Counter()
         self._buckets, self._seconds = [0] * (len(_SECONDS) + 1), 0.0
@@ -51,13 +52,13 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         stats = self._serving.stats()
         responses = CounterMetricFamily(
-            "treadle_responses", "Infer responses, by HTTP status.", labels=["model", "status"]
+            "treadle_responses", "Responses, by HTTP status.", labels=["model", "status"]
         )
         for status, count in sorted(self._statuses.items()):
             responses.add_metric([self._name, str(status)], count)
         yield responses
         durations = HistogramMetricFamily(
-            "treadle_request_seconds", "From an infer request to its response.", labels=["model"]
+            "treadle_request_seconds", "From a request to its response.", labels=["model"]
         )
         buckets = zip([*map(str, _SECONDS), "+Inf"], accumulate(self._buckets))
         durations.add_metric([self._name], list(buckets), self._seconds)

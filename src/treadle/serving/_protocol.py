@@ -1,4 +1,4 @@
-"""The bodies of the Open Inference Protocol's infer requests and responses."""
+"""The bodies of the Open Inference Protocol's requests, and of its infer responses."""
 
 from __future__ import annotations
 
@@ -27,6 +27,16 @@ class Call:
     inputs: dict[str, NDArray[Any]]
     outputs: dict[str, bool] | None  # whether each is wanted as binary data; None means all
     binary: bool  # the same, for when `outputs` is None
+    id: str | None
+    key: str | int | None
+    timeout: float | None
+
+
+@dataclass(slots=True)
+class Prompt:
+    """What a generate request asks for."""
+
+    arguments: dict[str, Any]
     id: str | None
     key: str | int | None
     timeout: float | None
@@ -80,6 +90,38 @@ def read_call(body: bytes, json_length: int | None, max_elements: int) -> Call:
     if len(message) > 1:
         _read_options(message, call)
     return call
+
+
+def read_prompt(body: bytes, max_elements: int) -> Prompt:
+    """Parses a generate request, whose arguments may stand beside `parameters` or in it."""
+    message = _parse(body, max_elements)
+    if type(message) is not dict:
+        raise Refusal('The body must be a JSON object, such as {"text_input": "..."}.')
+    parameters = _parameters(message)
+    message.pop("parameters", None)
+    for name in message.keys() & parameters.keys():
+        if message[name] != parameters[name]:
+            raise Refusal(f"{shown(name)} is given twice, with different values.")
+    arguments = message | parameters
+    if _count(arguments) > max_elements:
+        raise Refusal(f"A request may have at most {max_elements} elements.", 413)
+    identity = _field(arguments, "id", (str,), "a string")
+    prompt = Prompt(arguments, identity, _key(arguments), _timeout(arguments))
+    for name in ("id", "key", "timeout"):
+        arguments.pop(name, None)
+    return prompt
+
+
+def _count(value: Any, depth: int = 0) -> int:
+    """How many numbers and strings a JSON value holds."""
+    if type(value) not in (list, dict):
+        return 1
+    if depth > _MAX_RANK:
+        raise Refusal("The body's JSON is nested too deeply.")
+    items = value.values() if type(value) is dict else value
+    if {list, dict}.isdisjoint(map(type, items)):
+        return len(items)
+    return sum(_count(item, depth + 1) for item in items)
 
 
 def write_answer(
@@ -195,19 +237,27 @@ def _tensor(
 def _read_options(message: dict[str, Any], call: Call) -> None:
     parameters = _parameters(message)
     call.id = _field(message, "id", (str,), "a string")
-    call.key = _field(parameters, "key", (str, int), "a string or an integer")
+    call.key, call.timeout = _key(parameters), _timeout(parameters)
     call.binary = bool(_field(parameters, "binary_data_output", (bool,), "true or false"))
-    # As in Triton: microseconds, where 0 means no deadline.
-    if timeout := _field(parameters, "timeout", (int, float), "a number of microseconds"):
-        if not 0 < timeout < 2**64:
-            raise Refusal(f'"timeout" must be a number of microseconds, not {shown(timeout)}.')
-        call.timeout = timeout / 1e6
     if entries := _field(message, "outputs", (list,), "a list"):
         call.outputs = {}
         for entry in entries:
             name = _name(entry, "outputs")
             binary = _field(_parameters(entry), "binary_data", (bool,), "true or false")
             call.outputs[name] = call.binary if binary is None else binary
+
+
+def _key(parameters: dict[str, Any]) -> str | int | None:
+    key: str | int | None = _field(parameters, "key", (str, int), "a string or an integer")
+    return key
+
+
+def _timeout(parameters: dict[str, Any]) -> float | None:
+    """In seconds. As in Triton it is given in microseconds, where 0 means no deadline."""
+    timeout = _field(parameters, "timeout", (int, float), "a number of microseconds")
+    if timeout and not 0 < timeout < 2**64:
+        raise Refusal(f'"timeout" must be a number of microseconds, not {shown(timeout)}.')
+    return timeout / 1e6 if timeout else None
 
 
 def _parameters(owner: dict[str, Any]) -> dict[str, Any]:

@@ -70,6 +70,18 @@ class Rows:
         return Rows(tree, leaves, count)
 
     @staticmethod
+    def of_one(value: Any, what: str) -> Rows:
+        """A copy of a value that has no axis of rows, as one row."""
+        leaves, tree = flatten(value)
+        rows = [_copy(x)[None] if is_tensor(x) else np.array(x)[None] for x in leaves]
+        for place, (leaf, row) in enumerate(zip(leaves, rows)):
+            if not is_tensor(row) and row.dtype.kind in "OSUT":
+                name = trees.leaf_names(tree, what)[place]
+                found = getattr(leaf, "dtype", type(leaf).__name__)
+                raise TypeError(f"{name} must be a number or an array of them, not {found}.")
+        return Rows(tree, rows, 1)
+
+    @staticmethod
     def join(parts: Sequence[Rows], pad_to: int = 0) -> Rows:
         """The rows of `parts`, which are of one kind, in new arrays. The last fills to `pad_to`."""
         count = sum([part.count for part in parts])

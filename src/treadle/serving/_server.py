@@ -16,7 +16,7 @@ from granian.constants import Interfaces
 from granian.log import LogLevels
 from granian.server.embed import Server
 
-from treadle.serving._serving import log
+from treadle.serving._service import log
 
 if TYPE_CHECKING:
     from treadle.serving.http import App
@@ -67,9 +67,7 @@ async def _run(app: App, host: str, port: int, drain_timeout: float) -> None:
         await _listening(host, port, serving)
         if app._token is None and not ipaddress.ip_address(host).is_loopback:
             log.warning("Anyone who can reach %s can use the model: it has no token.", host)
-        log.info(
-            "Serving http://%s:%d%s", f"[{host}]" if ":" in host else host, port, app._infer_path
-        )
+        log.info("Serving http://%s:%d%s", f"[{host}]" if ":" in host else host, port, app._path)
         await asyncio.shield(serving)
 
     async def finish() -> None:

@@ -44,7 +44,8 @@ class Tensor(NamedTuple):
 class Signature:
     """The inputs that a callable takes. Their types come from a saved file or `declare`."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, hidden: Container[str] = ()) -> None:
+        """`hidden` parameters are not the caller's to give."""
         try:
             python = inspect.signature(function.forward if is_module(function) else function)
         except ValueError:  # some builtins have none
@@ -54,10 +55,10 @@ class Signature:
         self._nested: dict[str, tuple[trees.Structure, list[str]]] = {}
         self._fixed: dict[str, Any] = {}
         self._optional: set[str] = set()
-        parameters = python.parameters.values()
+        parameters = [p for p in python.parameters.values() if p.name not in hidden]
         kinds = {parameter.kind for parameter in parameters}
         named = [p for p in parameters if p.kind not in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)]
-        self._names = [p.name for p in named]
+        self.names = [p.name for p in named]
         self.required = [p.name for p in named if p.default is p.empty]
         self._positional = [p.name for p in named if p.kind is not _Kind.KEYWORD_ONLY]
         self._keyword_required = not set(self.required) <= set(self._positional)
@@ -83,8 +84,23 @@ class Signature:
                 (self.inputs if isinstance(leaf, Tensor) else self._fixed)[name] = leaf
             if not tree.is_leaf():
                 self._nested[parameter] = tree, names
-            elif parameter in self._names and parameter not in self.required:
+            elif parameter in self.names and parameter not in self.required:
                 self._optional.add(parameter)
+
+    def by_parameter(self, example: Any) -> dict[str, Any]:
+        """An example's values by name. It is an argument, a tuple of them or a dict."""
+        if isinstance(example, Mapping):
+            return dict(example)
+        return self.nest(self.by_position(example if isinstance(example, tuple) else [example]))
+
+    def name_of(self, position: int) -> str:
+        """The name of the parameter that takes this positional argument."""
+        extra = position - len(self._positional)
+        return self._positional[position] if extra < 0 else f"input_{extra}"
+
+    def takes(self, name: str) -> bool:
+        numbered = self._any_positional and name.startswith("input_")
+        return name in self.names or self._any_name or numbered
 
     def by_position(self, values: Sequence[Any], taken: Container[str] = ()) -> dict[str, Any]:
         """The values under the names of the first inputs that are not `taken`."""
@@ -126,7 +142,7 @@ class Signature:
                 (name := f"input_{len(args) - len(self._positional)}") in left
             ):
                 args.append(left.pop(name))
-        known = self._names + ["input_0", "input_1", "..."] * self._any_positional
+        known = self.names + ["input_0", "input_1", "..."] * self._any_positional
         _check_names(left, left if self._any_name else known, ())
         _check_names(values, values, self.required)
         return tuple(args), left
@@ -142,11 +158,15 @@ def named_outputs(value: Any) -> dict[str, NDArray[Any]]:
 
 @functools.lru_cache(maxsize=256)
 def output_names(tree: trees.Structure) -> list[str]:
-    names = []
-    for position, accessor in enumerate(tree.accessors()):
-        path = [getattr(entry, "field", entry.entry) for entry in accessor]
-        names.append(_dotted(path) if path and isinstance(path[0], str) else f"output_{position}")
-    return names
+    return [
+        _dotted(path) if path and isinstance(path[0], str) else f"output_{position}"
+        for position, path in enumerate(leaf_paths(tree))
+    ]
+
+
+def leaf_paths(tree: trees.Structure) -> list[list[Any]]:
+    """The keys, field names and positions that lead to each leaf."""
+    return [[getattr(x, "field", x.entry) for x in accessor] for accessor in tree.accessors()]
 
 
 def is_module(model: object) -> bool:

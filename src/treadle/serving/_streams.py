@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, Self
 
 from treadle.serving._queue import Queue, Request, Waker
 
+_END = object()
+
 
 class Event(NamedTuple):
-    """A piece of the answer, named `"batch"`, or the caller's rows of a hook's value."""
+    """A piece of the answer, named `"batch"` or `"step"`, or the caller's rows of a hook."""
 
     name: str
     value: Any
@@ -22,16 +24,19 @@ class Stream:
 
     def __init__(
         self,
-        queue: Queue,
+        queue: Queue[Any],
         request: Request | None,
-        inputs: Iterator[Any] | AsyncIterator[Any],
-        send: Callable[[Any], Request],
         postprocess: Callable[[Any], Any] | None,
+        inputs: Iterator[Any] | AsyncIterator[Any] | None = None,
+        send: Callable[[Any], Request] | None = None,
     ) -> None:
-        """Reads `request`, then one that `send` makes of each of `inputs` in turn."""
-        self._queue, self._request, self._inputs = queue, request, inputs
-        self._send, self._postprocess = send, postprocess
-        self._index = 0  # the next piece of `_request`
+        """Reads `request`, and hands `send` one of `inputs` whenever it wants one.
+
+        Without a request, `send` makes one of each input in turn.
+        """
+        self._queue, self._request, self._postprocess = queue, request, postprocess
+        self._inputs, self._send = iter(()) if inputs is None else inputs, send
+        self._is_single = request is not None
 
     def __iter__(self) -> Self:
         return self
@@ -42,7 +47,11 @@ class Stream:
         news = threading.Event()
         waker = Waker(lambda _: news.set())
         try:
-            request = self._request = self._request or self._send(next(self._inputs))
+            request = self._request
+            if request is None or request.wants_input():
+                request = self._take(next(self._inputs, _END))
+            if request is None:
+                raise StopIteration
             while (event := self._poll(request, waker)) is None:
                 news.wait()
                 news.clear()
@@ -58,7 +67,11 @@ class Stream:
         news = asyncio.Event()
         waker = Waker(lambda _: news.set(), asyncio.get_running_loop())
         try:
-            request = self._request = self._request or self._send(await self._next_input())
+            request = self._request
+            if request is None or request.wants_input():
+                request = self._take(await self._next_input())
+            if request is None:
+                raise StopAsyncIteration
             while (event := self._poll(request, waker)) is None:
                 await news.wait()
                 news.clear()
@@ -88,27 +101,37 @@ class Stream:
 
     async def _next_input(self) -> Any:
         if isinstance(self._inputs, AsyncIterator):
-            return await anext(self._inputs)
-        try:
-            return next(self._inputs)
-        except StopIteration:
-            raise StopAsyncIteration from None
+            return await anext(self._inputs, _END)
+        return next(self._inputs, _END)
+
+    def _take(self, item: Any) -> Request | None:
+        """The request to read, now that there is another input or there are no more."""
+        if item is not _END and self._send:
+            request = self._request = self._send(item)
+            return request
+        if (unfinished := self._request) is not None:
+            self._queue.complete(unfinished)
+            if unfinished.error is not None:
+                return unfinished
+        return None
 
     def _poll(self, request: Request, waker: Waker) -> Event | None:
+        delivered = request.delivered
         request.waker = waker  # before looking, so that no news falls between the two
         try:
-            found = self._queue.read(request, self._index)
+            found = self._queue.read(request)
         except (StopIteration, StopAsyncIteration) as error:  # would pass for the stream's end
             raise RuntimeError(f"The model raised {type(error).__name__}.") from error
         if found is None:
             return None
         request.waker = None
         name, rows = found
-        value = (rows.copy() if name == "batch" else rows).value()
-        if name == "batch":
-            self._index += 1
-            if self._index == request.pieces:
-                self._request, self._index = None, 0
+        value = rows.value()
+        if request.delivered > delivered:  # a piece of the answer, not a hook's value
+            if request.is_read():
+                self._request = None
+                if self._is_single:
+                    self._inputs = iter(())
             if self._postprocess:
                 value = self._postprocess(value)
         return Event(name, value)

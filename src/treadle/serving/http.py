@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import hmac
 import importlib.metadata
+import os
 import re
 from collections.abc import AsyncIterator, Awaitable
 from typing import Any
@@ -18,9 +19,10 @@ try:
     from starlette.routing import Route
     from starlette.types import Receive, Scope, Send
 
-    from treadle.serving import _metrics
+    from treadle.serving import _metrics, _route
     from treadle.serving._endpoint import Endpoint
-    from treadle.serving._infer import Infer, refuse
+    from treadle.serving._generate import Generate
+    from treadle.serving._infer import Infer
     from treadle.serving._server import run_server
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -28,8 +30,9 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from None
 
-from treadle.serving._serving import log
-from treadle.serving._targets import default_name
+from treadle.serving._service import Service, log
+from treadle.serving._stepper import Stepper
+from treadle.serving._targets import default_name, load_target
 
 __all__ = ["App", "app", "serve"]
 
@@ -45,14 +48,14 @@ def app(
     max_compiles: int = 32,
     **options: Any,
 ) -> App:
-    """The ASGI application that serves `model`. It closes the `Serving` when it shuts down.
+    """The ASGI application that serves `model`. It closes the service when it shuts down.
 
     Args:
-        model: A `Serving`, anything that `Serving` takes, or a target: the path of a saved file,
-            `"module:attribute"` or `"file.py:attribute"`.
+        model: A `Serving`, a `Stepper`, anything that `Serving` takes, or a target: the path of a
+            saved file, `"module:attribute"` or `"file.py:attribute"`.
         name: The model's name in the routes. By default the target's, or "model".
-        example: Arguments (an array, a tuple or a dict by name) to warm up with. Requests must
-            then have the same inputs, datatypes and ranks.
+        example: Arguments (an array, a tuple or a dict by name) to warm up with. Requests to a
+            `Serving` must then have the same inputs, datatypes and ranks.
         token: A bearer token that every route but the health checks requires.
         max_body: The most bytes in a request.
         max_elements: The most elements in a request's tensors together.
@@ -65,7 +68,20 @@ def app(
         raise ValueError(f"A model's name cannot be empty or hold a slash or a brace: {name!r}.")
     if token == "":
         raise ValueError("The token is empty. To serve without one, leave it out.")
-    return App(Endpoint(model, name, example, max_compiles, options), token, max_body, max_elements)
+    if isinstance(model, str | os.PathLike):
+        model = load_target(model)
+    if isinstance(model, Service) and options:
+        raise ValueError(
+            f"The model is a {type(model).__name__} already, "
+            f"so set {', '.join(options)} where it is made."
+        )
+    route: _route.Route[Any]
+    if isinstance(model, Stepper):
+        route = Generate(model, name, example, max_body, max_elements)
+    else:
+        route = Infer(Endpoint(model, name, example, options), max_body, max_elements)
+    route.serving._max_compiles = max_compiles
+    return App(route, token)
 
 
 def serve(
@@ -84,24 +100,21 @@ def serve(
 
 
 class App(Starlette):
-    """The application that `app` makes. `serving` is the `Serving` behind it."""
+    """The application that `app` makes. `serving` is the `Serving` or `Stepper` behind it."""
 
-    def __init__(
-        self, endpoint: Endpoint, token: str | None, max_body: int, max_elements: int
-    ) -> None:
-        self.serving = endpoint.serving
-        self._endpoint = endpoint
-        self._infer = Infer(endpoint, max_body, max_elements)
-        self._infer_path = f"/v2/models/{endpoint.name}/infer"
+    def __init__(self, route: _route.Route[Any], token: str | None) -> None:
+        self.serving = route.serving
+        self._route = route
+        self._path = f"/v2/models/{route.model}/{route.name}"
         self._token = None if token is None else token.encode()
         self._warming: asyncio.Future[None] | None = None
         checks = [Route("/v2/health/live", self._live), Route("/v2/health/ready", self._ready)]
         routes = [Route("/v2", self._describe_server), Route("/metrics", self._metrics)]
-        for model in (f"/v2/models/{endpoint.name}", f"/v2/models/{endpoint.name}/versions/1"):
+        for model in (f"/v2/models/{route.model}", f"/v2/models/{route.model}/versions/1"):
             checks.append(Route(f"{model}/ready", self._ready))
             routes.append(Route(model, self._describe_model))
-            routes.append(Route(f"{model}/infer", self._infer, methods=["POST"]))
-            routes.append(Route(f"{model}/infer_stream", self._infer, methods=["POST"]))
+            routes.append(Route(f"{model}/{route.name}", route, methods=["POST"]))
+            routes.append(Route(f"{model}/{route.name}_stream", route, methods=["POST"]))
         self._open_paths = {route.path for route in checks}
         super().__init__(
             routes=checks + routes,
@@ -117,11 +130,11 @@ class App(Starlette):
         if scope["type"] == "http":
             if self._token is not None and not self._allows(scope, self._token):
                 message = "This route needs the header 'Authorization: Bearer TOKEN'."
-                return refuse(send, 401, message, receive)
+                return _route.refuse(send, 401, message, receive)
             # Starlette's routing would add a third to the cost of a small request.
-            infers = scope["method"] == "POST" and scope["path"] == self._infer_path
-            if infers and not self.user_middleware:
-                return self._infer.__call__(scope, receive, send)
+            runs = scope["method"] == "POST" and scope["path"] == self._path
+            if runs and not self.user_middleware:
+                return self._route.__call__(scope, receive, send)
         return super().__call__(scope, receive, send)
 
     def _allows(self, scope: Scope, token: bytes) -> bool:
@@ -133,7 +146,7 @@ class App(Starlette):
     def _warm_up(self) -> asyncio.Future[None]:
         """Starts the warm-up, the first time."""
         if self._warming is None:
-            self._warming = asyncio.ensure_future(asyncio.to_thread(self._endpoint.warm_up))
+            self._warming = asyncio.ensure_future(asyncio.to_thread(self._route.warm_up))
         return self._warming
 
     async def _drain(self, timeout: float) -> None:
@@ -141,7 +154,7 @@ class App(Starlette):
         self.serving._queue.close()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                while self._infer.in_flight or self.serving._queue.is_busy():
+                while self._route.in_flight or self.serving._queue.is_busy():
                     await asyncio.sleep(0.01)
         self.serving.close(0)
 
@@ -161,20 +174,20 @@ class App(Starlette):
     async def _ready(self, request: Request) -> Response:
         warming = self._warm_up()  # a mounted application is never told that it has started
         ready = not self.serving._queue.closed and warming.done() and not warming.exception()
-        return JSONResponse({"name": self._endpoint.name, "ready": ready}, 200 if ready else 503)
+        return JSONResponse({"name": self._route.model, "ready": ready}, 200 if ready else 503)
 
     async def _describe_server(self, request: Request) -> Response:
         version = importlib.metadata.version("treadle")
-        extensions = ["binary_tensor_data"]
+        extensions = ["generate" if isinstance(self._route, Generate) else "binary_tensor_data"]
         return JSONResponse({"name": "treadle", "version": version, "extensions": extensions})
 
     async def _describe_model(self, request: Request) -> Response:
-        return JSONResponse(self._endpoint.metadata())
+        return JSONResponse(self._route.metadata())
 
     async def _metrics(self, request: Request) -> Response:
-        return Response(self._infer.metrics.text(), media_type=_metrics.CONTENT_TYPE)
+        return Response(self._route.metrics.text(), media_type=_metrics.CONTENT_TYPE)
 
     async def _no_route(self, request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
-        message = f"{error.detail}. To run the model here, POST to {self._infer_path}."
+        message = f"{error.detail}. To run the model here, POST to {self._path}."
         return JSONResponse({"error": message}, error.status_code, error.headers)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from treadle.serving import Event, Serving, http
+from treadle.serving import Event, Serving, Stepper, http
 from treadle.serving._pacing import Pacer
 from treadle.serving._targets import default_name
 from treadle.tracing import trees
@@ -38,14 +39,14 @@ def app(
     deployment: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> serve.Application:
-    """An application for `ray.serve.run`, with one `Serving` of `model` in each replica.
+    """An application for `ray.serve.run`, with one service of `model` in each replica.
 
     It answers the routes of `treadle.serving.http.app`. Its handle has the methods `run`,
     `stream` and `stats`.
 
     Args:
         model: A target, which each replica loads for itself, or a callable (or a dict of them)
-            that Ray can pickle.
+            that Ray can pickle. Of a `Stepper`, each replica makes its own with the same arguments.
         name: The model's name in the routes, and the deployment's.
         num_replicas: As in `ray.serve.deployment`; so are the next two.
         deployment: Any other arguments of `ray.serve.deployment`.
@@ -59,13 +60,17 @@ def app(
     name = default_name(model) if name is None else name
     # Ray's own default lets a replica see so few requests at once that no batch could fill.
     at_once = 2 * options.get("batch_size", 32) * options.get("partitions", 1)
+    max_queue = options.get("max_queue", 4096)
+    if isinstance(model, Stepper):
+        at_once, max_queue = 2 * model._options["slots"], model._options["max_queue"]
+        model = _StepperRecipe(model._start, model._step, model._options)
     settings = {
         "name": name,
         "num_replicas": num_replicas,
         "autoscaling_config": autoscaling_config,
         "ray_actor_options": ray_actor_options,
         "max_ongoing_requests": at_once,
-        "max_queued_requests": options.get("max_queue", 4096),
+        "max_queued_requests": max_queue,
     }
     given = {key: value for key, value in settings.items() if value is not None}
     replicas: Callable[..., Any] = serve.deployment(**given | dict(deployment or {}))
@@ -73,8 +78,17 @@ def app(
     return application
 
 
+@dataclass
+class _StepperRecipe:
+    start: Callable[..., Any]
+    step: Callable[..., Any]
+    options: dict[str, Any]
+
+
 class _Replica:
     async def __init__(self, model: Any, name: str, options: dict[str, Any]) -> None:  # type: ignore[misc]
+        if isinstance(model, _StepperRecipe):
+            model = Stepper(model.start, model.step, **model.options)
         self._app = http.app(model, name=name, **options)
         # Ray sends no requests until this returns.
         await self._app._warm_up()
