@@ -28,7 +28,7 @@ from treadle.tracing.regions import (
     keep_symbolic,
     keep_tested_sizes_symbolic,
     trace_branches,
-    trace_loop,
+    trace_steps,
 )
 from treadle.tracing.source import failures
 from treadle.tracing.source.branches import attempt
@@ -146,7 +146,7 @@ def scan(
     fully = unroll is True or (unroll is not False and operator.index(unroll) == 0)
     hints = ops.Hints(16 if fully else max(operator.index(unroll), 1), bool(checkpoint))
     names = trees.leaf_names(state, "the scan's carry")
-    carry, ys = trace_loop(count, leaves, step, names, reverse=bool(reverse), hints=hints)
+    carry, ys = trace_steps(count, leaves, step, names, reverse=bool(reverse), hints=hints)
     return state.unflatten(carry), outputs[-1].unflatten(_stacked_at(y, axis) for y in ys)
 
 
@@ -179,7 +179,7 @@ def associative_scan(
         return leaves, [wrap(Slot.of(a).fit(lift(b), name)) for a, b, name in fitted]
 
     names = trees.leaf_names(structure, "the combined value")
-    _, ys = trace_loop(rest, [wrap(x) for x in first], step, names, reverse=bool(reverse))
+    _, ys = trace_steps(rest, [wrap(x) for x in first], step, names, reverse=bool(reverse))
     results = []
     for x, y in zip(values, ys):
         end = ops.cast(ops.narrow(x, 0, rest if reverse else 0, count - rest), dtype=y.dtype)
@@ -211,7 +211,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
         return [more(pieces), *pieces], []
 
     names = ["the condition", *trees.leaf_names(state, "the loop's state")]
-    last, _ = trace_loop(ops.FOREVER, [more(leaves), *leaves], step, names, exits=True)
+    last, _ = trace_steps(ops.FOREVER, [more(leaves), *leaves], step, names, exits=True)
     return state.unflatten(last[1:])
 
 
@@ -231,7 +231,7 @@ def fori_loop(
 
     names = trees.leaf_names(state, "the loop's state")
     hints = ops.Hints(max(operator.index(unroll), 1))
-    return state.unflatten(trace_loop(count, leaves, step, names, hints=hints)[0])
+    return state.unflatten(trace_steps(count, leaves, step, names, hints=hints)[0])
 
 
 def _choose(index: Any, branches: Sequence[Callable[..., Any]], operands: Sequence[Any]) -> Any:

@@ -152,7 +152,7 @@ class Box:
         if outdated is NO or (current().can_decide(outdated) and not current().concrete(outdated)):
             return self.get()
         value, found = self.recovered()
-        current().doubts += 1
+        current().alias_reads += 1
         with at_source(self.outdated_at):
             _refuse_unless(found, _OUTDATED)
         return value

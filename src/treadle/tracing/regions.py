@@ -1,7 +1,7 @@
-"""Tracing a loop's body or a set of branches, on flat lists of tracers.
+"""The loops and branches of `td.scan`, `td.cond` and their kin, whose state is a list of tracers.
 
-A body may change the types of its state and write to arrays that it closes over. Both are found
-by tracing it, so it is traced again until nothing new appears.
+A body may change the types of its state, which NumPy's promotion joins, and write to arrays that it
+closes over.
 """
 
 from __future__ import annotations
@@ -16,13 +16,14 @@ import numpy as np
 
 from treadle.errors import ShapeError, located
 from treadle.graph import ops
-from treadle.graph.build import building, emit, resuming
+from treadle.graph.build import building, resuming
 from treadle.graph.dtypes import BOOL, INT64, UINT64, DType, kind
 from treadle.graph.ir import Block, Value, values_in
 from treadle.graph.sizes import Shape, Size
 from treadle.tracing.boxes import NO, YES, Alias, Box, journal, serials
 from treadle.tracing.integers import carrying, ranges
 from treadle.tracing.integers import values as ints
+from treadle.tracing.looping import trace_loop
 from treadle.tracing.operands import PYTHON_TYPES, conform, describe, lift, value_of
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, joined_order, wrap
@@ -117,64 +118,79 @@ def _counters(state: Sequence[Tracer], among: Iterable[int], stepped: bool) -> l
     return [k for k in found if carrying.is_count(ints.of(state[k]), stepped)]
 
 
-def trace_loop(
+_Step = Callable[[Size, list[Tracer]], tuple[Sequence[Any], Sequence[Any]]]
+
+
+class _Leaves:
+    """A `looping.State` that is passed by value, and the older arrays that the step writes to."""
+
+    may_draft = False  # A wider dtype would change the results.
+
+    def __init__(self, state: Sequence[Any], step: _Step, names: Sequence[str]) -> None:
+        self.given, self.step, self.names = [lift(x) for x in state], step, names
+        self.slots = [Slot.of(x) for x in self.given]
+        self.boxes: list[Box] = []
+        self.counters = _counters(self.given, range(len(self.given)), stepped=False)
+        self.results: tuple[list[Value], list[Value]] | None = None
+
+    def _packed(self, state: Sequence[Tracer]) -> list[Value]:
+        fitted = [slot.fit(x, name) for slot, x, name in zip(self.slots, state, self.names)]
+        return fitted + [box.get() for box in self.boxes]
+
+    def first(self) -> tuple[list[Value], list[tuple[int, int]]]:
+        return self._packed(self.given), []
+
+    def unpack(self, values: Sequence[Value]) -> list[Tracer]:
+        for k in self.counters:
+            ranges.note(values[k], carrying.COUNTER)
+        for box, value in zip(self.boxes, values[len(self.slots) :]):
+            box.set(value)
+        return [wrap(x, slot.form) for x, slot in zip(values, self.slots)]
+
+    def trace(self, body: Block, index: Size, carries: list[Value]) -> None:
+        with journal() as log:
+            new, ys = self.step(index, self.unpack(carries))
+            last = [lift(x) for x in new]
+            pairs = zip(self.slots, last, self.names)
+            slots = [slot.join(Slot.of(x), name, resizable=False) for slot, x, name in pairs]
+            counters = _counters(last, self.counters, stepped=True)
+            if (slots, counters, len(log.before)) == (self.slots, self.counters, len(self.boxes)):
+                self.results = self._packed(last), [value_of(y) for y in ys]
+        for slot, name in zip(slots, self.names):
+            if _is_local(slot.shape, body):
+                raise ShapeError(located(f"{name} starts as a scalar, so its size cannot change"))
+        if self.results and any(_is_local(y.shape, body) for y in self.results[1]):
+            problem = "the outputs of a loop are stacked, so their shape cannot change"
+            raise ShapeError(located(problem))
+        self.slots, self.counters, self.boxes = slots, counters, list(log.before)
+
+    def widen(self) -> bool:
+        return self.results is None
+
+    def last(self) -> tuple[list[Value], list[Value]]:
+        assert self.results is not None
+        return self.results
+
+
+def trace_steps(
     count: Size,
     state: Sequence[Any],
-    step: Callable[[Size, list[Tracer]], tuple[Sequence[Any], Sequence[Any]]],
+    step: _Step,
     names: Sequence[str],
     *,
     reverse: bool = False,
     exits: bool = False,
-    resizable: bool = False,
     hints: ops.Hints = ops.NO_HINTS,
 ) -> tuple[list[Tracer], list[Tracer]]:
     """Trace `step(index, state) -> (state, ys)` as a loop. Returns the last state and stacked ys.
 
     The state is passed by value: the step gets arrays of its own. With `exits`, its first piece is
-    a bool that is tested before each trip. Only if `resizable` may its sizes change.
+    a bool that is tested before each trip.
     """
-    first = [lift(x) for x in state]
-    slots = [Slot.of(x) for x in first]
-    boxes: list[Box] = []
-    counters = _counters(first, range(len(first)), stepped=False)
-    while True:
-        init = [slot.fit(x, name) for slot, x, name in zip(slots, first, names)]
-        init += [box.get() for box in boxes]
-        places = [(k, axis) for k, slot in enumerate(slots) for axis in sorted(slot.varying)]
-        varying = [(k, axis, len(init) + j) for j, (k, axis) in enumerate(places)]
-        init += [ops.size_value(init[k].shape[axis]) for k, axis in places]
-        index, carries = ops.loop_index(count), ops.carry_inputs(init, varying)
-        for k in counters:
-            ranges.note(carries[k], carrying.COUNTER)
-        with building([index, *carries]) as body, journal() as log:
-            for box, carry in zip(boxes, carries[len(slots) :]):
-                box.set(carry)
-            new, ys = step(index.expr, [wrap(x, slot.form) for x, slot in zip(carries, slots)])
-            last = [lift(x) for x in new]
-            joined = [a.join(Slot.of(x), name, resizable) for a, x, name in zip(slots, last, names)]
-            assumed, counters = counters, _counters(last, counters, stepped=True)
-            if settled := (joined, counters) == (slots, assumed) and len(log.before) == len(boxes):
-                body.results = [slot.fit(x, name) for slot, x, name in zip(slots, last, names)]
-                body.results += [box.get() for box in boxes]
-                body.results += [ops.size_value(body.results[k].shape[a]) for k, a in places]
-                body.results += [value_of(y) for y in ys]
-        if settled:
-            break
-        for slot, name in zip(joined, names):
-            if _is_local(slot.shape, body):
-                raise ShapeError(located(f"{name} starts as a scalar, so its size cannot change"))
-        slots, boxes = joined, list(log.before)
-    if any(_is_local(y.shape, body) for y in body.results[len(init) :]):
-        raise ShapeError(located("the outputs of a loop are stacked, so their shape cannot change"))
-    outputs = emit(
-        ops.LOOP, *init, count=count, body=body, reverse=reverse, exits=exits, hints=hints
+    loop = trace_loop(
+        count, lambda: _Leaves(state, step, names), reverse=reverse, exits=exits, hints=hints
     )
-    for box, value in zip(boxes, outputs[len(slots) :]):
-        box.set(value)
-    for k in counters:
-        ranges.note(outputs[k], carrying.COUNTER)
-    stacked = outputs[len(init) : len(body.results)]
-    return [wrap(x, slot.form) for x, slot in zip(outputs, slots)], [wrap(y) for y in stacked]
+    return loop.state.unpack(loop.finals), [wrap(y) for y in loop.stacked]
 
 
 def trace_branches(

@@ -50,7 +50,9 @@ class Trace:
         self.journals: list[Any] = []  # See `boxes.journal`.
         self.links: list[tuple[Any, Any]] = []  # The pairs of boxes that may be one array.
         self.hooks: dict[str, Any] = {}  # The `hooks=` of the compiled functions being inlined.
-        self.doubts = 0  # How many reads have had to look for an array under another name.
+        self.alias_reads = 0  # How many reads have had to look for an array under another name.
+        self.is_drafting = False  # Whether this trace of a loop's body is a draft: see `looping`.
+        self.drafted_loops = 0  # How many inner loops the drafts have cut short.
         self.may_refuse_a_write = False  # The run may find that its target is a constant.
         self.order_matters = False  # Whether the arguments' orders decide what a write reaches.
         self.packages: set[str] = set()  # Installed ones that are the user's own.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from treadle.errors import TraceError, located
+from treadle.errors import TraceError, TreadleError, located
 from treadle.graph import ops
 from treadle.graph.build import building, rewind_point
 from treadle.graph.dtypes import BOOL
@@ -28,6 +28,8 @@ _CHEAP = {ops.SIZE, ops.add, ops.sub, ops.neg, ops.absolute, ops.cast, ops.selec
 _CHEAP |= {ops.eq, ops.ne, ops.lt, ops.le, ops.bit_and, ops.bit_or, ops.maximum, ops.minimum}
 _BOOKKEEPING = {ops.cast, ops.select, ops.invert}  # Mostly for numbers of mixed type, and dead.
 _MISUSES = (TypeError, ValueError, AttributeError, IndexError, NameError)
+# What tracing raises about a program, which may vanish if its branches and trips are traced singly.
+PROGRAM_ERRORS = (TreadleError, *_MISUSES, RuntimeError, StopIteration, OSError, ImportError)
 
 
 def truth(x: Any) -> Any:
@@ -99,8 +101,8 @@ def branch(
             return choose(condition, [otherwise, then], scope, lenient=not trace.fallbacks)
         with attempt(scope) as undo, with_fallback():
             try:
-                return choose(condition, [otherwise, then], scope, excusing=False)
-            except Exception:
+                return choose(condition, [otherwise, then], scope, errors_wait=False)
+            except PROGRAM_ERRORS:
                 undo()
     finally:
         context.sites.pop()
@@ -117,7 +119,7 @@ def attempt(scope: Scope | Snapshot) -> Iterator[Callable[[], None]]:
     snapshot = scope if isinstance(scope, Snapshot) else Snapshot(scope.roots)
     context, undone = state.context(), []
     rewinds = rewind_point(), current().rewind_point()
-    shared, excuses = dict(context.shared), [len(found) for found in context.excuses]
+    shared, held = dict(context.shared), [len(found) for found in context.held_errors]
     try:
         with journal() as log:
             yield lambda: undone.append(True)
@@ -125,7 +127,7 @@ def attempt(scope: Scope | Snapshot) -> Iterator[Callable[[], None]]:
         if undone:
             snapshot.restore()
             context.shared = shared
-            for found, count in zip(context.excuses, excuses):
+            for found, count in zip(context.held_errors, held):
                 del found[count:]
             for rewind in rewinds:
                 rewind()
@@ -148,21 +150,22 @@ def with_fallback(exists: bool = True) -> Iterator[None]:
 def run_block(
     function: Callable[[], Any],
     outcome: Outcome,
-    excusing: bool = True,
+    errors_wait: bool = True,
     errors: list[Exception] | None = None,
 ) -> Any:
     """Call a function in a block that may never run. What it raises is raised by the run.
 
-    So are errors of type and shape, if there is a list of `errors` to note them in.
+    If `errors_wait`, so are errors of type and shape, given a list of `errors` to note them in.
+    Without one, they are held until the loop around has found the types of its state.
     """
-    excuses, trace = state.context().excuses, current()
+    held, trace = state.context().held_errors, current()
     asked = len(trace.asked)
     try:
         return function()
     except (failures.Unreachable, Exception) as error:
         if not failures.defer(error):
             final = (UnknownValue, Unmergeable, _Recursion, RecursionError)
-            if not (excusing and isinstance(error, Exception)) or isinstance(error, final):
+            if not (errors_wait and isinstance(error, Exception)) or isinstance(error, final):
                 raise
             is_refusal = isinstance(error, TraceError) and type(error) is not TraceError
             if errors is not None and isinstance(error, _MISUSES) and not is_refusal:
@@ -170,8 +173,8 @@ def run_block(
                     trace.guard_examples(trace.asked[asked:])
                 failures.defer_misuse(error)
                 errors.append(error)
-            elif excuses:
-                excuses[-1].append(failures.with_stack(error))
+            elif held:
+                held[-1].append(failures.with_stack(error))
             else:
                 raise
         outcome.fails = True
@@ -182,7 +185,7 @@ def choose(
     index: Value,
     arms: Sequence[Callable[[], Any]],
     scope: Scope | None = None,
-    excusing: bool = True,
+    errors_wait: bool = True,
     lenient: bool = False,
 ) -> Any:
     """`arms[index]()`, with all that the arm does to variables, containers and arrays.
@@ -196,7 +199,7 @@ def choose(
     outcomes, errors = [Outcome() for _ in arms], list[Exception]()
     for arm, outcome in zip(arms, outcomes):
         with building() as outcome.block, merge.recording(outcome):
-            result.cell_contents = run_block(arm, outcome, excusing, errors if lenient else None)
+            result.cell_contents = run_block(arm, outcome, errors_wait, errors if lenient else None)
     if len(errors) == len(arms):
         raise errors[0]
     packs = merge.pack(outcomes)

@@ -58,7 +58,10 @@ class Context:
     outside: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
     without_source: list[Any] = dataclasses.field(default_factory=list)  # Code objects.
     regions: list[Snapshot] = dataclasses.field(default_factory=list)  # Those that are open.
-    excuses: list[list[Exception]] = dataclasses.field(default_factory=list)  # See `loops`.
+    # For each open loop, the errors in its branches that may vanish once its state has widened.
+    held_errors: list[list[Exception]] = dataclasses.field(default_factory=list)
+    # The bodies, within the outermost open loop, that proved too long for Python to run.
+    long_loops: set[Any] | None = None
     sites: list[Any] = dataclasses.field(default_factory=list)  # The `if`s that are open.
     shared: dict[int, Any] = dataclasses.field(default_factory=dict)  # These must not change.
     raised: BaseException | None = None  # The last exception that the program itself raised.
