@@ -55,6 +55,14 @@ class TraceError(TreadleError, TypeError):
     """Python did something with a traced value that cannot be compiled."""
 
 
+class WrongType(TraceError):
+    """Python would raise a `TypeError` for the real value too, so a `try` may catch this."""
+
+
+class Limit(str):
+    """The message of a run-time error that Python would not raise, so no `try` may catch it."""
+
+
 class ShapeError(TreadleError, ValueError):
     """Sizes that must agree do not."""
 

@@ -14,12 +14,15 @@ from treadle.errors import Source, user_source
 from treadle.graph.dtypes import DType
 from treadle.graph.ir import Block, Effect, Node, Primitive, Value
 
+Intercept = Callable[[Primitive, Sequence[Value], dict[str, Any]], list[Value] | None]
+
 
 class _State(threading.local):
     def __init__(self) -> None:
         self.scopes: list[tuple[Block, dict[Any, list[Value]]]] = []
         self.source: Source | None = None
         self.before_failing: Callable[[Primitive, Sequence[Value]], None] | None = None
+        self.intercept: Intercept | None = None
 
 
 _state = _State()
@@ -90,6 +93,22 @@ def before_failing(action: Callable[[Primitive, Sequence[Value]], None] | None) 
         _state.before_failing = outer
 
 
+@contextmanager
+def intercepting(action: Intercept | None) -> Iterator[None]:
+    """Meanwhile, show a function each node that may fail before it is added. The function may
+    return outputs to use instead."""
+    outer, _state.intercept = _state.intercept, action
+    try:
+        yield
+    finally:
+        _state.intercept = outer
+
+
+def _may_fail(op: Primitive, params: dict[str, Any]) -> bool:
+    given = (x[0] if type(x) is tuple and x else x for x in params.values())
+    return op.effect >= Effect.CHECKS or any(isinstance(x, Block) for x in given)
+
+
 def current_source() -> Source | None:
     return _state.source or user_source()
 
@@ -102,6 +121,10 @@ def emit(op: Primitive, *inputs: Value, **params: Any) -> list[Value]:
     for _, seen in reversed(_state.scopes):
         if key in seen:
             return list(seen[key])
+    if (intercept := _state.intercept) is not None and _may_fail(op, params):
+        with intercepting(None):
+            if (instead := intercept(op, inputs, params)) is not None:
+                return instead
     if Effect.NONE < op.effect < Effect.CALLS and (action := _state.before_failing) is not None:
         with before_failing(None):
             action(op, inputs)

@@ -195,6 +195,17 @@ class Journal:
         self.before: dict[Box, tuple[Value, Block]] = {}
         self.after: dict[Box, Value] = {}
 
+    def undo(self) -> None:
+        for box, before in self.before.items():
+            self.after[box] = box.value
+            box.value, box.block = before
+
+    def take_over(self, inner: Journal) -> None:
+        """Count the writes of a later journal, which are to stay, as made under this one."""
+        for box, before in inner.before.items():
+            if box.serial < self.serial:
+                self.before.setdefault(box, before)
+
 
 @contextmanager
 def journal() -> Iterator[Journal]:
@@ -205,6 +216,4 @@ def journal() -> Iterator[Journal]:
         yield log
     finally:
         journals.pop()
-        for box, before in log.before.items():
-            log.after[box] = box.value
-            box.value, box.block = before
+        log.undo()

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import ShapeError, TraceError, UnsupportedError, located
+from treadle.errors import Limit, ShapeError, TraceError, UnsupportedError, WrongType, located
 from treadle.graph import dtypes, ops, sizes
 from treadle.graph.dtypes import BOOL, INT64, UINT64, Array, DType, kind
 from treadle.graph.ir import Value
@@ -148,9 +148,9 @@ def size_of(x: Any) -> Size:
         try:
             return operator.index(x)
         except TypeError as error:
-            raise TraceError(located(str(error))) from None
+            raise WrongType(located(str(error))) from None
     if x.ndim or kind(x.dtype) not in ("biu" if x.weak else "iu"):
-        raise TraceError(located(f"{x!r} cannot be interpreted as an integer"))
+        raise WrongType(located(f"{x!r} cannot be interpreted as an integer"))
     if x.dtype == UINT64 and not x.weak:  # Too large a number must not count from the end.
         x = wrap(ops.minimum(x.value, 2**63 - 1))
     return ops.as_size(value_of(x, INT64))
@@ -212,7 +212,9 @@ def equate(have: Shape, want: Shape, what: str, note: str = "") -> Shape:
         if trace.example(gap) is None:
             message = what.replace("{", "{{").replace("}", "}}") + ": sizes {} and {} differ"
             same = ops.eq(ops.size_value(a), ops.size_value(b))
-            zeros.append(require(same, ShapeError, message + note, a, b))
+            zeros.append(
+                require(same, ShapeError, Limit(message + note) if note else message, a, b)
+            )
         else:
             trace.is_zero(gap)
             zeros.append(0)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from treadle.errors import TraceError, located
+from treadle.errors import TraceError, WrongType, located
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import Array, DType, is_supported, kind
 from treadle.graph.ir import Value
@@ -178,7 +178,7 @@ class Tracer:
     def assign(self, new: Value) -> None:
         """`self[...] = new`, for a value of exactly this dtype and shape."""
         if self.form is not Form.ARRAY:
-            raise TraceError(located("a scalar does not support item assignment"))
+            raise WrongType(located("a scalar does not support item assignment"))
         if self.copied is not None:
             self._refuse_copy("writing to it")
         if self.read_only:
@@ -212,7 +212,7 @@ class Tracer:
 
     def __index__(self) -> int:
         if kind(self.dtype) not in ("biu" if self.weak else "iu") or self.ndim:
-            raise TraceError(located(f"{self!r} cannot be interpreted as an integer"))
+            raise WrongType(located(f"{self!r} cannot be interpreted as an integer"))
         return int(self.concrete("an int"))
 
     def __int__(self) -> int:
@@ -238,7 +238,7 @@ class Tracer:
 
     def __len__(self) -> int:
         if not self.ndim:
-            raise TraceError(located("len() of unsized object"))
+            raise WrongType(located("len() of unsized object"))
         return int(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:

@@ -108,13 +108,6 @@ def draws_in_python(x):
     return [value + random.random() for value in x]
 
 
-def catches(x):
-    try:
-        return np.linalg.inv(np.outer(x, x))
-    except Exception:
-        return x
-
-
 def fills_a_set(x):
     seen = set()
     for _ in x:
@@ -166,7 +159,6 @@ def keys_by_data(x):
     [
         (draws, "td.random", "normal"),
         (draws_in_python, "td.random", "random.random"),
-        (catches, "`try`.*`if`", "try:"),
         (fills_a_set, "`seen`.*a list or an array", "for _ in x"),
         (adds_a_key, "keys.*`found`.*beforehand", "if x"),
         (advances, "iterator", "next"),

@@ -75,7 +75,7 @@ def matched(items):
     "use",
     [
         matched,
-        lambda items: len(list(itertools.pairwise(items))),
+        lambda items: len(list(itertools.permutations(items))),
         lambda items: len({*items}),
         lambda items: len(collections.Counter(items)),
     ],
@@ -108,20 +108,13 @@ def test_class_patterns_see_what_a_tracer_stands_for(same):
 
 
 def test_a_handler_never_catches_the_compilers_own_errors():
-    def mismatched(x):
-        try:
-            return x + x[1:]
-        except ValueError:
-            return x
-
     def suppressed(x):
         with contextlib.suppress(Exception):
             x = x.astype(np.longdouble)
         return x
 
-    for f in (mismatched, suppressed):
-        with pytest.raises(td.TraceError, match="`try` around traced work"):
-            td.jit(f, backend="reference")(X)
+    with pytest.raises(td.UnsupportedError, match="cannot be compiled"):
+        td.jit(suppressed, backend="reference")(X)
 
 
 def test_suppress_around_plain_python(same):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import TraceError, located
+from treadle.errors import Limit, TraceError, located
 from treadle.graph import ops
 from treadle.graph.dtypes import BOOL, FLOAT64, kind
 from treadle.graph.ir import Value
@@ -129,7 +129,7 @@ def _python_arithmetic(name: str, ufunc: np.ufunc, *operands: Tracer) -> Any:
         if kind(last.dtype) == "f":
             power = last.value
             whole = ops.bit_or(ops.eq(ops.floor(power), power), ops.ne(power, power))
-            message = "a negative number to a fractional power is complex; convert it first"
+            message = Limit("a negative number to a fractional power is complex; convert it first")
             require(ops.bit_or(ops.invert(_test("lt", first, 0)), whole), ValueError, message)
         if are_ints and negative.data is None:
             exponent = arithmetic.extreme("max", ints.of(last), ints.of(0))

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-from treadle.errors import Source
+from treadle.errors import Limit, Source
 from treadle.graph import ops
 from treadle.graph.build import at_source
 from treadle.graph.dtypes import FLOAT64, INT64
@@ -22,7 +22,7 @@ KEPT = 3  # The words that are kept of a number whose range has no end.
 
 TOO_LARGE = ops.Failure(
     OverflowError,
-    "this Python int does not fit in 64 bits. Reduce it with % or &, or compute in floats.",
+    Limit("this Python int does not fit in 64 bits. Reduce it with % or &, or compute in floats."),
 )
 _PLAIN = {
     "add": ops.add,

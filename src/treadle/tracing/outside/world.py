@@ -40,6 +40,7 @@ class Habits:
     varied: set[Any] = field(default_factory=set)
     whole: set[str] = field(default_factory=set)  # Containers that are changed, then read whole.
     thawed: set[str] = field(default_factory=set)  # Arrays that are written, so cannot be frozen.
+    pulled: set[Any] = field(default_factory=set)  # Generators' code: see `source.generators`.
     calls_early: bool = False  # The script makes every call that it can. See `python_calls`.
     shares_arguments: bool = False  # One array has come as two arguments, and been written.
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from treadle.errors import TraceError, located
+from treadle.errors import Limit, TraceError, located
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, kind
 from treadle.tracing.dispatch import FUNCTIONS
@@ -30,7 +30,7 @@ from treadle.tracing.source import (
 from treadle.tracing.source.choices import Choice, narrowed
 from treadle.tracing.source.functions import run_prelude
 from treadle.tracing.source.layouts import is_numeric
-from treadle.tracing.source.sequences import Indexed, Range, is_number
+from treadle.tracing.source.sequences import Generator, Indexed, Range, is_number
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer
 
@@ -157,7 +157,9 @@ def set_item(x: Any, index: Any, value: Any) -> None:
     else:
         state.before_change(x)
         if _is_run_time_key(x, index):
-            place = _key_position(list(x), index, "a compiled loop cannot add the key {} to a dict")
+            place = _key_position(
+                list(x), index, Limit("a compiled loop cannot add the key {} to a dict")
+            )
             stores = [lambda key=key: x.__setitem__(key, value) for key in x]
             branches.choose(ops.size_value(size_of(place) if stores[1:] else 0), stores)
         elif not isinstance(x, list):
@@ -316,8 +318,10 @@ def _in(x: Any, container: Any) -> Any:
         return (steps >= 0) & (steps < -((start - stop) // step)) & ((x - start) % step == 0)
     if isinstance(container, set | frozenset | dict) and holds_tracer(x):
         container = list(container)
-    if isinstance(container, list | tuple | Indexed) and builtin.is_dynamic((x, container)):
-        same = not lists.is_growing(container) and any(y is x for y in container)
+    if isinstance(container, list | tuple | Indexed | Generator) and builtin.is_dynamic(
+        (x, container)
+    ):
+        same = type(container) in (list, tuple) and any(y is x for y in container)
         return same or run_prelude("contains", container, x)
     return (str(x) if isinstance(x, deferred.Text) else x) in container
 
@@ -367,6 +371,8 @@ def pattern_class(cls: Any) -> Any:
 def spread(x: Any, length: int | None = None) -> Any:
     """A value that Python is about to take apart, into `length` parts if that is given."""
     x = narrowed(x)
+    if length is not None and isinstance(x, Generator) and x.can_push:
+        x = builtin.ALWAYS[list](x)
     if lists.is_growing(x):
         return lists.expanded(x, length)
     if (

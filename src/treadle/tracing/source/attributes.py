@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import types
 from typing import Any
 
+import numpy as np
+
+from treadle.errors import TraceError, located
+from treadle.graph.build import open_blocks
 from treadle.tracing.outside import proxies, purity
 from treadle.tracing.outside.proxies import Proxy, member_of, through_descriptor
-from treadle.tracing.source import builtin, calls, choices, origins, state
+from treadle.tracing.source import builtin, calls, catching, choices, origins, state
 from treadle.tracing.source.access import writable
 from treadle.tracing.source.state import UNBOUND
 from treadle.tracing.trace import current
@@ -114,18 +120,28 @@ class Fields(_Attributes):
 
 class _Manager:
     def __init__(self, x: Any) -> None:
-        self.x = x
+        self.x, self.block = x, open_blocks()[-1]
+
+    def _method(self, name: str) -> Any:
+        if origins.is_users_class(type(self.x)):
+            return calls.callee(getattr(self.x, name))
+        return functools.partial(getattr(type(self.x), name), self.x)
 
     def __enter__(self) -> Any:
-        return calls.callee(self.x.__enter__)()
+        return self._method("__enter__")()
 
     def __exit__(self, *error: Any) -> Any:
-        return calls.callee(self.x.__exit__)(*error)
+        if catching.exits() and open_blocks()[-1] is not self.block:
+            problem = "a `try` cannot catch a run-time error that leaves this `with`"
+            raise TraceError(located(f"{problem}. Put the `try` inside the `with`."))
+        return self._method("__exit__")(*error)
 
 
 def entering(x: Any) -> Any:
     """The `x` of `with x:`."""
-    return _Manager(x) if origins.is_users_class(type(x)) and hasattr(x, "__enter__") else x
+    watched = catching.exits() and not isinstance(x, np.errstate | contextlib.nullcontext)
+    wrapped = (watched or origins.is_users_class(type(x))) and hasattr(type(x), "__enter__")
+    return _Manager(x) if wrapped else x
 
 
 def _getattr(x: Any, name: Any, *default: Any) -> Any:

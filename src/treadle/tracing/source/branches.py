@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from treadle.errors import TraceError, TreadleError, located
+from treadle.errors import TraceError, TreadleError, WrongType, located
 from treadle.graph import ops
 from treadle.graph.build import building, rewind_point
-from treadle.graph.dtypes import BOOL
-from treadle.graph.ir import Block, Value
-from treadle.graph.rewrite import Rewriter
+from treadle.graph.ir import Value
 from treadle.tracing import operands
-from treadle.tracing.boxes import journal
+from treadle.tracing.boxes import Journal
 from treadle.tracing.operands import python_number
-from treadle.tracing.source import choices, failures, lists, state
+from treadle.tracing.source import catching, choices, failures, lists, state
 from treadle.tracing.source.merging import Merge, Outcome, Scope
 from treadle.tracing.source.state import NOTHING, Snapshot, Unmergeable
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, UnknownValue
 
 _DEEPEST = 24  # How often an `if` may be open inside itself.
-# Computing these needlessly costs less than a branch, and they cannot fail or poison a gradient.
-_CHEAP = {ops.SIZE, ops.add, ops.sub, ops.neg, ops.absolute, ops.cast, ops.select, ops.invert}
-_CHEAP |= {ops.eq, ops.ne, ops.lt, ops.le, ops.bit_and, ops.bit_or, ops.maximum, ops.minimum}
-_BOOKKEEPING = {ops.cast, ops.select, ops.invert}  # Mostly for numbers of mixed type, and dead.
 _MISUSES = (TypeError, ValueError, AttributeError, IndexError, NameError)
 # What tracing raises about a program, which may vanish if its branches and trips are traced singly.
 PROGRAM_ERRORS = (TreadleError, *_MISUSES, RuntimeError, StopIteration, OSError, ImportError)
@@ -120,20 +115,25 @@ def attempt(scope: Scope | Snapshot) -> Iterator[Callable[[], None]]:
     context, undone = state.context(), []
     rewinds = rewind_point(), current().rewind_point()
     shared, held = dict(context.shared), [len(found) for found in context.held_errors]
+    opened = len(exits.open) if (exits := catching.exits()) else 0
+    (journals := current().journals).append(log := Journal())
     try:
-        with journal() as log:
-            yield lambda: undone.append(True)
+        yield lambda: undone.append(True)
     finally:
+        if undone and exits:
+            exits.abandon(opened)
+        # The journals of the exits that stay open are above this one.
+        del journals[place := journals.index(log)]
         if undone:
+            log.undo()
             snapshot.restore()
             context.shared = shared
             for found, count in zip(context.held_errors, held):
                 del found[count:]
             for rewind in rewinds:
                 rewind()
-        else:
-            for box, value in log.after.items():
-                box.set(value)
+        elif place:
+            journals[place - 1].take_over(log)
 
 
 @contextmanager
@@ -147,6 +147,19 @@ def with_fallback(exists: bool = True) -> Iterator[None]:
         trace.fallbacks -= exists
 
 
+def guard_failing_sizes(error: BaseException, asked: int) -> None:
+    """Hold the sizes that tracing has looked at since it had `asked` so many: others may work."""
+    if isinstance(error, ValueError) and error is not state.context().raised:
+        current().guard_examples(current().asked[asked:])
+
+
+def leave_to_the_run(error: BaseException, asked: int) -> bool:
+    """`failures.defer`, also for the errors of type and shape that a `try` is to catch."""
+    if is_handled := catching.is_handled(error):
+        guard_failing_sizes(error, asked)
+    return failures.defer(error, is_handled)
+
+
 def run_block(
     function: Callable[[], Any],
     outcome: Outcome,
@@ -158,19 +171,24 @@ def run_block(
     If `errors_wait`, so are errors of type and shape, given a list of `errors` to note them in.
     Without one, they are held until the loop around has found the types of its state.
     """
-    held, trace = state.context().held_errors, current()
-    asked = len(trace.asked)
+    held, asked = state.context().held_errors, len(current().asked)
     try:
         return function()
     except (failures.Unreachable, Exception) as error:
-        if not failures.defer(error):
+        if not leave_to_the_run(error, asked):
             final = (UnknownValue, Unmergeable, _Recursion, RecursionError)
             if not (errors_wait and isinstance(error, Exception)) or isinstance(error, final):
                 raise
-            is_refusal = isinstance(error, TraceError) and type(error) is not TraceError
+            is_refusal = isinstance(error, TraceError) and type(error) not in (
+                TraceError,
+                WrongType,
+            )
+            # A check in its place would be caught, and hide that the code cannot be compiled.
+            is_refusal |= (exits := catching.exits()) is not None and isinstance(
+                error, exits.catcher.handled()
+            )
             if errors is not None and isinstance(error, _MISUSES) and not is_refusal:
-                if isinstance(error, ValueError):  # Other sizes may not fail.
-                    trace.guard_examples(trace.asked[asked:])
+                guard_failing_sizes(error, asked)
                 failures.defer_misuse(error)
                 errors.append(error)
             elif held:
@@ -194,39 +212,18 @@ def choose(
     """
     if index.data is not None:
         return arms[int(index.data)]()
-    result = types.CellType(NOTHING)
-    merge = Merge((scope or Scope(list(arms))).with_roots(result))
+    result, scope = types.CellType(NOTHING), scope or Scope(list(arms))
+    merge = Merge(scope.with_roots(result))
     outcomes, errors = [Outcome() for _ in arms], list[Exception]()
-    for arm, outcome in zip(arms, outcomes):
-        with building() as outcome.block, merge.recording(outcome):
-            result.cell_contents = run_block(arm, outcome, errors_wait, errors if lenient else None)
-    if len(errors) == len(arms):
-        raise errors[0]
-    packs = merge.pack(outcomes)
-    blocks = [outcome.block for outcome in outcomes if outcome.block is not None]
-    live = [packed for packed, outcome in zip(packs, outcomes) if not outcome.fails]
-    for block, packed in zip(blocks, packs):
-        block.results = packed.values
-    outputs = _selected(index, blocks) or ops.cond_of(index, blocks)
-    if not live:
-        raise failures.Unreachable
-    for k, (output, *given) in enumerate(zip(list(outputs), *(packed.values for packed in live))):
-        is_older = given[0].key < merge.region.symbol or given[0].data is not None
-        if len(set(given)) == 1 and is_older and given[0].shape == output.shape:
-            outputs[k] = given[0]
-    merge.finish(outputs)
+    with catching.inner_blocks() as catcher:
+        for arm, outcome in zip(arms, outcomes):
+            run = functools.partial(
+                run_block, arm, outcome, errors_wait, errors if lenient else None
+            )
+            with building() as outcome.block, merge.recording(outcome):
+                result.cell_contents = catching.run(catcher, run, scope, outcome)
+        if len(errors) == len(arms) and all(outcome.fails for outcome in outcomes):
+            raise errors[0]
+        merge.branch(index, outcomes)
+    catching.go_on(not all(outcome.fails or outcome.leaves for outcome in outcomes))
     return result.cell_contents
-
-
-def _selected(index: Value, blocks: Sequence[Block]) -> list[Value] | None:
-    """The results without a branch, if both arms are a few cheap steps on scalars."""
-    nodes = [node for block in blocks for node in block.nodes]
-    steps = sum(node.op not in _BOOKKEEPING for node in nodes)
-    if index.dtype != BOOL or steps > 8 or len(nodes) > 24:
-        return None
-    if any(x.shape for block in blocks for x in block.results):
-        return None
-    if any(node.op not in _CHEAP or node.output.shape for node in nodes):
-        return None
-    no, yes = (Rewriter().inline(block) for block in blocks)
-    return [ops.select(index, a, b) for a, b in zip(yes, no)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from treadle.tracing.source import (
     branches,
     choices,
     deferred,
+    failures,
     lists,
     loops,
     maths,
@@ -66,6 +67,10 @@ def _stand_in(x: Any) -> Any:
         if x.form is Form.ARRAY:
             return np.empty((0,) * x.ndim, x.dtype)
         return PYTHON_TYPES[kind(x.dtype)]() if x.weak else x.dtype.type()
+    if isinstance(x, failures.Pending):
+        return x.cls.__new__(x.cls)
+    if isinstance(x, Generator):
+        return (y for y in range(0))
     return range(0) if isinstance(x, Range) else "" if isinstance(x, deferred.Text) else x
 
 
@@ -110,19 +115,21 @@ def _extreme(name: str, *args: Any, **options: Any) -> Any:
 
 def _next(iterator: Any, *default: Any) -> Any:
     state.before_advancing(iterator)
-    if isinstance(iterator, Generator) and iterator.is_argument:
+    if isinstance(iterator, sequences.Clause) and iterator.is_argument:
         return run_prelude("first", iterator, *default)
     return next(iterator, *default)
 
 
 def _iter(x: Any, *sentinel: Any) -> Any:
+    if not sentinel and isinstance(x := loops.opened(x), Generator):
+        return x
     as_it_is = sentinel or isinstance(x, Indexed) or not is_dynamic(x)
     found = None if as_it_is else sequences.indexed(x)
     return iter(x, *sentinel) if found is None else found
 
 
 def _list(items: Any = ()) -> list[Any]:
-    items = proxies.iterated(choices.narrowed(items))
+    items = loops.opened(items)
     if isinstance(items, Generator | Indexed | Range | Tracer | choices.Choice):
         return loops.collect(items)
     state.before_advancing(items)
@@ -155,7 +162,36 @@ def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> list[An
     )
 
 
+def _is_pushed(x: Any) -> bool:
+    return isinstance(x, Generator) and x.can_push
+
+
+def _zip(*iterables: Any, strict: bool = False) -> Any:
+    """One generator can be pushed, beside sequences."""
+    iterables = tuple(map(loops.opened, iterables))
+    pushed = [k for k, x in enumerate(iterables) if _is_pushed(x)]
+    others = [x for x in iterables if not _is_pushed(x)]
+    sized = all(isinstance(x, Tracer | np.ndarray | list | tuple | range | Range) for x in others)
+    if len(pushed) != 1 or strict or not sized:
+        return sequences.zip_(*iterables, strict=strict)
+    return run_prelude("zip_beside", iterables[pushed[0]], pushed[0], *others)
+
+
+def _enumerate(iterable: Any, start: Any = 0) -> Any:
+    if _is_pushed(iterable := loops.opened(iterable)):
+        return run_prelude("numbered", iterable, start)
+    return sequences.enumerate_(iterable, start)
+
+
+def _islice(items: Any, *bounds: Any) -> Any:
+    if isinstance(items, Iterator) and not _is_pushed(items):  # It may be used again.
+        return itertools.islice(items, *bounds)
+    return run_prelude("islice", items, slice(*bounds))
+
+
 def _map(function: Any, *iterables: Any) -> Any:
+    if any(map(_is_pushed, iterables)):
+        return run_prelude("map", function, _zip(*iterables))
     rows = sequences.zip_(*iterables)
     if not isinstance(rows, Indexed):
         return itertools.starmap(_callee(function), rows)
@@ -164,7 +200,7 @@ def _map(function: Any, *iterables: Any) -> Any:
 
 def _filter(function: Any, items: Any) -> Any:
     test = branches.truth if function is None else lambda x: branches.truth(_callee(function)(x))
-    kept = Generator(items, lambda x: [(lambda: x, lambda: test(x))], True)
+    kept = sequences.Clause(items, lambda x: [(lambda: x, lambda: test(x))], True)
     return kept if is_dynamic(items) else iter(kept)
 
 
@@ -203,6 +239,10 @@ ON_DYNAMIC: dict[Any, Callable[..., Any]] = {
     format: functools.partial(deferred.formatted, format),
     bisect.bisect_left: _prelude("bisect_left"),
     bisect.bisect_right: _prelude("bisect_right"),
+    itertools.islice: _islice,
+    itertools.accumulate: _prelude("accumulate"),
+    itertools.pairwise: _prelude("pairwise"),
+    itertools.takewhile: _prelude("takewhile"),
     np.ndenumerate: sequences.ndenumerate,
     np.fromiter: lambda items, *rest, **named: FUNCTIONS[np.fromiter](
         lists.widest_array(_list(items)), *rest, **named
@@ -217,8 +257,8 @@ ALWAYS: dict[Any, Callable[..., Any]] = {
     sorted: _sorted,
     map: _map,
     filter: _filter,
-    zip: sequences.zip_,
-    enumerate: sequences.enumerate_,
+    zip: _zip,
+    enumerate: _enumerate,
     reversed: sequences.reversed_,
     functools.reduce: _prelude("reduce"),
     itertools.product: sequences.product,

@@ -19,7 +19,8 @@ from types import CodeType
 from typing import Any
 
 from treadle.tracing.source.jumps import RUNTIME
-from treadle.tracing.source.syntax import PREFIX, Expressions, Statements, define, parameters
+from treadle.tracing.source.syntax import PREFIX, Statements, define, parameters
+from treadle.tracing.source.yields import generator_body
 
 BLOCK = ".<block>"  # How the qualified name of a block's function ends.
 _NAME = "treadle_converted"
@@ -49,7 +50,7 @@ def _convert(code: CodeType, module: dict[str, Any]) -> CodeType | None:
     is_method = "__class__" in code.co_freevars and code.co_argcount
     first = code.co_varnames[0] if is_method else None
     if code.co_flags & inspect.CO_GENERATOR:
-        node.body = Expressions(first).statements(node.body)
+        node.body = generator_body(node, first, code.co_freevars)
     else:
         node.body = Statements(first).function(node, code.co_freevars)
     return _renamed(_compile(node, code), code, code.co_qualname)

@@ -26,7 +26,7 @@ def is_traced(x: Any) -> bool:
         return any(map(is_traced, x.values() if isinstance(x, dict) else x))
     if hasattr(type(x), "__dataclass_fields__"):
         return is_traced(children_of(x))
-    return isinstance(x, Tracer | choices.Choice | lists.Rows | Text)
+    return isinstance(x, Tracer | choices.Choice | lists.Rows) or hasattr(type(x), "__finished__")
 
 
 @dataclass(frozen=True)

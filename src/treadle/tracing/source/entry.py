@@ -43,6 +43,8 @@ def convert_body(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         snapshot = state.Snapshot([function])
         result = convert(function)(*args)
+        if state.context().exits and current().journals[-1].before:
+            raise state.ChangesState(located("a `try` is around this function's writes"))
         for key in snapshot.restore():
             raise state.ChangesState(
                 located(

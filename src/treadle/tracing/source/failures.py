@@ -1,4 +1,4 @@
-"""`raise` and `try`.
+"""`raise`, and the `try` statements that Python runs itself.
 
 Converted code really raises. If the exception leaves a block that may never run, it becomes a
 check that always fails there, and nothing after it in the block is traced.
@@ -9,8 +9,9 @@ from __future__ import annotations
 import sys
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,15 @@ import numpy as np
 from treadle.errors import Source, TraceError, TreadleError, is_library_file, located
 from treadle.graph import ops
 from treadle.graph.build import at_source, open_blocks
+from treadle.graph.dtypes import kind
 from treadle.graph.ir import Effect, Value
 from treadle.tracing.boxes import NO
+from treadle.tracing.operands import PYTHON_TYPES
 from treadle.tracing.outside.exports import postpone
-from treadle.tracing.source import deferred, state
+from treadle.tracing.source import choices, deferred, state
 from treadle.tracing.source.compiling import BLOCK
 from treadle.tracing.trace import Again
+from treadle.tracing.tracer import Form, Tracer, UnknownValue, wrap
 
 # What Python's numbers and containers raise, given the wrong values.
 _FROM_VALUES = (ArithmeticError, LookupError, UnboundLocalError)
@@ -40,6 +44,8 @@ class Pending(Exception):
     """Stands for an exception whose arguments are known only at run time."""
 
     def __init__(self, cls: type[BaseException], *args: Any, **kwargs: Any) -> None:
+        self.cls = cls
+        self.source: Source | None = None
         self.block, self.details = open_blocks()[-1], list[Value]()
         plain = len(args) == 1 and not kwargs and isinstance(args[0], deferred.Text)
         message = deferred.template(args[0], self.details) if plain else None
@@ -53,7 +59,57 @@ class Pending(Exception):
             given, options = build(map(np.asarray, arrays))
             return cls(*given, **options)
 
-        self.failure = ops.Failure(make, None)
+        self.failure = ops.Failure(_Maker(cls, make), None)
+
+
+class Caught(Pending):
+    """Stands for an exception that a `try` has caught at run time."""
+
+    def __init__(self, failure: ops.Failure, details: list[Value], source: Any) -> None:
+        self.cls, self.source, self.block = class_of(failure), source, open_blocks()[-1]
+        self.failure, self.details = failure, details
+
+    def __finished__(self) -> Any:
+        make = replace(self.failure, verbatim=True).exception
+        return lambda *xs: make(list(map(np.asarray, xs)), None), tuple(map(wrap, self.details))
+
+    def as_seen(self) -> BaseException:
+        """For a handler: the exception itself, if nothing in it comes from the run."""
+        return self if self.details else self.__finished__()[0]()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("obj", "name"):
+            raise AttributeError(name)
+        problem = f"this exception holds run-time values, so its `{name}` cannot be read"
+        advice = "It can be shown, tested with isinstance and raised. Keep the value in a variable."
+        raise UnknownValue(located(f"{problem}. {advice}"))
+
+    args = property(lambda self: self.__getattr__("args"))
+
+
+@dataclass(frozen=True)
+class _Maker:
+    """Makes an exception of a known class."""
+
+    cls: type[BaseException]
+    make: Callable[..., BaseException]
+
+    def __call__(self, *details: Any) -> BaseException:
+        return self.make(*details)
+
+
+def class_of(failure: ops.Failure) -> type[BaseException]:
+    error = failure.error.cls if isinstance(failure.error, _Maker) else failure.error
+    return error if isinstance(error, type) else TraceError
+
+
+def plain_type(x: Any) -> type | None:
+    """The type that a tracer's value has in plain Python."""
+    if not isinstance(x, Tracer):
+        return None
+    if x.form is Form.ARRAY:
+        return np.ndarray
+    return PYTHON_TYPES[kind(x.dtype)] if x.weak else x.dtype.type
 
 
 def exception(cls: type[BaseException], *args: Any, **kwargs: Any) -> BaseException:
@@ -65,8 +121,19 @@ def exception(cls: type[BaseException], *args: Any, **kwargs: Any) -> BaseExcept
 
 def raised(error: Any) -> Any:
     """Mark an exception as the program's own, not a complaint about the program."""
+    if isinstance(error, choices.Choice):
+        choices.apply(_raise, error)
     state.context().raised = error = error() if isinstance(error, type) else error
     return error
+
+
+def _raise(error: Any) -> None:
+    raise raised(error)
+
+
+def cause(error: Any) -> Any:
+    """The `error` of `raise ... from error`. One that only the run knows is left out."""
+    return None if isinstance(error, Pending | choices.Choice) else error
 
 
 def _failure(error: BaseException) -> tuple[ops.Failure, list[Value]]:
@@ -84,10 +151,12 @@ def _failure(error: BaseException) -> tuple[ops.Failure, list[Value]]:
         vars(made).update(fields)
         return made
 
-    return ops.Failure(again, None), []
+    return ops.Failure(_Maker(cls, again), None), []
 
 
 def _origin(error: BaseException) -> Source | None:
+    if isinstance(error, Pending) and error.source:
+        return error.source
     frames = traceback.walk_tb(error.__traceback__)
     lines = [Source(frame.f_code.co_filename, line) for frame, line in frames]
     return next((line for line in reversed(lines) if not is_library_file(line.file)), None)
@@ -103,7 +172,7 @@ def with_stack(error: Exception) -> Exception:
     return error.with_traceback(entry)
 
 
-def defer(error: BaseException, also: tuple[type[Exception], ...] = ()) -> bool:
+def defer(error: BaseException, is_programs: bool = False) -> bool:
     """Leave an exception to the run, unless it says that the code cannot be compiled."""
     here = open_blocks()[-1]
     if isinstance(error, Unreachable):
@@ -112,10 +181,10 @@ def defer(error: BaseException, also: tuple[type[Exception], ...] = ()) -> bool:
         return True
     if isinstance(error, Pending) and error.block not in open_blocks():
         raise TraceError(located("this function raises on every path", _origin(error))) from None
-    natural = isinstance(error, _FROM_VALUES + also) and not isinstance(error, TreadleError)
-    if error is not state.context().raised and (
-        not natural or isinstance(error, np.exceptions.AxisError)
-    ):
+    natural = isinstance(error, _FROM_VALUES) and not isinstance(
+        error, TreadleError | np.exceptions.AxisError
+    )
+    if not (is_programs or natural or error is state.context().raised):
         return False
     failure, details = _failure(error)
     with at_source(_origin(error)):
@@ -145,7 +214,7 @@ def defer_misuse(error: Exception) -> None:
         return failure.exception([], None).with_traceback(entry)
 
     with at_source(_origin(error)):
-        ops.check(NO, ops.Failure(again, None))
+        ops.check(NO, ops.Failure(_Maker(type(error), again), None))
 
 
 def _idle() -> Iterator[None]:
@@ -165,14 +234,15 @@ class _Watch:
     def __exit__(self, cls: Any, error: Any, _: Any) -> None:
         added = self.block.nodes[self.count :]
         self.traced = any(node.effect > Effect.NONE for node in added)
+        self.traced |= open_blocks()[-1] is not self.block  # It is in an outer `try`.
         self.traced |= isinstance(error, Pending | TreadleError)  # These depend on the trace.
 
 
 @contextmanager
 def trying() -> Iterator[_Watch]:
     refusal = located(
-        "`try` around traced work cannot be compiled, since the run cannot catch an exception. "
-        "Test for the problem with `if`, or move the `try` outside the compiled function."
+        "this `try` around traced work cannot be compiled: it is in a generator that is advanced "
+        "with `next`, holds a `yield`, or has a jump in its `finally`. Move it to a function."
     )
     try:
         yield (watch := _Watch())

@@ -43,5 +43,12 @@ def _is_converted_module(space: dict[str, Any]) -> bool:
     return space.get("__name__") in (prelude.__name__, "treadle.tracing.as_statements")
 
 
+def special_method(x: Any, name: str) -> Any:
+    """A method of `x`'s class, bound and converted. None if it has none that can be."""
+    method = getattr(x.__class__, name, None)
+    found = converted(method) if type(method) is types.FunctionType else None
+    return found and types.MethodType(found, x)
+
+
 def run_prelude(name: str, *args: Any, **kwargs: Any) -> Any:
     return converted(getattr(prelude, name))(*args, **kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -53,18 +54,31 @@ def _never_ends(block: list[ast.stmt]) -> bool:
                 return True
             case ast.If(_, body, orelse) if _never_ends(body) and _never_ends(orelse):
                 return True
+            case ast.Try(body, handlers, orelse) if _never_ends(body + orelse) and all(
+                _never_ends(handler.body) for handler in handlers
+            ):
+                return True
             case ast.While(ast.Constant(value), body) if value and ast.Break not in _jumps(body):
                 return True
     return False
 
 
-class _Matches(ast.NodeTransformer):
-    """Turns a `match` on plain values into the `if`s that it stands for."""
+class _Plainer(ast.NodeTransformer):
+    """Turns a `match` on plain values into `if`s, and `with suppress(...)` into a `try`."""
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, (*SCOPES, ast.expr)):
             return node
         self.generic_visit(node)
+        match node:
+            case ast.With(
+                [
+                    ast.withitem(
+                        ast.Call(ast.Name("suppress") | ast.Attribute(_, "suppress")) as call, None
+                    )
+                ]
+            ):
+                return self._suppressed(node, call)
         if not isinstance(node, ast.Match):
             return node
         name, chain = f"_td_subject{node.lineno}", list[ast.stmt]()
@@ -75,6 +89,17 @@ class _Matches(ast.NodeTransformer):
             branch = ast.If(ast.copy_location(test, case.pattern), case.body, chain)
             chain = [ast.copy_location(branch, case.pattern)]
         return [assign([name], node.subject, node), *chain]
+
+    def _suppressed(self, node: ast.With, call: ast.Call) -> ast.stmt:
+        own = copy.deepcopy(call)
+        handler = ast.ExceptHandler(ast.Tuple(own.args, ast.Load()), None, [ast.Pass()])
+        attempt = ast.Try(copy.deepcopy(node.body), [ast.copy_location(handler, node)], [], [])
+        is_pythons = ast.copy_location(
+            ast.Compare(own.func, [ast.Is()], [runtime("suppress")]), call
+        )
+        return ast.copy_location(
+            ast.If(is_pythons, [ast.copy_location(attempt, node)], [node]), node
+        )
 
     def _test(self, pattern: ast.pattern, subject: str) -> ast.expr | None:
         test: ast.expr
@@ -106,11 +131,12 @@ class Lowering:
 
     def __init__(self) -> None:
         self.stops: dict[ast.stmt, str] = {}
+        self.native: set[ast.stmt] = set()  # The `try`s with a jump in their `finally`.
         self._loops: list[_Loop] = []
         self._numbers = itertools.count()
 
     def function(self, body: list[ast.stmt]) -> list[ast.stmt]:
-        body = _Matches().generic_visit(ast.Module(body, [])).body  # type: ignore[attr-defined]
+        body = _Plainer().generic_visit(ast.Module(body, [])).body  # type: ignore[attr-defined]
         nested = [statement for statement in body if not isinstance(statement, ast.Return)]
         if ast.Return not in _jumps(nested):
             for k, statement in enumerate(body):
@@ -158,6 +184,8 @@ class Lowering:
             return [result, assign([RETURNED, *_flags(self._loops)], true, node)]
         if isinstance(node, LOOPS):
             return self._loop(node)
+        if isinstance(node, ast.Try) and any(_jumps(node.finalbody)):
+            self.native.add(node)
         guarded = isinstance(node, ast.Try) and node.orelse and any(_jumps(node.body))
         for block in blocks_of(node):
             is_else = guarded and block is getattr(node, "orelse", None)

@@ -19,10 +19,12 @@ from treadle.tracing.looping import FirstTripDiffers
 from treadle.tracing.operands import python_number, value_of
 from treadle.tracing.outside import proxies
 from treadle.tracing.regions import keep_symbolic
-from treadle.tracing.source import branches, choices, lists, state
+from treadle.tracing.source import branches, choices, lists, origins, state
 from treadle.tracing.source.branches import PROGRAM_ERRORS, attempt, not_, with_fallback
+from treadle.tracing.source.functions import special_method
+from treadle.tracing.source.generators import Yielding
 from treadle.tracing.source.merging import Scope
-from treadle.tracing.source.sequences import Generator, Indexed, indexed, spend
+from treadle.tracing.source.sequences import Clause, Indexed, indexed, spend
 from treadle.tracing.source.state import Snapshot, Unmergeable
 from treadle.tracing.source.trips import compile_loop
 from treadle.tracing.trace import current
@@ -43,21 +45,33 @@ def for_(iterable: Any, body: Body, needed: Any = None, stop: Stop = None) -> No
     run_over(iterable, body, Scope.of([body], needed), stop)
 
 
-def run_over(iterable: Any, body: Body, scope: Scope, stop: Stop, short: int = SHORT) -> None:
+def opened(iterable: Any) -> Any:
+    """What to loop over: for an object whose `__iter__` can be converted, what that gives."""
     iterable = proxies.iterated(choices.narrowed(iterable))
+    is_walked = origins.is_users_class(cls := iterable.__class__) and not hasattr(cls, "__next__")
+    method = special_method(iterable, "__iter__") if is_walked else None
+    return iterable if method is None else method()
+
+
+def run_over(iterable: Any, body: Body, scope: Scope, stop: Stop, short: int = SHORT) -> None:
+    iterable = opened(iterable)
     if isinstance(iterable, Indexed):
         spend(iterable)
         iterable = iterable.rest()
     if isinstance(iterable, choices.Choice):
         choices.apply(lambda option: run_over(option, body, scope, stop, short), iterable)
-    elif isinstance(iterable, Generator) and iterable.running is None:
+    elif isinstance(iterable, Yielding) and iterable.can_push:
+        spend(iterable)
+        iterable.push_to(body, scope, stop)
+    elif isinstance(iterable, Clause) and iterable.can_push:
         spend(iterable)
         step = functools.partial(_generate, iterable, body, scope, stop, short)
         run_over(iterable.iterable, step, scope.with_roots(iterable), stop, short)
     elif (sequence := indexed(iterable)) is None or (type(iterable) is list and sequence.unrolls):
         state.before_advancing(iterable)
         _unroll(iterable, body, scope, stop)
-        spend(iterable)
+        if not isinstance(iterable, Yielding) or (stop and not isinstance(stop(), bool)):
+            spend(iterable)
     elif sequence.factors:
         _nest(list(sequence.factors), (), body, scope, stop)
     else:
@@ -67,7 +81,7 @@ def run_over(iterable: Any, body: Body, scope: Scope, stop: Stop, short: int = S
                 lists.refuse_growth()
 
 
-def _generate(clause: Generator, body: Body, scope: Scope, stop: Stop, short: int, x: Any) -> None:
+def _generate(clause: Clause, body: Body, scope: Scope, stop: Stop, short: int, x: Any) -> None:
     ((result, *tests),) = clause.step(x)
 
     def proceed() -> None:

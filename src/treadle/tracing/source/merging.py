@@ -11,12 +11,19 @@ from typing import Any
 from treadle.errors import located
 from treadle.graph import ops
 from treadle.graph.build import resuming
+from treadle.graph.dtypes import BOOL
 from treadle.graph.ir import Block, Value
+from treadle.graph.rewrite import Rewriter
 from treadle.tracing.boxes import NO, YES, Alias, Box, journal
 from treadle.tracing.source import state
 from treadle.tracing.source.jumps import RESULT
 from treadle.tracing.source.layouts import Layout, Packed, Region
 from treadle.tracing.source.state import NOTHING, UNBOUND, Snapshot, Unmergeable
+
+# Computing these needlessly costs less than a branch, and they cannot fail or poison a gradient.
+_CHEAP = {ops.SIZE, ops.add, ops.sub, ops.neg, ops.absolute, ops.cast, ops.select, ops.invert}
+_CHEAP |= {ops.eq, ops.ne, ops.lt, ops.le, ops.bit_and, ops.bit_or, ops.maximum, ops.minimum}
+_BOOKKEEPING = {ops.cast, ops.select, ops.invert}  # Mostly for numbers of mixed type, and dead.
 
 
 @dataclass(eq=False, repr=False)
@@ -47,6 +54,7 @@ class Outcome:
     changes: dict[int, Any] = field(default_factory=dict)
     written: dict[Box, Value] = field(default_factory=dict)
     fails: bool = False  # The block never runs to its end.
+    leaves: bool = False  # It gets there only with a failure for a `try` to catch.
 
 
 class Merge:
@@ -222,3 +230,32 @@ class Merge:
     def finish(self, values: Sequence[Value]) -> None:
         self.unpack(values)
         self.snapshot.apply(dict.fromkeys(self._dropped, UNBOUND))
+
+    def branch(self, index: Value, outcomes: Sequence[Outcome]) -> None:
+        """Add the branch that gives `outcomes[index]`, and go on with what it leaves."""
+        packs = self.pack(outcomes)
+        blocks = [outcome.block for outcome in outcomes if outcome.block is not None]
+        live = [packed.values for packed, outcome in zip(packs, outcomes) if not outcome.fails]
+        for block, packed in zip(blocks, packs):
+            block.results = packed.values
+        outputs = _selected(index, blocks) or ops.cond_of(index, blocks)
+        for k, given in enumerate(zip(*live)):
+            is_older = given[0].key < self.region.symbol or given[0].data is not None
+            if len(set(given)) == 1 and is_older and given[0].shape == outputs[k].shape:
+                outputs[k] = given[0]
+        if live:
+            self.finish(outputs)
+
+
+def _selected(index: Value, blocks: Sequence[Block]) -> list[Value] | None:
+    """The results without a branch, if both arms are a few cheap steps on scalars."""
+    nodes = [node for block in blocks for node in block.nodes]
+    steps = sum(node.op not in _BOOKKEEPING for node in nodes)
+    if index.dtype != BOOL or steps > 8 or len(nodes) > 24:
+        return None
+    if any(x.shape for block in blocks for x in block.results):
+        return None
+    if any(node.op not in _CHEAP or node.output.shape for node in nodes):
+        return None
+    no, yes = (Rewriter().inline(block) for block in blocks)
+    return [ops.select(index, a, b) for a, b in zip(yes, no)]

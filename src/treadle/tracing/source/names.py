@@ -50,7 +50,7 @@ def _mentioned(node: ast.AST) -> set[str]:
 
 
 class Liveness:
-    """For each `if` and loop, the variables whose values may be read once its blocks have run.
+    """For each `if`, `try` and loop, the variables that may be read once its blocks have run.
 
     The others need not be merged or carried, so they can hold anything. Jumps are lowered already.
     """
@@ -77,7 +77,9 @@ class Liveness:
             return self._loop(node, live)
         if isinstance(node, ast.With):
             return self._block(node.body, live).union(*map(_mentioned, node.items))
-        if blocks := blocks_of(node):  # Control may leave a `try` anywhere.
+        if isinstance(node, ast.Try):
+            return self._try(node, live)
+        if blocks := blocks_of(node):  # Python runs it, and it may go on anywhere.
             live = live | _mentioned(node)
             outer, self._always = self._always, self._always | live
             for block in blocks:
@@ -88,6 +90,22 @@ class Liveness:
         if isinstance(node, ast.AnnAssign) and node.value:
             sure = [node.target]
         return live - bound_names(sure) | _mentioned(node)
+
+    def _try(self, node: ast.Try, live: set[str]) -> set[str]:
+        """Control may leave the body anywhere, for a handler or for the `finally`."""
+        outer = self._always
+        live = self._block(node.finalbody, live)
+        leaving = set(live) if node.finalbody else set()
+        self._always = outer | leaving
+        for handler in node.handlers:
+            leaving |= self._block(handler.body, live) - {handler.name}
+            leaving |= _mentioned(handler.type) if handler.type else set()
+        after = self._block(node.orelse, live)
+        self._always = outer | leaving
+        self.needed[node] = live | after | self._always
+        entry = self._block(node.body, after)
+        self._always = outer
+        return entry | leaving
 
     def _loop(self, node: ast.For | ast.While, live: set[str]) -> set[str]:
         head = live | ({self._stops[node]} if node in self._stops else set())

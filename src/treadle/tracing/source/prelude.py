@@ -103,6 +103,64 @@ def reduce(function: Any, items: Any, total: Any = _MISSING, /) -> Any:
     return total
 
 
+def numbered(items: Any, number: Any) -> Any:
+    for item in items:
+        yield number, item
+        number += 1
+
+
+def zip_beside(items: Any, place: int, *others: Any) -> Any:
+    for k, item in enumerate(items):
+        for other in others:
+            if k >= len(other):
+                return
+        row = tuple([other[k] for other in others])
+        yield (*row[:place], item, *row[place:])
+
+
+def map(function: Any, rows: Any) -> Any:
+    for row in rows:
+        yield function(*row)
+
+
+def islice(items: Any, which: slice) -> Any:
+    start = 0 if which.start is None else which.start
+    step = 1 if which.step is None else which.step
+    if start < 0 or step < 1 or (which.stop is not None and which.stop < 0):
+        raise ValueError("the bounds of islice() must not be negative, and its step not zero")
+    if which.stop is None or which.stop > 0:
+        for k, item in enumerate(items):
+            if k >= start and (k - start) % step == 0:
+                yield item
+            if which.stop is not None and k + 1 >= which.stop:
+                return
+
+
+def accumulate(items: Any, func: Any = None, *, initial: Any = None) -> Any:
+    total = _MISSING
+    if initial is not None:
+        total = initial
+        yield total
+    for item in items:
+        total = item if total is _MISSING else total + item if func is None else func(total, item)
+        yield total
+
+
+def pairwise(items: Any, /) -> Any:
+    last = _MISSING
+    for item in items:
+        if last is not _MISSING:
+            yield last, item
+        last = item
+
+
+def takewhile(test: Any, items: Any, /) -> Any:
+    for item in items:
+        if not test(item):
+            return
+        yield item
+
+
 def contains(items: Any, wanted: Any) -> bool:
     for item in items:  # noqa: SIM110
         if item == wanted:

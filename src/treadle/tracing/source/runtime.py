@@ -2,6 +2,8 @@
 
 # ruff: noqa: F401, I001
 
+from contextlib import suppress
+
 from treadle.tracing.outside.proxies import resolved
 from treadle.tracing.source.access import (
     Updated, binary, compare, in_place, items, pattern_class, spread, subject,
@@ -11,7 +13,11 @@ from treadle.tracing.source.branches import and_, assert_, if_, not_, or_, truth
 from treadle.tracing.source.calls import callee, new
 from treadle.tracing.source.choices import bound
 from treadle.tracing.source.deferred import f_string
-from treadle.tracing.source.failures import raised, trying
+from treadle.tracing.source.failures import cause, raised, trying
+from treadle.tracing.source.generators import Yielding
+from treadle.tracing.source.handlers import finally_, handled, try_
 from treadle.tracing.source.loops import collect, for_, while_
-from treadle.tracing.source.sequences import Generator, SharedCells
+from treadle.tracing.source.sequences import Clause, SharedCells
 from treadle.tracing.source.state import NOTHING, UNBOUND
+
+EVERY_ERROR = BaseException

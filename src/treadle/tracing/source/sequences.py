@@ -71,7 +71,7 @@ def refuse_spent(iterator: Indexed | Generator) -> None:
 def spend(x: Any) -> None:
     """Give an iterator to a loop, for good: only the run knows how far that loop gets."""
     if isinstance(x, Indexed | Generator):
-        refuse_spent(x)
+        x.refuse_spent() if isinstance(x, Generator) else refuse_spent(x)
         x.spent.append(None)
 
 
@@ -256,7 +256,7 @@ def count(start: Any = 0, step: Any = 1) -> Any:
 
 
 class SharedCells:
-    """A comprehension has one cell for each variable, but each `step` of a `Generator` has its own.
+    """A comprehension has one cell for each variable, but each `step` of a `Clause` has its own.
 
     So the cells of earlier steps are given the later values, and a closure binds late.
     """
@@ -272,8 +272,35 @@ class SharedCells:
         return True
 
 
-@dataclass(eq=False)
 class Generator:
+    """An iterator that runs converted code. A loop over it runs that code around its own body."""
+
+    def __init__(self) -> None:
+        self.spent: list[None] = []  # See `spend`.
+        self.running: Iterator[Any] | None = None  # Set once Python has begun to iterate it.
+
+    @property
+    def can_push(self) -> bool:
+        """Whether a loop may do so, and need not be unrolled."""
+        return self.running is None
+
+    def refuse_spent(self) -> None:
+        refuse_spent(self)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.refuse_spent()
+        self.running = self.running or self._run()
+        return self.running
+
+    def __next__(self) -> Any:
+        return next(iter(self))
+
+    def _run(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class Clause(Generator):
     """One `for` clause of a comprehension. For an item, `step` gives `[(result, *tests)]`, all
     as functions; the result is the next clause unless this one is the `innermost`."""
 
@@ -281,19 +308,12 @@ class Generator:
     step: Callable[[Any], list[tuple[Callable[[], Any], ...]]]
     innermost: bool
     is_argument: bool = False  # It is written in a call, so nothing can use it afterwards.
-    spent: list[None] = field(default_factory=list)
-    running: Iterator[Any] | None = None  # Set once Python has begun to iterate it.
+
+    def __post_init__(self) -> None:
+        super().__init__()
 
     def __reaches__(self) -> list[Any]:
         return [self.iterable, self.step, self.spent]
-
-    def __iter__(self) -> Iterator[Any]:
-        refuse_spent(self)
-        self.running = self.running or self._run()
-        return self.running
-
-    def __next__(self) -> Any:
-        return next(iter(self))
 
     def _run(self) -> Iterator[Any]:
         for item in _plain(self.iterable):

@@ -65,6 +65,9 @@ class Context:
     sites: list[Any] = dataclasses.field(default_factory=list)  # The `if`s that are open.
     shared: dict[int, Any] = dataclasses.field(default_factory=dict)  # These must not change.
     raised: BaseException | None = None  # The last exception that the program itself raised.
+    handling: list[Any] = dataclasses.field(default_factory=list)  # In the open `except` blocks.
+    exits: Any = None  # See `catching`, whose variables are `failure`.
+    failure: dict[Any, types.CellType] = dataclasses.field(default_factory=dict)
     copies: int = 1  # How many times the unrolled loops around this point repeat it.
 
     def is_outside(self, x: Any) -> bool:

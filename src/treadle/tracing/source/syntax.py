@@ -75,7 +75,7 @@ def _operator(op: ast.AST) -> ast.expr:
 
 
 class Expressions(ast.NodeTransformer):
-    """Rewrites expressions and simple statements. That is all that a generator function gets."""
+    """Rewrites expressions and simple statements. That is all that a pulled generator gets."""
 
     def __init__(self, first_parameter: str | None) -> None:
         self.first_parameter = first_parameter
@@ -179,8 +179,8 @@ class Expressions(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call, discarded: bool = False) -> Any:
-        name = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
-        if isinstance(node.func, ast.Name) and name in _INTROSPECTIVE:
+        name = getattr(node.func, "id", None) or getattr(node.func, "attr", "")
+        if isinstance(node.func, ast.Name) and (name in _INTROSPECTIVE or name.startswith(PREFIX)):
             if name == "super" and not node.args and self.first_parameter:
                 node.args = [load("__class__"), load(self.first_parameter)]
             return self.generic_visit(node)
@@ -203,7 +203,7 @@ class Expressions(ast.NodeTransformer):
     def _generator(
         self, node: ast.ListComp | ast.GeneratorExp, is_argument: bool = False
     ) -> ast.expr | None:
-        """A comprehension as a `Generator`: each `for` clause is a function of one item."""
+        """A comprehension as a `Clause`: each `for` clause is a function of one item."""
         if not _can_wait([node]) or any(clause.is_async for clause in node.generators):
             return None
         shares = _makes_closures(node)
@@ -219,7 +219,7 @@ class Expressions(ast.NodeTransformer):
                 once.ifs.append(ast.Call(load(f"{PREFIX}cells"), [targets], []))
             step = _later(ast.ListComp(pair, [once]), f"{PREFIX}item")
             innermost = ast.Constant(clause is node.generators[-1])
-            result = _call("Generator", node, self.expression(clause.iter), step, innermost)
+            result = _call("Clause", node, self.expression(clause.iter), step, innermost)
             if clause is node.generators[0]:
                 result.args.append(ast.Constant(is_argument))  # type: ignore[attr-defined]
         if shares:
@@ -293,6 +293,7 @@ class Expressions(ast.NodeTransformer):
     def visit_Raise(self, node: ast.Raise) -> ast.stmt:
         self.generic_visit(node)
         node.exc = node.exc and _call("raised", node, node.exc)
+        node.cause = node.cause and _call("cause", node, node.cause)
         return node
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
@@ -302,7 +303,7 @@ class Expressions(ast.NodeTransformer):
         check = _call("assert_", node, self.test(node.test), *message)
         return ast.copy_location(ast.Expr(check), node)
 
-    def visit_Try(self, node: ast.Try) -> ast.stmt:
+    def visit_Try(self, node: ast.Try) -> Any:
         self.generic_visit(node)
         if not node.handlers:
             return node
@@ -331,7 +332,11 @@ class Statements(Expressions):
         lowering = Lowering()
         body = lowering.function(node.body)
         self._variables = (bound_names(body) | given) - self._globals
-        self._stops, self._numbers = lowering.stops, itertools.count()
+        self._stops, self._native, self._numbers = (
+            lowering.stops,
+            lowering.native,
+            itertools.count(),
+        )
         self._needed = Liveness(body, self._stops, set(free)).needed
         unset = self._variables - given if self._needed else set()
         self.unsure = {name for name in unset | set(free) if not name.startswith(PREFIX)}
@@ -377,6 +382,36 @@ class Statements(Expressions):
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
         test = self._part(node, [ast.copy_location(_Test(node.test), node.test)])
         return self._compound(node, "while_", [], [test, self._part(node, node.body)])
+
+    def visit_Try(self, node: ast.Try) -> Any:
+        if node in self._native:
+            return super().visit_Try(node)
+        if node.finalbody:
+            body, final = node.body, node.finalbody
+            if node.handlers:
+                body = [ast.copy_location(ast.Try(body, node.handlers, node.orelse, []), node)]
+                self._needed[body[0]] = self._needed[node]
+            parts = [self._part(node, body), self._part(node, final)]
+            return self._compound(node, "finally_", [], parts)
+        error, named = f"{PREFIX}error", list[ast.expr]()
+        parts = [self._part(node, node.body), self._part(node, node.orelse)]
+        for handler in node.handlers:
+            classes = self.expression(handler.type) if handler.type else runtime("EVERY_ERROR")
+            named.append(ast.copy_location(_later(classes), handler))
+            block = handler.body
+            if handler.name:
+                bind, unbind = (
+                    assign([handler.name], x, handler) for x in (load(error), runtime("UNBOUND"))
+                )
+                block = [bind, *block, unbind]
+            parts.append(self._part(node, block, error))
+        return self._compound(node, "try_", [ast.Tuple(named, ast.Load())], parts)
+
+    def visit_Raise(self, node: ast.Raise) -> ast.stmt:
+        if node.exc is not None:
+            return super().visit_Raise(node)
+        node.exc = _call("raised", node, _call("handled", node))
+        return node
 
     def visit__Test(self, node: _Test) -> ast.stmt:
         return ast.copy_location(ast.Return(self.test(node.value)), node)

@@ -18,7 +18,8 @@ from treadle.tracing.boxes import NO
 from treadle.tracing.looping import FirstTripDiffers, trace_loop
 from treadle.tracing.operands import value_of
 from treadle.tracing.regions import keep_tested_sizes_symbolic
-from treadle.tracing.source import branches, lists, state
+from treadle.tracing.source import branches, catching, lists, state
+from treadle.tracing.source.catching import Catcher
 from treadle.tracing.source.layouts import Packed
 from treadle.tracing.source.merging import Merge, Outcome, Scope
 from treadle.tracing.trace import current
@@ -37,8 +38,9 @@ def compile_loop(
     Returns whether it changes the length of a list.
     """
     starts = value_of(first)
-    new_state = functools.partial(_Variables, trip, starts, scope, may_peel)
-    loop = trace_loop(count, new_state, exits=True, hints=hints)
+    with catching.inner_blocks() as catcher:
+        new_state = functools.partial(_Variables, trip, starts, scope, may_peel, catcher)
+        loop = trace_loop(count, new_state, exits=True, hints=hints)
     carried, finals = loop.state, loop.finals[1:]
     before, after = carried.start.values, carried.packed.values
     keep_tested_sizes_symbolic(carried.going)
@@ -52,6 +54,7 @@ def compile_loop(
         _assume_stacked(carried.merge, carried.end, loop.trips)
     else:
         carried.appends.finish(loop.stacked, loop.trips)
+    catching.go_on()
     return bool(carried.appends.given)
 
 
@@ -61,8 +64,14 @@ class _Variables:
     may_draft = True
 
     def __init__(
-        self, trip: Callable[[Size], Any], starts: Value, scope: Scope, may_peel: bool
+        self,
+        trip: Callable[[Size], Any],
+        starts: Value,
+        scope: Scope,
+        may_peel: bool,
+        catcher: Catcher | None,
     ) -> None:
+        self.catcher = catcher
         self.trip, self.starts, self.may_peel = trip, starts, may_peel
         self.alias_reads = current().alias_reads
         self.merge = Merge(scope, looping=True)
@@ -82,8 +91,10 @@ class _Variables:
                 merge.unpack(carries[1:])
                 self.appends = _Appends(merge)
                 trip = functools.partial(self.trip, index)
-                going = branches.run_block(trip, self.end, errors_wait=False)
-                self.going = NO if self.end.fails else value_of(going)
+                run = functools.partial(branches.run_block, trip, self.end, errors_wait=False)
+                going = catching.run(self.catcher, run, merge.scope, self.end)
+                going = NO if self.end.fails or self.end.leaves else value_of(going)
+                self.going = ops.bit_and(going, catching.has_not_failed(self.catcher))
                 self.appends.check(self.end)
         finally:
             self.errors = held.pop()
