@@ -76,6 +76,14 @@ def test_run_prints_or_writes_the_results_of_a_saved_file(treadle):
     np.testing.assert_array_equal(safetensors.numpy.load_file("z.safetensors")["output_0"], X * 4)
 
 
+def test_export_writes_an_object_and_a_header(treadle):
+    assert treadle("export double.safetensors -o twice --name doubled --cpu x86-64") == (0, "")
+    assert "int doubled(" in Path("twice.h").read_text()
+    assert b"doubled_set_threads" in Path("twice.o").read_bytes()
+    assert treadle("export layers:affine x.npy -1 -o affine")[0] == 0
+    assert "float *result_y" in Path("affine.h").read_text()
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -96,6 +104,8 @@ def test_run_prints_or_writes_the_results_of_a_saved_file(treadle):
         ("run layers:affine x.npy 1 -o out.txt", "must end in"),
         ("run layers:third x.npy", "layers.py:8: return x[2]"),
         ("run double.safetensors [[1.0]]", "dtype float32, not float64"),
+        ("export double.safetensors -o f --cpu z80", "cpu must be one of"),
+        ("export double.safetensors -o nowhere/f", "nowhere/f.o"),
         ("serve layers:LIMIT", "must be a callable"),
         ("info layers.py", "not a file that td.save wrote"),
     ],

@@ -7,11 +7,10 @@ once, and is visible in the rest of its list and below. What changes lives in a 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from treadle.graph.dtypes import DType, short_name
 
@@ -100,16 +99,17 @@ def free_registers(instruction: Instruction) -> list[Register]:
 
 def format_function(function: Function) -> str:
     names: dict[Register, str] = {}
+    shown = functools.cache(str)
 
     def name(x: Register) -> str:
         if x.constant is not None:
-            return str(np.asarray(x.constant, x.dtype))
-        return names.setdefault(x, f"%{len(names)}")
+            return str(x.constant)
+        return names.get(x) or names.setdefault(x, f"%{len(names)}")
 
     def lines(body: list[Instruction], indent: str) -> Iterator[str]:
         for each in body:
             made = each.result
-            result = "" if made is None else f"{name(made)}: {made.type} = "
+            result = "" if made is None else f"{name(made)}: {shown(made.type)} = "
             detail = "" if each.detail is None else f"[{each.detail}]"
             bound = f" as {', '.join(map(name, each.binds))}" if each.binds else ""
             head = f"{result}{each.op}{detail} {', '.join(map(name, each.args))}".rstrip() + bound

@@ -55,8 +55,8 @@ def write_main(
         else:
             homes.append(None)
     context.timers = code.pointer_to(next(words), INT64) if timed else None
-    occupants = {graph.inputs[k]: context.refs[graph.inputs[k]] for k in in_place.values()}
-    frame = Lowering(context).run(graph, homes, occupants, False)
+    at_home = {graph.inputs[k]: context.refs[graph.inputs[k]] for k in in_place.values()}
+    frame = Lowering(context).run(graph, homes, at_home, False)
     for k, (result, home) in enumerate(zip(graph.results, homes)):
         if home is None:
             services.call_python(context.site(k), frame.describe([result]))

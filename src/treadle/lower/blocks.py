@@ -31,10 +31,10 @@ class Lowering:
         return self._plans[block]
 
     def run(
-        self, block: Block, homes: Sequence[Ref | None], occupants: dict[Value, Ref], in_loop: bool
+        self, block: Block, homes: Sequence[Ref | None], at_home: dict[Value, Ref], in_loop: bool
     ) -> Frame:
         """Write a block's steps. The caller then settles its results and closes the frame."""
-        frame = Frame(self.context, self.plan(block), homes, occupants, in_loop)
+        frame = Frame(self.context, self.plan(block), homes, at_home, in_loop)
         for step in frame.plan.steps:
             frame.advance(step)
             if step.shape is not None:

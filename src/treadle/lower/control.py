@@ -28,7 +28,7 @@ class Writer(Protocol):
 
     def plan(self, block: Block) -> Plan: ...
     def run(
-        self, block: Block, homes: Sequence[Ref | None], occupants: dict[Value, Ref], in_loop: bool
+        self, block: Block, homes: Sequence[Ref | None], at_home: dict[Value, Ref], in_loop: bool
     ) -> Frame: ...
 
 
@@ -65,7 +65,7 @@ class LoopWriter:
             )
         self._start_carries(pinned=not obstacle)
         if self.trips is None:
-            self.tapes = [frame.room_for(y) for y in self.stacked]
+            self.tapes = [frame.place_for(y) for y in self.stacked]
         else:
             self.tapes = [frame.scratch(Value(y.dtype, (0,)), heap=True) for y in self.stacked]
         self.done = code.Variable(code.const(0)) if self.trips is not None else None
@@ -137,14 +137,14 @@ def write_cond(writer: Writer, frame: Frame, node: Node) -> None:
     variables: dict[int, code.Variable] = {}
     held: dict[int, Ref] = {}
     homes: dict[int, Ref] = {}
-    occupants: dict[Value, Ref] = {}
+    at_home: dict[Value, Ref] = {}
     for k, value in enumerate(node.outputs):
         if not value.shape:
             variables[k] = code.Variable(code.const(0, value.dtype))
             continue
         resized = any(symbol in node.outputs for symbol in sizes.symbols_of(value.shape))
         donor = source(value)
-        if donor is None or donor in occupants or not frame.may_change(donor, value):
+        if donor is None or donor in at_home or not frame.may_change(donor, value):
             donor = None
         if donor is not None:
             held[k] = frame.take(donor, value, heap=resized)
@@ -154,11 +154,11 @@ def write_cond(writer: Writer, frame: Frame, node: Node) -> None:
             held[k] = frame.places(value)[0]
         homes[k] = held[k] if resized else _pinned(held[k])
         if donor is not None:
-            occupants[donor] = homes[k]
+            at_home[donor] = homes[k]
 
     def branch(block: Block) -> None:
         wanted = [homes.get(k) for k in range(len(node.outputs))]
-        inner = writer.run(block, wanted, occupants, frame.in_loop)
+        inner = writer.run(block, wanted, at_home, frame.in_loop)
         for k, variable in variables.items():
             variable.set(context.scalar(block.results[k]))
         inner.settle()

@@ -1,7 +1,8 @@
 """The memory of one block while its steps are written: who holds what, and until when.
 
-A block owns what it allocates, and the homes that its results must end up in. It may overwrite
-an array that it owns once nothing later reads it, and never any other.
+A result's *home* is the memory that it must end up in: the caller's array, a carry's buffer, or a
+row of a stacked output. A block owns its homes and what it allocates. It may overwrite an array
+that it owns once nothing later reads it, and never any other.
 """
 
 from __future__ import annotations
@@ -36,10 +37,10 @@ class Frame:
         context: Context,
         plan: Plan,
         homes: Sequence[Ref | None],
-        occupants: dict[Value, Ref],
+        at_home: dict[Value, Ref],
         in_loop: bool,
     ) -> None:
-        """`homes` are for the results, and `occupants` are the values that start out in them."""
+        """`homes` are for the results, and `at_home` are the values that start out in them."""
         self.context, self.plan, self.homes, self.in_loop = context, plan, homes, in_loop
         self.step = plan.steps[0] if plan.steps else plan.end
         self.until: dict[Memory, float] = {
@@ -49,8 +50,8 @@ class Frame:
         self.filled: set[int] = set()  # Homes that a kernel wrote as an extra copy.
         self.wanted: dict[Value, list[int]] = {}
         self._shadowed: dict[Value, Ref | None] = {}
-        for occupant, ref in occupants.items():
-            self.bind(occupant, ref)
+        for first, ref in at_home.items():
+            self.bind(first, ref)
         for k, (result, home) in enumerate(zip(plan.block.results, homes)):
             value: Value | None = result
             while home is not None and value is not None and value.shape:
@@ -150,7 +151,7 @@ class Frame:
             self.until[ref.memory] = self.step.position + 0.5  # Nobody else in this step gets it.
             return ref
         fits = new.shape == old.shape and not heap
-        copy = self.room_for(new) if fits else self.scratch(old, heap=heap)
+        copy = self.place_for(new) if fits else self.scratch(old, heap=heap)
         if not old.made_by(ops.EMPTY):
             self.copy(old.dtype, ref, copy)
         return copy
@@ -176,7 +177,7 @@ class Frame:
             return len(reads) == 1
         return all(harmless(window, new.node.params.get("window")) for _, window in reads)
 
-    def room_for(self, value: Value) -> Ref:
+    def place_for(self, value: Value) -> Ref:
         """Where a loop should build an array, to save copying it afterwards."""
         is_loops = value.made_by(ops.LOOP) is not None
         return (self._window_for(value) if is_loops else None) or self.places(value)[0]

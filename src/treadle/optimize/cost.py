@@ -11,10 +11,10 @@ import math
 from collections.abc import Iterable, Mapping
 
 from treadle.graph import ops, sizes
+from treadle.graph.cost import UNKNOWN
 from treadle.graph.ir import Block, Node, Value, values_in
 from treadle.graph.sizes import Size
 
-TYPICAL = 256  # The stand-in for a size that is not known.
 BYTES_PER_CYCLE = 16
 VECTOR_BYTES = 32
 LAUNCH = 40  # Starting a kernel.
@@ -47,7 +47,7 @@ class Estimates:
     def count(self, shape: Iterable[Size]) -> int:
         return math.prod(map(self.size, shape))
 
-    def trips(self, loop: Node, unbounded: int = TYPICAL) -> int:
+    def trips(self, loop: Node, unbounded: int = UNKNOWN) -> int:
         count = self.size(loop.params["count"])
         return min(count, unbounded) if count == ops.FOREVER else count
 
@@ -58,7 +58,7 @@ class Estimates:
         if symbol not in self.known:
             low = 0 if symbol.low is None else self._number(symbol.low)
             high = ops.FOREVER if symbol.high is None else self._number(symbol.high)
-            self.known[symbol] = max(low, TYPICAL) if high >= 2**32 else (low + high + 1) // 2
+            self.known[symbol] = max(low, UNKNOWN) if high >= 2**32 else (low + high + 1) // 2
         return self.known[symbol]
 
 

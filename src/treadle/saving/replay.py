@@ -194,7 +194,7 @@ class SavedFunction(Compiled):
         return arguments
 
     def __reduce__(self) -> Any:
-        from treadle.saving.functions import from_bytes
+        from treadle.saving.functions import from_bytes  # It makes these, and a pickle calls it.
 
         return from_bytes, (self._data, self._name, self._options.backend)
 

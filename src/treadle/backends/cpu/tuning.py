@@ -16,3 +16,27 @@ KERNEL_STRETCH = 2048  # The most trips of a kernel's loop that go uncounted.
 TINY_NODES = 10  # A body of at most this many scalar nodes is unrolled,
 UNROLL = 4  # this many times.
 LONG_BODY = 40  # In a loop of more steps than this, each kernel is a function of its own.
+
+# Kernels
+BAND_ROWS = 16  # About as many streams as the processor prefetches.
+BAND_COLUMNS = 64  # Of a band, where strides would waste cache lines.
+PREFETCHED_BYTES = range(1 << 10, 1 << 16)  # The sizes of tile that are worth prefetching.
+TURNED_ROWS = 32  # Of a tile that is transposed in registers.
+MOST_TURNED = 4  # The inputs of one kernel that may be.
+LEAST_TURNED = 2048  # The fewest elements for which that pays.
+
+# Tiles
+LONG_AXIS = 1024  # For the caches, an axis of unknown length is taken to be this long.
+GROUP_REACH = 120  # How many nodes after its first a group may extend.
+ROW_TILE_BYTES = 8192  # Of a tile of rows, as of a softmax.
+PRODUCT_TILE_ROWS = 48  # Of a tile that holds a product, as in attention.
+NARROWEST_BYTES = 256  # Threads that write closer together than this fight over cache lines.
+
+# Products
+PRODUCT_AXIS = 96  # For choosing a method, an axis of unknown length is taken to be this long.
+LONGEST_SUM = 4096  # A longer inner axis is cut into pieces, whose operands stay cached.
+SUM_PIECE = 512  # The length of those.
+PIECE_COLUMNS = 64  # The least that a thread takes over from another,
+PIECE_ROWS = 192  # by columns or by rows.
+PREFETCH_BYTES = 1024  # How far ahead a panel is fetched.
+STREAMED_ROWS = 8  # No more than the first cache has ways, since they may all share one set.

@@ -6,6 +6,7 @@ for a program, however many products use it.
 
 from __future__ import annotations
 
+from treadle.backends.cpu import tuning
 from treadle.backends.cpu.kernels import vectors
 from treadle.graph.dtypes import INT32, INT64, UINT8, DType
 from treadle.loops import code
@@ -15,7 +16,6 @@ from treadle.loops.ir import Function, Machine, Type
 BLOCK_COLUMNS = 256  # The length of a row in the buffer that a strip's results go to.
 TURNED_COLUMNS = 64
 STEPS = 4  # Rows of a panel in one trip of the innermost loop.
-_PREFETCH_BYTES = 1024
 _WORD = Type(INT64)
 
 
@@ -70,7 +70,7 @@ def strip(
                     for x, total in zip(right, row):
                         total.set(multiply_add(left, x, total.get(), fuses))
                 for place in places if rows < 4 else ():  # These are bound by reading the panels.
-                    code.prefetch(place + _PREFETCH_BYTES // dtype.itemsize)
+                    code.prefetch(place + tuning.PREFETCH_BYTES // dtype.itemsize)
 
             done = code.const(0)
             if rows == tile_rows(machine):

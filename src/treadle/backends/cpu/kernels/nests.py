@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from treadle.backends.cpu import tuning
 from treadle.backends.cpu.kernels.context import CpuContext
 from treadle.backends.cpu.kernels.transposes import run_turned, turning_axis
 from treadle.backends.cpu.kernels.walker import UNROLLED_OPERATIONS, Walker
@@ -20,8 +21,6 @@ from treadle.lower.memory import Ref
 from treadle.lower.nest import Nest, Output
 
 _MOST_THREADS = 256
-_BLOCK_ROWS = 16  # About as many streams as the processor prefetches.
-_BLOCK_COLUMNS = 64
 
 
 def run_nest(context: CpuContext, nest: Nest, *, outline: bool = False) -> tuple[int | None, bool]:
@@ -39,8 +38,8 @@ def run_nest(context: CpuContext, nest: Nest, *, outline: bool = False) -> tuple
         return vector, False
     # With nothing but reduced axes, each thread's result goes to a place of its own.
     totals = nest.reductions if axis in nest.reduced else []
-    rooms = [context.allocate(total.value.dtype, (_MOST_THREADS,)) for total in totals]
-    partials = [context.address(room) for room in rooms]
+    buffers = [context.allocate(total.value.dtype, (_MOST_THREADS,)) for total in totals]
+    partials = [context.address(buffer) for buffer in buffers]
     most = 1 if totals else nest.shape[axis] // (1024 if axis == vector else 1)
     with code.task(parts, context.pieces(work, most, parts)) as (part, count):
         share = nest.narrowed(axis, *context.share(nest.shape[axis], part, count, grain))
@@ -54,8 +53,8 @@ def run_nest(context: CpuContext, nest: Nest, *, outline: bool = False) -> tuple
         with code.loop(1, parts) as k:
             result.set(scalar.compute(total.how, partial[k], result.get()))
         code.store(context.address(total.ref), result.get())
-    for room in rooms:
-        context.release(room.memory)
+    for buffer in buffers:
+        context.release(buffer.memory)
     return vector, True
 
 
@@ -69,22 +68,24 @@ def _maybe_task(wanted: bool) -> Iterator[None]:
 
 
 def _in_blocks(context: CpuContext, nest: Nest, vector: int | None) -> None:
-    lengths = [cost.guess(n, 1024) for n in nest.shape]
+    lengths = [cost.guess(n, tuning.LONG_AXIS) for n in nest.shape]
     large = math.prod(lengths) * nest.element_type().itemsize > context.machine.l2_bytes
     may_block = large and not (nest.scatters or nest.in_order)
     if vector is not None and (axis := turning_axis(nest, vector)) is not None:
         run_turned(context, nest, vector, axis)
-    elif vector is None or not may_block or lengths[vector] < 2 * _BLOCK_COLUMNS:
+    elif vector is None or not may_block or lengths[vector] < 2 * tuning.BAND_COLUMNS:
         Walker(context, nest, vector).run()
     elif (
-        nest.reduced and vector not in nest.reduced and lengths[max(nest.reduced)] > 4 * _BLOCK_ROWS
+        nest.reduced
+        and vector not in nest.reduced
+        and lengths[max(nest.reduced)] > 4 * tuning.BAND_ROWS
     ):
         _sum_by_rows(context, nest, vector)
     elif not nest.reduced and any(
         s not in (0, 1, -1, 2, None) for s, _ in nest.strides_along(vector)
     ):
         # With other strides, a narrow band uses the whole of each cache line before it is evicted.
-        with _bands(context, nest, vector, _BLOCK_COLUMNS) as band:
+        with _bands(context, nest, vector, tuning.BAND_COLUMNS) as band:
             Walker(context, band, vector).run()
     else:
         Walker(context, nest, vector).run()
@@ -117,10 +118,12 @@ def _sum_by_rows(context: CpuContext, nest: Nest, vector: int) -> None:
         totals.append((element, context.allocate(element.dtype, shape)))
         start = code.const(ops.identity(output.how, element.dtype)[()], element.dtype)
         copy(Ref(start, shape, (0,) * len(shape)), *totals[-1])
-    into = [replace(o, ref=room.through(spread)) for o, (_, room) in zip(nest.reductions, totals)]
+    into = [
+        replace(o, ref=buffer.through(spread)) for o, (_, buffer) in zip(nest.reductions, totals)
+    ]
     continuing = replace(nest, reductions=into, continues=True)
-    with _bands(context, continuing, max(nest.reduced), _BLOCK_ROWS) as band:
+    with _bands(context, continuing, max(nest.reduced), tuning.BAND_ROWS) as band:
         Walker(context, band, vector).run()
-    for output, (element, room) in zip(nest.reductions, totals):
-        copy(room, element, output.ref.through(Window.arrange(rank, kept, shape)))
-        context.release(room.memory)
+    for output, (element, buffer) in zip(nest.reductions, totals):
+        copy(buffer, element, output.ref.through(Window.arrange(rank, kept, shape)))
+        context.release(buffer.memory)

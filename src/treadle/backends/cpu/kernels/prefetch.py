@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from treadle.backends.cpu import tuning
 from treadle.graph import cost, ops, sizes
 from treadle.graph.analysis import origin
 from treadle.graph.slicing import is_affine
@@ -15,8 +16,6 @@ from treadle.loops.ir import Machine
 from treadle.lower.frame import Frame
 from treadle.lower.fusion import Step
 from treadle.lower.memory import Ref
-
-_TILE_BYTES = range(1 << 10, 1 << 16)
 
 
 def upcoming(frame: Frame, machine: Machine) -> list[Ref]:
@@ -34,8 +33,13 @@ def upcoming(frame: Frame, machine: Machine) -> list[Ref]:
             continue
         array, window = origin(node.inputs[0], body), node.params["window"]
         tile = cost.guess(sizes.product(window.shape)) * array.dtype.itemsize
-        large = cost.elements(array, 1024) * array.dtype.itemsize > machine.l2_bytes
-        if array in context.refs and large and tile in _TILE_BYTES and window.is_injective():
+        large = cost.elements(array, tuning.LONG_AXIS) * array.dtype.itemsize > machine.l2_bytes
+        if (
+            array in context.refs
+            and large
+            and tile in tuning.PREFETCHED_BYTES
+            and window.is_injective()
+        ):
             ref = context.refs[array].through(window)
             move, _ = sizes.split(ref.offset, index)
             if move != 0 and is_affine(window.starts, index, local):

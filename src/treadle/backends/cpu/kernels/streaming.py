@@ -11,6 +11,7 @@ import itertools
 from dataclasses import replace
 from functools import partial
 
+from treadle.backends.cpu import tuning
 from treadle.backends.cpu.kernels.context import CpuContext
 from treadle.backends.cpu.kernels.microkernels import multiply_add, panel_width, tile_rows
 from treadle.backends.cpu.kernels.walker import Walker
@@ -23,7 +24,6 @@ from treadle.lower.memory import Ref
 from treadle.lower.nest import Nest, Product
 
 COLUMNS = 4096  # Done together, and the least that is worth handing to another thread.
-_BAND = 8  # No more rows than the first cache has ways, since they may all share one set.
 _GROUPS = (4, 2, 1)  # The numbers of rows that take a band at once, if the total is not known.
 
 
@@ -33,7 +33,7 @@ def most_rows(machine: Machine, nest: Nest, products: list[Product]) -> int:
         return -1
     column = sizes.total(p.depth * p.result.dtype.itemsize for p in products)
     # The further away the matrix is, the more it costs to pack.
-    caches = cost.guess(column * nest.shape[-1], 1024) / machine.l2_bytes
+    caches = cost.guess(column * nest.shape[-1], tuning.LONG_AXIS) / machine.l2_bytes
     return tile_rows(machine) - 1 if caches <= 1 else 16 if caches <= 32 else 32
 
 
@@ -56,14 +56,14 @@ def _multiply(context: CpuContext, product: Product, left: Ref, right: Ref) -> R
     (rows, columns), width = left.shape, panel_width(machine, dtype)
     # A spare panel keeps the rows of sums out of each other's sets in the cache.
     pitch = (sizes.ceildiv(columns, width) + 1) * width
-    room = context.allocate(dtype, (rows * pitch + tile_rows(machine) * _BAND,))
+    room = context.allocate(dtype, (rows * pitch + tile_rows(machine) * tuning.STREAMED_ROWS,))
     sums, down, apart = context.address(room), size(left.strides[0]), size(product.right_step)
     with code.loop(0, size(rows * pitch), width) as j:
         code.store(sums + j, code.const(0, dtype, width))
     heights: tuple[int, ...] = _GROUPS
     if isinstance(rows, int) and 0 < rows <= tile_rows(machine):
         heights = (rows,)
-    with context.cut(product.depth, _BAND) as (k, depth):
+    with context.cut(product.depth, tuning.STREAMED_ROWS) as (k, depth):
         a = context.address(left) + size(k * product.left_step)
         b = context.address(right) + size(k) * apart
         done: Size = 0
@@ -91,17 +91,19 @@ def _adder(machine: Machine, dtype: DType, rows: int, fuses: bool, name: str) ->
     with code.function(name, *types) as (made, given):
         a, down, along, b, apart, c, pitch, spare, depth, columns = given
         # One row's factors stay in registers. More would spill, so they are read each time.
-        factors = code.local(dtype, _BAND) if rows == 1 else spare
-        whole = code.select(depth.eq(_BAND), columns & -width, 0)
+        factors = code.local(dtype, tuning.STREAMED_ROWS) if rows == 1 else spare
+        whole = code.select(depth.eq(tuning.STREAMED_ROWS), columns & -width, 0)
         with code.when(whole > 0):
-            for r, k in itertools.product(range(rows), range(_BAND)):
-                factors[r * _BAND + k] = a[down * r + along * k]
+            for r, k in itertools.product(range(rows), range(tuning.STREAMED_ROWS)):
+                factors[r * tuning.STREAMED_ROWS + k] = a[down * r + along * k]
             with code.loop(0, whole, width) as j:
                 sums = [code.load(c + pitch * r + j, width) for r in range(rows)]
-                for k in range(_BAND):
+                for k in range(tuning.STREAMED_ROWS):
                     right = code.load(b + apart * k + j, width)
                     for r in range(rows):
-                        sums[r] = multiply_add(factors[r * _BAND + k], right, sums[r], fuses)
+                        sums[r] = multiply_add(
+                            factors[r * tuning.STREAMED_ROWS + k], right, sums[r], fuses
+                        )
                 for r, total in enumerate(sums):
                     code.store(c + pitch * r + j, total)
         with code.loop(whole, columns, width) as j:  # A part of a panel, or of a band.

@@ -27,7 +27,6 @@ from treadle.lower.memory import Ref
 from treadle.lower.nest import Nest, Product
 
 # The smallest pieces of a thread's share, each of which reads all of the other operand.
-_PIECE_COLUMNS, _PIECE_ROWS = 64, 192
 
 
 class _Columns(NamedTuple):
@@ -61,9 +60,9 @@ def run_products(
     if long or (batch and cost.guess(rows * columns * depth) < tuning.THREAD_WORK * 8):
         axis, grain, least = (long or [0])[0], 1, 1
     elif _prefers_columns(context.machine, cost.guess(rows), cost.guess(columns), width):
-        axis, grain, least = len(batch) + 1, width, _PIECE_COLUMNS
+        axis, grain, least = len(batch) + 1, width, tuning.PIECE_COLUMNS
     else:
-        axis, grain, least = len(batch), tile_rows(context.machine), _PIECE_ROWS
+        axis, grain, least = len(batch), tile_rows(context.machine), tuning.PIECE_ROWS
     most = streaming.most_rows(context.machine, nest, products)
     if sizes.at_least(most, rows) and axis >= len(batch):
         axis, grain, least = len(batch) + 1, width, streaming.COLUMNS

@@ -9,6 +9,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from dataclasses import replace
 
+from treadle.backends.cpu import tuning
 from treadle.backends.cpu.kernels import microkernels
 from treadle.backends.cpu.kernels.context import CpuContext
 from treadle.backends.cpu.kernels.microkernels import TURNED_COLUMNS
@@ -20,10 +21,6 @@ from treadle.loops import code
 from treadle.lower.memory import Ref
 from treadle.lower.nest import Nest
 
-_ROWS = 32
-_MOST_INPUTS = 4
-_LEAST_ELEMENTS = 2048
-
 
 def _strided(nest: Nest, vector: int) -> list[Value]:
     inputs = nest.inputs.items()
@@ -33,12 +30,17 @@ def _strided(nest: Nest, vector: int) -> list[Value]:
 def turning_axis(nest: Nest, vector: int) -> int | None:
     """An axis along which the inputs that are strided for the vectors are dense, if tiles pay."""
     strided, lengths = _strided(nest, vector), [cost.guess(n) for n in nest.shape]
-    if nest.reduced or nest.scatters or nest.overlapping or not 0 < len(strided) <= _MOST_INPUTS:
+    if (
+        nest.reduced
+        or nest.scatters
+        or nest.overlapping
+        or not 0 < len(strided) <= tuning.MOST_TURNED
+    ):
         return None
     if any(x.dtype.itemsize < 4 for x in strided):
         return None
     for axis, n in enumerate(lengths):
-        roomy = min(n, lengths[vector]) >= 8 and n * lengths[vector] >= _LEAST_ELEMENTS
+        roomy = min(n, lengths[vector]) >= 8 and n * lengths[vector] >= tuning.LEAST_TURNED
         if roomy and all(nest.inputs[x].strides[axis] == 1 for x in strided):
             return axis
     return None
@@ -52,7 +54,7 @@ def run_turned(context: CpuContext, nest: Nest, vector: int, axis: int) -> None:
         for n in nest.shape[:-2]:
             index = context.symbol(loops.enter_context(code.loop(0, context.size(n))))
             nest = nest.through(Window.whole(nest.shape).pick(0, index))
-        for k, step in ((1, TURNED_COLUMNS), (0, _ROWS)):
+        for k, step in ((1, TURNED_COLUMNS), (0, tuning.TURNED_ROWS)):
             nest = nest.narrowed(k, *loops.enter_context(context.cut(nest.shape[k], step)))
         turned = {x: _turned(context, x, nest.inputs[x]) for x in strided}
         Walker(context, replace(nest, inputs=nest.inputs | turned), 1).run()
@@ -60,7 +62,7 @@ def run_turned(context: CpuContext, nest: Nest, vector: int, axis: int) -> None:
 
 
 def _turned(context: CpuContext, x: Value, tile: Ref) -> Ref:
-    buffer = code.local(x.dtype, _ROWS * TURNED_COLUMNS)
+    buffer = code.local(x.dtype, tuning.TURNED_ROWS * TURNED_COLUMNS)
     context.call(
         f"turn_{x.dtype.name}",
         lambda name: microkernels.turner(name, context.machine, x.dtype),

@@ -19,9 +19,6 @@ from treadle.graph.slicing import Slicer, body_axes
 from treadle.graph.window import Window
 from treadle.loops.ir import Machine
 
-_UNKNOWN = 1024
-_NARROWEST_BYTES = 256  # Threads that write closer together than this fight over cache lines.
-
 
 @dataclass(eq=False, repr=False)
 class Channels:
@@ -61,7 +58,7 @@ def _core(y: Value, local: set[Value]) -> Value:
 
 
 def _bytes(value: Value) -> int:
-    return cost.elements(value, _UNKNOWN) * value.dtype.itemsize
+    return cost.elements(value, tuning.LONG_AXIS) * value.dtype.itemsize
 
 
 def find_channels(loop: Node, machine: Machine) -> Channels | None:
@@ -70,7 +67,7 @@ def find_channels(loop: Node, machine: Machine) -> Channels | None:
         return None
     step = cost.guess(cost.work(body))
     products = any(node.op is ops.MATMUL for node in body.nodes)
-    if step * cost.guess(params["count"], _UNKNOWN) < 8 * tuning.THREAD_WORK:
+    if step * cost.guess(params["count"], tuning.LONG_AXIS) < 8 * tuning.THREAD_WORK:
         return None
     carries = body.inputs[1:]
     state = [x for x, result in zip(carries, body.results) if not result.made_by(ops.UPDATE)]
@@ -87,7 +84,7 @@ def find_channels(loop: Node, machine: Machine) -> Channels | None:
             continue  # With no channels there would be no tile to run the checks.
         # Every tile reads all the weights, so there is one tile for each core. If that leaves
         # them too few rows, large products are better divided by columns, step by step.
-        least = -(-cost.guess(length, _UNKNOWN) // machine.cores) if products else 1
+        least = -(-cost.guess(length, tuning.LONG_AXIS) // machine.cores) if products else 1
         if products and least < (12 if step > 4 * tuning.THREAD_WORK else 4):
             continue
         # Axes are matched from the end, as in broadcasting, or else from the start.
@@ -102,7 +99,7 @@ def find_channels(loop: Node, machine: Machine) -> Channels | None:
                 break
             sliced = body_axes(body, [carries[k] for k in carried], cores, axes, length)
             tile = _tile(state, cores, axes, length, least, machine)
-            if sliced is not None and tile < cost.guess(length, _UNKNOWN):
+            if sliced is not None and tile < cost.guess(length, tuning.LONG_AXIS):
                 return Channels(loop, carried, outputs, cores, axes, sliced, length, tile)
     return None
 
@@ -116,13 +113,13 @@ def _tile(
     machine: Machine,
 ) -> int:
     """Few enough channels that their state stays in the first cache, and every core has some."""
-    count = cost.guess(length, _UNKNOWN)
+    count = cost.guess(length, tuning.LONG_AXIS)
     runs = [
         cost.guess(sizes.product(x.shape[axis + 1 :])) * x.dtype.itemsize
         for x, axis in zip(cores, axes)
         if axis is not None
     ]
-    grain = max(_NARROWEST_BYTES // max(min(runs), 1), least)
+    grain = max(tuning.NARROWEST_BYTES // max(min(runs), 1), least)
     cached = machine.l1_bytes // 2 * count // max(sum(map(_bytes, state)), 1)
     tiles = -(-count // (max(cached, grain) * machine.cores)) * machine.cores
     return -(-count // (max(tiles, 1) * grain)) * grain

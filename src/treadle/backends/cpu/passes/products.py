@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from treadle.backends.cpu import constants
+from treadle.backends.cpu import constants, tuning
 from treadle.backends.cpu.kernels.microkernels import most_loose, panel_width, tile_rows
 from treadle.graph import cost, ops, sizes
 from treadle.graph.build import emit
@@ -21,10 +21,6 @@ from treadle.graph.window import Window
 from treadle.loops.ir import Machine
 from treadle.lower.memory import Ref, dense_strides
 from treadle.lower.nest import PRODUCT
-
-_LONGEST_SUM = 4096  # A longer inner axis is cut into pieces of _PIECE, whose operands stay cached.
-_PIECE = 512
-_UNKNOWN = 96
 
 
 def _pack(b: Value, width: int) -> Value:
@@ -95,7 +91,7 @@ class _Products(Rewriter):
         options = [(self._reduction_time(a, b), lambda: self._reduction(a, b))]
         if a.dtype.kind == "f":
             left, right = _flipped(b), _flipped(a)
-            turning = cost.guess(a.shape[-2] * b.shape[-1], _UNKNOWN) * (
+            turning = cost.guess(a.shape[-2] * b.shape[-1], tuning.PRODUCT_AXIS) * (
                 1 not in (a.shape[-2], b.shape[-1])
             )
             options += [
@@ -107,9 +103,14 @@ class _Products(Rewriter):
             ]
         _, build = min(options, key=lambda option: option[0])
         # A sum over a symbolic number of rows, as in a weight's gradient, may be of any length.
-        long = k > _LONGEST_SUM if isinstance(k, int) else _strides(a)[-1] != 1
+        long = k > tuning.LONGEST_SUM if isinstance(k, int) else _strides(a)[-1] != 1
         fixed = b_reused or any(_unrepeated(x).data is not None for x in (a, b))
-        if long and not fixed and build is not options[0][1] and not sizes.at_least(_PIECE, k):
+        if (
+            long
+            and not fixed
+            and build is not options[0][1]
+            and not sizes.at_least(tuning.SUM_PIECE, k)
+        ):
             return self._in_pieces(a, b)
         return build()
 
@@ -126,13 +127,13 @@ class _Products(Rewriter):
         k, axis = a.shape[-1], a.rank - 1
 
         def step(index: Size, total: list[Value]) -> list[Value]:
-            start = index * _PIECE
-            length = sizes.minimum(_PIECE, k - start)
+            start = index * tuning.SUM_PIECE
+            length = sizes.minimum(tuning.SUM_PIECE, k - start)
             pieces = ops.narrow(a, axis, start, length), ops.narrow(b, axis - 1, start, length)
             return [ops.add(total[0], self._multiply(*pieces, False, False))]
 
         zeros = ops.full((*a.shape[:-1], b.shape[-1]), 0, a.dtype)
-        return ops.loop(sizes.ceildiv(k, _PIECE), [zeros], step)[0]
+        return ops.loop(sizes.ceildiv(k, tuning.SUM_PIECE), [zeros], step)[0]
 
     def _tiled(self, a: Value, b: Value, reused: bool) -> Value:
         columns, alone = b.shape[-1], _unrepeated(b)
@@ -156,13 +157,15 @@ class _Products(Rewriter):
     # Times are in cycles for one matrix of the batch.
 
     def _sizes(self, a: Value, b: Value) -> list[int]:
-        return [max(cost.guess(n, _UNKNOWN), 1) for n in (*a.shape[-2:], b.shape[-1])]
+        return [max(cost.guess(n, tuning.PRODUCT_AXIS), 1) for n in (*a.shape[-2:], b.shape[-1])]
 
     def _tiled_time(self, a: Value, b: Value, a_reused: bool, b_reused: bool) -> float:
         m, k, n = self._sizes(a, b)
         lanes, width = self.machine.lanes(a.dtype), panel_width(self.machine, a.dtype)
         alone = _unrepeated(b)
-        sharing = max(cost.elements(b, _UNKNOWN), 1) / max(cost.elements(alone, _UNKNOWN), 1)
+        sharing = max(cost.elements(b, tuning.PRODUCT_AXIS), 1) / max(
+            cost.elements(alone, tuning.PRODUCT_AXIS), 1
+        )
         free = b_reused or alone.data is not None
         vectors, folding = -(-n // width) * width / lanes, 0
         if not free and _strides(a)[-1] == 1 and n % width <= most_loose(self.machine, a.dtype, k):

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from treadle.backends.cpu import tuning
 from treadle.backends.cpu.passes.channels import find_channels, split_channels
 from treadle.graph import cost, ops, sizes
 from treadle.graph.analysis import blocks_of, overwritten, readers_in
@@ -21,14 +22,9 @@ from treadle.graph.slicing import Slicer, operand_axes
 from treadle.graph.window import Window
 from treadle.loops.ir import Machine
 
-_UNKNOWN = 1024
-_REACH = 120  # How many nodes after its first a group may extend.
-_ROW_TILE_BYTES = 8192
-_PRODUCT_TILE_ROWS = 48
-
 
 def _bytes(value: Value) -> int:
-    return cost.elements(value, _UNKNOWN) * value.dtype.itemsize
+    return cost.elements(value, tuning.LONG_AXIS) * value.dtype.itemsize
 
 
 def _first_axis(shape: sizes.Shape, limit: int) -> int | None:
@@ -39,10 +35,13 @@ def _seed(node: Node, machine: Machine) -> tuple[int, int] | None:
     """If a group may start at this node: the axis of its output to tile, and the tile's size."""
     if node.op is ops.REDUCE and _bytes(node.inputs[0]) > machine.l2_bytes // 4:
         axis = _first_axis(node.output.shape, node.params["axes"][0])
-        if axis is not None and (length := cost.guess(node.output.shape[axis], _UNKNOWN)) > 1:
-            return axis, max(1, _ROW_TILE_BYTES * length // _bytes(node.inputs[0]))
+        if (
+            axis is not None
+            and (length := cost.guess(node.output.shape[axis], tuning.LONG_AXIS)) > 1
+        ):
+            return axis, max(1, tuning.ROW_TILE_BYTES * length // _bytes(node.inputs[0]))
     if node.op is ops.MATMUL and _bytes(node.output) > machine.l2_bytes // 2:
-        m, n = (cost.guess(size, _UNKNOWN) for size in node.output.shape[-2:])
+        m, n = (cost.guess(size, tuning.LONG_AXIS) for size in node.output.shape[-2:])
         k = cost.guess(node.inputs[0].shape[-1], 64)
         axis = _first_axis(node.output.shape, node.output.rank - 1)
         base, window = ops.unview(node.inputs[1])
@@ -50,8 +49,8 @@ def _seed(node: Node, machine: Machine) -> tuple[int, int] | None:
             shared = base.data is not None or axis in window.repeated_axes()
             return None if shared and base.rank <= 2 else (axis, 1)
         cached = k * n * node.output.dtype.itemsize <= machine.l2_bytes or base.data is None
-        if axis is not None and m > 2 * _PRODUCT_TILE_ROWS and min(m, n) >= 4 * k and cached:
-            return axis, _PRODUCT_TILE_ROWS
+        if axis is not None and m > 2 * tuning.PRODUCT_TILE_ROWS and min(m, n) >= 4 * k and cached:
+            return axis, tuning.PRODUCT_TILE_ROWS
     return None
 
 
@@ -85,7 +84,7 @@ def _grow(
     others: list[tuple[int, Node, bool]] = []
     late: set[Value] = set()
     needed, ordered, end = set(first.reads()), False, at
-    for position, node in enumerate(nodes[at + 1 : at + _REACH], start=at + 1):
+    for position, node in enumerate(nodes[at + 1 : at + tuning.GROUP_REACH], start=at + 1):
         reads = node.reads()
         depends, waits = not axes.keys().isdisjoint(reads), not late.isdisjoint(reads)
         axis = _joining_axis(node, axes, length) if depends and not waits else None
@@ -106,7 +105,7 @@ def _grow(
         return all(r is not None and r.outputs and r.outputs[0] in axes for r in readers[value])
 
     # Elementwise work that only the group uses joins it too.
-    for node in reversed(nodes[max(at - _REACH, 0) : end]):
+    for node in reversed(nodes[max(at - tuning.GROUP_REACH, 0) : end]):
         if node.op.elementwise and node.output not in axes and is_inside(node.output):
             uses = {
                 axis
@@ -120,7 +119,7 @@ def _grow(
     outputs = list({ops.unview(x)[0]: None for x in axes if not is_inside(x)})
     members = [
         node
-        for node in nodes[max(at - _REACH, 0) : end + 1]
+        for node in nodes[max(at - tuning.GROUP_REACH, 0) : end + 1]
         if node.outputs and node.outputs[0] in axes
     ]
     if first.op is ops.MATMUL:
@@ -181,7 +180,7 @@ class _Tiler(Rewriter):
                 slicer.run(members)
                 one.results = [slicer(x) for x in group.outputs]
             # A tile of a product's rows already fits in cache. Any other may have more axes.
-            is_final = group.tile == _PRODUCT_TILE_ROWS
+            is_final = group.tile == tuning.PRODUCT_TILE_ROWS
             pieces = (Rewriter() if is_final else _Tiler(self.machine)).inline(one)
             return [
                 ops.update(whole, piece, Window.whole(whole.shape).slice(axis, start, length))
