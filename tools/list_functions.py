@@ -19,7 +19,7 @@ NUMPY = ".".join(np.__version__.split(".")[:2])
 # The page's topics, each with the library's modules that belong to it.
 TOPICS = {
     "Elementwise": "elementwise bits pointwise reinterpreting",
-    "Creation": "creation grids",
+    "Creation": "creation grids memory",
     "Shapes": "shapes joining padding matrices",
     "Indexing": "taking",
     "Reductions": "reductions nans",

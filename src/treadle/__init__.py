@@ -85,6 +85,7 @@ from treadle.library.summaries.reductions import (
     all, amax, amin, any, argmax, argmin, count_nonzero, cumprod, cumsum, cumulative_prod,
     cumulative_sum, max, mean, min, prod, ptp, std, sum, var,
 )  # fmt: skip
+from treadle.library.ndarray.memory import require
 from treadle.library.ndarray.reinterpreting import imag, real
 from treadle.library.order.searching import argwhere, digitize, flatnonzero, nonzero, searchsorted
 from treadle.library.order.sets import (
@@ -162,8 +163,8 @@ __all__ = [
     "piecewise", "place", "poly", "polyadd", "polyder", "polydiv", "polyfit", "polyint", "polymul",
     "polysub", "polyval", "positive", "pow", "power", "prod", "ptp", "put", "put_along_axis",
     "putmask", "quantile", "r_", "rad2deg", "radians", "random", "ravel", "ravel_multi_index",
-    "real", "reciprocal", "remainder", "repeat", "reshape", "resize", "result_type", "rewrite",
-    "right_shift", "rint", "roll", "rollaxis", "rot90", "round", "rsqrt", "save", "scan",
+    "real", "reciprocal", "remainder", "repeat", "require", "reshape", "resize", "result_type",
+    "rewrite", "right_shift", "rint", "roll", "rollaxis", "rot90", "round", "rsqrt", "save", "scan",
     "searchsorted", "select", "set_num_threads", "setdiff1d", "setxor1d", "shape", "sign",
     "signbit", "sin", "sinc", "sinh", "size", "sliding_window_view", "sort", "sort_complex",
     "spacing", "split", "sqrt", "square", "squeeze", "stack", "std", "steps", "stop_gradient",

@@ -5,4 +5,5 @@ public names; the ones here only add operators and methods.
 """
 
 from treadle.library.elements import ufunc_methods
-from treadle.library.ndarray import attributes, indexing, operators
+from treadle.library.ndarray import attributes, indexing, memory, operators
+from treadle.library.summaries import bottleneck_names

@@ -23,6 +23,7 @@ from treadle.runtime.collector import rare_collections
 from treadle.runtime.declared import DeclaredShapes
 from treadle.runtime.locks import alone_with
 from treadle.runtime.program import Options, Program, check_backend
+from treadle.runtime.recompiles import Recompiles
 from treadle.runtime.signature import MISMATCH
 from treadle.runtime.specialise import ByPath, Call, trace_call
 from treadle.tracing import effects, foreign, trees
@@ -68,6 +69,7 @@ class _Cache:
         self.frozen = Frozen()
         self.by_path: set[int] = set()  # The arguments that are not taken apart. See `ByPath`.
         self.count = 0
+        self.recompiles = Recompiles()
 
 
 def is_dynamic(leaf: Any) -> bool:
@@ -321,6 +323,9 @@ class Compiled:
             x for x, n in zip(family.programs, needs) if not (n.has_effects or n.tensors)
         ]
         cache.count += 1
+        cache.recompiles.note(
+            self._name, [x.traced for x in family.programs], family.habits, reason
+        )
         return program, call.found
 
     def _to_trace(self, leaves: list[Any], structure: trees.Structure, log: Log | None) -> Call:

@@ -83,7 +83,9 @@ def trace_call(call: Call, habits: Habits, frozen: Frozen | None) -> Traced:
     except Exception as error:
         # Python may need the outside values themselves, in a way that no guard can tell.
         with contextlib.suppress(Exception):
-            return _trace(call, habits, frozen, live=False)[0]
+            traced = _trace(call, habits, frozen, live=False)[0]
+            habits.fixed_because = f"{type(error).__name__}: {error}"
+            return traced
         if call.is_wrong or (isinstance(error, TreadleError) and not isinstance(error, ShapeError)):
             raise
         call.is_wrong = True

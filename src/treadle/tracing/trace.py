@@ -200,6 +200,7 @@ class Trace:
                 self.is_zero(x.expr - int(self.examples[x]))
             else:
                 self.pinned[x] = np.array(self.examples[x]) if x.shape else self.examples[x]
+                self.world.habits.pinned_at[str(x.name)] = user_source()
         return evaluate(*(self.examples[x] for x in inputs))[0]
 
 

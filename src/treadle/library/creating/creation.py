@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Any
 
 import numpy as np
@@ -141,6 +142,8 @@ def array(
     ndmax: int = 0,
     like: Any = None,
 ) -> Any:
+    if isinstance(copy, enum.Enum):  # NumPy's older way to say it, which SciPy uses.
+        copy = {"ALWAYS": True, "NEVER": False}.get(copy.name)
     is_new = is_listed(object) or isinstance(object, range)
     if dtype is not None and (is_new or isinstance(object, list) or lift(object).weak):
         object, is_new = wrap(stored(object, supported(dtype))), True

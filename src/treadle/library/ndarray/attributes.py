@@ -20,7 +20,7 @@ from treadle.tracing.tracer import Tracer, wrap
 
 # What only an array in memory has.
 UNSUPPORTED = (
-    "base", "byteswap", "ctypes", "data", "dump", "dumps", "flags", "getfield", "resize",
+    "base", "byteswap", "ctypes", "data", "dump", "dumps", "getfield", "resize",
     "setfield", "setflags", "strides", "tobytes", "tofile",
 )  # fmt: skip
 

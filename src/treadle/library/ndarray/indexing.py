@@ -20,6 +20,7 @@ from treadle.tracing import operands
 from treadle.tracing.operands import lift, size_of, value_of
 from treadle.tracing.orders import UNSURE, Order
 from treadle.tracing.regions import keep_walked_symbolic
+from treadle.tracing.source import unmasked
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, wrap
 
@@ -256,7 +257,7 @@ def assigned(new: Any, target: Tracer, shape: Shape, as_item: bool = False) -> V
     if hasattr(type(new), "__apply__"):  # Its type depends on the path.
         value = value_of(new.__apply__(lambda x: wrap(assigned(x, target, shape, as_item))))
         return operands.conform(value, shape, "the assigned array")
-    value, trace = stored(new, target.dtype, as_item), current()
+    value, trace = stored(unmasked.data_of(new), target.dtype, as_item), current()
     while value.rank > len(shape) and trace.example(value.shape[0]) == 1:
         trace.is_zero(value.shape[0] - 1)
         value = ops.pick(value, 0, 0)

@@ -11,7 +11,7 @@ from treadle.tracing.boxes import Box
 from treadle.tracing.outside.containers import Container
 from treadle.tracing.outside.exports import Builder, Exporter, Run
 from treadle.tracing.outside.namespaces import Namespace, Variable
-from treadle.tracing.outside.script import Ref
+from treadle.tracing.outside.script import Raised, Ref, caught
 from treadle.tracing.source import lists, state
 from treadle.tracing.source.state import UNBOUND
 from treadle.tracing.tracer import Form, python_int, wrap
@@ -27,6 +27,7 @@ class Change(NamedTuple):
     make: Callable[..., None]  # Takes the real owner, then `new`.
     made: Callable[[], None]  # Notes that a script has made it.
     repeats: bool = True  # Making it twice is harmless.
+    read: Callable[[Any], Any] | None = None  # Gives what the real owner has in that place.
 
 
 def _nothing() -> None:
@@ -61,7 +62,8 @@ def pending(world: World) -> list[Change]:
             for key, before in store.before.items():
                 if (new := store.get(key, UNBOUND)) is not before:
                     put, reread = store.putter(key), functools.partial(store.reread, key)
-                    found.append(Change(store.owner, store.describe(key), new, put, reread))
+                    name, get = store.describe(key), store.getter(key)
+                    found.append(Change(store.owner, name, new, put, reread, read=get))
         elif not isinstance(store, Variable):
             found += _of_container(store)
         elif (new := state.contents(store.cell)) is not store.before:
@@ -77,6 +79,18 @@ def write(world: World, box: Box) -> Change:
     """What has been written to one of the caller's arrays, for Python to store ahead of time."""
     ref = world.arrays[box]
     return Change(ref, ref.name, wrap(box.recovered()[0], Form.ARRAY), _write, _nothing)
+
+
+def watching(exporter: Exporter, changes: list[Change]) -> Builder:
+    """A function that gives what the real objects hold where these changes are made."""
+    places = [(exporter.outside(x.owner), x.read) for x in changes if x.repeats]
+
+    def held(owner: Any, read: Callable[[Any], Any] | None) -> list[Any]:
+        if read is not None:
+            return [UNBOUND if isinstance(found := caught(lambda: read(owner)), Raised) else found]
+        return [] if foreign.is_array(owner) else state.parts(owner)
+
+    return lambda run: [x for owner, read in places for x in held(owner(run), read)]
 
 
 def making(exporter: Exporter, changes: list[Change]) -> Builder:

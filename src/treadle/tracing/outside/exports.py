@@ -30,6 +30,8 @@ from treadle.tracing.tracer import Form, Lens, Tracer
 
 # The leaves of the call that is running, with all that its script handed over.
 CALL: ContextVar[Sequence[Any]] = ContextVar("call")
+_BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
+_CONTAINERS = (list, dict, set, collections.deque, collections.defaultdict)
 
 
 class Run:
@@ -149,7 +151,7 @@ class Exporter:
             )
             given, named = self.add(parts), self.add(getattr(x, "keywords", None) or None)
             return lambda run: cls(*given(run), **(named(run) or {}))
-        if type(x) is types.BuiltinMethodType and not isinstance(x.__self__, types.ModuleType):
+        if type(x) in _BOUND and not isinstance(x.__self__, types.ModuleType):
             owner, name = self.add(x.__self__), x.__name__
             return lambda run: getattr(owner(run), name)
         if type(x) is types.FunctionType and namespaces.real_globals(x) is not x.__globals__:
@@ -190,20 +192,26 @@ class Exporter:
 
     def _mutable(self, x: Any) -> Builder:
         key, cls = id(x), x.__class__
+        base = next((c for c in cls.__mro__ if c in _CONTAINERS), cls)
         if isinstance(x, collections.deque | collections.defaultdict):
             given = self.add((x.default_factory,) if isinstance(x, dict) else ((), x.maxlen))
         else:
             given = self.add(())
-        is_plain = isinstance(x, list | dict | set | collections.deque | types.CellType)
 
         def build(run: Run) -> Any:
             if key not in run.made:
-                run.made[key] = cls(*given(run)) if is_plain else cls.__new__(cls)
-                state.fill(run.made[key], contents(run))
+                made = run.made[key] = state.blank(cls)
+                if base in _CONTAINERS:
+                    base.__init__(made, *given(run))
+                state.fill(made, contents(run))
+                if fields is not None:
+                    object.__setattr__(made, "__dict__", fields(run))
             return run.made[key]
 
         self.own[key] = x, build
         contents = self.contents(x)
+        has_more = base is not cls and getattr(x, "__dict__", None)  # A subclass's attributes.
+        fields = self.add(vars(x)) if has_more else None
         return build
 
     def _function(self, x: types.FunctionType) -> Builder:

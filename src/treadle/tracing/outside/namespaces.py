@@ -32,6 +32,7 @@ class Namespace(dict[Any, Any]):
     """The items of an outside dict, as shadows. It holds those that have been read or assigned."""
 
     error: type[Exception] = KeyError
+    is_librarys = False  # It is a library's module or class, whose numbers hardly ever change.
 
     def __init__(self, world: World, owner: Ref) -> None:
         self.world, self.owner = world, owner
@@ -65,8 +66,9 @@ class Namespace(dict[Any, Any]):
     def __missing__(self, key: Any) -> Any:
         if key in self.before:  # It has been deleted.
             raise self.error(key)
-        ref = self._refs[key] = self._read(key)
-        self[key] = shadow = self.world.enter(ref)
+        world, ref = self.world, self._read(key)
+        self._refs[key] = ref
+        self[key] = shadow = _setting(world, ref) if self.is_librarys else world.enter(ref)
         return shadow
 
     def load(self, key: Any) -> Any:
@@ -122,6 +124,7 @@ class Attributes(Namespace):
     def __init__(self, world: World, owner: Ref, raw: bool = False) -> None:
         super().__init__(world, owner)
         self.raw = raw
+        self.is_librarys = isinstance(owner.value, type) and origins.is_library_class(owner.value)
 
     def _read(self, key: Any) -> Ref:
         script = self.world.script
@@ -162,6 +165,8 @@ class Globals(Namespace):
 
     def __init__(self, world: World, owner: Ref) -> None:
         super().__init__(world, owner)
+        file, name = owner.value.get("__file__"), owner.value.get("__name__")
+        self.is_librarys = origins.is_library_code(str(file), name)
         own = ("__name__", "__package__", "__spec__")
         self.update({key: owner.value[key] for key in own if key in owner.value})
         self["__builtins__"] = vars(builtins) | {"__import__": self._import}
@@ -293,8 +298,11 @@ def _fill(world: World, ref: Ref, made: Any, cells: dict[str, Any], unread: list
 
 
 def _default(world: World, function: Ref, how: str) -> Any:
-    """A number is a constant here until it is seen to change, as in `lambda x, k=k: ...`."""
-    ref = world.script.part(function, how, f"a default of {function.name}")
+    return _setting(world, world.script.part(function, how, f"a default of {function.name}"))
+
+
+def _setting(world: World, ref: Ref) -> Any:
+    """A shadow. A number is a constant until it is seen to change, as in `lambda x, k=k: ...`."""
     if form_of(ref.value) is not None and not getattr(ref.value, "ndim", 0):
         return world.number(ref, not world.habits.is_steady(ref.path, repr(ref.value)))
     return world.enter(ref)

@@ -26,29 +26,15 @@ if TYPE_CHECKING:
     from treadle.tracing.outside.script import Ref
     from treadle.tracing.outside.world import World
 
-ARITHMETIC = [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-    "divmod",
-]
-_OF_ARRAYS = {f"__{side}{name}__" for name in ARITHMETIC for side in ("", "r")}
+_OF_ARRAYS = {f"__{side}{name}__" for name in purity.ARITHMETIC for side in ("", "r")}
 _OF_ARRAYS |= {
     f"__{name}__"
     for name in ["lt", "le", "gt", "ge", "neg", "abs", "getitem", "setitem", "len", "iter"]
 }
 _OTHERS = ["delitem", "next", "reversed", "call", "enter", "exit", "instancecheck", "subclasscheck"]
-_SPECIAL = _OF_ARRAYS | {f"__{name}__" for name in _OTHERS} | {f"__i{x}__" for x in ARITHMETIC}
+_SPECIAL = (
+    _OF_ARRAYS | {f"__{name}__" for name in _OTHERS} | {f"__i{x}__" for x in purity.ARITHMETIC}
+)
 _SPECIAL |= {name for name in purity.QUERIES if name.startswith("__")}
 # Python insists on these types.
 _RESULTS: dict[str, Callable[[Any], Any]] = {
@@ -156,6 +142,16 @@ def _is_users(member: Any) -> bool:
     return type(member) is types.FunctionType and origins.is_users_function(member)
 
 
+def _is_called(member: Any, x: Any) -> bool:
+    """Whether to trace a property's function or its like, and not leave it to the script.
+
+    The script would run a library's too soon to see what the traced code has changed.
+    """
+    if type(member) is not types.FunctionType or not origins.is_library_function(member):
+        return _is_users(member)
+    return not isinstance(x, Proxy) or bool(_python_calls().is_stale(x))
+
+
 def _callee(function: Any, discarded: bool = False) -> Callable[..., Any]:
     from treadle.tracing.source.calls import callee  # A call may meet a proxy, and a proxy calls.
 
@@ -169,29 +165,39 @@ def _python_calls() -> Any:
 
 
 def through_descriptor(x: Any, member: Any) -> Any:
-    """What a property or another descriptor of the user's gives for `x`. UNBOUND if it is none."""
-    if isinstance(member, property) and _is_users(member.fget):
+    """What a property or another descriptor in Python gives for `x`. UNBOUND if it is none."""
+    if isinstance(member, property) and _is_called(member.fget, x):
         return _callee(member.fget)(x)
-    if _is_users(getter := member_of(type(member), "__get__")):
+    if isinstance(member, functools.cached_property) and _is_called(member.func, x):
+        found = _callee(member.func)(x)
+        _callee(object.__setattr__)(x, member.attrname, found)
+        return found
+    if _is_called(getter := member_of(type(member), "__get__"), x):
         world = current().world
         return _callee(getter)(world.enter(world.script.constant(member)), x, x.__class__)
     return UNBOUND
 
 
+def _is_setter(member: Any) -> bool:
+    """Whether it is Python that may set other attributes too, which are then read."""
+    is_library = type(member) is types.FunctionType and origins.is_library_function(member)
+    return is_library or _is_users(member)
+
+
 def assign(x: Any, name: str, value: Any, plainly: Callable[[str, Any], None], raw: bool) -> None:
-    """`x.name = value`, through the user's own `__setattr__` (unless `raw`) or descriptor."""
+    """`x.name = value`, through the class's own `__setattr__` (unless `raw`) or descriptor."""
     cls = x.__class__
     member, deletes = member_of(cls, name), value is UNBOUND
     given = () if deletes else (value,)
     own = member_of(cls, "__delattr__" if deletes else "__setattr__")
     setter = getattr(member, "fdel" if deletes else "fset", None)
-    if not raw and _is_users(own):
-        _callee(own)(x, name, *given)
-    elif isinstance(member, property) and _is_users(setter):
-        _callee(setter)(x, *given)
-    elif _is_users(setter := member_of(type(member), "__delete__" if deletes else "__set__")):
+    if not raw and _is_setter(own):
+        _callee(own, True)(x, name, *given)
+    elif isinstance(member, property) and _is_setter(setter):
+        _callee(setter, True)(x, *given)
+    elif _is_setter(setter := member_of(type(member), "__delete__" if deletes else "__set__")):
         world = current().world
-        _callee(setter)(world.enter(world.script.constant(member)), x, *given)
+        _callee(setter, True)(world.enter(world.script.constant(member)), x, *given)
     else:
         plainly(name, value)
 
@@ -310,7 +316,7 @@ class Instance(Remote):
             missing = member_of(self.cls, "__getattr__")
             if raw or isinstance(error, UnsupportedError):
                 raise
-            if _is_users(missing):
+            if _is_called(missing, self.proxy):
                 return _callee(missing)(self.proxy, name)
             if missing is not None and self.space.raw:
                 return self.world.enter(self.world.script.attribute(self.ref, name))
@@ -381,7 +387,7 @@ class Instance(Remote):
         return self.world.enter(ref)
 
     def _copied(self, name: str, memo: Any = None) -> Any:
-        if not origins.is_users_class(self.cls) or self.cls.__new__ is not object.__new__:
+        if not origins.is_open_class(self.cls) or self.cls.__new__ is not object.__new__:
             copier = copy.copy if name == "__copy__" else copy.deepcopy
             return _python_calls().call(copier, (self.proxy,), {}, query=False)
         made: Any = object.__new__(self.cls)

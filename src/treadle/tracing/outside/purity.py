@@ -12,7 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle.tracing.source.origins import is_users_class, is_users_function, package_of
+from treadle.tracing.source.origins import (
+    is_standard,
+    is_users_class,
+    is_users_function,
+    package_of,
+)
 
 # These work on whatever they are given through Python's protocols, so they can be given shadows.
 _TRANSPARENT = {
@@ -43,6 +48,11 @@ QUERIES = {
     "__hash__", "__index__", "__int__", "__invert__", "__le__", "__len__", "__lt__", "__ne__",
     "__neg__", "__pos__", "__repr__", "__round__", "__str__",
 }  # fmt: skip
+ARITHMETIC = [
+    "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor",
+    "lshift", "rshift", "divmod",
+]  # fmt: skip
+_OPERATORS = {f"__{side}{name}__" for name in ARITHMETIC for side in ("", "r")}
 _LOGGING = ("debug", "info", "warning", "error", "exception", "critical", "log")
 _OUTPUTS = (print, warnings.warn, *(getattr(logging, name) for name in _LOGGING))
 _CLOCKS = [
@@ -97,6 +107,10 @@ def is_trusted(x: Any) -> bool:
 
 def is_pure(function: Any) -> bool:
     """Whether a call's result follows from its arguments, and it changes nothing else."""
+    if (inner := decorated(function)) is not None and not is_pure(inner):
+        return False
+    if is_memoised(function) and is_numeric(function.__wrapped__):
+        return is_pure(function.__wrapped__)
     if not is_trusted(function) or wraps_users_function(function):
         return False
     package = _package(function)
@@ -120,12 +134,21 @@ def wraps_users_function(function: Any) -> bool:
     return not is_ours(function) and type(inner) is types.FunctionType and is_users_function(inner)
 
 
+def decorated(function: Any) -> types.FunctionType | None:
+    """The function that one of Python's own decorators, such as `singledispatch`, made it from."""
+    if type(function) is not types.FunctionType or not is_standard(function):
+        return None
+    inner = vars(function).get("__wrapped__")
+    return inner if type(inner) is types.FunctionType else None
+
+
 def is_query(function: Any) -> bool:
     """Whether a call only looks at outside objects, so that it need not keep its place."""
     is_method = owner_of(function) is not None
     if (
         is_memoised(function)
         or function is logging.getLogger
+        or getattr(function, "__name__", "") in _OPERATORS
         or (is_method and function.__name__ in QUERIES)
     ):
         return True

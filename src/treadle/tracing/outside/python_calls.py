@@ -7,6 +7,8 @@ makes a call *late*, in its place among the other work, if the result is not use
 
 from __future__ import annotations
 
+import functools
+import inspect
 import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,12 +20,13 @@ from treadle.graph import ops
 from treadle.graph.build import open_blocks
 from treadle.graph.dtypes import FLOAT64, INT64
 from treadle.graph.ir import Effect
+from treadle.tracing import foreign
 from treadle.tracing.operands import conform, python_number, value_of
 from treadle.tracing.outside import changes, proxies, purity
 from treadle.tracing.outside.changes import Change
 from treadle.tracing.outside.containers import Container
 from treadle.tracing.outside.exports import CALL, Builder, Exporter, Run, from_leaves
-from treadle.tracing.outside.script import LOG, Ref, identical
+from treadle.tracing.outside.script import LOG, Ref, identical, same_bits
 from treadle.tracing.source import lists, origins, state
 from treadle.tracing.source.state import Unmergeable
 from treadle.tracing.trace import Again, current
@@ -43,7 +46,9 @@ class HandedTraced(UnknownValue):
 
 def _name(function: Any) -> str:
     if isinstance(function, proxies.Proxy):
-        return proxies.remote(function).ref.name
+        name, real = proxies.remote(function).ref.name, proxies.real(function)
+        is_renamed = inspect.isroutine(real) and not name.endswith(getattr(real, "__name__", ""))
+        return f"{name} ({purity.module_of(real)}.{real.__name__})" if is_renamed else name
     return str(getattr(function, "__qualname__", None) or type(function).__name__)
 
 
@@ -54,7 +59,7 @@ class _Probe(Exporter):
         pass
 
 
-class _Plan:
+class Plan:
     """One call: what it is handed, and the changes to those objects that it must see."""
 
     def __init__(self, function: Any, args: Any, kwargs: Any, sees_all: bool = False) -> None:
@@ -65,6 +70,8 @@ class _Plan:
         self.handed = self._handed(probe)
         # A function of the user's may look anywhere.
         anywhere = any(_runs_users_code(x) for x in (function, *args, *kwargs.values()))
+        self.runs_users_code = anywhere
+        self.has_local_code = any(_is_local_code(x) for x in (*args, *kwargs.values()))
         self.changes = [
             change
             for change in changes.pending(self.world)
@@ -72,7 +79,9 @@ class _Plan:
         ]
         probe.add([change.new for change in self.changes])
         self.arrays = [x for views in probe.views.values() for x in views]
-        self.containers = [x for x, _ in probe.own.values() if type(x) in (list, dict, set)]
+        self.containers = [x for x, _ in probe.own.values() if type(x) is not types.CellType]
+        self.objects = list(filter(state.has_fields, self.containers))
+        self.is_constant = not (self.arrays or probe.values or self.handed)
         self.is_untraced = all(map(self._is_known, self.arrays)) and all(
             current().can_evaluate(value) for value in probe.values
         )
@@ -115,9 +124,12 @@ class _Plan:
 def _runs_users_code(x: Any) -> bool:
     x = proxies.real(x)
     x = x.__func__ if type(x) is types.MethodType else x
-    return type(x) is types.FunctionType and (
-        origins.is_users_function(x) or bool(current().world.ref_of(x))
-    )
+    x = x.func if type(x) is functools.partial else x
+    if type(x) is not types.FunctionType:
+        return callable(x) and not isinstance(x, type) and origins.is_users_class(type(x))
+    ref = current().world.ref_of(x)
+    is_shadow = ref is not None and ref.value is not x
+    return is_shadow or origins.is_users_function(x) or purity.wraps_users_function(x)
 
 
 def _has_state(x: Any) -> bool:
@@ -155,7 +167,9 @@ def call(
     if purity.is_clock(real):
         return _clock(real)
     is_output = purity.is_output(real) and "file" not in kwargs
-    plan = _Plan(function, args, kwargs, sees_all=function is _exit)
+    if world.trials and not (query or is_output):
+        world.give_up(located(f"it calls {_name(function)}"))
+    plan = Plan(function, args, kwargs, sees_all=function is _exit)
     can_be_early = plan.is_untraced and (query or world.runs_once())
     if (discarded or purity.is_output(real)) and not query:
         needed_early = world.habits.calls_early or (
@@ -204,7 +218,7 @@ def _clock(function: Any) -> Any:
     return python_number(ops.callback(lambda: [np.asarray(function())], [], [(dtype, ())])[0])
 
 
-def _early(plan: _Plan, kind: str) -> Any:
+def _early(plan: Plan, kind: str) -> Any:
     world, script, trace = plan.world, plan.world.script, current()
     exporter = Exporter()
     wanted = plan.changes
@@ -221,7 +235,10 @@ def _early(plan: _Plan, kind: str) -> Any:
 
     def make(*given: Any) -> Any:
         run = Run(evaluate(*given[:count]), given[count:])
-        return _apply(build(run)), *afterwards(run)
+        call, copies = build(run), afterwards(run)
+        before = list(map(_contents, copies))
+        result = _apply(call)
+        return result, tuple(map(_changed, copies, before)), *copies
 
     parts = [script.constant(make), *(world.spelling[x] for x in inputs), *exporter.refs]
     how = f"{{}}({', '.join(['{}'] * (len(parts) - 1))})"
@@ -231,18 +248,36 @@ def _early(plan: _Plan, kind: str) -> Any:
         world.refresh()
     for change in wanted:
         change.made()
-    for k, x in enumerate(changeable, 1):
-        now = world.value(script.read(f"{{}}[{k}]", f"an argument of {plan.name}", both))
-        if isinstance(x, Tracer):
-            if not x.read_only and x.box.owner.frozen is None and x.copied is None:
-                x.assign(_like(now, x))
-        else:
-            state.fill(x, state.contents(now))
+    _take_back(changeable, both, f"an argument of {plan.name}")
     for store in world.stores if kind == "effect" else ():
         is_read = isinstance(store, Container) and store.whole is not None
         if is_read and any(map(store.ref.is_under, plan.handed)):
             store.read_whole()
     return _fresh(world.value(script.read("{}[0]", f"{plan.name}()", both)), kind)
+
+
+def _contents(x: Any) -> Any:
+    return None if foreign.is_array(x) else state.contents(x)
+
+
+def _changed(x: Any, before: Any) -> Any:
+    """What a container or an object holds now. None if that is what it held before."""
+    return None if before is None or not state.differs(x, before, now := _contents(x)) else now
+
+
+def _take_back(originals: list[Any], outcome: Ref, name: str) -> None:
+    """Do to the traced code's own objects what an early call has done to their copies."""
+    world, script = current().world, current().world.script
+    copies = [script.read(f"{{}}[{k + 2}]", name, outcome) for k in range(len(originals))]
+    for x, ref in zip(originals, copies):
+        if isinstance(x, Tracer) and not (x.read_only or x.box.owner.frozen or x.copied):
+            x.assign(_like(world.value(ref), x))
+        world.alias(ref, x)
+    for k, x in enumerate(originals):
+        if not isinstance(x, Tracer):
+            now = world.value(script.read(f"{{}}[1][{k}]", name, outcome))
+            if now is not None:
+                state.fill(x, state.contents(now))
 
 
 def _like(new: Any, old: Tracer) -> Any:
@@ -258,7 +293,7 @@ def _fresh(result: Any, kind: str) -> Any:
     return wrap(result.value, result.form) if isinstance(result, Tracer) else result
 
 
-def _keep_arrays(plan: _Plan) -> None:
+def _keep_arrays(plan: Plan) -> None:
     """The callee may write to the arrays that it is handed, which the native code reads later."""
     world = plan.world
     handed = {x.box.owner for x in plan.arrays}
@@ -268,23 +303,55 @@ def _keep_arrays(plan: _Plan) -> None:
             world.detach(box)
 
 
-def _late(plan: _Plan, is_output: bool) -> None:
+def _late(plan: Plan, is_output: bool) -> None:
     values, build = late_call(plan, is_output, unknown=plan.given[0] is not _exit)
+    advice = "Have it return the new value, through td.callback."
+    problem = f"{plan.name} is given copies of the compiled function's values, and changes one"
+    refusal = located(f"{problem}. {advice}") + plan.world.late.excuse
 
     def target(*arrays: Any) -> list[Any]:
         for array in arrays:
             array.flags.writeable = False  # A write to a copy would be lost.
-        _apply(build(arrays))
+        given, held = build(arrays)
+        before = [] if is_output else held()
+        try:
+            _apply(given)
+        except ValueError as error:
+            if "read-only" not in str(error):
+                raise
+            raise TraceError(refusal) from error
+        if not is_output and not _are_same(before, held()):
+            raise TraceError(refusal)
         return []
 
     ops.callback(target, values)
 
 
-def late_call(plan: _Plan, is_output: bool, unknown: bool) -> tuple[list[Any], Callable[..., Any]]:
-    """What a callback must be given, and a function from that to the callee and its arguments."""
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (np.isscalar(a) and identical(a, b))
+
+
+def _are_same(before: list[Any], after: list[Any]) -> bool:
+    return len(before) == len(after) and all(map(_is_same, before, after))
+
+
+def late_call(plan: Plan, is_output: bool, unknown: bool) -> tuple[list[Any], Callable[..., Any]]:
+    """What a callback must be given, and a function from that to the callee and its arguments.
+
+    With those comes a function that lists what the callee must not change: the native code has
+    its own version of it.
+    """
     world, exporter = plan.world, Exporter(copies=True)
     stores = [changes.write(world, box) for box in plan.written]
-    build = plan.builder(exporter, [*plan.changes, *stores])
+    make = plan.builder(exporter, [*plan.changes, *stores])
+    assigned, copies = changes.watching(exporter, plan.changes), exporter.items(plan.containers)
+
+    def build(run: Run) -> Any:
+        return make(run), lambda: [
+            *assigned(run),
+            *(y for x in copies(run) for y in state.parts(x)),
+        ]
+
     values, objects = exporter.finish(), from_leaves(exporter)
     for change in plan.changes:
         if not change.repeats:
@@ -303,17 +370,28 @@ def late_call(plan: _Plan, is_output: bool, unknown: bool) -> tuple[list[Any], C
 
 def for_callback(function: Any, args: Any) -> tuple[list[Any], Callable[..., Any]]:
     """`late_call`, for `td.callback`."""
-    return late_call(_Plan(function, args, {}), False, unknown=False)
+    values, build = late_call(Plan(function, args, {}), False, unknown=False)
+    return values, lambda arrays: build(arrays)[0]
+
+
+def plan(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan | None:
+    """What a call would hand to Python. None if something cannot be, such as an iterator."""
+    try:
+        return Plan(function, args, kwargs)
+    except TraceError:
+        return None
 
 
 def is_untraced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether the script could make this call, with no function of the traced code's to call."""
-    if any(_is_local_code(x) for x in (*args, *kwargs.values())):
-        return False
-    try:
-        return _Plan(function, args, kwargs).is_untraced
-    except TraceError:  # An iterator.
-        return False
+    found = plan(function, args, kwargs)
+    return found is not None and found.is_untraced and not found.has_local_code
+
+
+def is_stale(x: proxies.Proxy) -> bool:
+    """Whether the traced code has changed an outside object, or something that it holds."""
+    found = plan(len, (x,), {})
+    return found is None or bool(found.changes or found.written)
 
 
 def _is_local_code(x: Any) -> bool:
@@ -322,18 +400,27 @@ def _is_local_code(x: Any) -> bool:
 
 def recheck(world: World) -> Callable[[Sequence[Any]], None] | None:
     """A function that fails if a late call has changed what the script had read for later."""
-    script, effect = world.script, world.late.effect
+    script, late = world.script, world.late
+    advice = "Read it before that call, or take it as the result of a td.callback." + late.excuse
+    effect = late.effect
     reads = [
         (script.hand(owner), get, script.hand(ref), ref.name)
-        for owner, get, ref in world.late.reads.values()
+        for owner, get, ref in late.reads.values()
+    ]
+    # The native code may read an array once for a whole loop, and so miss a write in the middle.
+    kept = [ref for box, ref in world.arrays.items() if box not in world.written()]
+    arrays = [
+        (script.hand(ref), script.hand(script.read("{}.tobytes()", ref.name, ref)), ref.name)
+        for _, _, ref in late.reads.values()
+        if late.is_unknown and type(ref.value) is np.ndarray and any(map(ref.is_under, late.handed))
+        if any(ref.value is other.value for other in kept)
     ]
 
     def check(leaves: Sequence[Any]) -> None:
-        for owner, get, old, name in reads:
-            now = get(leaves[owner])
-            if now is not leaves[old] and not (np.isscalar(now) and identical(now, leaves[old])):
-                advice = "Read it before that call, or take it as the result of a td.callback."
-                raise TraceError(f"{name} is read after it is changed by {effect}\n{advice}")
+        changed = [name for k, get, old, name in reads if not _is_same(get(leaves[k]), leaves[old])]
+        changed += [name for k, old, name in arrays if not same_bits(leaves[k], leaves[old])]
+        if changed:
+            raise TraceError(f"{changed[0]} is read after it is changed by {effect}\n{advice}")
 
     return check if reads else None
 

@@ -9,7 +9,7 @@ import types
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -20,10 +20,11 @@ from treadle.graph.dtypes import Array
 from treadle.graph.ir import Block, Effect, Value
 from treadle.tracing import foreign
 from treadle.tracing.boxes import NO, Box
+from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.outside import changes, containers, namespaces, proxies, purity
 from treadle.tracing.outside.script import Log, Ref, Script
 from treadle.tracing.source import origins, state
-from treadle.tracing.trace import current
+from treadle.tracing.trace import Again, current
 from treadle.tracing.tracer import Tracer, fits_word, form_of
 
 _IMMUTABLE = (
@@ -42,6 +43,10 @@ class Habits:
     thawed: set[str] = field(default_factory=set)  # Arrays that are written, so cannot be frozen.
     pulled: set[Any] = field(default_factory=set)  # Generators' code: see `source.generators`.
     calls_early: bool = False  # The script makes every call that it can. See `python_calls`.
+    unconverted: dict[Any, str] = field(default_factory=dict)  # Why some code failed its trial.
+    pinned_at: dict[str, Source | None] = field(default_factory=dict)  # Who needed which input.
+    adopted: set[type] = field(default_factory=set)  # Libraries' classes that converted code uses.
+    fixed_because: str = ""  # Why the outside values are constants, if they are.
     shares_arguments: bool = False  # One array has come as two arguments, and been written.
 
     def is_steady(self, place: Any, value: Any) -> bool:
@@ -98,9 +103,11 @@ class World:
         self.reaches_out = False  # Whether Python that the native code calls needs `exports.CALL`.
         self.given: dict[int, int] = {}  # The arguments' containers, with each one's position.
         self.by_path: set[int] = set()  # The positions of those that must be the caller's own.
+        self.functions: dict[int, Any] = {}  # The converted shadows, by the function's id.
+        # The library calls on trial, each with how many functions it may bring. See `libraries`.
+        self.trials: list[tuple[Any, int]] = []
         self._shadows: dict[int, tuple[Ref, Any]] = {}  # By the outside object's id.
         self._refs: dict[int, tuple[Ref, Any]] = {}  # By the shadow's.
-        self._functions: dict[int, Any] = {}
         self._remotes: dict[int, proxies.Remote] = {}
 
     @staticmethod
@@ -121,14 +128,23 @@ class World:
             if box.value not in self.spelling or box.flag("outdated") is not NO
         ]
 
+    def give_up(self, why: str) -> NoReturn:
+        """Start over, and leave to Python the innermost call that is on trial."""
+        self.habits.unconverted[self.trials[-1][0]] = why
+        raise Again
+
+    def alias(self, ref: Ref, local: Any) -> None:
+        """Let an object of the traced code's stand for the copy of it that a callee was given."""
+        self._shadows[id(ref.value)] = ref, local
+
     def shadow_of(self, x: Any) -> Any:
         return self._shadows[id(x)][1]
 
     def function(self, ref: Ref) -> Any:
         """The converted shadow of a Python function, whoever wrote it."""
-        if id(ref.value) not in self._functions:
-            self._functions[id(ref.value)] = namespaces.shadow_function(self, ref)
-        return self._functions[id(ref.value)]
+        if id(ref.value) not in self.functions:
+            self.functions[id(ref.value)] = namespaces.shadow_function(self, ref)
+        return self.functions[id(ref.value)]
 
     def ref_of(self, shadow: Any) -> Ref | None:
         return self._refs.get(id(shadow), (None,))[0]
@@ -274,6 +290,8 @@ class World:
             return self._wrapper(ref)
         if type(x) is types.FunctionType and "__wrapped__" in vars(x) and purity.is_ours(x):
             self.enter(script.part(ref, "{}.__wrapped__"))  # As the `fun` of a transformation.
+        if type(x) is types.BuiltinFunctionType and x in FUNCTIONS:
+            return self._as_it_is(ref)
         is_plain = isinstance(x, np.ufunc) or not hasattr(type(x).__call__, "__code__")
         return self._as_it_is(ref) if is_plain and purity.is_pure(x) else None
 
@@ -342,6 +360,7 @@ class LateCalls:
     movable: bool = False  # The script could have made one of them.
     effect: str | None = None  # The first that may change what is read afterwards, with its line.
     is_unknown: bool = False  # One of those is no `td.callback`, and may change anything.
+    excuse: str = ""  # Why a library's function is among them, for the errors that follow.
     handed: list[Ref] = field(default_factory=list)
     # The reads that followed it: the owner, how to read from it, and what that gave.
     reads: dict[str, tuple[Ref, Callable[[Any], Any], Ref]] = field(default_factory=dict)

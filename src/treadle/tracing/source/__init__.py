@@ -7,5 +7,6 @@ into graph values. The other modules give calls, subscripts and containers their
 Stand-ins (`Choice`, `Text`, `Range`, `Indexed`...) take part through optional methods:
 `__reaches__()` lists what one holds, for a snapshot; `__rebuild__(*parts)` is its inverse;
 `__finished__()` gives the function and the arguments that make its real value after a run; and
-`__length__()` is `len` as a size. `operands` describes `__traced__` and `__rows__`.
+`__length__()` is `len` as a size. `__stands_for__()` is an object of the type that it would have.
+`operands` describes `__traced__` and `__rows__`.
 """

@@ -13,7 +13,16 @@ from treadle.errors import TraceError, located
 from treadle.graph.build import open_blocks
 from treadle.tracing.outside import proxies, purity
 from treadle.tracing.outside.proxies import Proxy, member_of, through_descriptor
-from treadle.tracing.source import builtin, calls, catching, choices, origins, state
+from treadle.tracing.source import (
+    branches,
+    builtin,
+    calls,
+    catching,
+    choices,
+    libraries,
+    origins,
+    state,
+)
 from treadle.tracing.source.access import writable
 from treadle.tracing.source.state import UNBOUND
 from treadle.tracing.trace import current
@@ -38,7 +47,7 @@ def _remote(x: Any, name: str) -> proxies.Remote | None:
 def attribute(x: Any, name: str, raw: bool = False) -> Any:
     """`x.name`. If `raw`, without the class's own `__getattribute__` and `__getattr__`."""
     if isinstance(x, Tracer):
-        return getattr(x, name)
+        return builtin.ON_DYNAMIC[type](x) if name == "__class__" else getattr(x, name)
     if isinstance(x, choices.Choice):
         if choices.holds_numbers(x):
             return getattr(x, name)
@@ -49,7 +58,7 @@ def attribute(x: Any, name: str, raw: bool = False) -> Any:
         member = member_of(x.__self_class__, name, x.__thisclass__)  # type: ignore[attr-defined]
         found = through_descriptor(x.__self__, member)  # type: ignore[attr-defined]
         return getattr(x, name) if found is UNBOUND else found
-    if isinstance(x, type) or not origins.is_users_class(type(x)):
+    if isinstance(x, type) or not origins.is_open_class(type(x)):
         return getattr(x, name)
     try:
         return _of_instance(x, name, raw)
@@ -84,6 +93,7 @@ def assign(x: Any, name: str, value: Any = UNBOUND, raw: bool = False) -> None:
         remote.set(name, value, raw)
     else:
         state.before_change(x)
+        libraries.adopt(type(x), exists=True)
         store, delete = (object.__setattr__, object.__delattr__) if raw else (setattr, delattr)
 
         def plainly(name: str, value: Any) -> None:
@@ -123,7 +133,7 @@ class _Manager:
         self.x, self.block = x, open_blocks()[-1]
 
     def _method(self, name: str) -> Any:
-        if origins.is_users_class(type(self.x)):
+        if origins.is_open_class(type(self.x)):
             return calls.callee(getattr(self.x, name))
         return functools.partial(getattr(type(self.x), name), self.x)
 
@@ -140,11 +150,14 @@ class _Manager:
 def entering(x: Any) -> Any:
     """The `x` of `with x:`."""
     watched = catching.exits() and not isinstance(x, np.errstate | contextlib.nullcontext)
-    wrapped = (watched or origins.is_users_class(type(x))) and hasattr(type(x), "__enter__")
+    wrapped = (watched or origins.is_open_class(type(x))) and hasattr(type(x), "__enter__")
     return _Manager(x) if wrapped else x
 
 
 def _getattr(x: Any, name: Any, *default: Any) -> Any:
+    if default and isinstance(x, Tracer | choices.Choice):  # A tracer has more than its original.
+        there = _hasattr(x, name)
+        return branches.if_(there, lambda: attribute(x, str(name)), lambda: default[0])
     try:
         return proxies.resolved(attribute(x, str(name)))
     except AttributeError:

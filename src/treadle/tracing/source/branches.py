@@ -79,6 +79,9 @@ def branch(
     """Compile both arms. If that fails, and the arguments decide the test, pick one by guard."""
     trace, context = current(), state.context()
     site, condition = getattr(then, "__code__", None), test.value
+    # A library checks sizes at every turn, and the arm that is not taken seldom fits the other.
+    if context.libraries and (known := choices.guarded(condition)) is not None:
+        return then() if known else otherwise()
     decidable = trace.can_decide(condition)
     opened = [was_decidable for other, was_decidable in context.sites if other is site]
     # The outer test is then tried again by guard, and so on down to the base case.

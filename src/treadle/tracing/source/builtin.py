@@ -28,6 +28,7 @@ from treadle.tracing.source import (
     mixed,
     sequences,
     state,
+    unmasked,
 )
 from treadle.tracing.source.functions import run_prelude
 from treadle.tracing.source.sequences import Generator, Indexed, Range
@@ -38,7 +39,8 @@ def is_dynamic(x: Any) -> bool:
     """Whether Python's own function could not be given `x`."""
     if isinstance(x, list | tuple):
         return any(map(is_dynamic, x))
-    return isinstance(x, Generator | Indexed | Range) or deferred.is_traced(x)
+    stands_in = isinstance(x, Generator | Indexed | Range) or hasattr(type(x), "__stands_for__")
+    return stands_in or deferred.is_traced(x)
 
 
 def _callee(function: Any) -> Callable[..., Any]:
@@ -52,7 +54,7 @@ def _len(x: Any) -> Any:
         if proxies.remote(x).handles("__len__"):
             return proxies.remote(x).special("__len__")
         x = proxies.resolved(x)
-    if isinstance(x, Tracer) and x.ndim:
+    if isinstance(x := unmasked.data_of(x), Tracer) and x.ndim:
         return python_int(x.dims[0])
     if lists.is_growing(x):
         return python_int(lists.length_of(x))
@@ -71,6 +73,8 @@ def _stand_in(x: Any) -> Any:
         return x.cls.__new__(x.cls)
     if isinstance(x, Generator):
         return (y for y in range(0))
+    if hasattr(type(x), "__stands_for__"):
+        return x.__stands_for__()
     return range(0) if isinstance(x, Range) else "" if isinstance(x, deferred.Text) else x
 
 

@@ -19,14 +19,26 @@ from treadle.tracing.operands import holds_tracer, lift
 from treadle.tracing.outside import namespaces, proxies, purity, python_calls
 from treadle.tracing.outside.exports import as_form
 from treadle.tracing.outside.proxies import Proxy, holds_proxy
-from treadle.tracing.source import builtin, choices, deferred, failures, lists, origins
+from treadle.tracing.source import (
+    builtin,
+    chains,
+    choices,
+    deferred,
+    failures,
+    libraries,
+    lists,
+    origins,
+    unmasked,
+)
 from treadle.tracing.source.functions import converted
 from treadle.tracing.source.sequences import Generator, Indexed, Range
+from treadle.tracing.source.unmasked import Unmasked
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, UnknownValue
 
 # Running these now would put a large constant in the program where a fill will do.
 _FILLS = {
+    np.ndarray,
     np.zeros,
     np.ones,
     np.empty,
@@ -38,8 +50,8 @@ _FILLS = {
 }
 _WRITERS = {np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_along_axis}
 _JOINS = {"stack", "concatenate", "concat", "vstack", "hstack", "dstack", "column_stack"}
+_BASES = (object, dict, list, set)  # Those whose special methods `super()` gives as they are.
 _WRITING_METHODS = {"fill", "sort", "put", "partition", "resize", "setfield"}
-_OPERATORS = tuple(f"{name}__" for name in proxies.ARITHMETIC)
 
 
 def callee(function: Any, discarded: bool = False) -> Callable[..., Any]:
@@ -48,7 +60,7 @@ def callee(function: Any, discarded: bool = False) -> Callable[..., Any]:
     if isinstance(function, Proxy):
         own = proxies.member_of(function.__class__, "__call__")
         is_users = type(own) is types.FunctionType and origins.is_users_function(own)
-        return function if is_users or own is None else _unknown(function, discarded)
+        return function if is_users or own is None else _library(function, discarded)
     if (own := _users(function)) is not None:
         return own
     if type(function) is functools.partial:
@@ -58,8 +70,9 @@ def callee(function: Any, discarded: bool = False) -> Callable[..., Any]:
         return lambda *a, **k: choices.apply(
             lambda f: callee(f, discarded)(*a, **k), choices.narrowed(function)
         )
-    if type(function) is types.MethodWrapperType and function.__objclass__ is object:
-        return functools.partial(callee(getattr(object, function.__name__)), function.__self__)
+    if type(function) is types.MethodWrapperType and function.__objclass__ in _BASES:
+        unbound = getattr(function.__objclass__, function.__name__)
+        return functools.partial(callee(unbound), function.__self__)
     if (
         isinstance(function, types.BuiltinMethodType | types.MethodType)
         and (method := _method(function.__self__, function.__name__)) is not None
@@ -121,6 +134,8 @@ def _constructor(cls: Any, discarded: bool) -> Callable[..., Any]:
         return _errstate
     if cls in builtin.ALWAYS or cls in builtin.ON_DYNAMIC or _reads_items(cls):
         return _library(cls, discarded)
+    if cls.__name__ == "prange" and origins.package_of(cls.__module__) == "numba":
+        return callee(range)
     if not (origins.is_users_class(cls) or issubclass(cls, tuple)):
         return (
             cls if purity.is_pure(cls) and not purity.is_numeric(cls) else _library(cls, discarded)
@@ -131,18 +146,25 @@ def _constructor(cls: Any, discarded: bool) -> Callable[..., Any]:
 def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     namespaces.fix_hidden_reads(current().world, cls)
     if type(cls).__call__ is not type.__call__:
-        return (_users(type(cls).__call__) or type(cls).__call__)(cls, *args, **kwargs)
+        return _special(type(cls).__call__)(cls, *args, **kwargs)
     if cls.__new__ is object.__new__:
         made = object.__new__(cls)
     else:
-        made = (_users(cls.__new__) or cls.__new__)(cls, *args, **kwargs)
+        made = _special(cls.__new__)(cls, *args, **kwargs)
+        libraries.adopt(type(made))
     if isinstance(made, cls) and (
         cls.__init__ is not object.__init__ or cls.__new__ is object.__new__
     ):
         if cls.__init__ is object.__init__:
             return cls(*args, **kwargs)  # It says what is wrong with any arguments.
-        (_users(cls.__init__) or cls.__init__)(made, *args, **kwargs)
+        _special(type(made).__init__)(made, *args, **kwargs)
     return made
+
+
+def _special(method: Any) -> Any:
+    """One of the methods that make an object. It runs as it is unless it can be converted."""
+    is_library = type(method) is types.FunctionType and origins.is_library_function(method)
+    return callee(method) if is_library else _users(method) or method
 
 
 def _errstate(**modes: Any) -> Any:
@@ -172,7 +194,9 @@ def _cast(cls: Any, x: Any) -> Any:
 
 
 def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
-    """A function that is not converted: Python's, NumPy's, Treadle's or another library's."""
+    """A function that is not the user's: Python's, NumPy's, Treadle's or another library's."""
+    if isinstance(function, Proxy):
+        return libraries.callee(function, discarded, _unknown(function, discarded), _construct)
     known = type(function).__hash__ is not None and not isinstance(function, types.MethodType)
     if known and function in builtin.ALWAYS:
         return builtin.ALWAYS[function]
@@ -188,9 +212,10 @@ def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
     if module.startswith("treadle.library"):
         return lambda *a, **k: _numpy(function, function, a, k, True)
     if not purity.is_pure(function) or isinstance(purity.owner_of(function), Proxy):
-        return _unknown(function, discarded)
+        return libraries.callee(function, discarded, _unknown(function, discarded), _construct)
     if purity.is_numeric(function):
-        return functools.partial(_untraced, function)
+        untraced = functools.partial(_untraced, function, discarded)
+        return libraries.callee(function, discarded, untraced, _construct)
     if module in ("copy", "dataclasses") or module.startswith(
         ("treadle.tracing", "treadle.runtime", "treadle.api", "treadle.saving")
     ):
@@ -206,68 +231,46 @@ def _as_it_is(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _unknown(function: Any, discarded: bool) -> Callable[..., Any]:
     """A function that is not known to be pure. Python calls it, unless it needs traced values."""
     real = proxies.real(function)
-    query = purity.is_query(real) or (
-        getattr(real, "__name__", "").endswith(_OPERATORS)
-        and not getattr(real, "__name__", "").startswith("__i")
-    )
+    query, takes_tracers = purity.is_query(real) and not discarded, _takes_tracers(real)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if real is np.seterr:
             refuse_error_modes(
                 dict(zip(("all", "divide", "over", "under", "invalid"), args)) | kwargs
             )
-        code = _code_of(real)
-        is_untraced = python_calls.is_untraced(function, args, kwargs)
-        can_wait = discarded and (code is None or purity.owner_of(real) is not None)
-        if (
-            code is None
-            or can_wait
-            or (is_untraced and (query or discarded or current().world.runs_once()))
-        ):
-            return python_calls.call(function, args, kwargs, discarded=discarded, query=query)
-        origins.adopt_package(code)
-        if not (origins.is_users_function(code) or purity.wraps_users_function(code)):
-            if is_untraced:
-                return python_calls.call(function, args, kwargs, discarded=discarded, query=query)
-            return _as_it_is(_unwrapped(function, lambda f: f.value), *args, **kwargs)
-        if isinstance(real, type):
-            return _construct(real, *args, **kwargs)
-        return _unwrapped(function, current().world.function)(*args, **kwargs)
+        can_wait = discarded and purity.owner_of(real) is not None
+        if takes_tracers and not can_wait and not python_calls.is_untraced(function, args, kwargs):
+            return _as_it_is(_unwrapped(function), *args, **kwargs)
+        return python_calls.call(function, args, kwargs, discarded=discarded, query=query)
 
     return call
 
 
-def _code_of(real: Any) -> types.FunctionType | None:
-    """The Python function behind a callable, if it is one that may run on traced values."""
-    if purity.is_output(real) or purity.is_memoised(real) or "random" in purity.module_of(real):
-        return None
+def _takes_tracers(real: Any) -> bool:
+    """Whether a callable is an array library's Python, which may run on traced values as it is."""
     if isinstance(real, type):
         code = real.__init__  # type: ignore[misc]
     else:
         code = real.__func__ if type(real) is types.MethodType else real
         code = code if type(code) is types.FunctionType else type(code).__call__
-    if type(code) is not types.FunctionType:
-        return None
-    return code if purity.wraps_users_function(code) or not origins.is_standard(code) else None
+    if type(code) is not types.FunctionType or "random" in purity.module_of(real):
+        return False
+    return origins.package_of(purity.module_of(code)) in ("numpy", "torch", "jax")
 
 
-def _unwrapped(function: Any, of_function: Callable[[Any], Any]) -> Any:
+def _unwrapped(function: Any) -> Any:
     """A callable as its Python function, bound to the shadow of its `self`."""
     world, real = current().world, proxies.real(function)
     script, ref = world.script, world.ref_of(function)
-    if isinstance(real, type):
+    if isinstance(real, type) or ref is None:
         return real
     if type(real) is types.FunctionType:
-        ref = ref or script.constant(real, real.__name__)
         script.guard(ref, "{0}.__code__ is {1}", real.__code__)
-        return of_function(ref)
+        return real
     if type(real) is not types.MethodType:
-        return types.MethodType(of_function(script.constant(type(real).__call__)), function)
-    if ref is None:
-        return types.MethodType(of_function(script.constant(real.__func__)), real.__self__)
+        return types.MethodType(type(real).__call__, function)
     script.guard(ref, "{0}.__func__ is {1}", real.__func__)
-    owner = world.value(script.part(ref, "{}.__self__"))
-    return types.MethodType(of_function(script.constant(real.__func__)), owner)
+    return types.MethodType(real.__func__, world.value(script.part(ref, "{}.__self__")))
 
 
 def _python(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -312,6 +315,8 @@ def _numpy(
     """A NumPy function. It runs now if nothing that it is given is traced."""
     given = [*args, *kwargs.values()]
     writes = kwargs.get("out") is not None or len(args) > getattr(plain, "nin", len(args))
+    if any(isinstance(y, Unmasked) for x in given for y in choices.parts(x)[1]):
+        traced, always = functools.partial(unmasked.call, plain, traced), True
     if (
         holds_proxy(given)
         and not (always or writes)
@@ -348,13 +353,17 @@ def _as_argument(x: Any) -> Any:
     return lift(x) if isinstance(x, Range) else str(x) if isinstance(x, deferred.Text) else x
 
 
-def _untraced(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _untraced(function: Any, discarded: bool, /, *args: Any, **kwargs: Any) -> Any:
     """A NumPy or SciPy function that has no traced version. Its arguments may be known anyway."""
 
     given = [*args, *kwargs.values()]
     is_live = holds_proxy(given) or any(map(_is_live, given))
-    if is_live and python_calls.is_untraced(function, args, kwargs):
-        return python_calls.call(function, args, kwargs, query=True)
+    plan = python_calls.plan(function, args, kwargs) if is_live else None
+    if plan is not None and plan.is_untraced and not plan.has_local_code:
+        writes = discarded or any(kwargs.get(name) is not None for name in ("out", "output"))
+        query = not (writes or plan.runs_users_code)
+        if query or discarded or plan.world.runs_once():
+            return python_calls.call(function, args, kwargs, discarded=discarded, query=query)
 
     def known(x: Any) -> Any:
         if type(x := _plain(x)) in (list, tuple):
@@ -368,8 +377,11 @@ def _untraced(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = known(args), {name: known(x) for name, x in kwargs.items()}
     try:
         return _own(function(*args, **kwargs), [*args, *kwargs.values()])
-    except UnknownValue:
-        name = f"{getattr(function, '__module__', 'numpy')}.{getattr(function, '__name__', '')}"
+    except (UnknownValue, ValueError, SystemError) as error:
+        if not isinstance(chains.underlying(error), UnknownValue):
+            raise
+        module = getattr(function, "__module__", None) or purity.module_of(function)
+        name = f"{module}.{getattr(function, '__name__', '')}"
         advice = "Write it with other functions, or call it through td.callback."
         raise _Untraceable(located(f"{name} cannot be compiled. {advice}")) from None
 

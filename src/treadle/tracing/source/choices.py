@@ -57,7 +57,8 @@ class Choice:
     def __iter__(self) -> Iterator[Any]:
         if holds_numbers(self):
             return iter([apply(operator.getitem, self, k) for k in range(len(self))])
-        items: Iterator[Any] = iter(decided(self))
+        x = narrowed(self)
+        items: Iterator[Any] = iter(decided(x) if isinstance(x, Choice) else x)
         return items
 
     def __is_integer__(self) -> bool:

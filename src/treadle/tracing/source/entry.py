@@ -12,7 +12,7 @@ from treadle.errors import located
 from treadle.graph import sizes
 from treadle.tracing import trees
 from treadle.tracing.outside import proxies
-from treadle.tracing.source import failures, lists, origins, state
+from treadle.tracing.source import chains, failures, lists, origins, state
 from treadle.tracing.source.calls import callee
 from treadle.tracing.source.compiling import BLOCK
 from treadle.tracing.trace import current
@@ -89,9 +89,14 @@ def call_traced(function: Callable[..., Any], args: Any, kwargs: dict[str, Any])
         # What Python would have done before it raised must still be done.
         if current().world.has_done_something() and failures.defer(error):
             return None
-        error.__traceback__ = _as_written(error.__traceback__)
-        if isinstance(error, UnknownValue):
-            _note_missing_source(error)
+        cause = chains.underlying(error)
+        cause.__traceback__ = _as_written(cause.__traceback__)
+        if isinstance(cause, UnknownValue):
+            _note_missing_source(cause)
+        if not failures.is_the_programs(cause):
+            chains.add_chain(cause)
+        if cause is not error:
+            raise cause from None
         raise
 
 

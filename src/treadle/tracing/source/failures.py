@@ -136,6 +136,10 @@ def cause(error: Any) -> Any:
     return None if isinstance(error, Pending | choices.Choice) else error
 
 
+def is_the_programs(error: BaseException) -> bool:
+    return isinstance(error, Pending) or error is state.context().raised
+
+
 def _failure(error: BaseException) -> tuple[ops.Failure, list[Value]]:
     if isinstance(error, Pending):
         return error.failure, error.details

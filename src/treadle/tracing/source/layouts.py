@@ -278,7 +278,8 @@ def rebuilt(like: Any, children: dict[Any, Any]) -> Any:
     if hasattr(type(like), "__rebuild__"):
         return like.__rebuild__(*children.values())
     cls: Any = type(like)
-    made = like.copy() if isinstance(like, dict) else cls.__new__(cls)
+    is_standard = isinstance(like, dict) and cls.__module__ in ("builtins", "collections")
+    made = like.copy() if is_standard else state.blank(cls)
     state.fill(made, children)
     return made
 

@@ -1,7 +1,12 @@
-"""Telling the user's code from that of libraries, which is called and not converted."""
+"""Whose code a function or a class is.
+
+The user's is always converted, and a library's as `libraries` decides. That of Python itself, of
+Treadle and of the array libraries never is.
+"""
 
 from __future__ import annotations
 
+import enum
 import functools
 import site
 import sys
@@ -14,7 +19,8 @@ from treadle.tracing.trace import active
 
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen ")
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), *site.getsitepackages())
-_ARRAY_LIBRARIES = {"numpy", "scipy", "torch", "jax"}
+_ARRAY_LIBRARIES = {"numpy", "torch", "jax", "jaxlib", "ml_dtypes", "numba", "optree"}
+_PLAIN_BASES = (object, dict, list)
 
 
 @functools.cache
@@ -33,9 +39,9 @@ def package_of(module: str | None) -> str:
 
 
 def adopt_package(function: FunctionType) -> None:
-    """Take an installed package for the user's, since its function is handed traced values."""
+    """Take an installed package for the user's, since its function is handed to Treadle."""
     package, file = package_of(function.__globals__.get("__name__")), function.__code__.co_filename
-    if active.trace is not None and package not in _ARRAY_LIBRARIES and not is_library_file(file):
+    if active.trace is not None and package != "scipy" and is_library_code(file, package):
         active.trace.packages.add(package)
 
 
@@ -44,8 +50,44 @@ def is_standard(function: FunctionType) -> bool:
     return package_of(function.__globals__.get("__name__")) in sys.stdlib_module_names
 
 
-def is_users_file(file: str) -> bool:
-    return _is_users(file, None)
+def is_users_file(file: str, module: str | None = None) -> bool:
+    return _is_users(file, module)
+
+
+def is_library_code(file: str, module: str | None) -> bool:
+    """Whether a file is an installed library's, and may be converted."""
+    if (module or "").startswith("numpy.polynomial."):  # It has no versions for tracers.
+        return True
+    is_open = package_of(module) not in _ARRAY_LIBRARIES and not is_library_file(file)
+    return is_open and _is_installed(file) and not _is_users(file, module)
+
+
+def is_library_function(function: FunctionType) -> bool:
+    return is_library_code(function.__code__.co_filename, function.__globals__.get("__name__"))
+
+
+def namespace_of(x: Any) -> dict[str, Any]:
+    """The globals of a function, or of the module that defines a class."""
+    if isinstance(x, FunctionType):
+        return x.__globals__
+    return getattr(sys.modules.get(str(x.__module__)), "__dict__", {})
+
+
+def is_library_class(cls: Any) -> bool:
+    """Whether a class is a library's, and all the state of its objects is Python's to see."""
+    file = namespace_of(cls).get("__file__") or ""
+    if not file.endswith(".py") or not is_library_code(file, cls.__module__):
+        return False
+    # A class that is written in C has a `__new__` of its own.
+    makers = [vars(base).get("__new__") for base in cls.__mro__ if base not in _PLAIN_BASES]
+    is_python = all(x is None or isinstance(x, staticmethod) for x in makers)
+    return is_python and not issubclass(cls, enum.Enum)
+
+
+def is_open_class(cls: Any) -> bool:
+    """Whether converted code works on the attributes of this class's objects."""
+    trace = active.trace
+    return (trace is not None and cls in trace.world.habits.adopted) or is_users_class(cls)
 
 
 def is_users_function(function: FunctionType) -> bool:

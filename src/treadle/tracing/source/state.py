@@ -68,6 +68,8 @@ class Context:
     handling: list[Any] = dataclasses.field(default_factory=list)  # In the open `except` blocks.
     exits: Any = None  # See `catching`, whose variables are `failure`.
     failure: dict[Any, types.CellType] = dataclasses.field(default_factory=dict)
+    # The calls of libraries that are being converted, with whether each is of Numba's function.
+    libraries: list[bool] = dataclasses.field(default_factory=list)
     copies: int = 1  # How many times the unrolled loops around this point repeat it.
 
     def is_outside(self, x: Any) -> bool:
@@ -123,7 +125,7 @@ def has_fields(x: Any) -> bool:
     return (
         cls is x.__class__
         and not isinstance(x, type | tuple)
-        and (plain or origins.is_users_class(cls))
+        and (plain or origins.is_open_class(cls))
     )
 
 
@@ -161,6 +163,20 @@ def fill(place: Any, new: Any) -> None:
             object.__delattr__(place, name)
         for name, value in new.items():
             object.__setattr__(place, name, value)
+
+
+def parts(place: Any) -> list[Any]:
+    """All that a place holds, keys included."""
+    held = contents(place)
+    if is_variable(place):
+        return [held]
+    return [*held, *held.values()] if isinstance(held, dict) else held
+
+
+def blank(cls: Any) -> Any:
+    """An empty object, made without running any of its class's Python."""
+    makers = (vars(base).get("__new__") for base in cls.__mro__)
+    return next(x for x in makers if isinstance(x, types.BuiltinFunctionType))(cls)
 
 
 def is_variable(place: Any) -> bool:
