@@ -6,10 +6,12 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import traceback
 import warnings
 from pathlib import Path
 
+import treadle as td
 from corpus import checks, table
 from corpus.entries import LIBRARIES, entries_of
 
@@ -57,6 +59,9 @@ def main():
     parser.add_argument("--table", action="store_true", help="rewrite the manual's table")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    td.set_num_threads(1)
+    cache = tempfile.TemporaryDirectory()  # So that every first call compiles.
+    os.environ["TREADLE_CACHE_DIR"] = cache.name
     os.environ["NUMBA_THREADING_LAYER"] = "workqueue"  # OpenMP's does not survive a fork.
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     RESULTS.parent.mkdir(exist_ok=True)

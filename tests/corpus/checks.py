@@ -42,24 +42,26 @@ def compare(got, want, tolerance, where):
 def values(entry):
     """Check the results, and what is left in the arguments. Gives the times at the larger size."""
     compiled, (small, large) = td.jit(entry.call), entry.sizes
+    first_call = 0.0
     for seed, size in enumerate([small, small, large]):
         ours, theirs = entry.arguments(seed, size), entry.arguments(seed, size)
         want, start = entry.call(*theirs), time.process_time()
         got = compiled(*ours)
-        if not seed:
-            first_call = time.process_time() - start
+        first_call = max(first_call, time.process_time() - start)
         compare(got, want, entry.tolerance, "the result")
         compare(ours, theirs, entry.tolerance, "the arguments")
         if seed == 1 and compiled.compile_count > 1:
             raise RuntimeError("it compiles again for new values")
     python, native = (_seconds(f, entry.arguments(0, large)) for f in (entry.call, compiled))
-    return {"first_call": first_call, "python": python, "native": native}
+    calls = compiled._program_for(*entry.arguments(0, large))[0].traced.outside.calls
+    left = sorted({name for name, _ in calls})
+    return {"first_call": first_call, "python": python, "native": native, "left": left}
 
 
 def _seconds(function, arguments):
-    timer = timeit.Timer(lambda: function(*arguments))
-    count = min(max(int(0.002 / timer.timeit(1)), 1), 200)
-    return min(timer.repeat(7, count)) / count
+    timer = timeit.Timer(lambda: function(*arguments), timer=time.thread_time)
+    count = min(max(int(0.002 / (timer.timeit(1) + 1e-6)), 1), 200)
+    return min(timer.repeat(5, count)) / count
 
 
 def gradient(entry):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 import functools
+import inspect
 import types
 import weakref
 from collections.abc import Callable
@@ -30,6 +31,7 @@ from treadle.tracing.tracer import Tracer, fits_word, form_of
 _IMMUTABLE = (
     str, bytes, int, float, complex, range, slice, frozenset, tuple, np.dtype, np.generic,
     enum.Enum, type(None), type(...), type(NotImplemented), types.UnionType, types.GenericAlias,
+    type(inspect.signature(np.sum).parameters["initial"].default),  # NumPy's "not given".
 )  # fmt: skip
 
 
