@@ -18,6 +18,7 @@ import numpy as np
 from fuzz.statements import Statement, templates
 
 import treadle as td
+from treadle.errors import WrongType
 
 DTYPES = ["int8", "int16", "uint8", "float16", "float32", "int64", "float64", "float64"]
 # Holes: N is a place for a number, R for an array and L for a list; n is a literal, a any number,
@@ -162,7 +163,7 @@ def generate(seed):
 
 
 def _shown(x, seen):
-    """Every type and bit of a value but the sign of a zero, and which of its parts are one."""
+    """A copy of a value that has every type, and tells which of its parts are one."""
     if isinstance(x, Exception):
         return type(x).__name__
     if x is None or isinstance(x, str):
@@ -170,7 +171,7 @@ def _shown(x, seen):
     if isinstance(x, tuple):
         return [_shown(part, seen) for part in x]
     if isinstance(x, int | float | np.generic):
-        return f"{type(x).__name__} {x + 0 if isinstance(x, float | np.floating) else x}"
+        return [type(x).__name__, np.array(x)]
     for k, other in enumerate(seen):
         if other is x:
             return f"object {k}"
@@ -179,7 +180,7 @@ def _shown(x, seen):
         shared = [
             k for k, y in enumerate(seen) if type(y) is np.ndarray and np.may_share_memory(x, y)
         ]
-        return f"{x.dtype} {(x + 0).tolist()} in {shared}"
+        return [f"{x.dtype} in {shared}", x.copy()]
     if isinstance(x, list):
         return [_shown(part, seen) for part in x]
     items = x.items() if isinstance(x, dict) else sorted(vars(x).items())
@@ -187,7 +188,7 @@ def _shown(x, seen):
 
 
 def _outcomes(program, compiled):
-    """For each call, what it gave or raised, and that with all the state as text."""
+    """For each call, what it gave or raised, and a copy of that with all the state."""
     function, calls, state = program.load()
     function = compiled(function)
     with contextlib.suppress(AttributeError):  # A change to the part of what has none.
@@ -199,24 +200,40 @@ def _outcomes(program, compiled):
             yield result, _shown((result, args, state()), [])
 
 
-def _difference(got, want):
-    if type(got) is type(want) and isinstance(got, list | tuple) and len(got) == len(want):
-        return next(_difference(a, b) for a, b in zip(got, want) if a != b)
-    return f"{got} instead of {want}"
+def _differences(got, want, ulps):
+    if isinstance(got, np.ndarray) and isinstance(want, np.ndarray) and got.shape == want.shape:
+        is_float = want.dtype.kind == got.dtype.kind == "f"
+        slack = ulps * np.finfo(want.dtype).eps if is_float else 0
+        if not (np.allclose(got, want, slack, 0, True) if is_float else (got == want).all()):
+            yield f"{got.tolist()} instead of {want.tolist()}"
+    elif type(got) is type(want) and isinstance(got, list | tuple) and len(got) == len(want):
+        for a, b in zip(got, want):
+            yield from _differences(a, b, ulps)
+    elif repr(got) != repr(want):
+        yield f"{got} instead of {want}"
+
+
+def _is_as_wrong(error, wanted):
+    """An operation in place may have a wrong dtype and a wrong shape, and either comes first."""
+    kinds = (TypeError, td.ShapeError) if type(wanted).__name__ == "UFuncTypeError" else ()
+    return isinstance(error, (type(wanted), *kinds))
 
 
 def fault(program, backend):
     """None, or whether the compiled program is "refused" or "differs" from Python, and how."""
     plain = _outcomes(program, lambda f: f)
     compiled = _outcomes(program, td.jit(backend=backend))
+    # Native code may add up the terms of a loop in another order.
+    ulps = 4 if backend == "cpu" and any("for " in str(x) for x in program.body) else 0
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         for k, ((wanted, want), (result, got)) in enumerate(zip(plain, compiled, strict=True)):
-            if isinstance(result, Exception) and isinstance(wanted, Exception):
-                got[0] = want[0] if isinstance(result, type(wanted)) else got[0]
-            if got != want:
-                is_refused = isinstance(result, td.TraceError | td.UnsupportedError)
-                error = f" {result!r} {getattr(result, '__notes__', '')}"
-                how = _difference(got, want) + error * isinstance(result, Exception)
+            is_refused = isinstance(result, td.TraceError | td.UnsupportedError)
+            is_refused &= not isinstance(result, WrongType)
+            if isinstance(wanted, Exception) and _is_as_wrong(result, wanted) and not is_refused:
+                got[0] = want[0]
+            for how in _differences(got, want, ulps):
+                if isinstance(result, Exception):
+                    how += f", with {result!r} {getattr(result, '__notes__', '')}"
                 return "refused" if is_refused else "differs", f"in call {k}: {how}"
     return None
 

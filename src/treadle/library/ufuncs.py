@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import TraceError, located
+from treadle.errors import TraceError, WrongType, located
 from treadle.graph import ops
 from treadle.graph.dtypes import BOOL, DType, kind
 from treadle.graph.ir import Value
@@ -179,7 +179,7 @@ def deliver(result: Any, out: Any = None, casting: Any = "same_kind", where: Any
     target = lift(out[0] if isinstance(out, tuple) else out)
     if not np.can_cast(value.dtype, target.dtype, casting):
         rule = f"with casting rule {casting!r}"
-        raise TraceError(located(f"cannot cast output from {value.dtype} to {target.dtype} {rule}"))
+        raise WrongType(located(f"cannot cast output from {value.dtype} to {target.dtype} {rule}"))
     what = "the output cannot take the result: cannot broadcast"
     value = broadcast_to(ops.cast(value, dtype=target.dtype), target.dims, what)
     if where is not True:

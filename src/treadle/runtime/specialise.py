@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import ShapeError, TraceError, TreadleError
+from treadle.errors import ShapeError, TraceError, TreadleError, WrongType
 from treadle.graph import ops, sizes
 from treadle.graph.build import before_failing, building, open_blocks
 from treadle.graph.dtypes import INT64
@@ -86,7 +86,10 @@ def trace_call(call: Call, habits: Habits, frozen: Frozen | None) -> Traced:
             traced = _trace(call, habits, frozen, live=False)[0]
             habits.fixed_because = f"{type(error).__name__}: {error}"
             return traced
-        if call.is_wrong or (isinstance(error, TreadleError) and not isinstance(error, ShapeError)):
+        is_pythons = isinstance(error, ShapeError | WrongType) or not isinstance(
+            error, TreadleError
+        )
+        if call.is_wrong or not is_pythons:
             raise
         call.is_wrong = True
         with contextlib.suppress(Exception):
@@ -115,7 +118,7 @@ class Specialiser:
         self.call, self.habits, self.trace = call, habits, Trace()
         script = Script(call.function, call.leaves, call.log or Log())
         self.world = World(script, habits, self._declare_outside if live else None, frozen)
-        self.trace.world = self.world
+        self.trace.world, self.trace.is_wrong = self.world, call.is_wrong
         self.axes: dict[Value, tuple[int, int]] = {}
         self.named: dict[str, Value] = {}
         self.steady: set[Value] = set()

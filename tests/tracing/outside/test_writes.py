@@ -353,6 +353,68 @@ def test_an_array_in_an_argument_may_change_its_length(jit):
     return [total(Box(w=np.ones(n))) for n in (3, 4, 2)]
 
 
+@twins
+def test_a_list_that_is_replaced_on_some_paths_is_itself_on_the_rest(jit):
+    s = Box(batch=[], sums=[])
+
+    @jit
+    def f(xs):
+        for x in xs:
+            if x < 0:
+                s.sums.append(sum(s.batch))
+                s.batch = []
+            s.batch.append(x)
+
+    seen = []
+    for xs in (X, X * [1, -1, 1], X[:0], -X):
+        old = s.batch
+        f(xs)
+        seen += [s.batch is old, list(old), list(s.batch), list(s.sums)]
+    return seen
+
+
+@twins
+def test_a_dict_that_every_trip_replaces(jit):
+    s = Box(params={"w": np.ones(3), "b": 0.5})
+
+    @jit
+    def f(xs):
+        for x in xs:
+            s.params = {name: value * x for name, value in s.params.items()}
+
+    return [(old := s.params, f(xs), s.params is old, s.params) for xs in (X, X[:0], X[:2])]
+
+
+@twins
+def test_two_names_that_a_loop_gives_one_array_keep_it(jit):
+    s = Box(now=np.ones(3), best=np.zeros(3))
+
+    @jit
+    def f(xs):
+        for x in xs:
+            s.now = s.now + x
+            if x > 0:
+                s.best = s.now
+
+    return [(f(xs), s.best is s.now, s.best, s.now) for xs in (X, X * [1, 1, -1])]
+
+
+@twins
+def test_a_wrong_type_in_a_loop_comes_after_the_changes(jit):
+    s = Box(calls=0, trips=0, counts=np.zeros(3, int))
+
+    @jit
+    def f(xs):
+        s.calls += 1
+        for x in xs:
+            s.trips += 1
+            s.counts *= x
+
+    with pytest.raises(TypeError):
+        f(X)
+    return s.calls, s.trips
+
+
 def test_an_error_says_when_a_large_array_was_not_copied():
     @td.jit
     def f(table, ids):

@@ -258,8 +258,11 @@ class Exporter:
 
     def finish(self) -> list[Value]:
         """Decide what each array shares its memory with. Returns all that the run must give."""
+        bases: dict[Box, Builder] = {}
         for box, views in self.views.items():
-            base = self._memory(box, several=len(set(map(id, views))) > 1)
+            has_twin = any(other in self.views for other in _twins(box))
+            base = self._memory(box, has_twin or len(set(map(id, views))) > 1, bases)
+            bases |= {} if base is None else {box: base}
             self.shares |= base is not None or len(views) > 1
             for x in views:
                 if id(x) not in self._arrays:
@@ -270,20 +273,19 @@ class Exporter:
         k = self.value(x.value)
         return lambda run: as_form(run.arrays[k], Form.ARRAY, run.finish)
 
-    def _memory(self, box: Box, several: bool) -> Builder | None:
+    def _memory(self, box: Box, several: bool, bases: dict[Box, Builder]) -> Builder | None:
         """What makes all of a box, unless its one view may as well be an array of its own."""
         arrays = self.world.arrays
         if box in arrays:
             return self.outside(arrays[box])
         links = [
-            (self.value(alias.same), self.outside(arrays[other]))
-            for other, alias in box.linked().items()
-            if other in arrays and alias.whole and alias.same is not NO
-            if (other.value.dtype, other.value.rank) == (box.value.dtype, box.value.rank)
+            (self.value(same), bases.get(other) or self.outside(arrays[other]))
+            for other, same in _twins(box).items()
+            if other in arrays or other in bases
         ]
         if not links and not several:
             return None
-        fresh, key = self._copy(Tracer(box)), ("memory", box.serial)
+        fresh, key = self._copy(Tracer(box)), ("memory", box)
 
         def build(run: Run) -> Any:
             for same, theirs in links:
@@ -329,6 +331,16 @@ class Exporter:
             return through(np.asarray(array), window)
 
         return look
+
+
+def _twins(box: Box) -> dict[Box, Value]:
+    """The boxes that may be the very same array, each with whether it is."""
+    return {
+        other: alias.same
+        for other, alias in box.linked().items()
+        if alias.whole and alias.same is not NO
+        if (other.value.dtype, other.value.rank) == (box.value.dtype, box.value.rank)
+    }
 
 
 def _once(run: Run, key: Any, build: Builder) -> Any:

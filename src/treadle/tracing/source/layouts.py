@@ -130,9 +130,12 @@ class Layout:
         self.options: dict[Any, Option] = {}
         self.is_new = True
         self.of_fields = False  # Its dicts stand for an object's attributes, which have no order.
+        self.is_outside = False  # The place outlives the call, and the caller can tell a copy.
 
     def child(self, suffix: str, listed: bool = False) -> Layout:
-        return Layout(self.region, self.name + suffix, self.listed or listed)
+        made = Layout(self.region, self.name + suffix, self.listed or listed)
+        made.is_outside = self.is_outside and not made.listed
+        return made
 
     def widen(self, x: Any) -> None:
         if x is NOTHING or (self.only is not NOTHING and _identical(self.only, x)):
@@ -166,6 +169,8 @@ class Layout:
             return ("number",)
         if is_numeric(x) and not is_python_number(x):
             return "array", x.ndim, x.dtype.newbyteorder("=")
+        if self.is_outside and isinstance(x, list | dict) and state.context().is_outside(x):
+            return "object", id(x)
         may_grow = self.region.looping and not self.listed
         if type(x) is list or (type(x) is tuple and (may_grow or _has_rows(x))):
             return "items", type(x)

@@ -192,7 +192,8 @@ def _must_unroll(count: Size, error: Exception) -> bool:
     example = current().example(count)
     if example is None or example > MOST_UNROLLED:
         return False
-    return isinstance(error, UnknownValue) or example == 0  # Then Python never meets the error.
+    # With no trips Python never meets the error. With some, it makes changes before it does.
+    return isinstance(error, UnknownValue) or example == 0 or current().is_wrong
 
 
 def _in_python(body: Any, snapshot: Snapshot, trip: Callable[[], Any], traced_trips: int) -> bool:

@@ -134,6 +134,8 @@ class Merge:
                         located(f"a compiled loop or branch cannot change {name}. {advice}")
                     )
                 self.layouts[key] = Layout(self.region, name)
+                is_entry = isinstance(place, state.Entry)
+                self.layouts[key].is_outside = is_entry or state.context().is_outside(place)
                 self.layouts[key].of_fields = state.has_fields(place) and not isinstance(
                     place, dict
                 )

@@ -121,7 +121,7 @@ def _starts_unlike(merge: Merge, start: Packed, last: Packed) -> bool:
     for layout, kinds in start.kinds.items():
         later = last.kinds.get(layout, [])
         numeric = all(kind[0] in ("number", "array") for kind in (*kinds, *later))
-        if kinds and later and numeric and set(kinds).isdisjoint(later):
+        if kinds and later and (numeric or layout.is_outside) and set(kinds).isdisjoint(later):
             return True
     after = dict(last.arrays)
     for option, x in start.arrays:
