@@ -63,6 +63,7 @@ def main():
     cache = tempfile.TemporaryDirectory()  # So that every first call compiles.
     os.environ["TREADLE_CACHE_DIR"] = cache.name
     os.environ["NUMBA_THREADING_LAYER"] = "workqueue"  # OpenMP's does not survive a fork.
+    td.jit(lambda x: x + 1.0)(1.0)  # Each entry's process then has the compiler imported.
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     RESULTS.parent.mkdir(exist_ok=True)
     for library in LIBRARIES:

@@ -35,9 +35,9 @@ def _speed_up(found):
 def _row(name, checks):
     found, gradient = checks["values"], checks.get("gradient", {}).get("status", "")
     if found["status"] != "matches":
-        return f"| `{name}` | {found['status']} | | | | {gradient} |"
+        return f"| `{name}` | {found['status']} | | | | {gradient} | |"
     times = f"{found['first_call']:.1f} | {found['python'] * 1e6:,.0f} | {_speed_up(found):,.1f}"
-    return f"| `{name}` | matches | {times} | {gradient} |"
+    return f"| `{name}` | matches | {times} | {gradient} | {', '.join(found['left'])} |"
 
 
 def write(results):
@@ -51,6 +51,8 @@ def write(results):
     for library, entries in sorted(results.items()):
         name = library.replace("_", "-")
         lines += ["", f"### {name} {importlib.metadata.version(name)}", ""]
-        lines += ["| Entry | Result | First call, s | Python, µs | Speed-up | Gradient |"]
-        lines += ["|---|---|---:|---:|---:|---|", *map(_row, entries, entries.values())]
+        lines += [
+            "| Entry | Result | Compile, s | Python, µs | Speed-up | Gradient | Left to Python |"
+        ]
+        lines += ["|---|---|---:|---:|---:|---|---|", *map(_row, entries, entries.values())]
     PAGE.write_text(PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n")

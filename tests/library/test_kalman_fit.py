@@ -1,9 +1,10 @@
-"""The example that fits a Kalman filter's noise."""
+"""The examples that fit a Kalman filter's noise."""
 
 import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 from scipy.optimize import approx_fprime
 from support import assert_same
 
@@ -22,3 +23,9 @@ def test_the_fit_finds_the_noise_and_is_plotted(tmp_path):
     assert_same(gradient, approx_fprime(start, plain), 1e-5)
     np.testing.assert_allclose(example["main"](tmp_path / "fit.png"), example["TRUE_NOISE"], 0.15)
     assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_filterpys_own_filter_is_fitted():
+    pytest.importorskip("filterpy")
+    example = runpy.run_path(str(EXAMPLE.with_name("filterpy_fit.py")))
+    np.testing.assert_allclose(example["main"](), example["TRUE_NOISE"], 0.1)

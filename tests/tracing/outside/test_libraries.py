@@ -2,6 +2,7 @@
 
 import collections
 import os
+import queue
 import sys
 import types
 import warnings
@@ -123,12 +124,61 @@ def test_a_trial_that_fails_repeats_no_effect():
 @twins
 def test_python_changes_an_object_that_the_function_made(jit):
     def f(x):
-        thing, queue = types.SimpleNamespace(name="a", items=(items := [1])), collections.deque()
-        same = opaque.rename(thing, queue)
+        thing, line = types.SimpleNamespace(name="a", items=(items := [1])), collections.deque()
+        same = opaque.rename(thing, line)
         items.append(2)
-        return x * len(queue), thing.name, same is thing, thing.items
+        return x * len(line), thing.name, same is thing, thing.items
 
     return jit(f)(X)
+
+
+@twins
+def test_python_sees_a_setting_that_the_function_has_changed(jit):
+    def f(x):
+        opaque.SCALE = 3.0
+        return x * opaque.scaled(2.0)
+
+    opaque.SCALE = 1.0
+    return jit(f)(X)
+
+
+@twins
+def test_a_property_may_give_something_new_each_time(jit):
+    f = jit(lambda meter, x: (meter.ticket, [item * meter.ticket for item in x], meter.ticket))
+    return f(meter := opaque.Meter(None), X), meter.total
+
+
+def test_a_queues_get_is_no_lookup():
+    waiting = queue.SimpleQueue()
+    for k in range(9):
+        waiting.put(k)
+    f = td.jit(lambda x: x * waiting.get() + waiting.get())
+    agree([f(X), f(X)], [0 * X + 1, 2 * X + 3])
+    with pytest.raises(td.TraceError, match="may have an effect"):
+        td.jit(lambda x: [item * waiting.get() for item in x])(X)
+
+
+@twins
+def test_filters_of_warnings_hold_in_a_loop(jit):
+    f = jit(lambda x: [toolbox.quietly(item) for item in x])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        return f(X), [str(warning.message) for warning in caught]
+
+
+@twins
+def test_what_scipy_makes_is_new_in_every_call(jit):
+    def slope(t, y):
+        return -y
+
+    def f(end):
+        solver = scipy.integrate.ode(slope).set_integrator("dopri5").set_initial_value([1.0])
+        return solver.integrate(solver.t + end), scipy.sparse.lil_array((2, 2))
+
+    f = jit(f)
+    first, matrix = f(1.0)
+    matrix[0, 0] = 5.0
+    second, matrix = f(1.0)
+    return first, second, matrix.toarray()
 
 
 def pushes(meter, x):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -74,6 +75,8 @@ class Exporter:
 
     With `copies` the arrays are new ones, never the caller's. So are containers, `by_value`.
     """
+
+    renews = True  # An object that was made while tracing is copied for each run.
 
     def __init__(self, copies: bool = False, by_value: bool = False) -> None:
         self.world, self.copies, self.by_value = current().world, copies or by_value, by_value
@@ -163,6 +166,8 @@ class Exporter:
         if (isinstance(x, Iterator) and type(x) is x.__class__) or hasattr(type(x), "__reaches__"):
             problem = "an iterator that is made in a compiled function cannot leave it"
             raise TraceError(located(f"{problem}. Make a list of it."))
+        if self.renews and (id(x) in self.world.baked or type(x) is bytearray):
+            return lambda run: _once(run, id(x), lambda _: copy.deepcopy(x))
         return lambda _: x
 
     def _immutable(self, x: Any) -> Builder:

@@ -19,7 +19,7 @@ from treadle.tracing import foreign
 from treadle.tracing.operands import supported
 from treadle.tracing.outside import purity
 from treadle.tracing.source import origins
-from treadle.tracing.source.state import UNBOUND, slot_names
+from treadle.tracing.source.state import UNBOUND, context, slot_names
 from treadle.tracing.trace import current
 
 if TYPE_CHECKING:
@@ -152,6 +152,14 @@ def _is_called(member: Any, x: Any) -> bool:
     return not isinstance(x, Proxy) or bool(_python_calls().is_stale(x))
 
 
+def _is_librarys(getter: Any) -> bool:
+    """Whether a property is Python of a library's that may give something new each time."""
+    if type(getter) is not types.FunctionType or not origins.is_library_function(getter):
+        return False
+    package = origins.package_of(purity.module_of(getter))
+    return package not in origins.FRAMEWORKS and not purity.is_numeric(getter)
+
+
 def _callee(function: Any, discarded: bool = False) -> Callable[..., Any]:
     from treadle.tracing.source.calls import callee  # A call may meet a proxy, and a proxy calls.
 
@@ -166,6 +174,9 @@ def _python_calls() -> Any:
 
 def through_descriptor(x: Any, member: Any) -> Any:
     """What a property or another descriptor in Python gives for `x`. UNBOUND if it is none."""
+    if isinstance(member, property) and _is_librarys(member.fget):
+        with context().in_library():
+            return _callee(member.fget)(x)
     if isinstance(member, property) and _is_called(member.fget, x):
         return _callee(member.fget)(x)
     if isinstance(member, functools.cached_property) and _is_called(member.func, x):

@@ -8,6 +8,7 @@ import logging
 import time
 import types
 import warnings
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -144,25 +145,18 @@ def decorated(function: Any) -> types.FunctionType | None:
 
 def is_query(function: Any) -> bool:
     """Whether a call only looks at outside objects, so that it need not keep its place."""
-    is_method = owner_of(function) is not None
-    if (
-        is_memoised(function)
-        or function is logging.getLogger
-        or getattr(function, "__name__", "") in _OPERATORS
-        or (is_method and function.__name__ in QUERIES)
-    ):
+    owner, name = owner_of(function), getattr(function, "__name__", "")
+    if is_memoised(function) or function is logging.getLogger or name in _OPERATORS:
         return True
-    steps = module_of(function).startswith(("scipy.integrate", "scipy.optimize"))
-    return (
-        is_numeric(function)
-        and is_pure(function)
-        and not steps
-        and not (
-            is_method
-            and isinstance(owner_of(function), np.ndarray)
-            and function.__name__ in _WRITING
-        )
-    )
+    if owner is not None and name in QUERIES:  # A queue's `get` takes an item away.
+        return name != "get" or hasattr(type(owner), "__getitem__") or type(owner) is ContextVar
+    writes = isinstance(owner, np.ndarray) and name in _WRITING
+    return is_numeric(function) and is_pure(function) and not (writes or takes_steps(function))
+
+
+def takes_steps(function: Any) -> bool:
+    """Whether it may belong to one of SciPy's solvers, which keep their state between calls."""
+    return module_of(function).startswith(("scipy.integrate", "scipy.optimize"))
 
 
 def is_memoised(function: Any) -> bool:

@@ -22,7 +22,7 @@ from treadle.graph.dtypes import FLOAT64, INT64
 from treadle.graph.ir import Effect
 from treadle.tracing import foreign
 from treadle.tracing.operands import conform, python_number, value_of
-from treadle.tracing.outside import changes, proxies, purity
+from treadle.tracing.outside import changes, filters, proxies, purity
 from treadle.tracing.outside.changes import Change
 from treadle.tracing.outside.containers import Container
 from treadle.tracing.outside.exports import CALL, Builder, Exporter, Run, from_leaves
@@ -75,7 +75,10 @@ class Plan:
         self.changes = [
             change
             for change in changes.pending(self.world)
-            if anywhere or sees_all or any(map(change.owner.is_under, self.handed))
+            if anywhere
+            or sees_all
+            or any(map(change.owner.is_under, self.handed))
+            or _is_setting_of(change.owner.value, proxies.real(function))
         ]
         probe.add([change.new for change in self.changes])
         self.arrays = [x for views in probe.views.values() for x in views]
@@ -130,6 +133,14 @@ def _runs_users_code(x: Any) -> bool:
     ref = current().world.ref_of(x)
     is_shadow = ref is not None and ref.value is not x
     return is_shadow or origins.is_users_function(x) or purity.wraps_users_function(x)
+
+
+def _is_setting_of(owner: Any, function: Any) -> bool:
+    """Whether `owner` is the variables of a module, or a class, in the package of a function."""
+    name = owner.get("__name__") if type(owner) is dict else None
+    name = owner.__module__ if isinstance(owner, type) else name
+    package = origins.package_of(purity.module_of(function))
+    return isinstance(name, str) and origins.package_of(name) == package
 
 
 def _has_state(x: Any) -> bool:
@@ -220,7 +231,8 @@ def _clock(function: Any) -> Any:
 
 def _early(plan: Plan, kind: str) -> Any:
     world, script, trace = plan.world, plan.world.script, current()
-    exporter = Exporter()
+    exporter, apply = Exporter(), filters.around(_apply)
+    exporter.renews = kind != "query"
     wanted = plan.changes
     if kind != "query":
         world.guard_assumptions()
@@ -237,7 +249,7 @@ def _early(plan: Plan, kind: str) -> Any:
         run = Run(evaluate(*given[:count]), given[count:])
         call, copies = build(run), afterwards(run)
         before = list(map(_contents, copies))
-        result = _apply(call)
+        result = apply(call)
         return result, tuple(map(_changed, copies, before)), *copies
 
     parts = [script.constant(make), *(world.spelling[x] for x in inputs), *exporter.refs]
@@ -308,6 +320,7 @@ def _late(plan: Plan, is_output: bool) -> None:
     advice = "Have it return the new value, through td.callback."
     problem = f"{plan.name} is given copies of the compiled function's values, and changes one"
     refusal = located(f"{problem}. {advice}") + plan.world.late.excuse
+    apply = filters.around(_apply)
 
     def target(*arrays: Any) -> list[Any]:
         for array in arrays:
@@ -315,7 +328,7 @@ def _late(plan: Plan, is_output: bool) -> None:
         given, held = build(arrays)
         before = [] if is_output else held()
         try:
-            _apply(given)
+            apply(given)
         except ValueError as error:
             if "read-only" not in str(error):
                 raise

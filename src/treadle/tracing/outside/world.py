@@ -103,6 +103,7 @@ class World:
         self.anchors: list[Any] = []  # Weak references to the arrays that are frozen.
         self.compares_identity = False
         self.reaches_out = False  # Whether Python that the native code calls needs `exports.CALL`.
+        self.baked: dict[int, Any] = {}  # The objects that SciPy has made while tracing.
         self.given: dict[int, int] = {}  # The arguments' containers, with each one's position.
         self.by_path: set[int] = set()  # The positions of those that must be the caller's own.
         self.functions: dict[int, Any] = {}  # The converted shadows, by the function's id.

@@ -16,7 +16,7 @@ from treadle.errors import UnsupportedError, located
 from treadle.graph import dtypes
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import holds_tracer, lift
-from treadle.tracing.outside import namespaces, proxies, purity, python_calls
+from treadle.tracing.outside import filters, namespaces, proxies, purity, python_calls
 from treadle.tracing.outside.exports import as_form
 from treadle.tracing.outside.proxies import Proxy, holds_proxy
 from treadle.tracing.source import (
@@ -195,6 +195,8 @@ def _cast(cls: Any, x: Any) -> Any:
 
 def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
     """A function that is not the user's: Python's, NumPy's, Treadle's or another library's."""
+    if (own := filters.version_of(proxies.real(function))) is not None:
+        return own
     if isinstance(function, Proxy):
         return libraries.callee(function, discarded, _unknown(function, discarded), _construct)
     known = type(function).__hash__ is not None and not isinstance(function, types.MethodType)
@@ -357,11 +359,12 @@ def _untraced(function: Any, discarded: bool, /, *args: Any, **kwargs: Any) -> A
     """A NumPy or SciPy function that has no traced version. Its arguments may be known anyway."""
 
     given = [*args, *kwargs.values()]
-    is_live = holds_proxy(given) or any(map(_is_live, given))
+    is_solver = isinstance(function, type) and purity.takes_steps(function)
+    is_live = is_solver or holds_proxy(given) or any(map(_is_live, given))
     plan = python_calls.plan(function, args, kwargs) if is_live else None
     if plan is not None and plan.is_untraced and not plan.has_local_code:
         writes = discarded or any(kwargs.get(name) is not None for name in ("out", "output"))
-        query = not (writes or plan.runs_users_code)
+        query = not (writes or is_solver or plan.runs_users_code)
         if query or discarded or plan.world.runs_once():
             return python_calls.call(function, args, kwargs, discarded=discarded, query=query)
 
@@ -410,6 +413,8 @@ def _own(result: Any, given: list[Any]) -> Any:
         isinstance(x, np.ndarray) and np.may_share_memory(x, result) for x in given
     ):
         return result
+    if origins.is_library_class(type(result)):
+        current().world.baked[id(result)] = result
     return new(result)
 
 

@@ -24,8 +24,6 @@ from treadle.tracing.trace import Again, current
 from treadle.tracing.tracer import Form, Tracer
 
 _MOST_FUNCTIONS = 100  # A trial that converts more is no piece of arithmetic.
-# These use NumPy, but a trial of them never ends well.
-_NOT_ARITHMETIC = {"matplotlib", "pandas", "sympy", "transformers"}
 _ARITHMETIC = {"numpy", "scipy", "math", "cmath", "numba"}
 _ROUTINES = (types.FunctionType, types.BuiltinFunctionType, type(np.sum))
 
@@ -104,7 +102,7 @@ def _is_promising(plan: python_calls.Plan, real: Any, code: Any) -> bool:
 
 def _is_arithmetic(code: Any) -> bool:
     """Whether a function or a class looks like numerical code, by what its module imports."""
-    if origins.package_of(purity.module_of(code)) in _NOT_ARITHMETIC:
+    if origins.package_of(purity.module_of(code)) in origins.FRAMEWORKS:
         return False
     for x in list(origins.namespace_of(code).values()):
         is_named = isinstance(x, types.ModuleType | np.ufunc) or type(x) in _ROUTINES
@@ -132,10 +130,10 @@ def _on_trial(key: Any, convert: Callable[[], Any]) -> Any:
 
 
 def _convert(function: Any, code: Any, construct: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    world, open_calls = current().world, state.context().libraries
+    world, context = current().world, state.context()
     if any(len(world.functions) > most for _, most in world.trials[-1:]):
         world.give_up("it calls too many functions")
-    by_numba, in_numba = is_numba(proxies.real(function)), any(open_calls[-1:])
+    by_numba, in_numba = is_numba(proxies.real(function)), any(context.libraries[-1:])
     if isinstance(code, type):
         adopt(code)
         run: Callable[..., Any] = functools.partial(construct, code)
@@ -143,11 +141,8 @@ def _convert(function: Any, code: Any, construct: Any, args: Any, kwargs: dict[s
         if in_numba and not by_numba:
             _refuse_stub(code)
         run = _shadow(function)
-    open_calls.append(by_numba)
-    try:
+    with context.in_library(by_numba):
         result = run(*args, **kwargs)
-    finally:
-        open_calls.pop()
     return _boxed(result) if by_numba and not in_numba else result
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import importlib.machinery
 import site
 import sys
 import sysconfig
@@ -20,6 +21,8 @@ from treadle.tracing.trace import active
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen ")
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), *site.getsitepackages())
 _ARRAY_LIBRARIES = {"numpy", "torch", "jax", "jaxlib", "ml_dtypes", "numba", "optree"}
+# These use NumPy, but hardly anything in them can be converted.
+FRAMEWORKS = {"matplotlib", "pandas", "sympy", "transformers"}
 _PLAIN_BASES = (object, dict, list)
 
 
@@ -29,6 +32,8 @@ def _is_installed(file: str) -> bool:
 
 
 def _is_users(file: str, module: str | None) -> bool:
+    if file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)):
+        return False
     if _is_installed(file):
         return active.trace is not None and package_of(module) in active.trace.packages
     return not file.startswith(_STANDARD) and not is_library_file(file)

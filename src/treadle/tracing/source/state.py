@@ -8,6 +8,7 @@ so that what a block changed is found afterwards, however it was changed and und
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -70,7 +71,16 @@ class Context:
     failure: dict[Any, types.CellType] = dataclasses.field(default_factory=dict)
     # The calls of libraries that are being converted, with whether each is of Numba's function.
     libraries: list[bool] = dataclasses.field(default_factory=list)
+    filters: list[tuple[int, list[Any]]] = dataclasses.field(default_factory=list)  # Of warnings.
     copies: int = 1  # How many times the unrolled loops around this point repeat it.
+
+    @contextlib.contextmanager
+    def in_library(self, by_numba: bool = False) -> Iterator[None]:
+        self.libraries.append(by_numba)
+        try:
+            yield
+        finally:
+            self.libraries.pop()
 
     def is_outside(self, x: Any) -> bool:
         """Whether an object stands for one that outlives the call."""
