@@ -239,7 +239,7 @@ class Merge:
         blocks = [outcome.block for outcome in outcomes if outcome.block is not None]
         live = [packed.values for packed, outcome in zip(packs, outcomes) if not outcome.fails]
         for block, packed in zip(blocks, packs):
-            block.results = packed.values
+            block.results = list(packed.values)
         outputs = _selected(index, blocks) or ops.cond_of(index, blocks)
         for k, given in enumerate(zip(*live)):
             is_older = given[0].key < self.region.symbol or given[0].data is not None
