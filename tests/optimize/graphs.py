@@ -1,8 +1,10 @@
 """Tracing a function to its graph, and looking at what the optimiser makes of it."""
 
+import functools
 import inspect
 
 import numpy as np
+import optree
 from support import assert_same
 
 import treadle as td
@@ -18,9 +20,18 @@ def traced(function, *args, shapes=None, **options):
     """The graph, and a function from arguments to its inputs."""
     if shapes is not None:
         options["shapes"] = dict(zip(inspect.signature(function).parameters, shapes))
-    compiled = td.jit(function, backend="reference", optimize=False, **options)
+
+    @functools.wraps(function)
+    def copied(*args):  # A view that is returned would leave no node.
+        return optree.tree_map(lambda x: x.copy(), function(*args))
+
+    compiled = td.jit(copied, backend="reference", optimize=False, freeze=True, **options)
     program, _ = compiled._program_for(*args)
-    return expand_composites(program.traced.graph), program.bind
+
+    def bind(given):
+        return program.bind(program.gather(copied, given, None) if program.gather else given)
+
+    return expand_composites(program.traced.graph), bind
 
 
 def optimised(

@@ -239,7 +239,7 @@ class Specialiser:
         self.trace.examples[made.value] = ref.value
         self.parameters[-1].checked = sizes.static(made.dims) is not None
         if type(ref.value) is int and self.habits.is_steady((ref.path, "value"), ref.value):
-            self.steady.add(made.value)
+            self.trace.steady.add(made.value)
         return made
 
     def _declare(self, ref: Ref, form: Form, is_argument: bool, box: Box | None = None) -> Tracer:
@@ -293,9 +293,7 @@ class Specialiser:
         kept = set(values_in(map(trace.resolve, loose)))
         # An integer from outside that gives an array its shape is treated as that axis would be.
         shapes = (n for node in graph.walk() for x in node.outputs for n in x.shape)
-        sizing = (
-            self.steady.intersection(values_in(shapes)) if self.steady - self.axes.keys() else ()
-        )
+        sizing = trace.steady.intersection(values_in(shapes)) if trace.steady else ()
         fixed: dict[Value, Size] = {
             s: trace.examples[s]
             for s in (*self.axes, *sizing)

@@ -153,7 +153,7 @@ def size_of(x: Any) -> Size:
         raise WrongType(located(f"{x!r} cannot be interpreted as an integer"))
     if x.dtype == UINT64 and not x.weak:  # Too large a number must not count from the end.
         x = wrap(ops.minimum(x.value, 2**63 - 1))
-    return ops.as_size(value_of(x, INT64))
+    return current().with_fixed(ops.as_size(value_of(x, INT64)))
 
 
 def length_of(x: Any) -> Size:

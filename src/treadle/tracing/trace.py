@@ -47,6 +47,7 @@ class Trace:
         self.equal: dict[Value, Size] = {}  # What the guards have shown some symbols to be.
         self.pinned: dict[Value, Any] = {}  # Other inputs whose exact value Python has used.
         self.loop_lengths: set[Value] = set()  # These are never specialised.
+        self.steady: set[Value] = set()  # Ints from outside that have not been seen to change.
         self.journals: list[Any] = []  # See `boxes.journal`.
         self.links: list[tuple[Any, Any]] = []  # The pairs of boxes that may be one array.
         self.hooks: dict[str, Any] = {}  # The `hooks=` of the compiled functions being inlined.
@@ -78,6 +79,21 @@ class Trace:
             return None
         self.asked.append(size)
         return int(sizes.fold(size, lambda symbol: int(self.examples[symbol])))
+
+    def fix_steady(self, size: Size) -> Size:
+        """A length with its steady ints as constants, as they would become in the end anyway.
+
+        Left as symbols, they make each reshape or slice of a slice a larger expression.
+        """
+        found = {x: int(self.examples[x]) for x in values_in([size]) if x in self.steady}
+        self.guard_examples([x.expr for x in found])
+        return sizes.substitute(size, dict(found))
+
+    def with_fixed(self, size: Size) -> Size:
+        """A size, with constants for the steady ints that have been fixed already."""
+        fixed = (x for x in values_in([size]) if x in self.steady)
+        found = {x: n for x in fixed if isinstance(n := self.equal.get(x), int)}
+        return sizes.substitute(size, dict(found)) if found else size
 
     def guard_examples(self, found: list[Size]) -> None:
         """Make sure of these sizes being what they are in the call being traced."""

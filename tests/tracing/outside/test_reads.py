@@ -435,3 +435,18 @@ def test_saving_freezes_and_refuses_changes(tmp_path):
     with pytest.raises(td.UnsupportedError, match=r"assigns to s\.calls"):
         td.save(tmp_path / "g", counting, X)
     assert s.calls == 0
+
+
+def test_widths_from_outside_do_not_swell_a_deep_stack_of_slices():
+    half = 2
+
+    def layers(x):
+        for _ in range(12):
+            low, high = x[:, :half], x[:, half:]
+            x = np.concatenate([high.reshape(-1, 2 * half).reshape(high.shape), low + 1], axis=1)
+        return x
+
+    compiled, x = td.jit(layers), np.arange(24.0).reshape(6, 4)
+    np.testing.assert_array_equal(compiled(x), layers(x))
+    half = 1
+    np.testing.assert_array_equal(compiled(x), layers(x))

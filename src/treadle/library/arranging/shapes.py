@@ -64,7 +64,8 @@ def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None
     x, given = as_array(a), as_sequence(shape)
     if _is_column_order(x, order):
         return transpose(reshape(transpose(x), given[::-1], copy=copy))
-    wanted = [operands.size_of(n) for n in given]
+    wanted = [current().fix_steady(operands.size_of(n)) for n in given]
+    given = [n if isinstance(n, int) else other for n, other in zip(wanted, given)]
     trace, count = current(), sizes.product(x.dims)
     free = [k for k, n in enumerate(wanted) if (trace.example(n) or 0) < 0 and trace.is_negative(n)]
     dims = [1 if k in free else operands.length_of(n) for k, n in enumerate(given)]
@@ -72,8 +73,9 @@ def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None
     if len(free) > 1 or (free and trace.example(sizes.product(dims)) == 0):
         raise ShapeError(located(what))
     if free:
-        exact = sizes.exact_quotient(count, sizes.product(dims))
-        dims[free[0]] = count // sizes.product(dims) if exact is None else exact
+        known = trace.fix_steady(count)
+        exact = sizes.exact_quotient(known, sizes.product(dims))
+        dims[free[0]] = known // sizes.product(dims) if exact is None else exact
     if sizes.product(dims) != count:
         x = x.reshaped((count,)).through(
             operands.conforming((count,), (sizes.product(dims),), what)

@@ -11,7 +11,7 @@ import numpy as np
 from treadle.errors import located
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, INT64, kind
-from treadle.graph.ir import Value
+from treadle.graph.ir import Value, values_in
 from treadle.graph.sizes import Compound, Expr, Shape, Size
 from treadle.graph.window import Window
 from treadle.library.registry import method
@@ -72,8 +72,17 @@ def _decided(size: Size) -> Size:
     trace = current()
     if _clamps(size) <= _MOST_CLAMPS or trace.example(size) is None:
         return size
+    size = trace.fix_steady(size)
     plain: Size = sizes.fold(size, lambda x: x.expr, lambda x: 0 if trace.is_negative(x) else x)
     return plain
+
+
+def _is_steady_offset(size: Size) -> bool:
+    """Whether it comes from outside and is of moderate size, so that a guard may give its sign."""
+    trace = current()
+    if trace.steady.isdisjoint(values_in([size])) or trace.example(size) is None:
+        return False
+    return not (trace.is_negative(_FAR - size) or trace.is_negative(_FAR + size))
 
 
 def slice_range(item: slice, length: Size) -> tuple[Size, Size, Size]:
@@ -97,7 +106,10 @@ def slice_range(item: slice, length: Size) -> tuple[Size, Size, Size]:
             return default
         keep_walked_symbolic(length, number := size_of(given))
         number = max(-_FAR, min(number, _FAR)) if isinstance(number, int) else number
-        position = _from_end(number, length)
+        if _is_steady_offset(number):
+            position = number + length if trace.is_negative(number) else number
+        else:
+            position = _from_end(number, length)
         if position not in (number, number + length):  # Its sign is unknown, and so is its size.
             near = ops.minimum(ops.maximum(ops.size_value(position), -1), _FAR)
             position = ops.as_size(near)

@@ -28,6 +28,7 @@ from treadle.tracing.source import origins, state
 from treadle.tracing.trace import Again, current
 from treadle.tracing.tracer import Tracer, fits_word, form_of
 
+_NOT_GIVEN = inspect.signature(np.sum).parameters["initial"].default  # NumPy's placeholder.
 _IMMUTABLE = (
     str, bytes, int, float, complex, range, slice, frozenset, tuple, np.dtype, np.generic,
     enum.Enum, type(None), type(...), type(NotImplemented), types.UnionType, types.GenericAlias,
@@ -203,7 +204,7 @@ class World:
             return self.script.fix(ref)
         if foreign.is_array(x):
             return self.remember(ref, self._array(ref))
-        if isinstance(x, type | types.ModuleType):
+        if isinstance(x, type | types.ModuleType) or x is _NOT_GIVEN:
             return self._as_it_is(ref)
         if type(x) in containers.KINDS:
             return containers.shadow(self, ref)
