@@ -120,7 +120,7 @@ np.clip(x, -1000, 1000); np.clip(x, np.nan, 1); np.clip(x, 2, 1); np.clip(x, -n,
 np.real(x); np.imag(x); x.real; x.imag; x.conj(); np.iscomplex(x); np.isreal(x)  # exact
 np.angle(x); np.angle(u, deg=True)
 np.isposinf(x); np.isneginf(x); np.fix(x)  # exact
-np.nan_to_num(x); np.nan_to_num(x, nan=1, posinf=2, neginf=3)  # exact builtin
+np.nan_to_num(x); np.nan_to_num(x, nan=1, posinf=2, neginf=3)  # exact
 np.round(x); np.around(x, 1); x.round(-1)  # iufc
 np.sinc(x); np.sinc(0 * u)  # finite
 np.i0(x); np.log(np.i0(x.astype(float) * 9))  # finite f

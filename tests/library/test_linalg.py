@@ -152,7 +152,7 @@ def test_eigenvalues_of_any_matrix():
         matrix(4, 4, dtype="D"),
         tolerance=CLOSE,
     )
-    assert_same(td.jit(la.eigvals)(np.diag([1.0, 2.0])), np.array([1 + 0j, 2]))
+    assert_same(td.jit(la.eigvals)(np.diag([1.0, 2.0])), la.eigvals(np.diag([1.0, 2.0])))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex128, np.int64])

@@ -30,10 +30,20 @@ def test_every_entry_matches_or_is_refused():
         "topk",
         "linalg.solve",
         "linalg.cholesky",
+        "cholesky_solve",
+        "cholesky_inverse",
     ],
 )
 def test_gradients_match(name):
     assert operator_database.judge(name, samples=1, gradients=True)[0] == "matches"
+
+
+def test_the_gradient_of_a_hermitian_pseudo_inverse_fills_both_triangles():
+    def inverse(a):
+        return torch.linalg.pinv(a, hermitian=True)
+
+    a = torch.tensor([[2.0, 1, 0.5], [1, 3, 0], [0.5, 0, -1]])
+    close(gradients(through_dynamo(inverse, None), [a]), gradients(inverse, [a]))
 
 
 def test_a_padding_index_of_a_bag_may_count_from_the_end():

@@ -79,4 +79,4 @@ def test_forward_mode_twice_is_right_or_raises():
     assert_same(twice("square")(np.zeros(2)), 2 * np.eye(2))
     assert_same(twice("cosine")(np.ones(2)), td.hessian(SMOOTH["cosine"][0])(np.ones(2)))
     with pytest.raises(td.UnsupportedError, match=r"(?s)norm is zero.*test_lengths.py"):
-        twice("cosine")(np.zeros(2))
+        twice("matern")(np.zeros(2))

@@ -119,6 +119,8 @@ def _undo_invert(x: Value) -> Value | None:
 def _power(base: Array, exponent: Array) -> Any:
     if base.dtype.kind == "i":  # A negative exponent is refused before it gets here.
         exponent = np.maximum(exponent, 0)
+    if base.dtype.kind == "f":  # NumPy may take a square root, which differs at -inf and -0.0.
+        base = np.where((exponent == 0.5) & ((base == 0) | np.isinf(base)), np.abs(base), base)
     return np.power(base, exponent)
 
 

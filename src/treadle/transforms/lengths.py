@@ -21,7 +21,7 @@ from treadle.transforms.flow import active_values, all_nodes
 from treadle.transforms.forward import Pusher
 from treadle.transforms.partials import LENGTH, PARTIALS, UNLESS_ZERO
 from treadle.transforms.rules import REWRITES, Tangents, jvp_rule, vjp_rule
-from treadle.transforms.undefined import MARKERS, Mark
+from treadle.transforms.undefined import MARKERS, Mark, refuse
 
 
 def _over(g: Term, n: Term) -> Term:
@@ -49,6 +49,11 @@ _KINK = ops.Failure(
     "a forward derivative of a norm cannot be differentiated again where the norm is zero. Take "
     "the first derivative in reverse mode, as td.hessian does",
 )
+_MIXED = ops.Failure(
+    UnsupportedError,
+    "a second derivative cannot be taken where two norms that are zero are multiplied together. "
+    "Write the product with their squares",
+)
 MARKERS[LENGTH_TANGENT] = lambda inputs, outputs: [Mark(ops.eq(inputs[1], 0), _KINK)]
 
 
@@ -63,8 +68,26 @@ def _backward(inputs: Any, outputs: Sequence[Value], cotangents: Sequence[Value]
     return ops.emit(OVER_LENGTH, ops.mul(cotangents[0], 0.5), outputs[0])
 
 
+# A quotient, its `g` and `n`, and the limit that it has when the lengths grow at different rates.
+_NOTED = Primitive("noted_limit", lambda x, *_: alike(x), expand=lambda x, *_: x, elementwise=True)
+PARTIALS[_NOTED] = [lambda t, *_: t, None, None, None]
+
+
 class _Limiter(Pusher):
-    """Lets every length of zero grow, and sees how fast its cotangent does: l'Hôpital's rule."""
+    """Lets every length of zero grow, and sees how fast its cotangent does: l'Hôpital's rule.
+
+    A `trial` gives each length a rate of its own, and only notes the limits. The next pass lets
+    them grow alike. If the two differ, the limit depends on the direction, and so there is none.
+    """
+
+    def __init__(self, active: set[Value], trial: bool) -> None:
+        super().__init__(active)
+        self.trial, self.count, self.quotients = trial, 0, set[Value]()
+
+    def rate(self, n: Term) -> Term:
+        self.count += 1
+        places = (f.iota(n.shape, k).cast(n.dtype) * 0.37 ** (k + 1) for k in range(n.rank))
+        return sum(places, n.like(self.count)) if self.trial else n.like(1)
 
     def node(self, node: Node) -> Sequence[Value]:
         outputs = super().node(node)
@@ -73,19 +96,37 @@ class _Limiter(Pusher):
                 node.op, *map(self, node.inputs), **Rewriter(self.replaced).params(node)
             )
         if node.op is LENGTH and node.output in self.active:
-            self.tangents[node.output] = ops.cast(ops.eq(outputs[0], 0), dtype=node.output.dtype)
+            n = Term(outputs[0])
+            self.tangents[node.output] = f.where(n.eq(0), self.rate(n), 0).value
         elif node.op is OVER_LENGTH and (limit := self.tangent(node.inputs[0])):
             g, n = (Term(self(x)) for x in node.inputs)
-            return [f.where(n.eq(0) & f.is_finite(g), Term(limit), Term(outputs[0])).value]
+            if not self.trial:
+                return [f.where(n.eq(0) & f.is_finite(g), Term(limit), Term(outputs[0])).value]
+            if growth := self.tangent(node.inputs[1]):
+                self.quotients.add(outputs[0])
+                return ops.emit(_NOTED, outputs[0], g.value, n.value, ops.div(limit, growth))
+        elif node.op is _NOTED:
+            found, g, n, other = (Term(self(x)) for x in node.inputs)
+            slack = 1e-6 if n.dtype.itemsize == 8 else 1e-2
+            differs = abs(found - other) > slack * (abs(found) + abs(other))
+            refuse(Mark((n.eq(0) & g.eq(0) & differs).value, _MIXED))
+            return [found.value]
         return outputs
 
 
-def _with_limits(block: Block, active: Container[Value]) -> Block:
+def _moving(block: Block, active: Container[Value]) -> set[Value]:
+    """What lies between the lengths and their cotangents."""
     nodes = [node for node in all_nodes(block) if any(x in active for x in node.outputs)]
     lengths = [node.output for node in nodes if node.op is LENGTH]
-    cotangents = [node.inputs[0] for node in nodes if node.op is OVER_LENGTH]
-    moving = {x for x in active_values(block, lengths, cotangents) if x in active}
-    return prune(_Limiter(moving).block(block))
+    ends = [x for node in nodes if node.op is OVER_LENGTH for x in node.inputs]
+    return {x for x in active_values(block, lengths, ends) if x in active}
+
+
+def _with_limits(block: Block, active: Container[Value]) -> Block:
+    trial = _Limiter(_moving(block, active), trial=True)
+    copy = trial.block(block)
+    copies = {new for old, new in trial.replaced.items() if old in active}
+    return prune(_Limiter(_moving(copy, copies | trial.quotients), trial=False).block(copy))
 
 
 REWRITES[OVER_LENGTH] = _with_limits

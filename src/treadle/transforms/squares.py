@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 
 from treadle.graph import formula as f
 from treadle.graph import ops
 from treadle.graph.dtypes import is_inexact, kind
 from treadle.graph.formula import Term
-from treadle.graph.ir import Block, Node, Value
+from treadle.graph.ir import Block, Node, Primitive, Value
 from treadle.graph.rewrite import Rewriter, prune
 from treadle.transforms.custom import STOP_GRADIENT, stop_gradient
 from treadle.transforms.partials import LENGTH, SLOPES_OF, length, with_slopes_of
@@ -66,12 +67,22 @@ def _without_root(a: Value, b: Value) -> Value | None:
     return None
 
 
+def _even_series(op: Primitive, square: Term, far: Term) -> Term:
+    """`cos` or `cosh` of a root. Near zero it is a series in what is rooted."""
+    near, sign = (square >= 0) & (square < 0.25), -1 if op is ops.cos else 1
+    series = [sign**k / math.factorial(2 * k) for k in reversed(range(10))]
+    return f.where(near, f.polynomial(f.where(near, square, 0), series), far)
+
+
 def _twin(node: Node, inputs: Sequence[Value], output: Value) -> Value | None:
     """The node's output, written without the roots that it squares."""
     if node.op is ops.mul:
         return _without_root(*inputs)
     if node.op is ops.power and kind(output.dtype) == "f" and (ops.uniform(inputs[1]) or 0) >= 2:
         return (square := _under_root(inputs[0])) and ops.power(square, ops.mul(inputs[1], 0.5))
+    if node.op in (ops.cos, ops.cosh) and kind(output.dtype) == "f":
+        square = _under_root(inputs[0])
+        return square and _even_series(node.op, Term(square), Term(output)).value
     if node.op is ops.hypot and len(sides := _sides(output)) > 2:
         unit = unit_for(Term(output))
         return (unit * length(Term(_sum_of_squares(ops.div(x, unit.value) for x in sides)))).value

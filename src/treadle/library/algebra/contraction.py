@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import graphlib
 import itertools
@@ -14,7 +15,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from treadle.errors import TraceError
+from treadle.graph import formula as f
 from treadle.graph import ops
+from treadle.graph.dtypes import is_inexact
+from treadle.graph.formula import Term
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
@@ -25,6 +29,7 @@ from treadle.library.ufuncs import deliver, laid_out
 from treadle.tracing.operands import broadcast_shapes, broadcast_to, conforming
 from treadle.tracing.orders import UNSURE
 from treadle.tracing.trace import current
+from treadle.transforms.partials import with_slopes_of
 
 # An operand's number, or a pair of plans whose results are multiplied.
 Plan: TypeAlias = "int | tuple[Plan, Plan]"
@@ -129,7 +134,22 @@ def _members(order: Plan) -> list[int]:
     return [order] if isinstance(order, int) else _members(order[0]) + _members(order[1])
 
 
-def _product(values: list[Value], inputs: list[list[str]], result: list[str]) -> Value:
+def _term_by_term(
+    values: list[Value], inputs: list[list[str]], result: list[str], size: dict[str, Size]
+) -> Value:
+    """NumPy's own order: each term is multiplied out from the left, and the terms are added."""
+    labels = [*result, *(k for k in size if k not in result)]
+    spread = []
+    for x, own in zip(values, inputs):
+        walked = [own.index(k) if k in own else None for k in labels]
+        window = Window.arrange(x.rank, walked, [size[k] for k in labels])
+        spread.append(ops.view(broadcast_to(x, tuple(size[k] for k in own)), window))
+    return ops.reduce(functools.reduce(ops.mul, spread), "add", range(len(result), len(labels)))
+
+
+def _product(
+    values: list[Value], inputs: list[list[str]], result: list[str], optimize: bool
+) -> Value:
     size: dict[str, Size] = {}
     for x, labels in zip(values, inputs):
         for k, n in zip(labels, x.shape):
@@ -154,7 +174,16 @@ def _product(values: list[Value], inputs: list[list[str]], result: list[str]) ->
     # The order only affects speed, so the sizes of the call being traced choose it, with no guard.
     examples = {k: current().example(n) or _GUESSED_SIZE for k, n in size.items()}
     x, labels = carry_out(plan(inputs, result, examples))
-    return ops.transpose(x, [labels.index(k) for k in result])
+    x = ops.transpose(x, [labels.index(k) for k in result])
+    counts = collections.Counter(itertools.chain(result, *inputs))
+    regroups = len(inputs) > 2 or (len(inputs) == 2 and 1 in counts.values())
+    if optimize or not regroups or not is_inexact(x.dtype):
+        return x
+    # A partial product may overflow where no whole term does.
+    finite = f.is_finite(Term(x).real) & f.is_finite(Term(x).imag)
+    ways = [lambda: [_term_by_term(values, inputs, result, size)], lambda: [x]]
+    (mended,) = ops.cond(ops.reduce(finite.value, "bit_and"), ways)
+    return with_slopes_of(Term(mended), Term(x)).value
 
 
 @implements(np.einsum)
@@ -178,7 +207,8 @@ def einsum(
     values, dtype = factors(arrays, dtype)
     if not all(np.can_cast(x.dtype, dtype, casting) for x in arrays):
         refuse(f"an operand of einsum cannot be cast to {dtype} under {casting!r}", TraceError)
-    made = deliver(ops.cast(_product(values, inputs, result), dtype=dtype), out, casting)
+    product = _product(values, inputs, result, bool(optimize))
+    made = deliver(ops.cast(product, dtype=dtype), out, casting)
     is_plain = order in ("C", "K") and not optimize and _keeps_order(inputs, result)
     return made if is_plain or out is not None else laid_out(made, UNSURE)
 

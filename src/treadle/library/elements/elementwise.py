@@ -113,12 +113,17 @@ def _power(base: Value, exponent: Value) -> Value:
 
 
 class _Power(Ufunc):
-    """NumPy takes the square root of an array whose exponent is the one number 0.5."""
+    """NumPy takes a square root if the exponent is the one number 0.5, in some dtypes."""
+
+    def __init__(self, dtypes: str) -> None:
+        super().__init__(np.power, _power)
+        self.dtypes = dtypes
 
     def builder(self, values: list[Value]) -> Callable[..., Any]:
         base, exponent = values
         spread = broadcast_all(values)[1]
-        if spread.shape == exponent.shape or any(map(any, ops.unview(spread)[1].steps)):
+        varies = spread.shape == exponent.shape or any(map(any, ops.unview(spread)[1].steps))
+        if base.dtype.char not in self.dtypes or (exponent.shape and varies):
             return self.build
         if ops.uniform(exponent) == 0.5:
             return lambda base, _: ops.sqrt(base)
@@ -216,7 +221,9 @@ floor_divide = Ufunc(np.floor_divide, ops.floordiv)
 remainder = mod = Ufunc(np.remainder, ops.mod)
 fmod = Ufunc(np.fmod, ops.fmod)
 divmod = Ufunc(np.divmod, lambda a, b: (ops.floordiv(a, b), ops.mod(a, b)))
-power = pow = _Power(np.power, _power)
+scalar_power = _Power("")  # `**` between scalars, which is C's `pow`.
+array_power = _Power("efdFD")  # An array `**` a Python number.
+power = pow = _Power("fdFD")  # The last one is the one that NumPy's name finds.
 square = Ufunc(np.square, lambda x: ops.mul(x, x))
 negative = Ufunc(np.negative, ops.neg)
 positive = Ufunc(np.positive, ops.copy)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from treadle.api import control
-from treadle.graph import sizes
+from treadle.graph import ops, sizes
 from treadle.graph.build import building
 from treadle.graph.ir import Value
+from treadle.graph.window import Window
 from treadle.library.arguments import as_array, as_sequence, refuse, require_at_least, with_axis
 from treadle.library.arranging.shapes import broadcast_arrays, expand_dims, moveaxis
 from treadle.library.memory_order import with_numpys_order
@@ -18,6 +19,7 @@ from treadle.library.registry import implements, unsupported
 from treadle.tracing.boxes import journal
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import axis_of, lift
+from treadle.tracing.source import choices
 from treadle.tracing.source.entry import convert
 from treadle.tracing.tracer import wrap
 
@@ -70,22 +72,39 @@ def _call_vectorized(vectorized: Any, *args: Any, **kwargs: Any) -> Any:
         positional = [now.pop(k) for k in range(len(args))]
         return convert(vectorized.pyfunc)(*positional, **now)
 
-    # NumPy finds the types by a call on its own scalars, and then passes Python's numbers.
-    types = vectorized.otypes
-    if not types:
-        message = "cannot call `vectorize` on size 0 inputs unless `otypes` is set"
-        require_at_least(sizes.product(arrays[0].dims), 1, message, ValueError)
+    def with_types(*types: Any) -> Any:
+        def on_elements(*elements: Any) -> Any:
+            made = call(x.item() for x in elements)
+            if isinstance(made, tuple):
+                return tuple(choices.apply(as_array, *pair) for pair in zip(made, types))
+            return choices.apply(as_array, made, types[0])
+
+        return _mapped(on_elements, list(arrays), arrays[0].ndim)
+
+    if vectorized.otypes:
+        return with_types(*vectorized.otypes)
+    # NumPy finds the types by a call on its first scalars, and then passes Python's numbers.
+    message = "cannot call `vectorize` on size 0 inputs unless `otypes` is set"
+    zero = require_at_least(sizes.product(arrays[0].dims), 1, message, ValueError)
+    if vectorized.cache:  # Then it makes no extra call, which an effect would show.
         with building([Value(x.dtype) for x in arrays]) as unused, journal():
-            sample = call(map(wrap, unused.inputs))
-            types = [lift(x).dtype for x in (sample if isinstance(sample, tuple) else [sample])]
+            types = _types_of(call(map(wrap, unused.inputs)))
+        if not any(isinstance(x, choices.Choice) for x in types):
+            return with_types(*types)
+    first = Window((), (zero,) * arrays[0].ndim, ())
+    sample = call(wrap(ops.view(x.value, first)) for x in arrays)
+    return choices.apply(with_types, *_types_of(sample))
 
-    def on_elements(*elements: Any) -> Any:
-        made = call(x.item() for x in elements)
-        if isinstance(made, tuple):
-            return tuple(map(as_array, made, types))
-        return as_array(made, types[0])
 
-    return _mapped(on_elements, list(arrays), arrays[0].ndim)
+def _types_of(result: Any) -> list[Any]:
+    """The dtype of each output. It is a choice where it depends on the path that ran."""
+    found = []
+    for x in result if isinstance(result, tuple) else [result]:
+        tag, options = choices.flattened(x)
+        own = [lift(option).dtype for option in options]
+        distinct = list(dict.fromkeys(own))
+        found.append(choices.choice(choices.renumbered(tag, [*map(distinct.index, own)]), distinct))
+    return found
 
 
 FUNCTIONS[np.vectorize] = with_numpys_order("vectorize", _call_vectorized)

@@ -82,7 +82,7 @@ def nan_to_num(
     if kind(x.dtype) == "c":
         value = ops.make_complex(finite(real(x)), finite(imag(x)))
     else:
-        value = finite(x) if kind(x.dtype) == "f" else x.value
+        value = finite(x) if x.dtype.kind == "f" else x.value  # NumPy leaves bfloat16 alone.
     return deliver(value, None if copy else x)
 
 

@@ -10,13 +10,14 @@ from numpy.linalg import _linalg
 from treadle.errors import located
 from treadle.graph import formula as f
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import INT32, real_of
+from treadle.graph.dtypes import INT32, INT64, real_of
 from treadle.graph.formula import Term
 from treadle.library.linalg import matrices
 from treadle.library.linalg import primitives as p
 from treadle.library.linalg.arguments import Precision
 from treadle.library.order.sorting import stable_order
 from treadle.library.registry import compiled, implements, unsupported
+from treadle.tracing.source import choices
 
 
 def cholesky_factor(a: Term, upper: bool) -> Term:
@@ -46,18 +47,30 @@ def eigvalsh(a: Any, UPLO: str = "L") -> Any:
     return _hermitian_spectrum(a, UPLO, vectors=False)[0]
 
 
+def real_if_all_are(types: Precision, a: Term, values: Term, x: Term) -> Any:
+    """A result of `eig` that is real if the matrices and all their eigenvalues are."""
+    if a.is_complex:
+        return types.give(x)
+    tag = ops.cast(ops.reduce(values.imag.eq(0).value, "bit_and"), dtype=INT64)
+    return choices.choice(tag, [types.give(x), types.give(x.real)])
+
+
+def _spectrum(a: Any, vectors: bool) -> list[Any]:
+    types = Precision(a)
+    found = p.eig(matrix := types.square(a), vectors=vectors)
+    if np.lib.NumpyVersion(np.__version__) >= "2.5.0.dev0":  # These are always complex.
+        return list(map(types.give, found))
+    return [real_if_all_are(types, matrix, found[0], x) for x in found]
+
+
 @implements(np.linalg.eig)
 def eig(a: Any) -> Any:
-    """Eigenvalues and eigenvectors. Once compiled they are complex, even if all could be real."""
-    types = Precision(a)
-    return _linalg.EigResult(*map(types.give, p.eig(types.square(a), vectors=True)))
+    return _linalg.EigResult(*_spectrum(a, vectors=True))
 
 
 @implements(np.linalg.eigvals)
 def eigvals(a: Any) -> Any:
-    """Eigenvalues. Once compiled they are complex, even if all could be real."""
-    types = Precision(a)
-    return types.give(p.eig(types.square(a), vectors=False)[0])
+    return _spectrum(a, vectors=False)[0]
 
 
 def singular_factors(

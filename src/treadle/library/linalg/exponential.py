@@ -16,7 +16,7 @@ from treadle.graph.formula import Term
 from treadle.graph.sizes import Size
 from treadle.library.linalg import primitives as p
 from treadle.library.linalg.arguments import Precision
-from treadle.library.linalg.matrices import diagonal, identity, triangle, with_diagonal
+from treadle.library.linalg.matrices import branch, diagonal, identity, triangle, with_diagonal
 from treadle.library.registry import compiled
 from treadle.transforms.custom import stop_gradient
 from treadle.transforms.partials import with_slopes_of
@@ -83,4 +83,16 @@ def expm(A: Any) -> Any:
     rest, own, _ = f.iterate(sizes.positive(most), state, square)
     # An empty triangle stays empty, even where an overflow has multiplied its zeros.
     filled = f.where(f.iota(a.shape, -2) > f.iota(a.shape, -1), below, above)
-    return types.give(with_diagonal(f.where(f.is_nan(rest) & ~filled, 0, rest), own))
+    found = with_diagonal(f.where(f.is_nan(rest) & ~filled, 0, rest), own)
+
+    def plainly() -> list[Term]:
+        """Holding the diagonal apart leaves zeros, which make NaN of an overflow."""
+
+        def squared(index: Size, x: Term) -> list[Term]:
+            return [f.where(halvings > f.size_term(index), x @ x, x)]
+
+        (plain,) = f.iterate(sizes.positive(most), [first + identity(a)], squared)
+        return [f.where(f.is_nan(found), plain, found)]
+
+    (mended,) = branch(~f.is_nan(found), lambda: [found], plainly)
+    return types.give(with_slopes_of(mended, found))

@@ -245,6 +245,9 @@ def _variance(
     if correction is not None and ops.uniform(value_of(ddof)) != 0:
         refuse("ddof and correction cannot both be given", ValueError)
     result, inner = _mean_types(a, dtype, None)
+    lose = ddof if correction is None else correction
+    if lift(a).dtype == np.float16 and dtype is None and out is None and mean is None:
+        return _half_variance(value_of(a), axis, keepdims, where, lose), result
     # A `dtype` is that of the two sums only. The deviations keep all that the elements have.
     x = value_of(a, np.promote_types(ordinary(lift(a).dtype), inner))
     centre = _average(value_of(a, inner), axis, True, where) if mean is None else value_of(mean)
@@ -253,13 +256,18 @@ def _variance(
         squares = ops.add(*(ops.mul(part, part) for part in (ops.real(gap), ops.imag(gap))))
     else:
         squares = ops.mul(gap, gap)
-    lose = ddof if correction is None else correction
     if out is not None:
         wide = inner if dtype is not None else common_type(deliver(squares), out)
         spread = _average(ops.cast(squares, dtype=wide), axis, keepdims, where, lose, out)
         return spread, spread.dtype
     spread = _average(ops.cast(squares, dtype=real_of(inner)), axis, keepdims, where, lose)
     return spread, real_of(result) if dtype is None else result
+
+
+def _half_variance(x: Value, axis: Any, keepdims: bool, where: Any, lost: Any) -> Value:
+    """Unlike its `mean`, NumPy's `var` keeps each step in float16, where it may overflow."""
+    gap = ops.sub(x, broadcast_to(_average(x, axis, True, where), x.shape))
+    return _average(ops.mul(gap, gap), axis, keepdims, where, lost)
 
 
 @method("var")

@@ -13,6 +13,7 @@ import torch
 import treadle as td
 from treadle.graph import formula, ops
 from treadle.graph.dtypes import BOOL, INT64, kind
+from treadle.library.elements.elementwise import scalar_power
 from treadle.library.nn import activations
 from treadle.torch._converters.arguments import (
     converted,
@@ -171,7 +172,7 @@ def _pow(base: Any, exponent: Any) -> Any:
         result = base ** td.abs(power)
         return td.where((power < 0) & (td.abs(base) != 1), 0, result)
     if isinstance(exponent, Tracer):  # PyTorch takes a root only for a Python number.
-        return td.power(*td.broadcast_arrays(base, power))
+        return scalar_power(base, power)
     if exponent in (0.5, -0.5):
         return td.sqrt(base) if exponent > 0 else 1 / td.sqrt(base)
     return 1 / base**2 if exponent == -2 else base**power

@@ -11,6 +11,7 @@ import numpy as np
 import treadle as td
 from treadle.graph.dtypes import kind
 from treadle.graph.formula import Term
+from treadle.library.linalg import matrices
 from treadle.torch._converters.arguments import decline_if, with_workings, working
 from treadle.torch._importer import current_node
 from treadle.torch._metadata import example
@@ -53,7 +54,9 @@ def _pinv(a: Tracer, *, atol: Any = None, rtol: Any = None, hermitian: bool = Fa
         rtol = td.where(atol > 0, 0, _default_rtol(a)) if rtol is None else rtol
         largest = td.max(np.linalg.svdvals(a), -1, initial=np.finfo(a.dtype).tiny)
         rtol = td.maximum(rtol, atol / largest)
-    return td.linalg.pinv(a, hermitian=hermitian, rtol=_default_rtol(a) if rtol is None else rtol)
+    if hermitian:  # PyTorch reads one triangle, but differentiates as if it read both.
+        a = wrap(with_slopes_of(matrices.hermitian(Term(a.value)), Term(a.value)).value)
+    return td.linalg.pinv(a, rtol=_default_rtol(a) if rtol is None else rtol)
 
 
 def _default_rtol(a: Tracer) -> Any:
@@ -120,7 +123,13 @@ def _triangular_solve(
 
 @converts("cholesky_solve")
 def _cholesky_solve(b: Any, factor: Any, upper: bool = False) -> Any:
-    return td.linalg.cho_solve((factor, not upper), b)
+    """PyTorch reads one triangle of the factor, but differentiates as if it read both."""
+    whole = Term(factor.value)
+    read = with_slopes_of(matrices.triangle(whole, lower=not upper), whole)
+    lower = read.mH if upper else read
+    twin = td.linalg.solve(wrap(lower.mH.value), td.linalg.solve(wrap(lower.value), b))
+    found = td.linalg.cho_solve((factor, not upper), b)
+    return wrap(with_slopes_of(Term(found.value), Term(twin.value)).value)
 
 
 @converts("cholesky_inverse")
