@@ -45,3 +45,20 @@ def schedule_of(compiled, *args, target=None):
     """What the CPU's passes and lowering make of a call."""
     job = compiled._program_for(*args)[0].executable.job
     return pipeline.schedule(job, (target or host()).machine)
+
+
+def assert_slopes(loss, *args, modes="rf", **options):
+    """The gradient by each argument matches central differences, in reverse and forward mode."""
+    directions = [normal(*np.shape(x), seed=k + 7) for k, x in enumerate(args)]
+
+    def moved(k, step):
+        return loss(*(x + step * directions[j] * (j == k) for j, x in enumerate(args)))
+
+    want = [(moved(k, 1e-6) - moved(k, -1e-6)) / 2e-6 for k in range(len(args))]
+    loss = td.jit(loss, **options)
+    if "r" in modes:
+        gradients = td.grad(loss, tuple(range(len(args))))(*args)
+        got = [np.sum(g * d) for g, d in zip(gradients, directions)]
+        np.testing.assert_allclose(got, want, 1e-6, 1e-8)
+    if "f" in modes:
+        np.testing.assert_allclose(td.jvp(loss, args, tuple(directions))[1], sum(want), 1e-6, 1e-8)

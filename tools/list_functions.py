@@ -31,7 +31,7 @@ TOPICS = {
     "Applying functions": "functional",
     "Types": "datatypes",
 }
-SUBMODULES = ("numpy.linalg", "numpy.fft", "scipy.linalg", "scipy.special")
+SUBMODULES = ("numpy.linalg", "numpy.fft", "scipy.linalg", "scipy.signal", "scipy.special")
 
 DEPRECATED = {"row_stack"}
 

@@ -22,6 +22,8 @@ TRUSTED: dict[str, tuple[Sequence[str], Sequence[str]]] = {
     "fft": (["complex64", "complex128"], ["n"]),
     "eigh_within": (_LAPACK, ["nn"]),
     "pinv": (_LAPACK, ["mn", "", ""]),
+    "band_solve": (_LAPACK, ["wn", "nk"]),
+    "band_factors": (_LAPACK, ["wn"]),
     **dict.fromkeys(["solve", "solve_triangular"], (_LAPACK, ["nn", "nk"])),
     **dict.fromkeys(["cholesky", "slogdet", "det", "cofactors", "eigh", "eig"], (_LAPACK, ["nn"])),
     **dict.fromkeys(["lu", "svd", "qr"], (_LAPACK, ["mn"])),
@@ -63,7 +65,7 @@ def check_operands(node: Node) -> None:
     elif op.name in TRUSTED:
         fits = _has_form(inputs, *TRUSTED[op.name])
         for name, x in params.items():
-            fits &= type(x) in ((int, Expr) if name in ("start", "count") else (bool, str))
+            fits &= type(x) in ((int, Expr) if name in ("start", "count", "above") else (bool, str))
     expect(fits, f"a node of {op.name}")
 
 

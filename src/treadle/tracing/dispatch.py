@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 
 class _Table(dict[Any, Callable[..., Any]]):
     """A dict that takes in another package's functions only once the user has imported it."""
@@ -39,3 +41,17 @@ class _Table(dict[Any, Callable[..., Any]]):
 
 # NumPy's and SciPy's functions and ufuncs, each with the version to call while tracing.
 FUNCTIONS = _Table()
+
+
+# What a traced method gives to leave the call to the library itself.
+DECLINED: Any = object()
+
+
+def traced_method(x: Any, name: str) -> Callable[..., Any] | None:
+    """The traced version of a method of a library's object, which takes the object first.
+
+    `FUNCTIONS` has it under the class and the name. For an array, the class is its dtype's.
+    """
+    cls = type(x.dtype) if type(x) is np.ndarray else type(x)
+    found: Callable[..., Any] | None = FUNCTIONS.get((cls, name))
+    return found

@@ -76,14 +76,19 @@ def _call(name: str, dtype: DType, *arguments: _Argument) -> None:
         argument.term = Term(value)
 
 
-def _run(name: str, dtype: DType, *arguments: _Argument) -> Term:
-    """Call a routine whose last argument is `info`, and return whether that says all is well."""
+def _info(name: str, dtype: DType, *arguments: _Argument) -> Term:
+    """Call a routine whose last argument is `info`, and return that."""
     written = _integers(1)
     _call(name, dtype, *arguments, written)
     info = written.term.pick(0, 0)
     message = f"LAPACK's {_PREFIXES[dtype.name]}{name} refused its argument number {{}}"
     ops.check((info >= 0).value, ops.Failure(LinAlgError, message), (-info).value)
-    return info.eq(0)
+    return info.cast(INT64)
+
+
+def _run(name: str, dtype: DType, *arguments: _Argument) -> Term:
+    """The same, but return whether all is well."""
+    return _info(name, dtype, *arguments).eq(0)
 
 
 def _run_with_work(name: str, a: Term, *arguments: _Argument | _Work) -> Term:
@@ -315,3 +320,55 @@ def qr(a: Term, complete: bool) -> list[Term]:
     name, work = "ungqr" if a.is_complex else "orgqr", _Work(a.dtype, _stride(width))
     _run_with_work(name, q.term, m, width, short, q, _stride(m), scales.term, work)
     return [q.term.mT, triangle(packed.term.mT.narrow(0, 0, width), lower=False)]
+
+
+# These take a band, as `bands.py` stores it, and give the solution, `info` and the factors.
+
+
+def _solve_band(band: Term, b: Term, upper: Size) -> list[Term]:
+    (n, columns), width = _lengths(b), band.shape[0]
+    lower = sizes.positive(width - 1 - upper)
+    _check_fits(width + lower)
+    room = Term(ops.full((n, lower), 0, band.dtype))  # For what the row swaps move up.
+    packed, pivots, x = _Written(f.concat([room, band.mT], 1)), _integers(n), _Written(b.mT)
+    matrix = (packed, width + lower, pivots)
+    info = _info("gbsv", b.dtype, n, lower, upper, columns, *matrix, x, _stride(n))
+    return [x.term.mT, info, packed.term.mT, pivots.term.cast(INT64) - 1]
+
+
+def _diagonals(band: Term, upper: Size) -> list[Term]:
+    """The three diagonals, from the lowest."""
+    n = band.shape[1]
+    short = sizes.positive(n - 1)
+    below, above = band.pick(0, upper + 1), band.pick(0, upper - 1)
+    return [below.narrow(0, 0, short), band.pick(0, upper), above.narrow(0, n - short, short)]
+
+
+def _solve_tridiagonal(band: Term, b: Term, upper: Size) -> list[Term]:
+    (n, columns), x = _lengths(b), _Written(b.mT)
+    parts = list(map(_Written, _diagonals(band, upper)))
+    info = _info("gtsv", b.dtype, n, columns, *parts, x, _stride(n))
+    return [x.term.mT, info, *(part.term for part in parts)]
+
+
+def _solve_definite_band(band: Term, b: Term, upper: Size) -> list[Term]:
+    (n, columns), rows = _lengths(b), sizes.positive(upper) + 1
+    _check_fits(rows)
+    half, x = _Written(band.narrow(0, 0, rows).mT), _Written(b.mT)
+    info = _info("pbsv", b.dtype, "U", n, upper, columns, half, rows, x, _stride(n))
+    return [x.term.mT, info, half.term.mT]
+
+
+def _solve_definite_tridiagonal(band: Term, b: Term, upper: Size) -> list[Term]:
+    (n, columns), x, (below, middle, _) = _lengths(b), _Written(b.mT), _diagonals(band, upper)
+    parts = [_Written(middle.real), _Written(below)]
+    info = _info("ptsv", b.dtype, n, columns, *parts, x, _stride(n))
+    return [x.term.mT, info, *(part.term for part in parts)]
+
+
+BAND_SOLVERS = {
+    "gbsv": _solve_band,
+    "gtsv": _solve_tridiagonal,
+    "pbsv": _solve_definite_band,
+    "ptsv": _solve_definite_tridiagonal,
+}

@@ -15,7 +15,7 @@ from treadle.graph import ops, sizes
 from treadle.graph.dtypes import INT32, INT64, kind, real_of
 from treadle.graph.formula import Term
 from treadle.graph.ir import Value
-from treadle.library.linalg import decompositions, matrices, norms, systems
+from treadle.library.linalg import band_names, decompositions, matrices, norms, systems
 from treadle.library.linalg import primitives as p
 from treadle.library.linalg.arguments import Precision
 from treadle.library.linalg.exponential import expm
@@ -24,6 +24,7 @@ from treadle.library.registry import unsupported
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import conform, lift, require, size_of, value_of
 from treadle.tracing.tracer import wrap
+from treadle.transforms.partials import with_slopes_of
 
 _single = functools.partial(Precision, double=False)
 
@@ -61,9 +62,15 @@ def _inv(a: Any, assume_a: str | None = None, lower: bool = False) -> Any:
 
 
 def _det(a: Any) -> Any:
-    types = _single(a)
-    wide = np.result_type(types.working, np.float64)
-    return wrap(p.det(types.square(a).cast(wide))[0].value)
+    """The plain product of the pivots, where NumPy's adds their logarithms."""
+    matrix = _single(a).square(a)
+    wide = np.result_type(matrix.dtype, np.float64)
+    packed, swaps = p.lu(matrix)
+    product = matrices.diagonal(packed).cast(wide).reduce("mul", -1)
+    is_odd = swaps.ne(f.iota(swaps.shape, -1)).reduce("bit_xor", -1)
+    is_singular = matrices.diagonal(packed).eq(0).reduce("bit_or", -1)
+    found = f.where(is_singular, 0, f.where(is_odd, -product, product))
+    return wrap(with_slopes_of(found, p.det(matrix.cast(wide))[0]).value)
 
 
 def _cholesky(a: Any, lower: bool = False) -> Any:
@@ -150,7 +157,8 @@ def _eigvals(a: Any) -> Any:
 
 def _eig(a: Any) -> Any:
     types = _single(a)
-    return tuple(map(types.give, p.eig(types.square(a), vectors=True)))
+    values, vectors = p.eig(matrix := types.square(a), vectors=True)
+    return types.give(values), decompositions.real_if_all_are(types, matrix, values, vectors)
 
 
 def _svd(
@@ -258,7 +266,7 @@ def _scipy_style(original: Callable[..., Any], ours: Callable[..., Any]) -> Call
     def call(*args: Any, **kwargs: Any) -> Any:
         given = dict(theirs.bind(*args, **kwargs).arguments)
         if given.pop("check_finite", "check_finite" in theirs.parameters):
-            for x in (given[first], given.get("b")):
+            for x in (given.get("ab", given[first]), given.get("b")):
                 _require_finite(x[0] if isinstance(x, tuple) and first != "a" else x)
         for name in [name for name in given if name not in known and name != first]:
             option = given.pop(name)
@@ -298,6 +306,8 @@ def _register() -> None:
         "pinv": _pinv,
         "qr": _qr,
         "solve": _solve,
+        "solve_banded": band_names.solve_banded,
+        "solveh_banded": band_names.solveh_banded,
         "solve_triangular": systems.solve_triangular,
         "svd": _svd,
         "svdvals": functools.partial(_svd, compute_uv=False),
@@ -307,6 +317,7 @@ def _register() -> None:
         original = getattr(scipy.linalg, name)
         FUNCTIONS[original] = with_numpys_order("scipy", _scipy_style(original, ours), False)
     FUNCTIONS[scipy.linalg.block_diag] = _block_diag
+    band_names.register()
 
 
 FUNCTIONS.when_imported("scipy.linalg", _register)

@@ -11,6 +11,7 @@ from treadle.errors import Limit, TraceError, located
 from treadle.graph import ops
 from treadle.graph.dtypes import BOOL, FLOAT64, kind
 from treadle.graph.ir import Value
+from treadle.library.elements.elementwise import array_power, scalar_power
 from treadle.library.registry import method
 from treadle.tracing.boxes import NO
 from treadle.tracing.dispatch import FUNCTIONS
@@ -26,6 +27,7 @@ from treadle.tracing.operands import (
     value_of,
 )
 from treadle.tracing.source import mixed
+from treadle.tracing.source.calls import traced_special
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, wrap
 
@@ -59,6 +61,7 @@ _UNARY: dict[str, np.ufunc] = {
     "invert": np.invert,
 }
 _EXCHANGED = {"gt": "lt", "ge": "le"}
+_MIRRORS = {**_EXCHANGED, "lt": "gt", "le": "ge", "eq": "eq", "ne": "ne"}
 
 
 def _is_negative(exponent: Int) -> Value:
@@ -140,7 +143,8 @@ def _python_arithmetic(name: str, ufunc: np.ufunc, *operands: Tracer) -> Any:
     if are_ints:
         return _int_arithmetic(name, ints.of(first), ints.of(last))
     values = [value_of(x, FLOAT64) if ints.is_int(x) else x.value for x in operands]
-    result = FUNCTIONS[ufunc](*(wrap(x, Form.PYTHON) for x in values)).value
+    function = scalar_power if name == "pow" else FUNCTIONS[ufunc]
+    result = function(*(wrap(x, Form.PYTHON) for x in values)).value
     if name == "pow" and result.dtype == FLOAT64:
         base, power = (ops.lt(ops.absolute(x), np.inf) for x in values)
         overflows = ops.bit_and(ops.bit_and(base, power), ops.eq(ops.absolute(result), np.inf))
@@ -149,6 +153,8 @@ def _python_arithmetic(name: str, ufunc: np.ufunc, *operands: Tracer) -> Any:
 
 
 def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
+    mirror = f"__{_MIRRORS.get(name, name if reflected else f'r{name}')}__"
+
     def apply(*operands: Any) -> Any:
         other = operands[-1]
         if other is None and name in ("eq", "ne") and operands[0].ndim:
@@ -157,6 +163,8 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
             return NotImplemented
         if getattr(type(other), "__array_ufunc__", True) is None:
             return NotImplemented  # NumPy's sign that the other operand wants to answer.
+        if not isinstance(other, Tracer) and (answer := traced_special(other, mirror)):
+            return answer(operands[0])
         if hasattr(type(other), "__apply__"):
             return NotImplemented  # Its type depends on the path, so it answers for each.
         if operands[0].weak and isinstance(other, list | tuple):
@@ -167,9 +175,17 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
         operands = operands[::-1] if reflected else operands
         if all(is_python_number(x) or getattr(x, "form", None) is Form.PYTHON for x in operands):
             return _python_arithmetic(name, ufunc, *map(lift, operands))
-        return FUNCTIONS[ufunc](*operands)
+        return (_power_for(*operands) if name == "pow" else FUNCTIONS[ufunc])(*operands)
 
     return apply
+
+
+def _power_for(base: Any, exponent: Any) -> Callable[..., Any]:
+    """The three powers differ where the exponent is 0.5."""
+    forms = lift(base).form, lift(exponent).form
+    if Form.ARRAY not in forms:
+        return scalar_power
+    return array_power if forms == (Form.ARRAY, Form.PYTHON) else FUNCTIONS[np.power]
 
 
 def _in_place(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
@@ -179,7 +195,8 @@ def _in_place(name: str, ufunc: np.ufunc) -> Callable[..., Any]:
         if hasattr(type(other), "__apply__"):
             other.__apply__(lambda option: apply(self, option) is None)
             return self
-        return FUNCTIONS[ufunc](self, other, out=self)
+        function = _power_for(self, other) if name == "pow" else FUNCTIONS[ufunc]
+        return function(self, other, out=self)
 
     return apply
 

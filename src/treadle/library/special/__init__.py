@@ -17,7 +17,7 @@ from treadle.library.memory_order import with_numpys_order
 from treadle.library.nn import activations, rows
 from treadle.library.nn.arguments import finished, float_type, working
 from treadle.library.registry import compiled, unsupported
-from treadle.library.special import formulas
+from treadle.library.special import beta, formulas
 from treadle.library.ufuncs import Ufunc
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import lift, value_of
@@ -59,10 +59,14 @@ _DIRECT: dict[str, Callable[..., Term]] = {
 # These work in float64.
 _WIDE: dict[str, Callable[..., Term]] = {
     "beta": formulas.beta,
+    "betainc": lambda a, b, x: beta.betainc(a, b, x)[0],
+    "betaincc": lambda a, b, x: beta.betainc(a, b, x)[1],
     "betaln": formulas.betaln,
     "binom": formulas.binom,
     "boxcox": lambda x, power: formulas.boxcox(x, f.log(x), power),
     "boxcox1p": lambda x, power: formulas.boxcox(1 + x, f.log1p(x), power),
+    "chdtr": lambda df, x: formulas.incomplete_gamma(0.5 * df, 0.5 * x)[0],
+    "chdtrc": lambda df, x: formulas.incomplete_gamma(0.5 * df, 0.5 * x)[1],
     "digamma": lambda x: f.where(
         x.eq(0), -1 / x, f.where(formulas.is_pole(x), math.nan, digamma(x))
     ),
@@ -71,16 +75,21 @@ _WIDE: dict[str, Callable[..., Term]] = {
     "erfcx": formulas.erfcx,
     "erfinv": formulas.erfinv,
     "exprel": formulas.exprel,
+    "fdtr": lambda dfn, dfd, x: beta.fisher(dfn, dfd, x)[0],
+    "fdtrc": lambda dfn, dfd, x: beta.fisher(dfn, dfd, x)[1],
     "gamma": formulas.gamma,
     "gammainc": lambda a, x: formulas.incomplete_gamma(a, x)[0],
     "gammaincc": lambda a, x: formulas.incomplete_gamma(a, x)[1],
     "kl_div": formulas.kl_div,
     "log_ndtr": formulas.log_ndtr,
     "loggamma": lambda x: f.where(x < 0, math.nan, f.lgamma(x)),
-    "ndtr": lambda x: 0.5 * f.erfc(x * -math.sqrt(0.5)),
-    "ndtri": lambda p: 0 - math.sqrt(2) * formulas.erfcinv(2 * p),
+    "ndtr": formulas.ndtr,
+    "ndtri": formulas.ndtri,
+    "pdtr": lambda k, m: f.where(k < 0, math.nan, formulas.incomplete_gamma(f.floor(k) + 1, m)[1]),
+    "pdtrc": lambda k, m: f.where(k < 0, math.nan, formulas.incomplete_gamma(f.floor(k) + 1, m)[0]),
     "rel_entr": formulas.rel_entr,
     "rgamma": formulas.rgamma,
+    "stdtr": beta.stdtr,
 }
 
 

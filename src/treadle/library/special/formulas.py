@@ -95,6 +95,14 @@ def erfcx(x: Term) -> Term:
     return where(is_far, far, where(x < -27, INF, near))
 
 
+def ndtr(x: Term) -> Term:
+    return 0.5 * f.erfc(x * -math.sqrt(0.5))
+
+
+def ndtri(p: Term) -> Term:
+    return 0 - math.sqrt(2) * erfcinv(2 * p)
+
+
 def log_ndtr(x: Term) -> Term:
     t = x * math.sqrt(0.5)
     return where(x < -1, f.log(0.5 * erfcx(-t)) - t * t, f.log1p(-0.5 * f.erfc(t)))
@@ -241,13 +249,13 @@ def incomplete_gamma(a: Term, x: Term) -> tuple[Term, Term]:
     first, one = 1 / (high + 1 - q), x.like(1)
     start = [ops.constant(True), *(y.value for y in (one, one, x.like(1e100), first, first, one))]
     _, _, total, _, _, fraction, *_ = map(Term, ops.loop(ops.FOREVER, start, step, exits=True))
-    scale = _poisson(where(valid, a, 1), where(valid, x, 1))
+    scale = poisson(where(valid, a, 1), where(valid, x, 1))
     edge = where((a >= 0) & (x >= 0) & a.ne(x), (x > a).cast(x.dtype), NAN)
     lower = where(valid, where(left, scale * total, 1 - scale * a * fraction), edge)
     return lower, where(valid & ~left, scale * a * fraction, 1 - lower)
 
 
-def _poisson(a: Term, x: Term) -> Term:
+def poisson(a: Term, x: Term) -> Term:
     """`x ** a * exp(-x) / gamma(a + 1)`."""
     is_large, is_small = (a >= 10) & (abs(x - a) < 0.5 * a), x < 1
     b, gap = where(is_large, a, 10), where(is_large, x - a, 0)

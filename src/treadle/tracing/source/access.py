@@ -58,6 +58,8 @@ def _special(x: Any, name: str) -> Callable[..., Any] | None:
     if isinstance(x, Proxy):
         has_it = getattr(type(x), name, None) is not None
         return functools.partial(proxies.remote(x).special, name) if has_it else None
+    if not isinstance(x, Tracer) and (traced := calls.traced_special(x, name)) is not None:
+        return traced
     method = getattr(type(x), name, None) if origins.is_open_class(type(x)) else None
     return calls.callee(method.__get__(x)) if hasattr(method, "__code__") else None  # type: ignore[union-attr]
 

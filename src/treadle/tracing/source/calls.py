@@ -14,7 +14,7 @@ import numpy as np
 
 from treadle.errors import UnsupportedError, located
 from treadle.graph import dtypes
-from treadle.tracing.dispatch import FUNCTIONS
+from treadle.tracing.dispatch import DECLINED, FUNCTIONS, traced_method
 from treadle.tracing.operands import holds_tracer, lift
 from treadle.tracing.outside import filters, namespaces, proxies, purity, python_calls
 from treadle.tracing.outside.exports import as_form
@@ -57,6 +57,8 @@ _WRITING_METHODS = {"fill", "sort", "put", "partition", "resize", "setfield"}
 def callee(function: Any, discarded: bool = False) -> Callable[..., Any]:
     """The version of `function` that understands traced values. Its result may be `discarded`."""
     function = proxies.resolved(current().world.inside(function))
+    if (method := _of_library_object(function)) is not None:
+        return method
     if isinstance(function, Proxy):
         own = proxies.member_of(function.__class__, "__call__")
         is_users = type(own) is types.FunctionType and origins.is_users_function(own)
@@ -83,6 +85,38 @@ def callee(function: Any, discarded: bool = False) -> Callable[..., Any]:
     if not callable(function) or hasattr(type(function), "__wraps__"):
         return function  # type: ignore[no-any-return]
     return _library(function, discarded)
+
+
+def _of_library_object(function: Any) -> Callable[..., Any] | None:
+    """A library's callable object, or a method of one, if that has a traced version."""
+    real = proxies.real(function)
+    if (owner := purity.owner_of(real)) is None:
+        return traced_special(function, "__call__")
+    if traced_method(proxies.real(owner), real.__name__) is None:
+        return None
+    if isinstance(function, Proxy):
+        world = current().world
+        owner = world.value(world.script.part(proxies.remote(function).ref, "{}.__self__"))
+    return traced_special(owner, real.__name__)
+
+
+def traced_special(owner: Any, name: str) -> Callable[..., Any] | None:
+    """A method of a library's object, if it has a traced version. That may leave it to Python."""
+    if (traced := traced_method(proxies.real(owner), name)) is None:
+        return None
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        given = [owner, *args, *kwargs.values()]
+        if not holds_proxy(given) and not any(map(builtin.is_dynamic, given)):
+            return _own(getattr(owner, name)(*args, **kwargs), given)
+        made = _numpy(traced, functools.partial(traced, owner), args, kwargs, always=True)
+        if made is not DECLINED:
+            return made
+        writes = name == "__setitem__"
+        method = getattr(owner, name)
+        return python_calls.call(method, args, kwargs, discarded=writes, query=not writes)
+
+    return call
 
 
 def _users(function: Any) -> Callable[..., Any] | None:
