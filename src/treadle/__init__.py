@@ -18,6 +18,7 @@ with _lasting_objects():  # These import nearly all the rest.
     )  # fmt: skip
 
 from treadle.backends.cpu.host.threads import get_num_threads, set_num_threads
+from treadle.tracing.dispatch import TORCH as _TORCH
 from treadle.errors import (
     CheckError, FormatError, ShapeError, TraceError, TreadleError, UnsupportedError,
 )  # fmt: skip
@@ -177,6 +178,7 @@ __all__ = [
     "vsplit", "vstack", "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip
 
+_TORCH.when_imported("torch", lambda: importlib.import_module("treadle.torch._source"))
 
 _LAZY = {"bfloat16": "ml_dtypes", **dict.fromkeys(["load", "save"], "treadle.saving.functions")}
 _LAZY["export"] = "treadle.saving.export"

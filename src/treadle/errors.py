@@ -28,13 +28,14 @@ def is_library_file(file: str) -> bool:
     return file.startswith(_LIBRARIES)
 
 
+def _is_helper(module: str | None) -> bool:
+    return module in ("contextlib", "optree.ops", "torch") or str(module).startswith("torch.")
+
+
 def user_source() -> Source | None:
     """The innermost line on the stack that is the user's own."""
     frame = sys._getframe(1)
-    while is_library_file(frame.f_code.co_filename) or frame.f_globals.get("__name__") in (
-        "contextlib",
-        "optree.ops",
-    ):
+    while is_library_file(frame.f_code.co_filename) or _is_helper(frame.f_globals.get("__name__")):
         if frame.f_back is None:
             return None
         frame = frame.f_back

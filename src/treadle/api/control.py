@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -36,6 +35,7 @@ from treadle.tracing.source.entry import convert, convert_body
 from treadle.tracing.source.functions import converted
 from treadle.tracing.source.merging import Scope
 from treadle.tracing.source.state import ChangesState
+from treadle.tracing.tensors import like
 from treadle.tracing.trace import is_tracing
 from treadle.tracing.tracer import Tracer, python_int, wrap
 
@@ -89,23 +89,26 @@ def _sequences(xs: Any, axis: Any, length: Any = None) -> tuple[list[Tracer], An
     axis = axis_of(axis, arrays[0].ndim) if arrays else operator.index(axis)
     count = arrays[0].dims[axis] if length is None else length_of(length)
     moved = []
-    for x in arrays:
+    for leaf, x in zip(leaves, arrays):
         order = [axis_of(axis, x.ndim), *(k for k in range(x.ndim) if k != axis)]
         x = x.through(Window.arrange(x.ndim, order, [x.dims[k] for k in order]))
         keep_symbolic(x.dims[0])
         same = conforming(x.dims, (count, *x.dims[1:]), "the scanned arrays need one length")
-        moved.append(x.through(same))
+        moved.append(like(leaf, x.through(same)))
     keep_symbolic(count)
     return moved, structure, count, axis
 
 
-def _row(x: Tracer, index: Size) -> Tracer:
+def _row(sequence: Any, index: Size) -> Any:
+    x = lift(sequence)
     row = x.through(Window.whole(x.dims).pick(0, index))
-    return row if row.ndim else wrap(row.value)
+    return like(sequence, row if row.ndim else wrap(row.value))
 
 
-def _stacked_at(y: Tracer, axis: int) -> Tracer:
-    return wrap(ops.move_axis(y.value, 0, axis % y.ndim)) if -y.ndim <= axis < y.ndim else y
+def _stacked_at(y: Any, axis: int) -> Any:
+    if not -y.ndim <= axis < y.ndim:
+        return y
+    return like(y, wrap(ops.move_axis(lift(y).value, 0, axis % y.ndim)))
 
 
 @compiles_alone
@@ -162,7 +165,7 @@ def associative_scan(
     """The running combination `fn(earlier, later)` of the slices of `xs`, each one included."""
     arrays, structure, count, axis = _sequences(xs, axis if dim is None else dim)
     rest = sizes.positive(count - 1)
-    values = [x.value for x in arrays]
+    values = [lift(x).value for x in arrays]
     first = ops.cond(
         ops.lt(0, ops.size_value(count)),
         [
@@ -179,12 +182,13 @@ def associative_scan(
         return leaves, [wrap(Slot.of(a).fit(lift(b), name)) for a, b, name in fitted]
 
     names = trees.leaf_names(structure, "the combined value")
-    _, ys = trace_steps(rest, [wrap(x) for x in first], step, names, reverse=bool(reverse))
+    start = [like(model, wrap(x)) for model, x in zip(arrays, first)]
+    _, ys = trace_steps(rest, start, step, names, reverse=bool(reverse))
     results = []
-    for x, y in zip(values, ys):
+    for model, x, y in zip(arrays, values, ys):
         end = ops.cast(ops.narrow(x, 0, rest if reverse else 0, count - rest), dtype=y.dtype)
         joined = ops.concat([y.value, end] if reverse else [end, y.value], 0)
-        results.append(_stacked_at(wrap(joined), axis))
+        results.append(_stacked_at(like(model, wrap(joined)), axis))
     return structure.unflatten(results)
 
 
@@ -200,7 +204,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     leaves, state = trees.flatten(init)
 
     def more(pieces: Sequence[Any]) -> Tracer:
-        copies = (wrap(x.value, x.form) for x in builtins.map(lift, pieces))
+        copies = (Slot.of(x).holding(lift(x).value) for x in pieces)
         answer = wrap(truth(convert_body(cond)(state.unflatten(copies))))
         keep_tested_sizes_symbolic(answer.value)
         return answer

@@ -14,7 +14,7 @@ from treadle.graph.ir import Block, Value
 from treadle.runtime.compiled import Compiled
 from treadle.runtime.program import Options
 from treadle.runtime.results import is_array_like
-from treadle.tracing import trees
+from treadle.tracing import tensors, trees
 from treadle.tracing.operands import lift, value_of
 from treadle.tracing.source.merging import Merge, Outcome, Scope
 from treadle.tracing.trace import current
@@ -42,7 +42,7 @@ class Tree:
         """The same tree with other things in the places of its arrays."""
         leaves = list(self.leaves)
         for k, x in zip(self.places, arrays, strict=True):
-            leaves[k] = x
+            leaves[k] = tensors.like(leaves[k], x)
         return self.structure.unflatten(leaves)
 
     def wrapping(self, values: Sequence[Value]) -> Any:

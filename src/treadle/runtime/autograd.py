@@ -92,6 +92,9 @@ class _Function:
         wrt = tuple(k for k, x in enumerate(given) if is_tensor(x) and x.requires_grad)
         if wrt not in self.steps:
             self.steps[wrt] = _Step(self.graph, wrt, self.options)
+        # Autograd would walk on through an input that nothing depends on, whose graph may be gone.
+        if idle := set(wrt).difference(self.steps[wrt].wrt):
+            given = [x.detach() if k in idle else x for k, x in enumerate(given)]
         results: Sequence[Any] = Treadle.apply(self.steps[wrt], *given)  # type: ignore[no-untyped-call]
         return results
 

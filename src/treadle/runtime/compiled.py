@@ -26,7 +26,7 @@ from treadle.runtime.program import Options, Program, check_backend
 from treadle.runtime.recompiles import Recompiles
 from treadle.runtime.signature import MISMATCH
 from treadle.runtime.specialise import ByPath, Call, trace_call
-from treadle.tracing import effects, foreign, trees
+from treadle.tracing import effects, foreign, tensors, trees
 from treadle.tracing.outside.script import LOG, Log
 from treadle.tracing.outside.world import Frozen, Habits
 from treadle.tracing.plain import is_disabled
@@ -78,7 +78,7 @@ def is_dynamic(leaf: Any) -> bool:
 
 def _leaf_key(leaf: Any) -> Any:
     if isinstance(leaf, _ndarray) and is_dynamic(leaf):
-        return leaf.dtype, leaf.ndim
+        return leaf.dtype, leaf.ndim, *["tensor"] * isinstance(leaf, foreign.TensorView)
     return (int,) if type(leaf) is int and not is_dynamic(leaf) else type(leaf)
 
 
@@ -86,7 +86,8 @@ def plain_leaf(leaf: Any) -> Any:
     """A leaf, with any other library's array as NumPy's."""
     if isinstance(leaf, Tracer):
         return leaf.concrete("a value from a function that is not being traced")
-    return foreign.as_numpy(leaf) if type(leaf) is not _ndarray and foreign.is_array(leaf) else leaf
+    is_foreign = type(leaf) is not _ndarray and foreign.is_array(leaf)
+    return foreign.as_argument(leaf) if is_foreign else leaf
 
 
 class Compiled:
@@ -143,9 +144,12 @@ class Compiled:
             leaves, structure = self._flatten(args, kwargs)
             self._declared.check_traced(dict(zip(self._leaf_names(structure), leaves)))
         outer = trace.hooks
+        trace.world.may_fall_back |= self._options.fallback
         trace.hooks = {**(self._hooks or {}), **outer}
         try:
-            return convert(self._function)(*args, **kwargs)
+            result = convert(self._function)(*args, **kwargs)
+            has_tensors = tensors.found_in((args, kwargs)) and not trace.world.keeps_arrays
+            return tensors.mapped(tensors.dressed, result) if has_tensors else result
         finally:
             trace.hooks = outer
 
@@ -331,7 +335,9 @@ class Compiled:
     def _to_trace(self, leaves: list[Any], structure: trees.Structure, log: Log | None) -> Call:
         names = self._leaf_names(structure)
         options = self._declared, self._dynamic, self._is_method
-        return Call(self._function, leaves, structure, names, *options, log)
+        call = Call(self._function, leaves, structure, names, *options, log)
+        call.may_fall_back = self._options.fallback
+        return call
 
     @property
     def _frozen(self) -> Frozen | None:
@@ -404,10 +410,20 @@ def _run(program: Program, leaves: Any, arguments: list[Any]) -> Any:
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    if tensors.is_module(function):
+        return _without_defaults(signature_of(function.forward))  # type: ignore[attr-defined]
     with contextlib.suppress(ValueError):
         if not isinstance(function, np.ufunc):  # A ufunc refuses its own defaults.
             return inspect.signature(function)
     return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _without_defaults(signature: inspect.Signature) -> inspect.Signature:
+    """The parameters that every call passes. A module's hooks must not be given the others."""
+    kind, given = inspect.Parameter, list(signature.parameters.values())
+    named = [p for p in given if p.kind <= kind.POSITIONAL_OR_KEYWORD and p.default is p.empty]
+    rest = [kind("_args", kind.VAR_POSITIONAL), kind("_kwargs", kind.VAR_KEYWORD)]
+    return signature if named == given else inspect.Signature(named + rest)
 
 
 def _positional_count(signature: inspect.Signature) -> int:
@@ -431,18 +447,20 @@ def jit(  # type: ignore[misc]
     exact: bool = False,
     fast_math: bool = False,
     freeze: bool = False,
+    fallback: bool = False,
     hooks: Mapping[str, Callable[[Any], Any]] | None = None,
 ) -> Any:
-    """Compile a NumPy function, with its loops and branches, to one native call.
+    """Compile a NumPy or PyTorch function, or a module, with its loops, to one native call.
 
     `shapes` names or fixes axes (`{"x": "batch time 64"}`), and `dynamic` makes all of them
     symbolic from the start. `backend="reference"` interprets the graph with NumPy. `optimize=False`
     skips the e-graph, and `exact` forbids whatever changes rounding. `fast_math` lets elementwise
     arithmetic be fused and rearranged too. `freeze` copies the arrays that the function reads from
-    outside, so that they can be folded and packed once. `hooks` binds `td.hook` names.
+    outside, so that they can be folded and packed once. `fallback` has PyTorch run its operators
+    that cannot be compiled. `hooks` binds `td.hook` names.
     """
     check_backend(backend)
-    options = Options(backend, optimize, exact, fast_math, freeze)
+    options = Options(backend, optimize, exact, fast_math, freeze, fallback)
 
     def decorate(function: Callable[..., Any]) -> Compiled:
         if not callable(function):

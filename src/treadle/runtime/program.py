@@ -35,6 +35,7 @@ class Options:
     exact: bool = False
     fast_math: bool = False
     freeze: bool = False
+    fallback: bool = False
 
     def __post_init__(self) -> None:
         if self.exact and self.fast_math:
@@ -99,7 +100,7 @@ class Program:
             self.executable.graph, self.returned, bool(traced.outside.exposed)
         )
         self.is_single = traced.structure.is_leaf() and not (
-            traced.static_results or traced.numbers or traced.assemble
+            traced.static_results or traced.numbers or traced.tensors or traced.assemble
         )
         self._runs_plainly = not (traced.written or traced.outside.reaches_out)
 

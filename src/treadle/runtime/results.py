@@ -15,6 +15,7 @@ from treadle.tracing.outside import changes, python_calls
 from treadle.tracing.outside.exports import Exporter, Run, final, from_leaves
 from treadle.tracing.outside.proxies import Proxy
 from treadle.tracing.source import choices, lists
+from treadle.tracing.tensors import found_in
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, form_of, wrap
 
@@ -46,24 +47,26 @@ def conclude(graph: Block, result: Any, by_value: bool) -> Traced:
         recheck=recheck,
     )
     stands_alone = not pending and (by_value or not exporter.shares)
-    if stands_alone and (traced := _as_tree(graph, result, outside)) is not None:
+    if stands_alone and (traced := _as_tree(graph, result, outside, by_value)) is not None:
         return traced
     objects = from_leaves(exporter)
 
     def assemble(arrays: Sequence[Any], leaves: Sequence[Any], finish: Any) -> Any:
         run = Run(arrays, objects(leaves), finish)
         made = build(run)
-        commit(run)
+        commit(run if finish is None else run.finishing(None))  # What is stored keeps its kind.
         return made
 
     return Traced(graph, [], [], [], [], trees.flatten(None)[1], assemble=assemble, outside=outside)
 
 
-def _as_tree(graph: Block, result: Any, outside: Outside) -> Traced | None:
+def _as_tree(graph: Block, result: Any, outside: Outside, by_value: bool) -> Traced | None:
     """A result that is a pytree of new arrays and of constants: quick to make, and fit to save."""
     leaves, structure = trees.flatten(result, _is_special)
     leaves = list(map(final, leaves))
     if any(_is_special(x) and not choices.holds_numbers(x) for x in leaves):
+        return None
+    if not by_value and found_in([choices.flattened(x)[1] for x in leaves if _is_special(x)]):
         return None
     if any(map(choices.holds_numbers, leaves)):
         leaves, structure = trees.flatten(structure.unflatten(map(_alternatives, leaves)))
@@ -72,10 +75,12 @@ def _as_tree(graph: Block, result: Any, outside: Outside) -> Traced | None:
     }
     if not all(isinstance(x, _STATIC) for x in static.values()):
         return None
-    tracers = [lift(x) for k, x in enumerate(leaves) if k not in static]
+    arrays = [x for k, x in enumerate(leaves) if k not in static]
+    tracers = [lift(x) for x in arrays]
+    tensors = frozenset(k for k, x in enumerate(arrays) if is_tensor(x))
     graph.results = [x.value for x in tracers]
     numbers = frozenset(k for k, x in enumerate(tracers) if x.weak)
-    return Traced(graph, [], [], [], [], structure, static, numbers, outside=outside)
+    return Traced(graph, [], [], [], [], structure, static, numbers, None, outside, tensors)
 
 
 def _is_special(x: Any) -> bool:

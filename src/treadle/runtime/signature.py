@@ -13,7 +13,9 @@ from treadle.graph import sizes
 from treadle.graph.dtypes import FLOAT64, INT64, DType
 from treadle.graph.ir import Block, Value
 from treadle.graph.sizes import Size
+from treadle.tracing.foreign import as_tensor
 from treadle.tracing.orders import Order, order_of
+from treadle.tracing.outside.exports import as_form
 from treadle.tracing.outside.script import Gather
 from treadle.tracing.trace import Guard
 from treadle.tracing.tracer import Form, fits_word
@@ -71,13 +73,20 @@ class Traced:
     # If set, it makes the result in place of those three, and the changes to outside objects.
     assemble: Callable[[Sequence[Any], Sequence[Any], Any], Any] | None = None
     outside: Outside = field(default_factory=Outside)
+    tensors: frozenset[int] = frozenset()  # The graph's results that are tensors in any call.
+    keeps_arrays: bool = False  # It calls `.numpy()`, so its arrays are not to become tensors.
 
     def result(self, arrays: Sequence[Any], leaves: Sequence[Any], finish: Any = None) -> Any:
         """What the call returns, given the graph's results. `finish` converts each array."""
+        finish = None if self.keeps_arrays else finish
         if self.assemble is not None:
             return self.assemble(arrays, leaves, finish)
         results = [
-            x.item() if k in self.numbers else finish(x) if finish else x if x.ndim else x[()]
+            x.item()
+            if k in self.numbers
+            else as_tensor(x)
+            if k in self.tensors
+            else as_form(x, Form.ARRAY if x.ndim else Form.SCALAR, finish)
             for k, x in enumerate(arrays)
         ]
         for position, leaf in self.static_results.items():

@@ -25,7 +25,8 @@ from treadle.runtime.aftermath import Exposure, noting_changes
 from treadle.runtime.declared import DeclaredShapes
 from treadle.runtime.results import conclude
 from treadle.runtime.signature import Parameter, Traced
-from treadle.tracing import trees
+from treadle.tracing import foreign, trees
+from treadle.tracing.dispatch import TORCH
 from treadle.tracing.operands import supported
 from treadle.tracing.orders import order_of
 from treadle.tracing.outside import changes
@@ -56,6 +57,7 @@ class Call:
     has_failed: bool = False  # See `aftermath`.
     knows_arrays: bool = False  # The caller's arrays are as they were before the call that failed.
     is_wrong: bool = False  # Tracing meets an error of type or shape, as Python would.
+    may_fall_back: bool = False  # PyTorch may run the operators that cannot be compiled.
     found: Sequence[Any] = ()  # What the script gives for this call, once it has been traced.
 
 
@@ -119,6 +121,7 @@ class Specialiser:
         script = Script(call.function, call.leaves, call.log or Log())
         self.world = World(script, habits, self._declare_outside if live else None, frozen)
         self.trace.world, self.trace.is_wrong = self.world, call.is_wrong
+        self.world.may_fall_back = call.may_fall_back
         self.axes: dict[Value, tuple[int, int]] = {}
         self.named: dict[str, Value] = {}
         self.steady: set[Value] = set()
@@ -146,6 +149,7 @@ class Specialiser:
             # The results of Treadle's own functions are always new arrays.
             traced = conclude(graph, result, by_value=call.log is None or is_ours(call.function))
             exposure.add_to(traced.outside)
+            traced.keeps_arrays = world.keeps_arrays
             last = {value: Tracer(box).value for box, value in self.holders.items()}
             traced.written = [k for k, x in enumerate(self.values) if last.get(x, x) is not x]
             graph.results += [last[self.values[k]] for k in traced.written]
@@ -173,9 +177,11 @@ class Specialiser:
                 made[k] = world.enter(ref)
                 continue
             made[k] = tracer = self._declare(ref, form, is_argument=True)
+            if isinstance(ref.value, foreign.TensorView):
+                made[k] = TORCH["given"](tracer, ref)
             if form is Form.ARRAY and self.call.log is not None:
                 world.arrays[tracer.box] = ref
-                world.remember(ref, tracer)
+                world.remember(ref, made[k])
         return [made[k] if k in made else world.enter(ref) for k, ref in enumerate(refs)]
 
     def _note_containers(self, arguments: Any) -> list[tuple[Any, Any]]:

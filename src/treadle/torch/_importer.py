@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,12 +19,14 @@ from treadle.graph.build import at_source
 from treadle.graph.dtypes import DType, is_inexact
 from treadle.graph.ir import Value
 from treadle.torch._metadata import SYMBOLIC, dtype_of, example, inputs_of, results_of, written_by
-from treadle.torch._symbols import Symbols
 from treadle.tracing.foreign import as_numpy
 from treadle.tracing.operands import conforming, lift
 from treadle.tracing.source.entry import convert
 from treadle.tracing.tracer import Form, Tracer, wrap
 from treadle.transforms.custom import stop_gradient
+
+if TYPE_CHECKING:
+    from treadle.torch._symbols import Symbols
 
 _node: ContextVar[fx.Node] = ContextVar("node")
 

@@ -37,6 +37,7 @@ _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32
 _DTYPES: dict[Any, DType] = {
     getattr(torch, n): np.dtype(n) for n in f"{_NAMES} complex64 complex128".split()
 }
+_TORCH_DTYPES = {ours: theirs for theirs, ours in _DTYPES.items()}
 
 
 def operators(names: str) -> list[Any]:
@@ -47,6 +48,9 @@ def operators(names: str) -> list[Any]:
         with contextlib.suppress(AttributeError):
             found.append(operator.attrgetter(path)(torch.ops))
     return found
+
+
+RECURRENT = operators("rnn_tanh.input rnn_relu.input gru.input lstm.input")
 
 
 def example(x: Any) -> Any:
@@ -63,6 +67,12 @@ def dtype_of(dtype: torch.dtype) -> DType:
     if dtype not in _DTYPES:
         raise UnsupportedError(f"tensors of dtype {dtype} cannot be compiled")
     return _DTYPES[dtype]
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    """The inverse of `dtype_of`."""
+    found: torch.dtype = _TORCH_DTYPES.get(dtype) or getattr(torch, dtype.name)
+    return found
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

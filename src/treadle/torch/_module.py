@@ -24,7 +24,7 @@ from treadle.torch._export import Export
 from treadle.torch._metadata import example, name_of, sizes_of
 from treadle.torch._report import Report, announce
 from treadle.torch._version import Choices, Version, as_array, tensor_from
-from treadle.tracing import foreign
+from treadle.tracing import foreign, tensors
 from treadle.tracing.trace import current, tracing
 
 _MOST_VERSIONS = 8
@@ -105,7 +105,7 @@ class CompiledModule(Compiled):
         self._takes = first.takes
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return self._traced(self._leaves(args, kwargs))
+            return self._traced(tensors.plain(self._leaves(args, kwargs)))
 
         vars(forward)["__signature__"] = first.signature
         forward.__name__ = forward.__qualname__ = name_of(getattr(module, "__name__", type(module)))

@@ -147,7 +147,7 @@ def split_writes(graph: fx.Graph) -> None:
         written, returns = written_by(node), node.target._schema.returns
         reshapes = torch.Tag.inplace_view in node.target.tags
         whole = is_random(node.target) or candidates(node) or "missing" in node.meta
-        pure = None if whole else _pure_form(node.target)
+        pure = None if whole else pure_form(node.target)
         if len(written) != len(returns) or not all(x.alias_info for x in returns):
             continue
         if pure is None:
@@ -191,7 +191,7 @@ def _use_instead(node: fx.Node, written: list[fx.Node]) -> None:
         replace(user, written[cast("int", user.args[1])])
 
 
-def _pure_form(op: OpOverload) -> Any:
+def pure_form(op: OpOverload) -> Any:
     """The overload that returns what `op` writes."""
 
     def operands(overload: Any) -> list[Any]:

@@ -16,9 +16,8 @@ import torch
 from torch._dynamo.symbolic_convert import tls as dynamo
 from torch._subclasses.fake_tensor import FakeTensor
 
-from treadle.torch._metadata import operators
+from treadle.torch._metadata import RECURRENT
 
-RECURRENT = operators("rnn_tanh.input rnn_relu.input gru.input lstm.input")
 _capturing: ContextVar[bool] = ContextVar("capturing", default=False)
 
 

@@ -77,6 +77,10 @@ def converts(*targets: Any) -> Callable[[F], F]:
     return register
 
 
+def has_converter(op: Any) -> bool:
+    return op in _TABLE
+
+
 def candidates(node: fx.Node) -> list[Converter]:
     """The converters that accept this node, best first."""
     return [c for c in _TABLE.get(node.target, []) if c.validator is None or c.validator(node)]

@@ -32,7 +32,7 @@ from treadle.torch._metadata import (
 from treadle.torch._partition import Part, partition
 from treadle.torch._report import Report, report_on
 from treadle.torch._symbols import Symbols, expression, is_symbol
-from treadle.tracing import foreign
+from treadle.tracing import foreign, tensors
 from treadle.tracing.operands import lift
 from treadle.tracing.tracer import python_int
 
@@ -64,10 +64,10 @@ class NativePart:
         self.part, self.conditions = part, conditions
         checked = conditions.inputs if conditions else []
         needed = dict.fromkeys([*part.inputs, *checked])
-        tensors = [x for x in needed if isinstance(example(x), torch.Tensor)]
-        axes = {expression(n) for x in tensors for n in example(x).shape if is_symbol(n)}
+        arrays = [x for x in needed if isinstance(example(x), torch.Tensor)]
+        axes = {expression(n) for x in arrays for n in example(x).shape if is_symbol(n)}
         # A number that is the length of an axis is read from the axis, which ties the two together.
-        passed = {*tensors, *checked}
+        passed = {*arrays, *checked}
         self.inputs = [x for x in needed if x in passed or expression(example(x)) not in axes]
         self.turned = [(k, order) for k, x in enumerate(self.inputs) if (order := _order_of(x))]
         self.result_orders = [_order_of(x) for x in part.outputs]
@@ -77,7 +77,7 @@ class NativePart:
         self.as_arrays = _Viewer([_is_resident(x) for x in self.inputs])
 
         def run(*arguments: Any) -> list[Any]:
-            given = list(arguments)
+            given = list(tensors.plain(arguments))
             for k, order in self.turned:
                 given[k] = given[k].transpose(_inverse(order))
             pairs = zip(self.trace(dict(zip(self.inputs, given))), self.result_orders)
@@ -87,7 +87,7 @@ class NativePart:
         kind = inspect.Parameter.POSITIONAL_ONLY
         signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
         vars(run)["__signature__"], run.__qualname__ = signature, "a PyTorch graph"
-        shapes = {x.name: _pattern(x) for x in tensors}
+        shapes = {x.name: _pattern(x) for x in arrays}
         self.compiled = Compiled(run, options, shapes)
         # Autograd compiles two programs of its own from the graph, so this one needs only tracing.
         self.traced = Compiled(run, Options("reference", optimize=False), shapes)

@@ -8,12 +8,15 @@ import numpy as np
 
 from treadle.errors import ShapeError
 from treadle.tracing import trees
+from treadle.tracing.tensors import TracedTensor
+
+_ARRAYS: Any = (np.ndarray, TracedTensor)
 
 
 def _own(state: Any) -> Any:
     """A copy, since a body may write to its state."""
     leaves, structure = trees.flatten(state)
-    return structure.unflatten([x.copy() if isinstance(x, np.ndarray) else x for x in leaves])
+    return structure.unflatten([x.copy() if isinstance(x, _ARRAYS) else x for x in leaves])
 
 
 def scan(

@@ -14,11 +14,11 @@ class _Table(dict[Any, Callable[..., Any]]):
     """A dict that takes in another package's functions only once the user has imported it."""
 
     def __init__(self) -> None:
-        self._waiting: dict[str, Callable[[], None]] = {}
+        self._waiting: dict[str, Callable[[], object]] = {}
         self._started: set[str] = set()
         self._lock = threading.RLock()
 
-    def when_imported(self, module: str, register: Callable[[], None]) -> None:
+    def when_imported(self, module: str, register: Callable[[], object]) -> None:
         self._waiting[module] = register
 
     def __contains__(self, key: object) -> bool:
@@ -55,3 +55,11 @@ def traced_method(x: Any, name: str) -> Callable[..., Any] | None:
     cls = type(x.dtype) if type(x) is np.ndarray else type(x)
     found: Callable[..., Any] | None = FUNCTIONS.get((cls, name))
     return found
+
+
+# What PyTorch's things mean, from `treadle.torch._source`. It is looked at only once one is met.
+#   "tensor"(tracer): a tensor with that memory.      "dtype"(dtype): NumPy's, for one of PyTorch's.
+#   "callee"(function, discarded): what to call for one of PyTorch's callables, or None.
+#   "shadow"(world, ref): the shadow of a module or of another of PyTorch's objects, or None.
+#   "given"(tracer, ref): the tensor for an argument, or for one from outside.
+TORCH = _Table()

@@ -16,9 +16,9 @@ from treadle.graph.ir import Value
 from treadle.tracing import trees
 from treadle.tracing.operands import lift, require, value_of
 from treadle.tracing.outside import python_calls
+from treadle.tracing.regions import Slot
 from treadle.tracing.source.deferred import template
 from treadle.tracing.trace import current, is_tracing
-from treadle.tracing.tracer import wrap
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ def callback(fn: Callable[..., Any], like: Any, *args: Any) -> Any:
         return run(function, arguments, list(zip(dtypes, shapes)))
 
     results = ops.callback(target, values, [(x.dtype, x.dims) for x in likes])
-    return structure.unflatten(wrap(value, x.form) for value, x in zip(results, likes))
+    return structure.unflatten(Slot.of(x).holding(value) for value, x in zip(results, examples))
 
 
 def _as_promised(x: Any, dtype: DType, shape: Any, source: Source | None) -> Array:

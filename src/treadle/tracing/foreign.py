@@ -22,8 +22,34 @@ _BUFFERS = (bytearray, array.array, memoryview, mmap.mmap, ctypes.Array)
 # A subclass of `ndarray` may define these, and still compute as any array does.
 _HARMLESS = {
     "__array_finalize__", "__array_priority__", "__doc__", "__init__", "__new__", "__reduce__",
-    "__reduce_ex__", "__repr__", "__setstate__", "__str__", "__module__",
+    "__reduce_ex__", "__repr__", "__setstate__", "__str__", "__module__", "__dict__",
 }  # fmt: skip
+
+
+class TensorView(np.ndarray[Any, Any]):
+    """NumPy's view of an argument that is a tensor."""
+
+
+class TrackedView(TensorView):
+    """The same, of one that requires a gradient."""
+
+
+def as_argument(x: Any) -> Array | None:
+    """`as_numpy`, with a type that remembers a tensor."""
+    if not is_tensor(x):
+        return as_numpy(x)
+    refuse_subclass(x, "an argument")
+    return _tensor_as_numpy(x).view(TrackedView if x.requires_grad else TensorView)
+
+
+def refuse_subclass(x: Any, name: str) -> None:
+    torch = sys.modules["torch"]
+    if type(x) is not torch.Tensor and type(x) is not torch.nn.Parameter:
+        own = getattr(x.__torch_function__, "__func__", x.__torch_function__)
+        plain = torch.Tensor.__torch_function__.__func__, torch._C._disabled_torch_function_impl
+        if own not in plain:
+            problem = f"{name} is a {type(x).__name__}, which computes differently from a tensor"
+            raise UnsupportedError(located(f"{problem}, and cannot be compiled"))
 
 
 def is_tensor(x: Any) -> bool:
@@ -101,7 +127,10 @@ def _tensor_as_numpy(x: Any) -> Array:
 
 
 def as_tensor(array: Any) -> Any:
-    torch, array = sys.modules["torch"], np.asarray(array)
+    if isinstance(array, (torch := sys.modules["torch"]).Tensor):
+        return array
+    if not (array := np.asarray(array)).flags.writeable:  # PyTorch has no read-only tensors.
+        array = array.copy()
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

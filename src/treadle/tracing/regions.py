@@ -25,6 +25,7 @@ from treadle.tracing.integers import carrying, ranges
 from treadle.tracing.integers import values as ints
 from treadle.tracing.looping import trace_loop
 from treadle.tracing.operands import PYTHON_TYPES, conform, describe, lift, value_of
+from treadle.tracing.tensors import TracedTensor, dressed, like
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, joined_order, wrap
 
@@ -37,10 +38,15 @@ class Slot:
     shape: Shape
     form: Form
     varying: frozenset[int] = frozenset()  # The axes whose size is decided at run time.
+    is_tensor: bool = False
 
     @staticmethod
-    def of(x: Tracer) -> Slot:
-        return Slot(x.dtype, x.dims, x.form)
+    def of(x: Any) -> Slot:
+        array = lift(x)
+        return Slot(array.dtype, array.dims, array.form, is_tensor=isinstance(x, TracedTensor))
+
+    def holding(self, value: Value) -> Any:
+        return dressed(wrap(value, self.form), self.is_tensor)
 
     def join(self, other: Slot, name: str, resizable: bool) -> Slot:
         """The type that can hold both. `name` says what they are, for an error."""
@@ -51,7 +57,8 @@ class Slot:
         dtype = self.dtype if self.dtype == other.dtype else np.result_type(*weak)
         if all(type(x) is int for x in weak) and UINT64 in (self.dtype, other.dtype):
             dtype = UINT64
-        joined = replace(self, dtype=dtype, form=max(self.form, other.form))
+        form, is_tensor = max(self.form, other.form), self.is_tensor or other.is_tensor
+        joined = replace(self, dtype=dtype, form=form, is_tensor=is_tensor)
         for scalar, array in ((self, other), (other, self)):
             if not scalar.shape and (resizable or scalar.form is Form.PYTHON):
                 return replace(joined, shape=array.shape, varying=array.varying)
@@ -128,7 +135,8 @@ class _Leaves:
 
     def __init__(self, state: Sequence[Any], step: _Step, names: Sequence[str]) -> None:
         self.given, self.step, self.names = [lift(x) for x in state], step, names
-        self.slots = [Slot.of(x) for x in self.given]
+        self.slots = [Slot.of(x) for x in state]
+        self.ys: Sequence[Any] = ()
         self.boxes: list[Box] = []
         self.counters = _counters(self.given, range(len(self.given)), stepped=False)
         self.results: tuple[list[Value], list[Value]] | None = None
@@ -145,17 +153,17 @@ class _Leaves:
             ranges.note(values[k], carrying.COUNTER)
         for box, value in zip(self.boxes, values[len(self.slots) :]):
             box.set(value)
-        return [wrap(x, slot.form) for x, slot in zip(values, self.slots)]
+        return [slot.holding(x) for x, slot in zip(values, self.slots)]
 
     def trace(self, body: Block, index: Size, carries: list[Value]) -> None:
         with journal() as log:
-            new, ys = self.step(index, self.unpack(carries))
+            new, self.ys = self.step(index, self.unpack(carries))
             last = [lift(x) for x in new]
-            pairs = zip(self.slots, last, self.names)
+            pairs = zip(self.slots, new, self.names)
             slots = [slot.join(Slot.of(x), name, resizable=False) for slot, x, name in pairs]
             counters = _counters(last, self.counters, stepped=True)
             if (slots, counters, len(log.before)) == (self.slots, self.counters, len(self.boxes)):
-                self.results = self._packed(last), [value_of(y) for y in ys]
+                self.results = self._packed(last), [value_of(y) for y in self.ys]
         for slot, name in zip(slots, self.names):
             if _is_local(slot.shape, body):
                 raise ShapeError(located(f"{name} starts as a scalar, so its size cannot change"))
@@ -190,7 +198,8 @@ def trace_steps(
     loop = trace_loop(
         count, lambda: _Leaves(state, step, names), reverse=reverse, exits=exits, hints=hints
     )
-    return loop.state.unpack(loop.finals), [wrap(y) for y in loop.stacked]
+    stacked = [like(model, wrap(y)) for model, y in zip(loop.state.ys, loop.stacked)]
+    return loop.state.unpack(loop.finals), stacked
 
 
 def trace_branches(
@@ -205,10 +214,11 @@ def trace_branches(
     Sizes from data may differ between the branches; others only if `resizable`. A branch that
     always fails returns None.
     """
-    traced, serial = [], next(serials)
+    traced, serial, are_tensors = [], next(serials), set[int]()
     for branch in branches:
         with building() as block, journal() as log:
             given = branch()
+            are_tensors.update(k for k, x in enumerate(given or ()) if isinstance(x, TracedTensor))
             results = None if given is None else [(x, x.value) for x in map(lift, given)]
         traced.append((block, results, log.after))
     slots = []
@@ -239,7 +249,7 @@ def trace_branches(
         for made, (x, _) in zip(merged, results or ()):
             if x.form is Form.ARRAY:
                 _may_be(made.box, x, ops.eq(ops.cast(index, dtype=INT64), k), serial)
-    return merged
+    return [dressed(x, k in are_tensors) for k, x in enumerate(merged)]
 
 
 def _may_be(made: Box, x: Tracer, chosen: Value, serial: int) -> None:

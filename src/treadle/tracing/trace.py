@@ -58,6 +58,7 @@ class Trace:
         self.order_matters = False  # Whether the arguments' orders decide what a write reaches.
         self.packages: set[str] = set()  # Installed ones that are the user's own.
         self.statements: Any = None  # See `source.state.Context`.
+        self.torch: Any = None  # See `treadle.torch._source.session`.
         self.fallbacks = 0  # See `source.branches.with_fallback`.
         self.is_wrong = False  # An earlier trace met an error of type or shape, as Python would.
         self.asked: list[Size] = []  # The sizes whose examples have been looked at.

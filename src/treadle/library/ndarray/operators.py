@@ -28,6 +28,7 @@ from treadle.tracing.operands import (
 )
 from treadle.tracing.source import mixed
 from treadle.tracing.source.calls import traced_special
+from treadle.tracing.tensors import TracedTensor
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, wrap
 
@@ -167,6 +168,8 @@ def _operator(name: str, ufunc: np.ufunc, reflected: bool = False) -> Callable[.
             return answer(operands[0])
         if hasattr(type(other), "__apply__"):
             return NotImplemented  # Its type depends on the path, so it answers for each.
+        if isinstance(other, TracedTensor):
+            return NotImplemented  # The result is a tensor, so PyTorch's rules decide.
         if operands[0].weak and isinstance(other, list | tuple):
             return NotImplemented  # `n * [0]` and `n == (1, 2)` are the sequence's business.
         squares = name == "pow" and not reflected and type(other) is int and other == 2

@@ -32,9 +32,9 @@ from treadle.tracing.tracer import Tracer, python_int
 from treadle.transforms.custom import stop_gradient
 
 
-def _untracked(old: Value, new: Value) -> Value:
+def untracked(old: Value, new: Value, trains: bool) -> Value:
     """`new`, with the gradient of `old`: what a write leaves when autograd does not see it."""
-    if kind(old.dtype) != "f" or not current_node().meta["trains"]:
+    if kind(old.dtype) != "f" or not trains:
         return stop_gradient(new) if is_inexact(new.dtype) else new
     before = Term(old)
     zero = formula.where(formula.is_finite(before), Term(stop_gradient(old)) - before, 0)
@@ -45,7 +45,9 @@ def _untracked(old: Value, new: Value) -> Value:
 def _detach(x: Tracer) -> Any:
     if not is_inexact(x.dtype):
         return x
-    return x.seen_as(stop_gradient, lambda new: _untracked(x.value, new))
+    return x.seen_as(
+        stop_gradient, lambda new: untracked(x.value, new, current_node().meta["trains"])
+    )
 
 
 @converts("view.dtype")
@@ -106,7 +108,8 @@ def _copy(x: Tracer, source: Any, non_blocking: bool = False) -> Value:
 @converts("copy_.default")
 def _copy_into(x: Tracer, source: Any, non_blocking: bool = False) -> Any:
     new = _copy(x, source)
-    x.assign(_untracked(x.value, new) if current_node().meta["no_grad"] else new)
+    meta = current_node().meta
+    x.assign(untracked(x.value, new, meta["trains"]) if meta["no_grad"] else new)
     return x
 
 

@@ -18,8 +18,8 @@ from treadle.graph.ir import Value
 from treadle.graph.layout import through
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
-from treadle.tracing import foreign
-from treadle.tracing.boxes import NO, Box
+from treadle.tracing import foreign, tensors
+from treadle.tracing.boxes import NO, Box, serials
 from treadle.tracing.integers import values as ints
 from treadle.tracing.operands import lift, python_number
 from treadle.tracing.outside import namespaces, proxies
@@ -44,6 +44,12 @@ class Run:
         self.arrays, self.objects, self.finish = arrays, objects, finish
         self.made: dict[Any, Any] = {}  # So that what is one object is made once.
 
+    def finishing(self, finish: Any) -> Run:
+        """The same run, with another way to finish its arrays."""
+        run = Run(self.arrays, self.objects, finish)
+        run.made = self.made
+        return run
+
 
 Builder: TypeAlias = Callable[[Run], Any]
 
@@ -54,7 +60,12 @@ def as_form(array: Any, form: Form, finish: Any = None) -> Any:
         return array.item()
     if finish is not None:
         return finish(array)
+    array = _as_array(array)
     return array[()] if form is Form.SCALAR else array
+
+
+def _as_array(x: Any) -> Any:
+    return foreign.as_numpy(x) if type(x) is not np.ndarray and foreign.is_tensor(x) else x
 
 
 def final(x: Any) -> Any:
@@ -110,7 +121,12 @@ class Exporter:
     def add(self, x: Any) -> Builder:
         """A function that makes `x`. It can be used once `finish` has been called."""
         if isinstance(x := final(x), Tracer):
-            return self._tracer(x)
+            array = self._tracer(x)
+            if current().torch is None:
+                return array
+            return lambda run: array(run) if run.finish else _as_array(array(run))
+        if isinstance(x, tensors.TracedTensor):
+            return self._tensor(x)
         if isinstance(x, proxies.Proxy):
             self.shares = True
             return self.outside(proxies.remote(x).ref)
@@ -233,7 +249,7 @@ class Exporter:
 
     def _rows(self, rows: lists.Rows) -> Callable[[Run], list[Any]]:
         if rows.pool is not None:
-            both = self.add(([rows.spans()], lift([rows.pool])))
+            both = self.add(([rows.spans()], tensors.like(rows.pool.sample(), lift([rows.pool]))))
             return lambda run: _cut(*both(run))
         inner = Exporter(by_value=True)
         inner.refs, builders = self.refs, []
@@ -252,6 +268,14 @@ class Exporter:
             return list(map(builders[0], each))
 
         return build
+
+    def _tensor(self, x: tensors.TracedTensor) -> Builder:
+        array, key = self._tracer(lift(x)), ("tensor", next(serials) if self.copies else id(x))
+
+        def build(run: Run) -> Any:
+            return foreign.as_tensor(array(run.finishing(foreign.as_tensor)))
+
+        return lambda run: _once(run, key, build)
 
     def _tracer(self, x: Tracer) -> Builder:
         if x.form is not Form.ARRAY or self.copies:

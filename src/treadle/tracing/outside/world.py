@@ -19,9 +19,10 @@ from treadle.graph import sizes
 from treadle.graph.build import open_blocks
 from treadle.graph.dtypes import Array
 from treadle.graph.ir import Block, Effect, Value
-from treadle.tracing import foreign
+from treadle.tracing import foreign, tensors
 from treadle.tracing.boxes import NO, Box
-from treadle.tracing.dispatch import FUNCTIONS
+from treadle.tracing.dispatch import FUNCTIONS, TORCH
+from treadle.tracing.operands import lift
 from treadle.tracing.outside import changes, containers, namespaces, proxies, purity
 from treadle.tracing.outside.script import Log, Ref, Script
 from treadle.tracing.source import origins, state
@@ -102,6 +103,8 @@ class World:
         self.late = LateCalls()
         self.python_calls: list[tuple[str, Source | None]] = []  # For `explain`.
         self.anchors: list[Any] = []  # Weak references to the arrays that are frozen.
+        self.settings: list[Ref] = []  # PyTorch's modules: the ints in them seldom change.
+        self.may_fall_back = self.keeps_arrays = False  # See `Call` and `Traced`.
         self.compares_identity = False
         self.reaches_out = False  # Whether Python that the native code calls needs `exports.CALL`.
         self.baked: dict[int, Any] = {}  # The objects that SciPy has made while tracing.
@@ -199,11 +202,16 @@ class World:
         if type(x) is tuple or (isinstance(x, tuple) and hasattr(x, "_make")):
             return containers.shadow_tuple(self, ref)
         if not isinstance(x, np.ndarray) and form_of(x) is not None:
-            return self.number(ref)
-        if isinstance(x, _IMMUTABLE):
+            is_setting = type(x) is int and any(map(ref.is_under, self.settings))
+            return self.number(ref, not (is_setting and self.habits.is_steady(ref.path, x)))
+        if isinstance(x, _IMMUTABLE) or tensors.is_setting(x):
             return self.script.fix(ref)
+        if foreign.is_tensor(x):
+            return self.remember(ref, TORCH["given"](lift(self._array(ref)), ref))
         if foreign.is_array(x):
             return self.remember(ref, self._array(ref))
+        if tensors.is_from_torch(type(x)) and (found := TORCH["shadow"](self, ref)) is not None:
+            return found
         if isinstance(x, type | types.ModuleType) or x is _NOT_GIVEN:
             return self._as_it_is(ref)
         if type(x) in containers.KINDS:

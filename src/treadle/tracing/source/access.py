@@ -12,6 +12,7 @@ import numpy as np
 from treadle.errors import Limit, TraceError, located
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, kind
+from treadle.tracing import tensors
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import holds_tracer, lift, python_number, size_of, value_of
 from treadle.tracing.outside import proxies
@@ -83,8 +84,15 @@ def _from_data(index: Tracer) -> bool:
     return not current().can_decide(index.value) and any(getattr(x, "node", None) for x in inputs)
 
 
-def get_item(x: Any, index: Any) -> Any:
+def _as_index(x: Any, index: Any) -> Any:
     index = mixed.as_index(index)
+    return (
+        tensors.plain(index) if isinstance(x, Tracer | np.ndarray | list | tuple | range) else index
+    )
+
+
+def get_item(x: Any, index: Any) -> Any:
+    index = _as_index(x, index)
     if isinstance(x, Tracer):
         return x[index]
     if isinstance(x := _opened(x, "__getitem__", index), Proxy):
@@ -147,13 +155,13 @@ def _sequence_item(x: Any, index: Any) -> Any:
 
 
 def set_item(x: Any, index: Any, value: Any) -> None:
-    index = mixed.as_index(index)
+    index = _as_index(x, index)
     if isinstance(x := _opened(narrowed(x), "__setitem__", index), Proxy):
         x[index] = value
     elif isinstance(x, Choice):
         choices.apply(lambda option: set_item(option, index, value), x)
     elif isinstance(x, Tracer) or _is_array(x):
-        lift(x)[index] = value
+        lift(x)[index] = tensors.plain(value)
     elif method := _special(x, "__setitem__"):
         method(index, value)
     else:
@@ -259,6 +267,8 @@ def _operands(a: Any, b: Any) -> tuple[Any, Any]:
     """NumPy cannot see traced values inside a list."""
     if isinstance(a, np.ndarray | np.generic) and isinstance(b, Proxy):
         return lift(a), b
+    if isinstance(a, tensors.TracedTensor) or isinstance(b, tensors.TracedTensor):
+        return a, b
     if isinstance(b, list | tuple) and holds_tracer(b) and is_numeric(a) and not lift(a).weak:
         return lift(a), lists.for_numpy(b)
     if isinstance(a, list | tuple) and holds_tracer(a) and is_numeric(b) and lift(b).ndim:
@@ -306,6 +316,8 @@ def _in(x: Any, container: Any) -> Any:
         return x in container
     if isinstance(container, Choice) or isinstance(x, Choice):
         return choices.apply(_in, x, narrowed(container))
+    if isinstance(container, tensors.TracedTensor):
+        return branches.truth((container == x).any())
     if isinstance(container, Tracer) or (_is_array(container) and holds_tracer(x)):
         return branches.truth((lift(container) == x).any())
     if method := _special(container, "__contains__"):

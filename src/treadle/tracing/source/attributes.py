@@ -25,6 +25,7 @@ from treadle.tracing.source import (
 )
 from treadle.tracing.source.access import writable
 from treadle.tracing.source.state import UNBOUND
+from treadle.tracing.tensors import TracedTensor
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer
 
@@ -169,6 +170,8 @@ def _getattr(x: Any, name: Any, *default: Any) -> Any:
 def _hasattr(x: Any, name: Any) -> Any:
     if isinstance(x, Tracer | choices.Choice):
         return builtin.ON_DYNAMIC[hasattr](x, name)
+    if isinstance(x, TracedTensor) and not x.__has__(name):
+        return False
     try:
         attribute(x, str(name))
     except AttributeError:

@@ -18,6 +18,7 @@ from treadle.tracing.operands import python_number
 from treadle.tracing.source import catching, choices, failures, lists, state
 from treadle.tracing.source.merging import Merge, Outcome, Scope
 from treadle.tracing.source.state import NOTHING, Snapshot, Unmergeable
+from treadle.tracing.tensors import TracedTensor
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, UnknownValue
 
@@ -31,7 +32,7 @@ def truth(x: Any) -> Any:
     """`bool(x)`: True or False if that is known, and else a tracer."""
     if x is True or x is False:
         return x
-    if isinstance(x, Tracer):
+    if isinstance(x, Tracer | TracedTensor):
         return python_number(operands.truth(x))
     if isinstance(x, choices.Choice):
         return choices.apply(truth, x)

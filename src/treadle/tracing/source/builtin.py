@@ -32,13 +32,14 @@ from treadle.tracing.source import (
 )
 from treadle.tracing.source.functions import run_prelude
 from treadle.tracing.source.sequences import Generator, Indexed, Range
+from treadle.tracing.tensors import TracedTensor
 from treadle.tracing.tracer import Form, Tracer, python_int
 
 
 def is_dynamic(x: Any) -> bool:
     """Whether Python's own function could not be given `x`."""
     if isinstance(x, list | tuple):
-        return any(map(is_dynamic, x))
+        return hasattr(type(x), "__stands_for__") or any(map(is_dynamic, x))
     stands_in = isinstance(x, Generator | Indexed | Range) or hasattr(type(x), "__stands_for__")
     return stands_in or deferred.is_traced(x)
 
@@ -54,7 +55,7 @@ def _len(x: Any) -> Any:
         if proxies.remote(x).handles("__len__"):
             return proxies.remote(x).special("__len__")
         x = proxies.resolved(x)
-    if isinstance(x := unmasked.data_of(x), Tracer) and x.ndim:
+    if isinstance(x := unmasked.data_of(x), Tracer | TracedTensor) and (x := lift(x)).ndim:
         return python_int(x.dims[0])
     if lists.is_growing(x):
         return python_int(lists.length_of(x))
@@ -80,8 +81,10 @@ def _stand_in(x: Any) -> Any:
 
 def _isinstance(x: Any, classes: Any) -> Any:
     def test(y: Any) -> bool:
-        asks_for_tracers = isinstance(y, Tracer) and Tracer in mixed.leaves(classes)
-        return asks_for_tracers or isinstance(_stand_in(y), classes)
+        ours = [cls for cls in (Tracer, TracedTensor) if isinstance(y, cls)]
+        return any(cls in mixed.leaves(classes) for cls in ours) or isinstance(
+            _stand_in(y), classes
+        )
 
     return choices.apply(test, x)
 
@@ -134,7 +137,7 @@ def _iter(x: Any, *sentinel: Any) -> Any:
 
 def _list(items: Any = ()) -> list[Any]:
     items = loops.opened(items)
-    if isinstance(items, Generator | Indexed | Range | Tracer | choices.Choice):
+    if isinstance(items, Generator | Indexed | Range | Tracer | TracedTensor | choices.Choice):
         return loops.collect(items)
     state.before_advancing(items)
     return list(items)

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import sys
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,7 +15,8 @@ import numpy as np
 
 from treadle.errors import UnsupportedError, located
 from treadle.graph import dtypes
-from treadle.tracing.dispatch import DECLINED, FUNCTIONS, traced_method
+from treadle.tracing import tensors
+from treadle.tracing.dispatch import DECLINED, FUNCTIONS, TORCH, traced_method
 from treadle.tracing.operands import holds_tracer, lift
 from treadle.tracing.outside import filters, namespaces, proxies, purity, python_calls
 from treadle.tracing.outside.exports import as_form
@@ -27,6 +29,7 @@ from treadle.tracing.source import (
     failures,
     libraries,
     lists,
+    maths,
     origins,
     unmasked,
 )
@@ -51,6 +54,7 @@ _FILLS = {
 _WRITERS = {np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_along_axis}
 _JOINS = {"stack", "concatenate", "concat", "vstack", "hstack", "dstack", "column_stack"}
 _BASES = (object, dict, list, set)  # Those whose special methods `super()` gives as they are.
+_OF_NUMBERS = {bool, complex, float, int, len, range, round, *maths.MATH}
 _WRITING_METHODS = {"fill", "sort", "put", "partition", "resize", "setfield"}
 
 
@@ -59,6 +63,8 @@ def callee(function: Any, discarded: bool = False) -> Callable[..., Any]:
     function = proxies.resolved(current().world.inside(function))
     if (method := _of_library_object(function)) is not None:
         return method
+    if _is_pytorchs(function) and (found := TORCH["callee"](function, discarded)) is not None:
+        return found  # type: ignore[no-any-return]
     if isinstance(function, Proxy):
         own = proxies.member_of(function.__class__, "__call__")
         is_users = type(own) is types.FunctionType and origins.is_users_function(own)
@@ -119,6 +125,14 @@ def traced_special(owner: Any, name: str) -> Callable[..., Any] | None:
     return call
 
 
+def _is_pytorchs(function: Any) -> bool:
+    if "torch" not in sys.modules:
+        return False
+    module = purity.module_of(real := proxies.real(function))
+    own = module == "torch" or module.startswith(("torch.", "treadle.torch._source"))
+    return own or tensors.is_module(real) or (type(real) is type and tensors.is_from_torch(real))
+
+
 def _users(function: Any) -> Callable[..., Any] | None:
     """A function, a method or a callable object of the user's, converted."""
     owner = None
@@ -161,7 +175,7 @@ def _constructor(cls: Any, discarded: bool) -> Callable[..., Any]:
     if issubclass(cls, BaseException):
         return functools.partial(failures.exception, cls)
     if issubclass(cls, np.generic):
-        return lambda *args: _cast(cls, *args) if holds_tracer(args) else cls(*args)
+        return lambda *args: _cast(cls, *tensors.plain(args)) if holds_tracer(args) else cls(*args)
     if cls is contextlib.suppress:
         return failures.suppressing
     if cls is np.errstate:
@@ -245,13 +259,16 @@ def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
         always = function in _FILLS or function in _WRITERS
         return lambda *a, **k: _numpy(function, FUNCTIONS[function], a, k, always)
     module = purity.module_of(function)
+    if module.startswith("namedtuple_"):  # As the `super().__new__` of a subclass.
+        return function  # type: ignore[no-any-return]
     if module.startswith("treadle.library"):
         return lambda *a, **k: _numpy(function, function, a, k, True)
     if not purity.is_pure(function) or isinstance(purity.owner_of(function), Proxy):
         return libraries.callee(function, discarded, _unknown(function, discarded), _construct)
     if purity.is_numeric(function):
         untraced = functools.partial(_untraced, function, discarded)
-        return libraries.callee(function, discarded, untraced, _construct)
+        found = libraries.callee(function, discarded, untraced, _construct)
+        return lambda *a, **k: found(*tensors.plain(a), **tensors.plain(k))
     if module in ("copy", "dataclasses") or module.startswith(
         ("treadle.tracing", "treadle.runtime", "treadle.api", "treadle.saving")
     ):
@@ -323,6 +340,8 @@ def _python(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             if function in (sum, min, max, any, all)
             else args
         )
+    if function in _OF_NUMBERS:
+        args = tensors.plain(args)
     # What an iterator or a dict's view holds, or a key gives, is seen only by running it.
     hidden = function in (sum, min, max, any, all) and bool(args)
     hidden = hidden and ("key" in kwargs or not isinstance(args[0], Sequence | np.ndarray))
@@ -350,6 +369,12 @@ def _numpy(
 ) -> Any:
     """A NumPy function. It runs now if nothing that it is given is traced."""
     given = [*args, *kwargs.values()]
+    if tensors.plain(given) is not given:
+
+        def bare(*args: Any, **kwargs: Any) -> Any:
+            return _numpy(plain, traced, args, kwargs, always, owner)
+
+        return tensors.through_numpy(plain, bare, args, kwargs)
     writes = kwargs.get("out") is not None or len(args) > getattr(plain, "nin", len(args))
     if any(isinstance(y, Unmasked) for x in given for y in choices.parts(x)[1]):
         traced, always = functools.partial(unmasked.call, plain, traced), True

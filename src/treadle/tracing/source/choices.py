@@ -17,6 +17,7 @@ from treadle.graph.ir import Value
 from treadle.tracing.boxes import NO
 from treadle.tracing.operands import lift, python_number, result_type, value_of
 from treadle.tracing.source.state import NOTHING, UNBOUND, Marker
+from treadle.tracing.tensors import TracedTensor
 from treadle.tracing.trace import current, is_tracing
 from treadle.tracing.tracer import Form, Tracer, wrap
 
@@ -113,7 +114,7 @@ def holds_numbers(x: Any) -> bool:
     from treadle.tracing.source.mixed import is_scalar  # Its numbers are choices.
 
     return isinstance(x, Choice) and all(
-        is_scalar(y) or isinstance(y, Tracer | np.ndarray) for y in _ends(x)
+        is_scalar(y) or isinstance(y, Tracer | TracedTensor | np.ndarray) for y in _ends(x)
     )
 
 

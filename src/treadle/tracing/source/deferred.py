@@ -12,6 +12,7 @@ from treadle.tracing.outside.exports import postpone
 from treadle.tracing.outside.proxies import Proxy
 from treadle.tracing.source import choices, lists
 from treadle.tracing.source.layouts import Literal, children_of, is_numeric
+from treadle.tracing.tensors import TracedTensor
 from treadle.tracing.trace import is_tracing
 from treadle.tracing.tracer import Tracer, wrap
 
@@ -26,7 +27,8 @@ def is_traced(x: Any) -> bool:
         return any(map(is_traced, x.values() if isinstance(x, dict) else x))
     if hasattr(type(x), "__dataclass_fields__"):
         return is_traced(children_of(x))
-    return isinstance(x, Tracer | choices.Choice | lists.Rows) or hasattr(type(x), "__finished__")
+    is_value = isinstance(x, Tracer | TracedTensor | choices.Choice | lists.Rows)
+    return is_value or hasattr(type(x), "__finished__")
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from treadle.graph import dtypes, ops, sizes
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size, Symbol
 from treadle.graph.window import Window
+from treadle.tracing import tensors
 from treadle.tracing.boxes import YES, Box, serials
 from treadle.tracing.integers import values as ints
 from treadle.tracing.integers.carrying import Carried
@@ -60,12 +61,13 @@ class Region:
 
     def outlasts(self, x: Any) -> bool:
         """Whether `x` itself can stand for its value after the region, and in every trip."""
-        if isinstance(x, Tracer):
+        if isinstance(x, Tracer | tensors.TracedTensor):
+            x = lift(x)
             parts = (step.sizes() if isinstance(step, Window) else step for step in x.path)
             return x.box.serial < self.serial and not any(self.is_local(*part) for part in parts)
         if isinstance(x, types.FunctionType) and "<locals>" not in x.__qualname__:
             return True
-        if state.context().is_outside(x):
+        if state.context().is_outside(x) or tensors.is_setting(x):
             return True
         return is_python_number(x) or isinstance(x, (*_LASTING, np.generic)) or id(x) in self.seen
 
@@ -109,7 +111,8 @@ class Option(Protocol):
 def is_numeric(x: Any) -> bool:
     if issubclass(type(x), np.ndarray | np.generic):
         return dtypes.is_supported(x.dtype)
-    return isinstance(x, Tracer) or (is_python_number(x) and not isinstance(x, enum.Enum))
+    is_traced = isinstance(x, Tracer | tensors.TracedTensor)
+    return is_traced or (is_python_number(x) and not isinstance(x, enum.Enum))
 
 
 def _identical(a: Any, b: Any) -> bool:
@@ -167,6 +170,8 @@ class Layout:
     def _kind(self, x: Any) -> Any:
         if mixed.is_scalar(x):
             return ("number",)
+        if isinstance(x, tensors.TracedTensor):
+            return "array", lift(x).ndim, lift(x).dtype, "tensor"
         if is_numeric(x) and not is_python_number(x):
             return "array", x.ndim, x.dtype.newbyteorder("=")
         if self.is_outside and isinstance(x, list | dict) and state.context().is_outside(x):
@@ -395,7 +400,7 @@ class Numeric:
 
     def __init__(self, owner: Layout, first: Any) -> None:
         self.owner, self.region, x = owner, owner.region, lift(first)
-        self.dtype = x.dtype
+        self.dtype, self.is_tensor = x.dtype, isinstance(first, tensors.TracedTensor)
         self.order: Order = "C"
         self.order_decided = False
         self.dims: tuple[Size | None, ...] = x.dims
@@ -441,7 +446,7 @@ class Numeric:
             self.region.update(self, "base", None)
             packed = ops.empty([n or 0 for n in self.dims], self.dtype)
         elif self.base is not None:
-            window = self._window(value)
+            window = self._window(lift(value))
             assert window is not None
             for old, new in zip(self.place, (*window.starts, *window.shape)):
                 out.values += [ops.size_value(new)] * (old is None)
@@ -455,6 +460,9 @@ class Numeric:
         out.add(packed, [axis for axis, n in enumerate(self.dims) if n is None])
 
     def unpack(self, values: Iterator[Value], out: Packed) -> Any:
+        return tensors.dressed(self._unpacked(values, out), self.is_tensor)
+
+    def _unpacked(self, values: Iterator[Value], out: Packed) -> Tracer:
         if self.base is not None:
             box, steps, read_only = self.base
             place = [ops.as_size(next(values)) if n is None else n for n in self.place]

@@ -35,6 +35,7 @@ from treadle.tracing.source.layouts import (
     note_container,
 )
 from treadle.tracing.source.state import NOTHING, Unmergeable
+from treadle.tracing.tensors import dressed, found_in, like
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, UnknownValue, python_int, wrap
 
@@ -71,7 +72,7 @@ class Rows:
             return item
         start, length = map(size_of, item)
         part = ops.narrow(self.pool.columns[0], 0, start, sizes.positive(length))
-        return Tracer(Box(part, IN_LIST))
+        return like(self.pool.sample(), Tracer(Box(part, IN_LIST)))
 
     def spans(self) -> Rows:
         return Rows(self.layout, self.columns, self.length)
@@ -231,8 +232,9 @@ def _are_arrays(items: Sequence[Any]) -> bool:
     return all(is_numeric(x) and getattr(x, "ndim", 0) for x in samples)
 
 
-def rows_of(array: Value, form: Form | None = None) -> Rows:
-    layout = as_rows([wrap(ops.empty(array.shape[1:], array.dtype), form)]).layout
+def rows_of(array: Value, form: Form | None = None, is_tensor: bool = False) -> Rows:
+    item = dressed(wrap(ops.empty(array.shape[1:], array.dtype), form), is_tensor)
+    layout = as_rows([item]).layout
     return Rows(layout, [array], array.shape[0])
 
 
@@ -244,20 +246,20 @@ def _pooled(items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     if len(mixed.present(samples)) > 1:
         problem = "the arrays in a run-time list differ in both length and dtype"
         raise Unmergeable(located(f"{problem}. Give them one dtype with astype."))
+    is_tensor = bool(found_in(samples))
     for x in items:
         start = length_of(pool)
         if not isinstance(x, Rows):
             (x := lift(x)).box.owner.set_flag("locked", YES)
             spans.append((python_int(start), python_int(x.dims[0])))
-            pool.append(rows_of(x.value))
+            pool.append(rows_of(x.value, None, is_tensor))
             continue
         if x.pool is None:
             stacked = lift([x]).value
             length = ops.size_value(stacked.shape[1])
             places = [ops.mul(ops.iota([x.length]), length), ops.broadcast(length, [x.length])]
-            pool.append(
-                rows_of(ops.reshape(stacked, (x.length * stacked.shape[1], *stacked.shape[2:])))
-            )
+            joined = ops.reshape(stacked, (x.length * stacked.shape[1], *stacked.shape[2:]))
+            pool.append(rows_of(joined, None, is_tensor))
         else:
             places = x.columns
             pool.append(x.pool)

@@ -24,10 +24,12 @@ from treadle.tracing.boxes import NO, YES, Box, journal
 from treadle.tracing.operands import is_python_number, lift, python_number
 from treadle.tracing.source import choices
 from treadle.tracing.source.state import NOTHING
+from treadle.tracing.tensors import TracedTensor
 from treadle.tracing.trace import current, is_tracing
 from treadle.tracing.tracer import Form, Tracer, wrap
 
 _MOST_CASES = 16  # Combinations of options that one operation is traced for, side by side.
+_ARRAYS = (Tracer, TracedTensor, np.ndarray, np.generic)
 _RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 
@@ -369,7 +371,7 @@ def present(x: Any) -> dict[DType, Value]:
             elif hasattr(type(leaf), "__dtypes__"):  # Many items of a run-time list.
                 for dtype, flag in leaf.__dtypes__().items():
                     found[dtype] = ops.bit_or(found.get(dtype, NO), ops.bit_and(reached, flag))
-            elif is_python_number(leaf) or isinstance(leaf, Tracer | np.ndarray | np.generic):
+            elif is_python_number(leaf) or isinstance(leaf, _ARRAYS):
                 dtype = lift(leaf).dtype
                 found[dtype] = ops.bit_or(found.get(dtype, NO), reached)
 

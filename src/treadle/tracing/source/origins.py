@@ -16,6 +16,7 @@ from types import FunctionType
 from typing import Any
 
 from treadle.errors import is_library_file
+from treadle.tracing.tensors import is_converted
 from treadle.tracing.trace import active
 
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen ")
@@ -35,7 +36,8 @@ def _is_users(file: str, module: str | None) -> bool:
     if file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)):
         return False
     if _is_installed(file):
-        return active.trace is not None and package_of(module) in active.trace.packages
+        trace = active.trace
+        return trace is not None and (package_of(module) in trace.packages or is_converted(module))
     return not file.startswith(_STANDARD) and not is_library_file(file)
 
 

@@ -18,6 +18,7 @@ from treadle.tracing.operands import lift, require, size_of, value_of
 from treadle.tracing.outside import proxies
 from treadle.tracing.source import choices, lists, mixed, state
 from treadle.tracing.source.layouts import is_numeric
+from treadle.tracing.tensors import TracedTensor
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, python_int, wrap
 
@@ -146,6 +147,8 @@ def indexed(x: Any) -> Indexed | None:
             raise TypeError(located("iteration over a number or a 0-d array"))
         length = x.dims[0] if isinstance(x, Tracer) else len(x)
         return Indexed(length, lambda k: (x if isinstance(k, int) else lift(x))[python_int(k)])
+    if isinstance(x, TracedTensor) and lift(x).ndim:
+        return Indexed(lift(x).dims[0], lambda k: x[python_int(k)])
     if choices.holds_numbers(x):
         return Indexed(size_of(choices.length_of(x)), lambda k: x[python_int(k)])
     if type(x) not in (list, tuple):
@@ -187,7 +190,7 @@ def _compilable(iterables: Sequence[Any]) -> list[Indexed] | None:
 
 
 def _plain(x: Any) -> Any:
-    return lists.expanded(x) if lists.is_growing(x) else x
+    return lists.expanded(x) if lists.is_growing(x := choices.narrowed(x)) else x
 
 
 def _combined(parts: Sequence[Indexed], length: Size, item: Callable[[Size], Any]) -> Indexed:
@@ -213,14 +216,14 @@ def zip_(*iterables: Any, strict: bool = False) -> Any:
 
 def enumerate_(iterable: Any, start: Any = 0) -> Any:
     if (parts := _compilable([iterable])) is None:
-        return enumerate(iterable, start)
+        return enumerate(choices.narrowed(iterable), start)
     (x,), first = parts, python_int(size_of(start))
     return _combined(parts, x.length, lambda k: (first + python_int(k), x.item(k)))
 
 
 def reversed_(sequence: Any) -> Any:
     if (parts := _compilable([sequence])) is None:
-        return reversed(sequence)
+        return reversed(choices.narrowed(sequence))
     (x,) = parts
     return _combined(parts, x.length, lambda k: x.item(x.length - 1 - k))
 

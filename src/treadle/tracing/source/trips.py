@@ -121,6 +121,9 @@ def _starts_unlike(merge: Merge, start: Packed, last: Packed) -> bool:
     for layout, kinds in start.kinds.items():
         later = last.kinds.get(layout, [])
         numeric = all(kind[0] in ("number", "array") for kind in (*kinds, *later))
+        # PyTorch's cells start from None. A branch on that in every trip would slow the gradient.
+        if kinds == [("value", type(None), None)]:
+            numeric = any(option.is_tensor for option, _ in last.arrays)
         if kinds and later and (numeric or layout.is_outside) and set(kinds).isdisjoint(later):
             return True
     after = dict(last.arrays)

@@ -1,0 +1,133 @@
+"""Writing an operator that has no converter in terms of simpler ones.
+
+Nearly all the rules are PyTorch's own. They are applied one node at a time, and only where needed,
+so that linear layers, attention, norms and recurrent layers reach their converters whole.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch.nn.functional import linear
+from torch.utils._pytree import tree_map
+
+from treadle.torch._metadata import RECURRENT, is_random, operators
+from treadle.torch._registry import F, overloads
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+OWN: dict[Any, Callable[..., Any]] = {}
+
+
+def decomposes(names: str) -> Callable[[F], F]:
+    """Register a rule, written in PyTorch, for these ATen operators."""
+
+    def register(rule: F) -> F:
+        OWN.update({op: rule for named in operators(names) for op in overloads(named)})
+        return rule
+
+    return register
+
+
+def rules_for(op: OpOverload) -> list[Callable[..., Any]]:
+    """Functions that compute the same as an operator from other ones, best first."""
+    rules = [OWN.get(op), getattr(op, "impl_aten", None)]
+    if torch.Tag.view_copy in op.tags:
+        view = getattr(torch.ops.aten, op._opname.removesuffix("_copy"))
+        rules.append(lambda *args, **kwargs: tree_map(torch.clone, view(*args, **kwargs)))
+    if op._can_decompose():
+        rules.append(op.decompose)
+    if op.has_kernel_for_dispatch_key(_COMPOSITE) and _COMPOSITE in op.py_kernels:
+        rules.append(lambda *args, **kwargs: op._op_dk(_COMPOSITE, *args, **kwargs))
+    if not is_random(op):  # The table's rules would draw other numbers than the kernels do.
+        rules.append(decomposition_table.get(op))
+    return [rule for rule in rules if rule is not None]
+
+
+@decomposes("native_dropout")
+def _dropout(x: Any, p: float, train: bool | None) -> Any:
+    if train is False or p == 0:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = torch.empty_like(x).bernoulli_(1 - p)
+    return x * (kept / (1 - p) if p < 1 else kept), kept.bool()
+
+
+@decomposes("bernoulli.p")
+def _bernoulli(x: Any, p: float, *, generator: Any = None) -> Any:
+    return x.new_empty(x.shape).bernoulli_(p, generator=generator)
+
+
+@decomposes("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor")
+def _normal(mean: Any, std: Any = 1.0, *, generator: Any = None) -> Any:
+    like = mean + std
+    return like.new_empty(like.shape).normal_(generator=generator) * std + mean
+
+
+@decomposes("multinomial")
+def _multinomial(
+    weights: Any, count: int, replacement: bool = False, *, generator: Any = None
+) -> Any:
+    """A race of exponential clocks, as in PyTorch's kernel."""
+    if replacement and count > 1:
+        return NotImplemented
+    valid = (weights >= 0).all() & weights.isfinite().all() & (weights.sum(-1) > 0).all()
+    torch._assert_async(valid, "invalid multinomial distribution")
+    race = weights / torch.empty_like(weights).exponential_(generator=generator)
+    return race.argmax(-1, keepdim=True) if count == 1 else race.topk(count).indices
+
+
+def _layer_by_layer(op: Any) -> Callable[..., Any]:
+    """A stack of recurrent layers with dropout between them."""
+
+    def rule(x: Any, state: Any, weights: Any, biased: bool, layers: int, *settings: Any) -> Any:
+        dropout, train, both_ways, batch_first = settings
+        if layers == 1:
+            return NotImplemented
+        ways, count, finals = 1 + both_ways, len(weights) // layers, []
+        x = x.transpose(0, 1) if batch_first else x
+        for k in range(layers):
+            own = tree_map(lambda h, k=k: h[k * ways : (k + 1) * ways], state)
+            x = torch.dropout(x.contiguous(), dropout, train) if k else x
+            layer = weights[k * count : (k + 1) * count]
+            x, *final = op(x, own, layer, biased, 1, 0.0, train, both_ways, False)
+            finals.append(final)
+        return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*finals))
+
+    return rule
+
+
+OWN.update({op: _layer_by_layer(op) for op in RECURRENT})
+
+
+@decomposes("lstm_cell")
+def _lstm_cell(x: Any, state: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
+    """PyTorch's own rules for the cells write in place, part by part."""
+    write, keep, candidate, read = (linear(x, w_ih, b_ih) + linear(state[0], w_hh, b_hh)).chunk(
+        4, 1
+    )
+    c = keep.sigmoid() * state[1] + write.sigmoid() * candidate.tanh()
+    return read.sigmoid() * c.tanh(), c
+
+
+@decomposes("group_norm")
+def _group_norm(
+    x: Any, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Any:
+    """PyTorch's own rule names strides, which fixes every size."""
+    grouped = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(1, (groups, -1))
+    axes, by_channel = list(range(2, grouped.ndim)), [-1, *[1] * (x.ndim - 2)]
+    centred = grouped - grouped.mean(axes, keepdim=True)
+    y = (centred * ((centred * centred).mean(axes, keepdim=True) + eps).rsqrt()).flatten(1, 2)
+    y = y if weight is None else y * weight.view(by_channel)
+    return (y if bias is None else y + bias.view(by_channel)).to(x.dtype)
+
+
+@decomposes("gru_cell")
+def _gru_cell(x: Any, h: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
+    new, old = linear(x, w_ih, b_ih).chunk(3, 1), linear(h, w_hh, b_hh).chunk(3, 1)
+    reset, keep = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
+    candidate = (new[2] + reset * old[2]).tanh()
+    return (h - candidate) * keep + candidate

@@ -1,0 +1,133 @@
+"""`nn.Module`: calling one, with its hooks, and reading what it holds.
+
+A module is an outside object like any other, so its parameters, buffers and attributes are live.
+The source of PyTorch's own layers is converted as the user's is.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.modules import module as base
+
+from treadle.errors import UnsupportedError, located
+from treadle.torch._source.session import session
+from treadle.tracing.outside import namespaces, proxies
+from treadle.tracing.outside.script import Ref
+from treadle.tracing.outside.world import World
+from treadle.tracing.source import calls, origins
+from treadle.tracing.source.attributes import attribute
+
+Module = torch.nn.Module
+_REGISTERS = ("_parameters", "_buffers", "_modules")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_LISTED = ("parameters", "buffers", "children", "modules")
+
+
+class _Members(namespaces.Attributes):
+    def _read(self, key: Any) -> Ref:
+        """`Module.__getattr__` is slow, and a script reads every parameter in every call."""
+        script, module = self.world.script, self.owner.value
+        for register in _REGISTERS:
+            if key in vars(module).get(register, ()) and not hasattr(type(module), key):
+                how = f"{{}}.{register}[{{}}]"
+                return script.read(how, self.describe(key), self.owner, script.constant(key))
+        return super()._read(key)
+
+
+def shadow(world: World, ref: Ref) -> Any:
+    cls = type(ref.value)
+    for member in (x for parent in cls.__mro__ for x in vars(parent).values()):
+        if type(member) is types.FunctionType:  # Whoever wrote it, it is handed traced values.
+            origins.adopt_package(member)
+    world.script.guard(ref, "type({0}) is {1}", cls)
+    world.enter(world.script.constant(cls, cls.__name__))
+    if not any(map(ref.is_under, world.settings)):
+        world.settings.append(ref)
+    remote = proxies.Instance(world, ref)
+    remote.space = _Members(world, ref, remote.space.raw)
+    return world.remember(ref, remote.proxy)
+
+
+def _read(owner: Any, name: str) -> Any:
+    return proxies.resolved(attribute(owner, name))
+
+
+def _has_hooks(module: Any) -> bool:
+    script = session().world.script
+    shared = " or ".join(f"{{0}}._global{name}" for name in _HOOKS)
+    if script.fix(
+        script.read(f"bool({shared})", "the hooks of all modules", script.constant(base))
+    ):
+        return True
+    if not isinstance(module, proxies.Proxy):
+        return any(getattr(module, name) for name in _HOOKS)
+    ref, own = proxies.remote(module).ref, " or ".join(f"{{0}}.{name}" for name in _HOOKS)
+    has_hooks = any(getattr(ref.value, name) for name in _HOOKS)
+    script.test(f"{'' if has_hooks else 'not '}({own.format(ref.code)})", f"{ref.name}'s hooks")
+    return has_hooks
+
+
+def _hooks(module: Any, name: str) -> dict[int, Any]:
+    world = session().world
+    shared = world.script.attribute(world.script.constant(base), f"_global{name}")
+    return {**world.value(shared), **_read(module, name)}
+
+
+def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`module(*args, **kwargs)`."""
+    if not _has_hooks(module):
+        return calls.callee(_read(module, "forward"))(*args, **kwargs)
+    if (_hooks(module, "_backward_hooks") or _hooks(module, "_backward_pre_hooks")) and (
+        session().is_grad_enabled()
+    ):
+        problem = f"a backward hook of {module.__class__.__name__} cannot be compiled"
+        raise UnsupportedError(located(f"{problem}. Put the hook on a module around this call."))
+    for key, hook in _hooks(module, "_forward_pre_hooks").items():
+        if key in _read(module, "_forward_pre_hooks_with_kwargs"):
+            new = calls.callee(hook)(module, args, kwargs)
+            args, kwargs = (args, kwargs) if new is None else new
+        elif (new := calls.callee(hook)(module, args)) is not None:
+            args = new if isinstance(new, tuple) else (new,)
+    result = calls.callee(_read(module, "forward"))(*args, **kwargs)
+    with_kwargs = _hooks(module, "_forward_hooks_with_kwargs")
+    for key, hook in _hooks(module, "_forward_hooks").items():
+        new = calls.callee(hook)(module, args, *[kwargs] * (key in with_kwargs), result)
+        result = result if new is None else new
+    return result
+
+
+def _listing(name: str) -> Callable[..., Iterator[Any]]:
+    """`parameters()` and its kin. Code often wants only the first, for its dtype or device."""
+
+    def listed(module: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        world, owner = session().world, proxies.remote(module).ref
+        script, label = world.script, f"{owner.name}.{name}()"
+        parts = owner, script.constant(args), script.constant(kwargs)
+        first = script.read(f"next({{}}.{name}(*{{}}, **{{}}), None)", label, *parts)
+        if (found := world.value(first)) is not None:
+            yield found
+            rest = script.read(f"tuple({{}}.{name}(*{{}}, **{{}}))[1:]", label, *parts)
+            yield from world.value(rest)
+
+    return listed
+
+
+def _update_flat_weights(module: Any) -> None:
+    """It compares weak references, which only the real module can do."""
+    ref = proxies.remote(module).ref
+    if any(name in proxies.remote(module).space.before for name in ref.value._flat_weights_names):  # type: ignore[attr-defined]
+        raise UnsupportedError(located("the weights of a recurrent layer cannot be computed ones"))
+    session().world.script.read("{}._update_flat_weights()", ref.name, ref)
+
+
+# The meanings of methods, for a module from outside. Those of one that is made inside just run.
+METHODS: dict[Any, Callable[..., Any]] = {
+    **{getattr(Module, name): _listing(name) for name in _LISTED},
+    **{getattr(Module, f"named_{name}"): _listing(f"named_{name}") for name in _LISTED},
+    torch.nn.RNNBase._update_flat_weights: _update_flat_weights,
+    torch.nn.RNNBase.flatten_parameters: lambda module: None,  # It is for cuDNN.
+}

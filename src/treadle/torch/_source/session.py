@@ -1,0 +1,74 @@
+"""What one trace knows of PyTorch's own state: its settings, and whether gradients are on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from treadle.api.transformations import order
+from treadle.graph.ir import Value
+from treadle.tracing.outside.script import Ref
+from treadle.tracing.trace import current
+
+
+def _settings() -> tuple[Any, ...]:
+    """What decides the dtypes of results."""
+    casts = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return torch.get_default_dtype(), casts
+
+
+class Session:
+    def __init__(self) -> None:
+        self.world = current().world
+        self.sources: dict[Value, Ref] = {}  # The inputs that are tensors.
+        self.nodes: dict[Any, Any] = {}  # See `examples`.
+        self.lineage: list[Any] = []  # The operators that are being decomposed.
+        self.grad_mode: bool | None = None  # As the function has set it. None is the caller's.
+        self.has_own_rule = False  # It is in the `forward` of an `autograd.Function`.
+        self._callers_mode = torch.is_grad_enabled()
+        self.ask(_settings, "PyTorch's default dtype or autocast")
+
+    def ask(self, question: Any, name: str, *args: Any) -> Any:
+        """The answer of a function that only looks, which must be the same in every call."""
+        script = self.world.script
+        how = f"{{}}({', '.join(['{}'] * len(args))})"
+        return script.fix(script.read(how, name, *map(script.constant, (question, *args))))
+
+    def is_grad_enabled(self) -> bool:
+        if self.grad_mode is not None:
+            return self.grad_mode
+        return order.depth > 0 or self._caller_records()
+
+    def _caller_records(self) -> bool:
+        with torch.set_grad_enabled(self._callers_mode):  # It is off while an operator is caught.
+            return bool(self.ask(torch.is_grad_enabled, "the gradient mode"))
+
+    @property
+    def trains(self) -> bool:
+        """Whether a gradient may be taken of what is being traced."""
+        if order.depth or self.world.declare is None:  # A saved function may be given to `td.grad`.
+            return True
+        return self._caller_records()
+
+    @property
+    def stops_gradients(self) -> bool:
+        return self.grad_mode is False and not self.has_own_rule and self.trains
+
+    @contextmanager
+    def setting(self, **new: Any) -> Iterator[None]:
+        old = {name: getattr(self, name) for name in new}
+        vars(self).update(new)
+        try:
+            yield
+        finally:
+            vars(self).update(old)
+
+
+def session() -> Session:
+    trace = current()
+    found: Session = trace.torch or Session()
+    trace.torch = found
+    return found

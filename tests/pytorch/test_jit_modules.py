@@ -1,0 +1,237 @@
+"""`td.jit` of modules and of PyTorch's loops, against eager."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import rnn
+from torch_support import Reversed, close, gradients
+
+import treadle as td
+
+LENGTHS = (3, 6, 11)
+
+
+def trains_alike(module, make, compiles=1, **options):
+    """Results and gradients at three lengths, and whatever the module keeps."""
+    twin = copy.deepcopy(module)
+    compiled = td.jit(module, **{"backend": "reference"} | options)
+    own, theirs = (list(x.parameters()) if isinstance(x, nn.Module) else [] for x in (module, twin))
+    for n in LENGTHS:
+        args = make(n)
+        torch.manual_seed(n)
+        got = gradients(compiled, args, own)
+        torch.manual_seed(n)
+        close(got, gradients(twin, args, theirs), 1e-4)
+        if own:
+            close(module.state_dict(), twin.state_dict())
+    assert compiled.compile_count <= compiles
+    return compiled
+
+
+def sequence(n):
+    return (torch.randn(n, 2, 4),)
+
+
+class Cell(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.cell, self.drop, self.out = nn.LSTMCell(4, 5), nn.Dropout(dropout), nn.Linear(5, 3)
+
+    def forward(self, xs):
+        state, outputs = None, []
+        for x in xs:
+            state = self.cell(x, state)
+            outputs.append(self.out(self.drop(state[0])))
+        return torch.stack(outputs, 1)
+
+
+def test_a_loop_over_a_cell_stays_a_loop():
+    trains_alike(Cell(), sequence, backend="cpu")
+
+
+def test_dropout_in_a_loop_follows_the_seed_and_keeps_its_mask():
+    trains_alike(Cell(0.4), sequence, backend="cpu")
+
+
+def test_sinkhorn_with_while_and_item():
+    def sinkhorn(cost):
+        kernel, u, error = torch.exp(-cost.abs()), torch.ones(cost.shape[0]), 1.0
+        while error > 1e-4:
+            v = 1 / (kernel.t() @ u) / 4
+            u, before = 1 / (kernel @ v) / cost.size(0), u
+            error = (u - before).abs().max().item()
+        return u[:, None] * kernel * v
+
+    trains_alike(sinkhorn, lambda n: (torch.randn(n, 4),), compiles=2)
+
+
+LAYERS = {
+    "convolution": lambda: nn.Sequential(
+        nn.Conv1d(2, 4, 3, padding=1), nn.BatchNorm1d(4), nn.ReLU(True), nn.MaxPool1d(2)
+    ),
+    "transformer": lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0),
+    "lstm": lambda: nn.LSTM(4, 3, 2, bidirectional=True, dropout=0.3),
+    "gru": lambda: nn.GRU(4, 3, batch_first=True),
+    "norms": lambda: nn.Sequential(nn.LayerNorm(4), nn.GroupNorm(1, 2), nn.PReLU(), nn.Flatten()),
+    "parametrized": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_pytorchs_own_layers(name):
+    trains_alike(LAYERS[name](), sequence, compiles=2)
+
+
+class Packed(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer(4, 3, 2, bidirectional=True)
+
+    def forward(self, xs, lengths):
+        output, state = self.layer(rnn.pack_padded_sequence(xs, lengths, enforce_sorted=False))
+        return rnn.pad_packed_sequence(output, batch_first=True), state
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_packed_sequences(layer):
+    def batch(n):
+        return torch.randn(n, 3, 4), torch.tensor([1, n - n % 2, 2])
+
+    trains_alike(Packed(layer), batch)
+
+
+class Containers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+        self.heads = nn.ModuleDict({"a": nn.Tanh(), "b": nn.Identity()})
+        self.scales = nn.ParameterList([torch.randn(4), torch.randn(4)])
+        self.register_buffer("seen", torch.zeros(4))
+        self.calls, self.gain = 0, 1.0
+
+    def forward(self, x):
+        for k, layer in enumerate(self.layers[:2]):
+            x = layer(x) * self.scales[k]
+        for k in range(1, len(self.layers)):
+            x = self.layers[k](x).to(next(self.parameters()).dtype)
+        self.seen = self.seen + x.detach().mean((0, 1))
+        self.calls += self.training
+        return [nn.Softmax(-1)(head(x)) * self.gain for head in self.heads.values()]
+
+
+def test_containers_and_what_forward_assigns():
+    module = Containers()
+    trains_alike(module, sequence, compiles=3)
+    assert module.calls == 3 and "seen" in dict(module.named_buffers())
+
+
+def test_a_module_stays_live():
+    module, (x,) = Containers().eval(), sequence(3)
+    compiled = td.jit(module, backend="reference")
+    compiled(x)[0].sum().backward()
+    torch.optim.SGD(module.parameters(), lr=0.5).step()
+    module.gain, module.layers[1] = 2.0, nn.Linear(4, 4)
+    close(compiled(x), module(x))
+    assert compiled.compile_count == 1
+    seen = []
+    module.layers[0].register_forward_pre_hook(lambda _, args: args[0] * 2)
+    hook = module.layers[2].register_forward_hook(lambda _, args, y: seen.append(y) or -y)
+    close(compiled(x), module(x))
+    close(*seen)
+    hook.remove()
+    close(compiled(x), module(x))
+
+
+def test_no_grad_and_detach():
+    @torch.no_grad()
+    def scale(x):
+        return x.abs().max()
+
+    def function(x):
+        with torch.no_grad():
+            shift, row = x.mean(), x[0]
+            with torch.enable_grad():
+                kept = x * 3
+        y = x * 1
+        y.data.mul_(2)
+        return (x - shift) / scale(x) + kept * x.detach() + y + (row + 0).detach()
+
+    trains_alike(function, sequence, compiles=2)
+
+
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, slope):
+        ctx.save_for_backward(x)
+        ctx.slope = slope
+        return (x > 0).float()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        return gradient / (1 + ctx.slope * x.abs()) ** 2, None
+
+
+def test_a_custom_function_uses_its_own_backward():
+    def neuron(xs):
+        level, total = torch.zeros_like(xs[0]), 0
+        for x in xs.unbind(0):
+            spike = Spike.apply(level + x, 3.0)
+            level, total = 0.9 * level + x - spike, total + Reversed.apply(spike * x)
+        return total
+
+    trains_alike(neuron, sequence)
+
+
+def test_draws_follow_the_seed():
+    generator = torch.Generator()
+
+    def draws(x):
+        noise = [
+            torch.randn_like(row) + torch.rand(4) * torch.bernoulli(row.sigmoid()) for row in x
+        ]
+        return x * torch.stack(noise), torch.randperm(len(x)), torch.multinomial(x[0].abs(), 2)
+
+    trains_alike(draws, sequence)
+    own = td.jit(lambda: torch.randn(3, generator=generator))
+    generator.manual_seed(1)
+    close((own(), own()), tuple(torch.randn(2, 3, generator=generator.manual_seed(1))))
+
+
+def test_an_operator_without_a_converter():
+    def wave(xs):
+        total = 0
+        for x in xs:
+            total = total + torch.special.zeta(2.5, x.abs() + 1) * torch.special.airy_ai(x.detach())
+        return total
+
+    with pytest.raises(td.UnsupportedError, match=r"(?s)special_zeta.*fallback=True.*total \+"):
+        td.jit(wave)(*sequence(3))
+    trains_alike(wave, sequence, fallback=True)
+
+
+def test_transformations_and_saving_take_a_module(tmp_path):
+    module, (x,) = Cell().eval(), sequence(5)
+    compiled = td.jit(module, backend="reference")
+    with torch.no_grad():
+        gradient = td.grad(lambda x: compiled(x).square().sum())(x)
+        close(td.vmap(compiled)(torch.stack([x, -x])), torch.stack([module(x), module(-x)]))
+    close(gradient, torch.func.grad(lambda x: module(x).square().sum())(x))
+    td.save(tmp_path / "cell", compiled, x)
+    (longer,) = sequence(9)
+    close(torch.from_numpy(td.load(tmp_path / "cell")(longer.numpy())), module(longer).detach())
+
+
+def test_it_needs_neither_dynamo_nor_sympy():
+    program = """
+import sys, treadle as td
+assert "torch" not in sys.modules
+import torch
+td.jit(torch.nn.LSTMCell(2, 3))(torch.ones(4, 2))[0].sum().backward()
+assert not {"torch._dynamo", "sympy"} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
