@@ -247,7 +247,7 @@ class World:
             script.guard(owner, "{1}() is {0}", anchor := weakref.ref(x))
             self.anchors.append(anchor)
             return self.frozen.of(x, array)
-        script.guard(ref, "{0}.dtype == {1}", array.dtype)
+        script.guard(ref, "{0}.dtype is {1} or {0}.dtype == {1}", array.dtype)
         if self.declare is None:
             script.guard(ref, "{0}.shape == {1}", array.shape)
             script.test(f"same_bits({ref.code}, {script.constant(array.tobytes()).code})", ref.name)
