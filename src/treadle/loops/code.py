@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,10 +17,13 @@ import numpy as np
 from treadle.graph.dtypes import BOOL, INT64, DType
 from treadle.loops.ir import Function, Instruction, Register, Type
 
+# The open lists of instructions, outermost first, each with what it has computed.
+Place: TypeAlias = list[tuple[list[Instruction], dict[Any, "Reg"]]]
+
 
 class _State(threading.local):
     def __init__(self) -> None:
-        self.scopes: list[tuple[list[Instruction], dict[Any, Reg]]] = []
+        self.scopes: Place = []
         self.constants: dict[Any, Reg] = {}
 
 
@@ -302,14 +305,22 @@ def leave(status: Operand) -> None:
     instruction("return", None, integer(status))
 
 
+def here() -> Place:
+    return _state.scopes
+
+
 @contextmanager
-def _inside(body: list[Instruction], *, sealed: bool = False) -> Iterator[None]:
-    outer = _state.scopes
-    _state.scopes = [(body, {})] if sealed else [*outer, (body, {})]
+def at(place: Place) -> Iterator[None]:
+    """Write at the end of a list that was open before."""
+    outer, _state.scopes = _state.scopes, place
     try:
         yield
     finally:
         _state.scopes = outer
+
+
+def inside(body: list[Instruction], *, sealed: bool = False) -> AbstractContextManager[None]:
+    return at([(body, {})] if sealed else [*_state.scopes, (body, {})])
 
 
 def _open(op: str, *args: Reg, detail: Any = None, binds: int = 0, bodies: int = 1) -> Instruction:
@@ -325,7 +336,7 @@ def function(name: str, *parameters: Type) -> Iterator[tuple[Function, list[Reg]
     made = Function(name, list(registers))
     outer, _state.constants = _state.constants, {}
     try:
-        with _inside(made.body, sealed=True):
+        with inside(made.body, sealed=True):
             yield made, registers
     finally:
         _state.constants = outer
@@ -337,13 +348,13 @@ def loop(start: Operand, stop: Operand, step: Operand = 1, unroll: int = 1) -> I
     bounds = map(integer, (start, stop, step))
     made = _open("for", *bounds, detail=unroll if unroll > 1 else None, binds=1)
     index: Any = made.binds[0]
-    with _inside(made.bodies[0]):
+    with inside(made.bodies[0]):
         yield index
 
 
 @contextmanager
 def forever() -> Iterator[None]:
-    with _inside(_open("forever").bodies[0]):
+    with inside(_open("forever").bodies[0]):
         yield
 
 
@@ -354,7 +365,7 @@ def break_if(condition: Reg) -> None:
 
 @contextmanager
 def when(condition: Reg, *, rare: bool = False) -> Iterator[None]:
-    with _inside(_open("if", condition, detail="rare" if rare else None, bodies=2).bodies[0]):
+    with inside(_open("if", condition, detail="rare" if rare else None, bodies=2).bodies[0]):
         yield
 
 
@@ -363,7 +374,7 @@ def otherwise() -> Iterator[None]:
     """The other side of the `when` just before."""
     last = _state.scopes[-1][0][-1]
     assert last.op == "if"
-    with _inside(last.bodies[1]):
+    with inside(last.bodies[1]):
         yield
 
 
@@ -377,5 +388,5 @@ def task(parts: Operand | None = None, pieces: Operand = 1) -> Iterator[tuple[Re
     """
     made = _open("task", *(() if parts is None else map(integer, (parts, pieces))), binds=2)
     bound: Any = made.binds
-    with _inside(made.bodies[0], sealed=True):
+    with inside(made.bodies[0], sealed=True):
         yield bound

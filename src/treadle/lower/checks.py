@@ -5,7 +5,7 @@ from __future__ import annotations
 from treadle.graph.analysis import index_behind
 from treadle.graph.dtypes import UINT64
 from treadle.graph.ir import Node
-from treadle.loops import code, services
+from treadle.loops import code
 from treadle.loops.code import Reg
 from treadle.lower.frame import Frame
 
@@ -15,8 +15,7 @@ def write_check(frame: Frame, node: Node) -> None:
 
     def fail_if(condition: Reg) -> None:
         with code.when(condition, rare=True):
-            services.call_python(context.site(node), frame.describe(node.inputs[1:]))
-            code.leave(1)
+            context.fail(node, frame)
 
     context.scalars[node.output] = code.const(0)
     if found is None or found.position.node not in frame.plan.step_of:

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from treadle.errors import Source
 from treadle.graph import sizes
@@ -172,6 +172,20 @@ class Context(ABC):
         yield self.kernels[number]
         if self.timers is not None and start is not None:
             self.timers[number] = self.timers[number] + (services.clock() - start)
+
+    # What a target may do in its own way.
+
+    swaps_carries: ClassVar[bool] = True  # Whether a loop may move a carry by swapping slots.
+
+    def fail(self, check: Node, frame: Frame) -> None:
+        """Report a check that does not hold, and leave."""
+        services.call_python(self.site(check), frame.describe(check.inputs[1:]))
+        code.leave(1)
+
+    @contextmanager
+    def branching(self, cond: Node) -> Iterator[None]:
+        """Encloses the choice between branches, and the branches."""
+        yield
 
     # What each target does in its own way.
 

@@ -63,7 +63,7 @@ class LoopWriter:
             context.notes.append(
                 Note("the tiles at {} run in order: " + obstacle, self.node.source)
             )
-        self._start_carries(pinned=not obstacle)
+        self._start_carries(pinned=not (obstacle and context.swaps_carries))
         if self.trips is None:
             self.tapes = [frame.place_for(y) for y in self.stacked]
         else:
@@ -168,7 +168,7 @@ def write_cond(writer: Writer, frame: Frame, node: Node) -> None:
     cases = list(enumerate(node.blocks))[::-1]
     if only_checks := not node.outputs and node.effect is not Effect.CALLS:
         cases.sort(key=lambda case: not case[1].nodes)
-    with ExitStack() as rest:
+    with context.branching(node), ExitStack() as rest:
         for k, block in cases[:-1]:
             with code.when(index.eq(k), rare=only_checks):
                 branch(block)

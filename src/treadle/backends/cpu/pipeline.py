@@ -14,7 +14,7 @@ from treadle.backends.cpu.kernels.prefetch import upcoming
 from treadle.backends.cpu.kernels.template import run_products
 from treadle.backends.cpu.kernels.trips import run_trips
 from treadle.backends.cpu.passes.products import choose_products
-from treadle.backends.cpu.passes.tiling import tile
+from treadle.backends.cpu.passes.tiles import CacheTiles
 from treadle.backends.llvm.module import Module
 from treadle.graph.dtypes import INT64
 from treadle.graph.ir import Block, Value
@@ -35,6 +35,7 @@ from treadle.passes.forwarding import forward_stores
 from treadle.passes.hoist import hoist
 from treadle.passes.idioms import narrow_positions
 from treadle.passes.legalize import legalize
+from treadle.passes.tiling import tile
 from treadle.passes.vectorise import vectorise
 from treadle.passes.views import resolve_views, snapshot_views
 
@@ -96,7 +97,7 @@ def transform(
         "hoist": hoist,
         "hoist_checks": hoist_checks,
         "vectorise": lambda g: vectorise(g, rounding),
-        "tile": lambda g: tile(g, machine),
+        "tile": lambda g: tile(g, CacheTiles(machine)),
         "batch_products": batch_products,
         "hoist_again": hoist,
         "fuse_epilogues": fuse_epilogues,

@@ -27,7 +27,6 @@ LEAST_TURNED = 2048  # The fewest elements for which that pays.
 
 # Tiles
 LONG_AXIS = 1024  # For the caches, an axis of unknown length is taken to be this long.
-GROUP_REACH = 120  # How many nodes after its first a group may extend.
 ROW_TILE_BYTES = 8192  # Of a tile of rows, as of a softmax.
 PRODUCT_TILE_ROWS = 48  # Of a tile that holds a product, as in attention.
 NARROWEST_BYTES = 256  # Threads that write closer together than this fight over cache lines.

@@ -243,20 +243,24 @@ class Writer:
         zeros = (type_name(stored), "zeroinitializer")
         return self._from_memory(kind, self.call(name, zeros[0], where, active, zeros))
 
-    # No alignment is assumed: it costs nothing, and mapped weight files often have none.
+    def alignment(self, dtype: DType) -> int:
+        """None is assumed: on a processor it costs nothing, and mapped weights often have none."""
+        return 1
 
     def _load(self, kind: Type, _: None, pointer: Register, mask: Register | None = None) -> str:
         if mask is not None:
             return self._masked("load", kind, ("ptr", self.name(pointer)), mask)
         text = f"load {type_name(in_memory(kind))}, {self.typed(pointer)}"
-        return self._from_memory(kind, self.put(f"{text}, align 1"))
+        return self._from_memory(kind, self.put(f"{text}, align {self.alignment(kind.dtype)}"))
 
     def _store(self, _: None, __: None, pointer: Register, x: Register, mask: Any = None) -> None:
         if mask is not None:
             self._masked("store", x.type, ("ptr", self.name(pointer)), mask, x)
             return
-        value = " ".join(self._to_memory(x))
-        self.lines.append(f"  store {value}, {self.typed(pointer)}, align 1")
+        value, alignment = " ".join(self._to_memory(x)), self.alignment(x.dtype)
+        self.lines.append(
+            f"  store {value}, {self.typed(pointer)}, align {self.alignment(x.dtype)}"
+        )
 
     def _places(self, base: Register, offsets: Register) -> tuple[str, str]:
         return f"<{offsets.lanes} x ptr>", self._offset(None, None, base, offsets)

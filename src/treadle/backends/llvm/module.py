@@ -56,14 +56,14 @@ class Module:
 
     def _function(self, function: Function) -> str:
         """Its first parameter is the thread's state, if it uses any service."""
-        writer = _Body(self)
+        writer = Body(self)
         names = ["%state", *(f"%p{k}" for k in range(1, len(function.parameters)))]
         writer.names.update(zip(function.parameters, names))
         head = ", ".join(map(writer.typed, function.parameters))
         return f"define i64 @{function.name}({head}) {writer.finish(function.body)}"
 
 
-class _Body(Writer):
+class Body(Writer):
     def __init__(self, module: Module) -> None:
         super().__init__(module.target, module.declarations)
         self.module = module
@@ -143,7 +143,7 @@ class _Body(Writer):
     def _task(self, each: Instruction) -> None:
         captured = free_registers(each)
         record = "{" + ", ".join(type_name(x.type) for x in captured) + "}"
-        closure, inner = self.allocate(record), _Body(self.module)
+        closure, inner = self.allocate(record), Body(self.module)
         for k, x in enumerate(captured):
             field = f"getelementptr {record}, ptr CLOSURE, i32 0, i32 {k}"
             there = inner.put(field.replace("CLOSURE", "%closure"))

@@ -33,7 +33,7 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
     whole[page : page + inner] = 0xFF  # NaNs, so that reading what was never written shows.
     for fence in (0, page + inner):
         c_library().mprotect(ctypes.c_void_p(whole.ctypes.data + fence), ctypes.c_size_t(page), 0)
-    start = page if os.environ["TREADLE_GUARD_PAGES"] == "start" else page + inner - size
+    start = page if os.environ.get("TREADLE_GUARD_PAGES") == "start" else page + inner - size
     return np.ndarray(shape, dtype, whole, start)
 
 

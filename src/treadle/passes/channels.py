@@ -1,4 +1,4 @@
-"""Loops whose state falls into channels that never meet, so each thread can run its own to the end.
+"""Loops whose state falls into channels that never meet, so each can be run to the end alone.
 
 An output may still combine the channels, as a mean over them does. Each tile of channels then
 stacks its own partial result, and those are combined after the loop.
@@ -6,9 +6,9 @@ stacks its own partial result, and those are combined after the loop.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from treadle.backends.cpu import tuning
 from treadle.graph import cost, ops, sizes
 from treadle.graph.analysis import readers_in
 from treadle.graph.build import building, emit
@@ -17,7 +17,8 @@ from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size
 from treadle.graph.slicing import Slicer, body_axes
 from treadle.graph.window import Window
-from treadle.loops.ir import Machine
+
+UNKNOWN = 1024  # What a size is taken to be, when tiles are chosen.
 
 
 @dataclass(eq=False, repr=False)
@@ -29,7 +30,7 @@ class Channels:
     axes: list[int | None]  # The channels' axis in each core, or None if it combines them.
     sliced: dict[Value, int]
     length: Size
-    tile: int
+    state: list[Value]  # The carries that are computed afresh on each trip.
 
 
 def _row_written(loop: Node, k: int) -> Value | None:
@@ -57,36 +58,28 @@ def _core(y: Value, local: set[Value]) -> Value:
     return value if value.made_by(ops.REDUCE) and value in local else y
 
 
-def _bytes(value: Value) -> int:
-    return cost.elements(value, tuning.LONG_AXIS) * value.dtype.itemsize
+def bytes_of(value: Value) -> int:
+    return cost.elements(value, UNKNOWN) * value.dtype.itemsize
 
 
-def find_channels(loop: Node, machine: Machine) -> Channels | None:
+def find_channels(loop: Node) -> Iterator[Channels]:
+    """Each way in which a loop falls into channels."""
     body, params = loop.blocks[0], loop.params
     if params["exits"] or loop.effect is Effect.CALLS or params["hints"].tiles:
-        return None
-    step = cost.guess(cost.work(body))
-    products = any(node.op is ops.MATMUL for node in body.nodes)
-    if step * cost.guess(params["count"], tuning.LONG_AXIS) < 8 * tuning.THREAD_WORK:
-        return None
+        return
     carries = body.inputs[1:]
     state = [x for x, result in zip(carries, body.results) if not result.made_by(ops.UPDATE)]
     if not state or not all(x.shape for x in carries):
-        return None
+        return
     rows = [_row_written(loop, k) for k in range(len(carries))]
     carried = [k for k, row in enumerate(rows) if row is None]
     ys = [row for row in rows if row is not None] + body.results[len(carries) :]
     outputs = [body.results[k] for k in carried] + ys
     local = {*body.inputs, *(x for node in body.nodes for x in node.outputs)}
-    lead = max(state, key=_bytes)
+    lead = max(state, key=bytes_of)
     for axis, length in enumerate(lead.shape):
         if loop.effect is Effect.CHECKS and not sizes.at_least(length, 1):
             continue  # With no channels there would be no tile to run the checks.
-        # Every tile reads all the weights, so there is one tile for each core. If that leaves
-        # them too few rows, large products are better divided by columns, step by step.
-        least = -(-cost.guess(length, tuning.LONG_AXIS) // machine.cores) if products else 1
-        if products and least < (12 if step > 4 * tuning.THREAD_WORK else 4):
-            continue
         # Axes are matched from the end, as in broadcasting, or else from the start.
         for from_end in (True, False):
             cores = [x if length in x.shape else _core(x, local) for x in outputs]
@@ -98,34 +91,11 @@ def find_channels(loop: Node, machine: Machine) -> Channels | None:
             if None in axes[: len(carried)]:
                 break
             sliced = body_axes(body, [carries[k] for k in carried], cores, axes, length)
-            tile = _tile(state, cores, axes, length, least, machine)
-            if sliced is not None and tile < cost.guess(length, tuning.LONG_AXIS):
-                return Channels(loop, carried, outputs, cores, axes, sliced, length, tile)
-    return None
+            if sliced is not None:
+                yield Channels(loop, carried, outputs, cores, axes, sliced, length, state)
 
 
-def _tile(
-    state: list[Value],
-    cores: list[Value],
-    axes: list[int | None],
-    length: Size,
-    least: int,
-    machine: Machine,
-) -> int:
-    """Few enough channels that their state stays in the first cache, and every core has some."""
-    count = cost.guess(length, tuning.LONG_AXIS)
-    runs = [
-        cost.guess(sizes.product(x.shape[axis + 1 :])) * x.dtype.itemsize
-        for x, axis in zip(cores, axes)
-        if axis is not None
-    ]
-    grain = max(tuning.NARROWEST_BYTES // max(min(runs), 1), least)
-    cached = machine.l1_bytes // 2 * count // max(sum(map(_bytes, state)), 1)
-    tiles = -(-count // (max(cached, grain) * machine.cores)) * machine.cores
-    return -(-count // (max(tiles, 1) * grain)) * grain
-
-
-def split_channels(channels: Channels, outer: Rewriter) -> list[Value]:
+def split_channels(channels: Channels, tile: int, outer: Rewriter) -> list[Value]:
     """The loop's outputs, from a parallel loop over tiles of channels with the loop inside."""
     node, axes, carried = channels.loop, channels.axes, len(channels.carried)
     body, count, total = (
@@ -133,7 +103,7 @@ def split_channels(channels: Channels, outer: Rewriter) -> list[Value]:
         outer.size(node.params["count"]),
         outer.size(channels.length),
     )
-    tile = cost.even_tile(channels.tile, total)
+    tile = cost.even_tile(tile, total)
     kept = [k for k, axis in enumerate(axes) if axis is not None]
 
     def step(number: Size, wholes: list[Value]) -> list[Value]:
