@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -182,10 +182,9 @@ class Context(ABC):
         services.call_python(self.site(check), frame.describe(check.inputs[1:]))
         code.leave(1)
 
-    @contextmanager
-    def branching(self, cond: Node) -> Iterator[None]:
+    def branching(self, cond: Node) -> AbstractContextManager[None]:
         """Encloses the choice between branches, and the branches."""
-        yield
+        return nullcontext()
 
     # What each target does in its own way.
 

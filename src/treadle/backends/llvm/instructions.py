@@ -258,9 +258,7 @@ class Writer:
             self._masked("store", x.type, ("ptr", self.name(pointer)), mask, x)
             return
         value, alignment = " ".join(self._to_memory(x)), self.alignment(x.dtype)
-        self.lines.append(
-            f"  store {value}, {self.typed(pointer)}, align {self.alignment(x.dtype)}"
-        )
+        self.lines.append(f"  store {value}, {self.typed(pointer)}, align {alignment}")
 
     def _places(self, base: Register, offsets: Register) -> tuple[str, str]:
         return f"<{offsets.lanes} x ptr>", self._offset(None, None, base, offsets)

@@ -54,9 +54,12 @@ class Module:
     def externals(self) -> list[str]:
         return [name for name in self.declarations if not name.startswith("llvm.")]
 
+    def _body(self) -> Body:
+        return Body(self)
+
     def _function(self, function: Function) -> str:
         """Its first parameter is the thread's state, if it uses any service."""
-        writer = Body(self)
+        writer = self._body()
         names = ["%state", *(f"%p{k}" for k in range(1, len(function.parameters)))]
         writer.names.update(zip(function.parameters, names))
         head = ", ".join(map(writer.typed, function.parameters))
