@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-library test-torch docs lint format ulps fuzz fuzz-ints fuzz-types fuzz-state fuzz-views fuzz-parsers bench \
+.PHONY: test-gpu test-cuda fuzz-cuda demo test test-library test-torch docs lint format ulps fuzz fuzz-ints fuzz-types fuzz-state fuzz-views fuzz-parsers bench \
 	test-derivatives corpus bench-serving torch-operators torch-models bytecode clean
 
 demo: .venv/core
@@ -30,6 +30,19 @@ test-torch-%:
 # Compiles each function's first and second derivatives, and tries them at all its special points.
 test-derivatives: .venv/dev
 	TREADLE_TEST_ALL=1 $(BIN)/pytest -n auto tests/transforms/test_special_points.py
+
+# On a machine with an NVIDIA GPU, and PyTorch's CUDA build: the simulator's tests, on the device.
+# `make test-gpu UNDER="compute-sanitizer --tool racecheck --error-exitcode 1"` checks them too.
+test-gpu: .venv/dev
+	TREADLE_TEST_GPU=1 TREADLE_TEST_ALL=1 $(UNDER) $(BIN)/pytest tests/backends/cuda $(ARGS)
+
+# With no GPU: every workload, gradient and example in the simulator, and through ptxas.
+test-cuda: .venv/dev
+	TREADLE_TEST_ALL=1 $(BIN)/pytest -n auto tests/backends/cuda
+
+# Random programs in the simulator, with each one's kernels assembled by ptxas.
+fuzz-cuda: .venv/dev
+	TREADLE_FUZZ_CASES=2000 $(BIN)/pytest -n auto tests/backends/cuda/test_random_programs.py
 
 docs: .venv/dev
 	$(BIN)/python tools/list_functions.py

@@ -32,9 +32,14 @@ SETUPS = [
 ]
 
 
+def setups_on(backend):
+    """The processor's four ways of compiling, for another back end."""
+    return [setup._replace(backend=backend) for setup in SETUPS if setup.backend == "cpu"]
+
+
 @contextmanager
 def threads(setup):
-    if setup.backend == "reference":
+    if setup.backend != "cpu":
         yield
         return
     before = td.get_num_threads()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,17 @@ from treadle.graph.interpret import interpret
 from treadle.graph.ir import Block
 from treadle.graph.verify import verify
 
-# The reference makes no code: NumPy interprets the graph.
-BACKENDS: dict[str, Backend | None] = {"cpu": Cpu(), "reference": None}
+BACKENDS = ("cpu", "reference", "cuda", "cuda-simulator")
+
+
+@functools.cache
+def named(name: str) -> Backend | None:
+    """The reference makes no code: NumPy interprets the graph."""
+    if name.startswith("cuda"):
+        from treadle.backends.cuda.backend import Cuda  # Most processes never need it.
+
+        return Cuda(simulated=name == "cuda-simulator")
+    return Cpu() if name == "cpu" else None
 
 
 def interpreted(graph: Block) -> Callable[..., list[Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle.backends.artifact import Artifact, Backend, Job
-from treadle.backends.choice import BACKENDS, interpreted
+from treadle.backends.choice import interpreted, named
 from treadle.backends.keeping import kept
 from treadle.graph.ir import Block
 from treadle.graph.rounding import Rounding
@@ -28,7 +28,7 @@ class Executable:
         rounding: Rounding,
         in_place: Mapping[int, int],
     ) -> None:
-        self.traced, self.backend = graph, BACKENDS[backend]
+        self.traced, self.backend = graph, named(backend)
         self._search, self._rounding, self._in_place = search, rounding, in_place
         self._rules = list(USER_RULES)
         self.artifact = self.backend and self._artifact(self.backend)
@@ -56,6 +56,14 @@ class Executable:
     @property
     def job(self) -> Job:
         return Job(self.graph, self._rounding, self._in_place)
+
+    def ptx(self) -> str:
+        """The code for a GPU, which any back end but CUDA's own has to compile first."""
+        cuda = named("cuda")
+        assert cuda is not None
+        if type(self.backend) is type(cuda) and self.backend and self.artifact:
+            return self.backend.assembly(self.artifact)
+        return cuda.assembly(self._artifact(cuda))
 
     def profile(self, *inputs: Any) -> list[float]:
         """The seconds that each kernel takes in one warm call, which changes no input."""

@@ -61,6 +61,11 @@ class Explanation:
         return backend.assembly(self._artifact) if backend and self._artifact else ""
 
     @functools.cached_property
+    def ptx(self) -> str:
+        """The code that `backend="cuda"` gives a GPU. Making it needs none."""
+        return self._executable.ptx()
+
+    @functools.cached_property
     def flops(self) -> int:
         """Operations in the optimized graph, at this call's sizes. Sizes from data are guessed."""
         graph = self._executable.graph

@@ -18,7 +18,7 @@ from numpy._core.umath import _extobj_contextvar
 
 from treadle.errors import UnsupportedError, located
 from treadle.graph.effects import BOUND_HOOKS
-from treadle.runtime import aftermath
+from treadle.runtime import aftermath, devices
 from treadle.runtime.collector import rare_collections
 from treadle.runtime.declared import DeclaredShapes
 from treadle.runtime.locks import alone_with
@@ -179,6 +179,8 @@ class Compiled:
         token = LOG.set(log := Log())
         try:
             program, found, given = self._find(args, kwargs, log)
+            if self._options.backend == "cuda" and any(map(devices.is_on_device, given)):
+                return devices.call(program, found, given)
             try:
                 return _run(program, found, given)
             except Exception as error:
@@ -268,7 +270,11 @@ class Compiled:
     def _find(self, args: Any, kwargs: dict[str, Any], log: Log) -> tuple[Program, Any, list[Any]]:
         """The program for a call, the leaves that it takes, and the arguments' own leaves."""
         given, structure = self._flatten(args, kwargs)
-        leaves = [plain_leaf(x) for x in given]
+        on_gpu = self._options.backend == "cuda"
+        leaves = [
+            devices.stand_in(x) if on_gpu and devices.is_on_device(x) else plain_leaf(x)
+            for x in given
+        ]
         family = self._family(leaves, structure)
         found = self._matching(family.programs, leaves, log)
         if isinstance(found, str):

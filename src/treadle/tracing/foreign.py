@@ -110,8 +110,9 @@ def as_numpy(x: Any) -> Array | None:
 def _tensor_as_numpy(x: Any) -> Array:
     torch = sys.modules["torch"]
     if not x.is_cpu:
-        message = f"a tensor is on {x.device}, and Treadle runs on the CPU only"
-        raise UnsupportedError(located(f"{message}. Move it with .cpu()."))
+        message = f"a tensor is on {x.device}, and this runs on the CPU only. Move it with .cpu()"
+        other = ', or pass it as an argument with td.jit(..., backend="cuda")' * x.is_cuda
+        raise UnsupportedError(located(f"{message}{other}."))
     try:
         if x.dtype is torch.bfloat16:
             import ml_dtypes

@@ -1,0 +1,68 @@
+"""What a compiled program for a GPU is, and what it needs of the device that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from treadle.backends.artifact import Artifact
+from treadle.graph.dtypes import Array, DType
+
+
+class Entry(NamedTuple):
+    """How to launch one kernel."""
+
+    name: str
+    block_threads: int
+    arguments: int  # Words, with the record's address and the serial number.
+    shared: list[int]  # The bytes of each array in shared memory.
+    is_cooperative: bool  # Its blocks wait for each other, so all must be running at once.
+    may_fail: bool
+    adds_atomically: bool  # Then a sum of floats depends on the threads' order.
+
+
+@dataclass(frozen=True)
+class DeviceArtifact(Artifact):
+    """`code` is the host's, and `kernels` has a report for each of `entries`."""
+
+    device_code: bytes
+    entries: list[Entry]
+    record_words: int
+    thorough: DeviceArtifact | None  # What to run instead, if this one raises `NeedsHost`.
+
+
+class OnDevice(NamedTuple):
+    """Another library's array, dense and in row-major order."""
+
+    address: int
+    owner: Any
+
+
+class Placement(NamedTuple):
+    """Where a call's arguments are, and so where it runs and where its results go."""
+
+    ordinal: int
+    stream: int  # The library's current one.
+    new: Callable[[Sequence[int], DType], OnDevice]
+
+
+class Stream(Protocol):
+    """One call's work, which happens in order. Addresses are the device's, and sizes are bytes."""
+
+    constants: list[int]
+
+    def allocate(self, size: int) -> int: ...
+    def free(self, address: int) -> None: ...
+    def copy(self, target: int, source: int, size: int) -> None: ...
+    def upload(self, target: int, array: Array) -> None: ...
+    def launch(self, kernel: int, blocks: int, arguments: Array) -> None: ...
+
+    def download(self, array: Array, source: int) -> None:
+        """This waits for all that came before."""
+
+
+class Loaded(Protocol):
+    def stream(self, placement: Placement | None) -> AbstractContextManager[Stream]:
+        """On leaving, whatever it has allocated is freed."""

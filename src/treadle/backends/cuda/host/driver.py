@@ -1,0 +1,224 @@
+"""Running kernels on a GPU, through NVIDIA's driver API.
+
+Treadle works in each device's primary context, as PyTorch, JAX and CuPy do, and leaves the calling
+thread's current context as it found it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from treadle.backends.cuda import ptx
+from treadle.backends.cuda.host.device import DeviceArtifact, Placement
+from treadle.errors import UnsupportedError, located
+from treadle.graph.dtypes import Array
+
+_KEPT_BYTES = 256 << 20  # What the pool holds on to between calls.
+_INSTEAD = 'backend="cuda-simulator" runs the same kernels without one.'
+
+
+def _bindings() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        message = 'backend="cuda" needs `pip install "treadle[cuda]"` and an NVIDIA GPU.'
+        raise UnsupportedError(located(f"{message} {_INSTEAD}")) from None
+    return driver
+
+
+@functools.cache
+def _driver() -> Any:
+    driver = _bindings()
+    try:
+        (status,) = driver.cuInit(0)
+        reason = f"cuInit gave {status.name}" if status else ""
+    except RuntimeError:  # The bindings load the driver's library at the first call.
+        reason = "no driver is installed"
+    if not reason and (version := driver.cuDriverGetVersion()[1]) < ptx.OLDEST_DRIVER:
+        reason = f"the driver is for CUDA {version // 1000}.{version % 1000 // 10}, before 12.1"
+    if reason:
+        message = f'backend="cuda" needs an NVIDIA GPU, but {reason}.'
+        raise UnsupportedError(located(f"{message} {_INSTEAD}"))
+    return driver
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    """The bindings return a status, and then what C returns through pointers."""
+    status, *results = getattr(_driver(), name)(*arguments)
+    if status:
+        error = MemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
+        raise error(located(f"{name} failed with {status.name}"))
+    return results[0] if results else None
+
+
+class _Gpu:
+    """Its context and its pool last as long as the process."""
+
+    def __init__(self, ordinal: int) -> None:
+        driver, self.device = _driver(), _call("cuDeviceGet", ordinal)
+        if (major := self._attribute("COMPUTE_CAPABILITY_MAJOR")) < ptx.OLDEST_DEVICE:
+            message = f"GPU {ordinal} has compute capability {major}, and Treadle needs 8 or more"
+            raise UnsupportedError(located(message))
+        for feature in ("MEMORY_POOLS_SUPPORTED", "COOPERATIVE_LAUNCH"):
+            if not self._attribute(feature):
+                raise UnsupportedError(located(f"GPU {ordinal} lacks {feature}"))
+        self.processors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.context = _call("cuDevicePrimaryCtxRetain", self.device)
+        # A pool of our own, since the default one's threshold belongs to the whole process.
+        wanted = driver.CUmemPoolProps()
+        wanted.allocType = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        wanted.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        wanted.location.id = ordinal
+        threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        with self.current():
+            self.pool = _call("cuMemPoolCreate", wanted)
+            _call("cuMemPoolSetAttribute", self.pool, threshold, driver.cuuint64_t(_KEPT_BYTES))
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(_driver().CUdevice_attribute, "CU_DEVICE_ATTRIBUTE_" + name)
+        return int(_call("cuDeviceGetAttribute", attribute, self.device))
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        _call("cuCtxPushCurrent", self.context)
+        try:
+            yield
+        finally:
+            _driver().cuCtxPopCurrent()
+
+
+_gpu = functools.cache(_Gpu)
+
+
+def _current_ordinal() -> int:
+    """The device that this thread last chose, through any library; otherwise the first."""
+    return int(_call("cuCtxGetDevice")) if int(_call("cuCtxGetCurrent")) else 0
+
+
+class _Module:
+    """A program's code and constants on one GPU, whose context is current."""
+
+    def __init__(self, artifact: DeviceArtifact, gpu: _Gpu) -> None:
+        self.gpu, self.entries = gpu, artifact.entries
+        self.constants: list[int] = []
+        module = _call("cuModuleLoadData", artifact.device_code + b"\0") if self.entries else None
+        # Never at exit, when the driver may have shut down.
+        weakref.finalize(self, _unload, gpu, module, self.constants).atexit = False
+        self.functions = [
+            _call("cuModuleGetFunction", module, entry.name.encode()) for entry in self.entries
+        ]
+        self.most_blocks = [
+            self._resident(function, entry.block_threads) if entry.is_cooperative else None
+            for function, entry in zip(self.functions, self.entries)
+        ]
+        with _streaming(self, None) as stream:  # It waits at its end, so any other can read them.
+            for array in (np.asarray(x, order="C") for x in artifact.constants):
+                self.constants.append(int(_call("cuMemAlloc", max(array.nbytes, 1))))
+                stream.upload(self.constants[-1], array)
+
+    def _resident(self, function: Any, threads: int) -> int:
+        each = _call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, 0)
+        return int(each) * self.gpu.processors
+
+
+def _unload(gpu: _Gpu, module: Any, constants: list[int]) -> None:
+    """Every call waits for its kernels, so none is running."""
+    with contextlib.suppress(RuntimeError), gpu.current():
+        for address in constants:
+            _call("cuMemFree", address)
+        if module is not None:
+            _call("cuModuleUnload", module)
+
+
+class _Stream:
+    def __init__(self, module: _Module, handle: Any) -> None:
+        self.module, self.handle, self.constants = module, handle, module.constants
+        self.owned: set[int] = set()
+        self._sources: list[Array] = []  # What a copy may still be reading.
+
+    def allocate(self, size: int) -> int:
+        pool = self.module.gpu.pool
+        address = int(_call("cuMemAllocFromPoolAsync", max(size, 1), pool, self.handle))
+        self.owned.add(address)
+        return address
+
+    def free(self, address: int) -> None:
+        self.owned.remove(address)
+        _call("cuMemFreeAsync", address, self.handle)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        if size:
+            _call("cuMemcpyDtoDAsync", target, source, size, self.handle)
+
+    def upload(self, target: int, array: Array) -> None:
+        if array.nbytes:
+            self._sources.append(array)
+            _call("cuMemcpyHtoDAsync", target, array.ctypes.data, array.nbytes, self.handle)
+
+    def download(self, array: Array, source: int) -> None:
+        if array.nbytes:
+            _call("cuMemcpyDtoHAsync", array.ctypes.data, source, array.nbytes, self.handle)
+        self.wait()
+
+    def wait(self) -> None:
+        _call("cuStreamSynchronize", self.handle)
+        self._sources.clear()
+
+    def launch(self, kernel: int, blocks: int, arguments: Array) -> None:
+        function, most = self.module.functions[kernel], self.module.most_blocks[kernel]
+        # The driver reads each argument through its address, before the call returns.
+        places = arguments.ctypes.data + 8 * np.arange(len(arguments), dtype=np.int64)
+        threads = self.module.entries[kernel].block_threads
+        rest = 1, 1, threads, 1, 1, 0, self.handle, places.ctypes.data
+        if most is None:
+            _call("cuLaunchKernel", function, blocks, *rest, 0)
+        else:
+            _call("cuLaunchCooperativeKernel", function, min(blocks, most), *rest)
+
+
+@contextlib.contextmanager
+def _streaming(module: _Module, placement: Placement | None) -> Iterator[_Stream]:
+    driver = _driver()
+    # To PyTorch and CuPy, stream 0 is the legacy one. The bindings can be set to read it otherwise.
+    handle = (
+        (placement.stream or driver.CU_STREAM_LEGACY) if placement else driver.CU_STREAM_PER_THREAD
+    )
+    stream = _Stream(module, driver.CUstream(handle))
+    try:
+        yield stream
+    except BaseException:
+        with contextlib.suppress(RuntimeError):  # A fault on the device makes every call fail.
+            _finish(stream)
+        raise
+    _finish(stream)
+
+
+def _finish(stream: _Stream) -> None:
+    for address in list(stream.owned):
+        stream.free(address)
+    stream.wait()
+
+
+class OnGpus:
+    """A program, which is loaded on a GPU when it first runs there. Until then it needs none."""
+
+    def __init__(self, artifact: DeviceArtifact) -> None:
+        self._artifact, self._lock = artifact, threading.Lock()
+        self._modules: dict[_Gpu, _Module] = {}
+
+    @contextlib.contextmanager
+    def stream(self, placement: Placement | None) -> Iterator[_Stream]:
+        gpu = _gpu(placement.ordinal if placement else _current_ordinal())
+        with gpu.current():
+            with self._lock:
+                if gpu not in self._modules:
+                    self._modules[gpu] = _Module(self._artifact, gpu)
+            with _streaming(self._modules[gpu], placement) as stream:
+                yield stream

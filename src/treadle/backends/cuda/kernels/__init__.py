@@ -1,0 +1,1 @@
+"""Writing device code in the loop IR."""

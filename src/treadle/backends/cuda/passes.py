@@ -1,0 +1,134 @@
+"""The passes that fit a graph to a GPU."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from treadle.backends.cpu.host.linker import c_library
+from treadle.backends.cuda import tuning
+from treadle.backends.cuda.extents import typical, width
+from treadle.graph import ops
+from treadle.graph.build import constant, emit
+from treadle.graph.dtypes import BOOL, Array
+from treadle.graph.independence import why_not_parallel
+from treadle.graph.ir import Block, Node, Value
+from treadle.graph.rewrite import Rewriter
+from treadle.lower.context import Note
+from treadle.lower.nest import PRODUCT
+from treadle.passes.channels import Channels, find_channels
+from treadle.passes.tiling import Seed, first_axis
+
+_LONGEST_ROW = 1 << 15
+
+
+class TeamTiles:
+    """Each row of a softmax or a norm gets a team, and so does each channel of a recurrence."""
+
+    def seed(self, node: Node) -> Seed | None:
+        if node.op is not ops.REDUCE:
+            return None
+        axis = first_axis(node.output.shape, node.params["axes"][0])
+        if axis is None or (rows := typical([node.output.shape[axis]])) < tuning.MANY // 2:
+            return None
+        is_fit = tuning.WARP <= typical(node.inputs[0].shape) // rows <= _LONGEST_ROW
+        return Seed(axis, 1, is_final=True) if is_fit else None
+
+    def channels(self, loop: Node) -> tuple[Channels, int] | None:
+        step = width(loop.blocks[0])
+        if step <= tuning.WIDEST_ALONE[0] or not why_not_parallel(loop):
+            return None
+        for found in find_channels(loop):
+            count = typical([found.length])
+            # Each tile stacks a partial result for whatever combines channels, so few are better.
+            tile = max(tuning.BLOCK * count // step, 1) if None in found.axes else 1
+            if tile < count and (count >= 16 or step // count <= tuning.WIDEST_ALONE[2]):
+                return found, tile
+        return None
+
+
+class _Products(Rewriter):
+    def node(self, node: Node) -> Sequence[Value]:
+        if node.op is not ops.MATMUL:
+            return super().node(node)
+        a, b = map(self, node.inputs)
+        *batch, m, k = a.shape
+        n, rank = b.shape[-1], a.rank
+        if a.dtype.kind == "f" and min(typical([x]) for x in (m, k, n)) >= tuning.TILE // 2:
+            return emit(PRODUCT, a, b, columns=n)
+        shape, leading = (*batch, m, k, n), range(len(batch))
+        left = ops.broadcast(a, shape, [*leading, rank - 2, rank - 1])
+        right = ops.broadcast(b, shape, [*leading, rank - 1, rank])
+        return [ops.reduce(ops.mul(left, right), "add", [rank - 1])]
+
+
+def choose_products(graph: Block) -> Block:
+    """A product that would leave most of a tile empty becomes a plain reduction."""
+    has_any = any(node.op is ops.MATMUL for node in graph.walk())
+    return _Products().graph(graph) if has_any else graph
+
+
+@dataclass(frozen=True)
+class _Lapack:
+    routine: str
+    writes: tuple[int, ...]
+
+    def __call__(self, *arrays: Array) -> Sequence[Array]:
+        assert ops.LAPACK.evaluate is not None
+        return list(ops.LAPACK.evaluate(*arrays, routine=self.routine, writes=self.writes))
+
+
+def _lgamma(x: Array) -> list[Array]:
+    function = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(("lgamma", c_library()))
+    with np.errstate(all="ignore"):
+        return [np.vectorize(function, [np.float64])(x).astype(x.dtype)]
+
+
+class NeedsHost(Exception):
+    """A branch was taken that the program was compiled without."""
+
+
+def avoidable(graph: Block) -> set[Node]:
+    """What needs the host only if a branch is taken, in a program that can be started again.
+
+    Small matrices have such a branch, for when they are nearly singular. It must not cost every
+    step of a recurrence a launch.
+    """
+    if any(node.op is ops.CALLBACK for node in graph.walk()):
+        return set()
+    branches = (block for node in graph.walk() if node.op is ops.COND for block in node.blocks)
+    return {node for block in branches for node in block.walk() if _is_for_host(node)}
+
+
+class _HostCalls(Rewriter):
+    def __init__(self, notes: list[Note], avoided: set[Node]) -> None:
+        super().__init__()
+        self.notes, self.avoided = notes, avoided
+
+    def node(self, node: Node) -> Sequence[Value]:
+        if not _is_for_host(node):
+            return super().node(node)
+        params = node.params
+        name = f"LAPACK's {params['routine']}" if node.op is ops.LAPACK else node.op.name
+        if node in self.avoided:
+            text = f"if {name} at {{}} is reached, the call starts again with that on the host"
+            self.notes.append(Note(text, node.source))
+            ops.check(constant(False, BOOL), ops.Failure(NeedsHost, None))
+            return [ops.full(self.shape(x.shape), 0, x.dtype) for x in node.outputs]
+        self.notes.append(Note(f"{name} at {{}} runs on the host, on copies", node.source))
+        target = _Lapack(params["routine"], params["writes"]) if node.op is ops.LAPACK else _lgamma
+        results = [(x.dtype, self.shape(x.shape)) for x in node.outputs]
+        return ops.callback(target, list(map(self, node.inputs)), results)
+
+
+def _is_for_host(node: Node) -> bool:
+    return node.op is ops.LAPACK or node.op.name == "lgamma"
+
+
+def call_host(graph: Block, notes: list[Note], avoided: set[Node]) -> Block:
+    """What the device has no code for becomes a call to Python, or else raises `NeedsHost`."""
+    has_any = any(map(_is_for_host, graph.walk()))
+    return _HostCalls(notes, avoided).graph(graph) if has_any else graph
