@@ -40,7 +40,9 @@ def main():
         "the same as attributes": Model().attributes,
         "one attribute assigned": Model().assigns,
     }
-    timers = {name: timeit.Timer("f(x)", globals={"f": td.jit(f), "x": x}) for name, f in cases.items()}
+    timers = {
+        name: timeit.Timer("f(x)", globals={"f": td.jit(f), "x": x}) for name, f in cases.items()
+    }
     rounds = [[timer.timeit(200) / 200 for timer in timers.values()] for _ in range(200)]
     for name, best in zip(timers, np.min(rounds, axis=0)):
         print(f"{name:40} {best * 1e6:5.2f}")

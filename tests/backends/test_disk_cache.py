@@ -9,7 +9,10 @@ from helpers import equal, output_of, raises_at, run_script, start_script
 import treadle as td
 from treadle.backends import cache, executable, keeping
 from treadle.backends.llvm import codegen
+from treadle.graph import ops
+from treadle.graph.ir import PRIMITIVES, Primitive, Value
 from treadle.saving import functions, proved
+from treadle.tracing.tracer import wrap
 
 
 @pytest.fixture
@@ -32,7 +35,7 @@ def optimised(monkeypatch):
     """One entry for each time that a graph gets further than being traced."""
     calls, original = [], executable.optimize
     monkeypatch.setattr(executable, "optimize", lambda *given: calls.append(1) or original(*given))
-    monkeypatch.setattr(keeping, "own_source", lambda: "unchanged")
+    monkeypatch.setattr(keeping, "own_source", lambda: "0" * 64)
     return calls
 
 
@@ -161,23 +164,25 @@ def test_a_warm_compile_only_traces_and_weights_are_not_stored(folder, optimised
 
 
 def test_a_kept_program_gets_its_own_lines_exceptions_and_callbacks(folder, optimised):
-    class OtherError(Exception):
-        pass
+    one, other = (type("OwnError", (Exception,), {}) for _ in range(2))
 
     def first(x):
         if x[0] < 0:
-            raise KeyError("low")
+            raise one("low")
         return td.callback(np.sort, x, x) * 2
 
     def second(x):
         if x[0] < 0:
-            raise OtherError("low")
+            raise other("low")
         return td.callback(np.negative, x, x) * 2
 
-    for function, error, wanted in ((first, KeyError, [2, 6]), (second, OtherError, [-6, -2])):
+    for function, error, line, wanted in (
+        (first, one, "raise one", [2, 6]),
+        (second, other, "raise other", [-6, -2]),
+    ):
         compiled = td.jit(function)
         equal(compiled(np.array([3.0, 1])), wanted)
-        with raises_at(error, f"raise {error.__name__}"):
+        with raises_at(error, line):
             compiled(-np.ones(2))
     assert len(optimised) == 1
 
@@ -189,7 +194,7 @@ def test_options_rules_and_treadles_own_code_are_in_the_key(folder, optimised, m
     x = np.ones((3, 3))
     td.jit(function)(x)
     td.jit(function, fast_math=True)(x)
-    monkeypatch.setattr(keeping, "own_source", lambda: "edited")
+    monkeypatch.setattr(keeping, "own_source", lambda: "1" * 64)
     td.jit(function)(x)
     assert len(optimised) == 3
     for factor in (1, 5):
@@ -217,3 +222,16 @@ def test_a_warm_file_is_only_read_and_an_altered_one_is_still_refused(
     path.write_bytes(data)
     with pytest.raises(td.FormatError, match="checksum"):
         td.load(path)
+
+
+def test_a_primitive_from_elsewhere_is_never_taken_on_trust(folder, optimised):
+    for definition, wanted in ((ops.floor, 2), (ops.ceil, 3)):
+        op = Primitive("rounding", lambda x: Value(x.dtype), expand=lambda x, f=definition: f(x))
+        try:
+            assert td.jit(_applying(op))(np.float64(2.5)) == wanted
+        finally:
+            del PRIMITIVES["rounding"]
+
+
+def _applying(op):
+    return lambda x: wrap(ops.emit(op, x.value)[0])

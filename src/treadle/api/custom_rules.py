@@ -16,6 +16,7 @@ from treadle.graph.dtypes import is_inexact
 from treadle.graph.ir import Block, Value
 from treadle.runtime.compiled import signature_of
 from treadle.tracing import trees
+from treadle.tracing.dispatch import Inlined
 from treadle.tracing.operands import conform, value_of
 from treadle.tracing.source.entry import convert
 from treadle.tracing.trace import is_tracing
@@ -43,7 +44,7 @@ class _Nesting(threading.local):
 _nesting = _Nesting()
 
 
-class custom_vjp:
+class custom_vjp(Inlined):
     """A function with a reverse-mode rule of its own, which `defvjp` gives it.
 
     The arguments at `nondiff_argnums` get no gradient, and are passed to `bwd` first.
@@ -62,7 +63,7 @@ class custom_vjp:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __wraps__(self) -> list[str]:
+    def inlining_reads(self) -> list[str]:
         return ["{}.fun", "{}._rules", "repr({}.nondiff_argnums)"]
 
     def __reduce__(self) -> str:

@@ -130,7 +130,7 @@ class Transformed(Compiled):
         self._settings = repr((remake.func, remake.args[1:], remake.keywords))
         self._disabled = False  # There is no plain Python to run instead.
 
-    def __wraps__(self) -> list[str]:
+    def inlining_reads(self) -> list[str]:
         return ["{}._remake.args[0]", "{}._settings"]
 
     def __reduce__(self) -> Any:

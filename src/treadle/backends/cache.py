@@ -51,18 +51,16 @@ def fetch(key: str) -> bytes | None:
 
 
 def keep(key: str, code: bytes) -> None:
-    import tempfile  # It is slow to import, and a warm start never writes.
-
     with contextlib.suppress(OSError):
         folder = directory()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, suffix=_SUFFIX, delete=False) as file:
-            try:
+        draft = folder / f"{os.urandom(8).hex()}{_SUFFIX}"
+        try:
+            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                 file.write(_digest(key, code) + code)
-                file.flush()
-                os.replace(file.name, folder / (key + _SUFFIX))
-            finally:
-                Path(file.name).unlink(missing_ok=True)
+            os.replace(draft, folder / (key + _SUFFIX))
+        finally:
+            draft.unlink(missing_ok=True)
         if key.startswith("0") or len(code) > LIMIT_BYTES >> 8:  # Listing the folder is slow.
             trim(LIMIT_BYTES)
 

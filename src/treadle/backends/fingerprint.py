@@ -7,6 +7,7 @@ from another process can be given this process's own.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import weakref
 from typing import Any
@@ -14,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from treadle.graph.dtypes import Array
-from treadle.graph.ir import Block, Node, Value
+from treadle.graph.effects import Failure
+from treadle.graph.ir import Block, Node, Primitive, Value
 from treadle.graph.sizes import Atom, Compound, Expr
 from treadle.graph.window import Window
 
@@ -52,12 +54,13 @@ class Fingerprint:
         self._words.append([self._value(x) for x in block.results])
 
     def _node(self, node: Node) -> None:
+        if not _is_ours(node.op):
+            raise Opaque
         inputs = [self._value(x) for x in node.inputs]
         self._words.append((node.op.name, inputs, self._object(node.source)))
         for name, param in node.params.items():
             if name in _PASSED_ON:
-                told = getattr(param, "message", None), getattr(param, "verbatim", None)
-                self._words.append((name, self._object(param), type(param).__name__, told))
+                self._words.append((name, self._object(param), _kind(param)))
             elif (node.op.name, name) != ("empty", "tag"):  # That only keeps two nodes apart.
                 self._words.append((name, self._param(param)))
         self._declare(node.outputs)
@@ -120,6 +123,20 @@ class Fingerprint:
         if not isinstance(atom, Value):
             raise Opaque
         return self._value(atom)
+
+
+@functools.cache
+def _is_ours(op: Primitive) -> bool:
+    """The definition of any other primitive may have changed since an entry was made."""
+    modules = (getattr(rule, "__module__", "") for rule in (op.infer, op.expand) if rule)
+    return all(str(module).startswith("treadle.") for module in modules)
+
+
+def _kind(x: Any) -> Any:
+    """What a pass might ask about an object that it hands on."""
+    if not isinstance(x, Failure):
+        return type(x).__name__
+    return [kind.__name__ for kind in getattr(x.error, "__mro__", ())], x.message, x.verbatim
 
 
 def in_memory_order(array: Array) -> Array:

@@ -39,18 +39,19 @@ def kept(graph: Block, options: object, make: Callable[[], Artifact]) -> Artifac
         marks = Fingerprint(graph)
     except Opaque:
         return make()
-    if (source := own_source()) is None:
-        return make()
-    key = cache.key_of((marks.digest, options, source, sys.version, np.__version__))
-    if (data := cache.fetch(key)) is not None:
+    # Reading Treadle's source takes time, so its digest is in the entry, and a miss need not wait.
+    key = cache.key_of((marks.digest, options, _ROOT, sys.version, np.__version__))
+    if (data := cache.fetch(key)) is not None and data[:64].decode() == own_source():
         with contextlib.suppress(Exception):  # It may name a class that has since gone.
-            artifact, scipy = _Reader(data, marks).load()
+            artifact, scipy = _Reader(data[64:], marks).load()
             if isinstance(artifact, Artifact) and scipy == _scipy_release(artifact):
                 return artifact
     artifact, file = make(), io.BytesIO()
+    if (source := own_source()) is None:
+        return artifact
     with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
         _Writer(file, marks).dump((artifact, _scipy_release(artifact)))
-        cache.keep(key, file.getvalue())
+        cache.keep(key, source.encode() + file.getvalue())
     return artifact
 
 

@@ -27,6 +27,7 @@ from treadle.runtime.recompiles import Recompiles
 from treadle.runtime.signature import MISMATCH
 from treadle.runtime.specialise import ByPath, Call, trace_call
 from treadle.tracing import effects, foreign, tensors, trees
+from treadle.tracing.dispatch import Inlined
 from treadle.tracing.outside.script import LOG, Log
 from treadle.tracing.outside.world import Frozen, Habits
 from treadle.tracing.plain import is_disabled
@@ -90,7 +91,7 @@ def plain_leaf(leaf: Any) -> Any:
     return foreign.as_argument(leaf) if is_foreign else leaf
 
 
-class Compiled:
+class Compiled(Inlined):
     """A compiled function. See `jit`."""
 
     def __init__(
@@ -127,8 +128,7 @@ class Compiled:
     def _caches(self) -> list[_Cache]:
         return [self._cache, *([self._as_method["_cache"]] if self._as_method else [])]
 
-    def __wraps__(self) -> list[str]:
-        """What inlining depends on, as expressions of a script. See `World`."""
+    def inlining_reads(self) -> list[str]:
         return ["{}._function", "{}._hooks", "repr({}._shapes)"]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

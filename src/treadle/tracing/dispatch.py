@@ -1,4 +1,4 @@
-"""The table through which tracing reaches the library, which fills it when it is imported."""
+"""What tracing knows of the layers above it: a table that they fill, and a class to extend."""
 
 from __future__ import annotations
 
@@ -8,6 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+
+class Inlined:
+    """A callable of Treadle's own around a user's function. Traced code calls it as it is."""
+
+    __wrapped__: Any
+
+    def inlining_reads(self) -> list[str]:
+        """What such a call depends on, as expressions of a script with `{}` for this object."""
+        raise NotImplementedError
 
 
 class _Table(dict[Any, Callable[..., Any]]):

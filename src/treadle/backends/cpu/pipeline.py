@@ -52,10 +52,11 @@ class Schedule:
     functions: list[Function]
     context: CpuContext
 
-    def artifact(self, module: Module, objects: list[bytes]) -> Artifact:
+    def artifact(self, module: Module) -> Artifact:
+        """All of it but its code."""
         job, context = self.job, self.context
         return Artifact(
-            objects,
+            [],
             module.externals(),
             operands(job.graph.inputs),
             results_of(job),

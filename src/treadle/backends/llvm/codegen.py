@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import re
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from treadle.backends import cache
@@ -88,21 +89,29 @@ class _Aside(threading.Thread):
         return code
 
 
-def _generate(module: Module, threads: int) -> list[bytes]:
-    own, *others = module.units(min(threads, len(module.text) // _UNIT_CHARACTERS))
+def _generate(module: Module, threads: int, meanwhile: Callable[[], object]) -> list[bytes]:
+    units = module.units(min(threads, len(module.text) // _UNIT_CHARACTERS))
     with GENERATING:
-        aside = [_Aside(*optimized(text, module.target, module.level)) for text in others]
-        parsed, machine = optimized(own, module.target, module.level)
-        return [bytes(machine.emit_object(parsed)), *(each.result() for each in aside)]
+        aside = [_Aside(*optimized(text, module.target, module.level)) for text in units[::-1]]
+        try:
+            meanwhile()
+        finally:
+            made = [each.result() for each in aside]
+        return made
 
 
-def objects(module: Module, threads: int) -> list[bytes]:
-    """From the disk cache if they are there. The key holds all that LLVM is given."""
+def objects(
+    module: Module, threads: int, meanwhile: Callable[[], object] = lambda: None
+) -> list[bytes]:
+    """From the disk cache if they are there. The key holds all that LLVM is given.
+
+    Otherwise `meanwhile` is called while LLVM works.
+    """
     target, version = module.target, llvm().llvm_version_info
     given = (_LAYOUT, _PASSES, module.level, version, target.cpu, target.features, module.text)
     key = cache.key_of(given)
     if (found := cache.fetch(key)) is None:
-        made = _generate(module, threads)
+        made = _generate(module, threads, meanwhile)
         cache.keep(key, b"".join(len(code).to_bytes(8, "little") + code for code in made))
         return made
     made, end = [], 0

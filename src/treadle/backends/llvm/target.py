@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from treadle.errors import located
 from treadle.loops.ir import Machine
 
-GENERATING = threading.Lock()  # Held while threads are inside LLVM without llvmlite's own lock.
+GENERATING = threading.RLock()  # Held while threads are inside LLVM without llvmlite's own lock.
 
 # The processors that code can be exported for: their architecture, and the vectors that they have.
 _PROCESSORS = {

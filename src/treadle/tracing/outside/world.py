@@ -21,7 +21,7 @@ from treadle.graph.dtypes import Array
 from treadle.graph.ir import Block, Effect, Value
 from treadle.tracing import foreign, tensors
 from treadle.tracing.boxes import NO, Box
-from treadle.tracing.dispatch import FUNCTIONS, TORCH
+from treadle.tracing.dispatch import FUNCTIONS, TORCH, Inlined
 from treadle.tracing.operands import lift
 from treadle.tracing.outside import changes, containers, namespaces, proxies, purity
 from treadle.tracing.outside.script import Log, Ref, Script
@@ -29,7 +29,6 @@ from treadle.tracing.source import origins, state
 from treadle.tracing.trace import Again, current
 from treadle.tracing.tracer import Tracer, fits_word, form_of
 
-_NOT_GIVEN = inspect.signature(np.sum).parameters["initial"].default  # NumPy's placeholder.
 _IMMUTABLE = (
     str, bytes, int, float, complex, range, slice, frozenset, tuple, np.dtype, np.generic,
     enum.Enum, type(None), type(...), type(NotImplemented), types.UnionType, types.GenericAlias,
@@ -212,7 +211,7 @@ class World:
             return self.remember(ref, self._array(ref))
         if tensors.is_from_torch(type(x)) and (found := TORCH["shadow"](self, ref)) is not None:
             return found
-        if isinstance(x, type | types.ModuleType) or x is _NOT_GIVEN:
+        if isinstance(x, type | types.ModuleType):
             return self._as_it_is(ref)
         if type(x) in containers.KINDS:
             return containers.shadow(self, ref)
@@ -298,7 +297,7 @@ class World:
             made.pyfunc, vars(made)["_ufunc"] = self.value(script.attribute(ref, "pyfunc")), {}
             self._shadows[id(x)] = ref, made
             return self.remember(ref, made)
-        if hasattr(type(x), "__wraps__"):
+        if issubclass(type(x), Inlined):
             return self._wrapper(ref)
         if type(x) is types.FunctionType and "__wrapped__" in vars(x) and purity.is_ours(x):
             self.enter(script.part(ref, "{}.__wrapped__"))  # As the `fun` of a transformation.
@@ -326,7 +325,7 @@ class World:
         """One of Treadle's own. It is used as it is, and finds its function through `inside`."""
         x = ref.value
         self.script.guard(ref, "type({0}) is {1}", type(x))
-        for how in x.__wraps__():
+        for how in x.inlining_reads():
             self.enter(self.script.read(how, ref.name, ref))
         return self.remember(ref, x)
 

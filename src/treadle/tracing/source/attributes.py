@@ -11,6 +11,7 @@ import numpy as np
 
 from treadle.errors import TraceError, located
 from treadle.graph.build import open_blocks
+from treadle.tracing.dispatch import Inlined
 from treadle.tracing.outside import proxies, purity
 from treadle.tracing.outside.proxies import Proxy, member_of, through_descriptor
 from treadle.tracing.source import (
@@ -39,7 +40,7 @@ def _remote(x: Any, name: str) -> proxies.Remote | None:
         return world.remote(x)
     if isinstance(x, type):
         return world.remote(x) if world.knows(x) and not purity.is_pure(x) else None
-    is_function = type(x) is types.FunctionType or hasattr(type(x), "__wraps__")
+    is_function = type(x) is types.FunctionType or issubclass(type(x), Inlined)
     if is_function and not hasattr(type(x), name) and world.ref_of(x) is not None:
         return world.remote(x)
     return None

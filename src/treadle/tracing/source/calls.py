@@ -16,7 +16,7 @@ import numpy as np
 from treadle.errors import UnsupportedError, located
 from treadle.graph import dtypes
 from treadle.tracing import tensors
-from treadle.tracing.dispatch import DECLINED, FUNCTIONS, TORCH, traced_method
+from treadle.tracing.dispatch import DECLINED, FUNCTIONS, TORCH, Inlined, traced_method
 from treadle.tracing.operands import holds_tracer, lift
 from treadle.tracing.outside import filters, namespaces, proxies, purity, python_calls
 from treadle.tracing.outside.exports import as_form
@@ -88,7 +88,7 @@ def callee(function: Any, discarded: bool = False) -> Callable[..., Any]:
         return method
     if isinstance(function, type):
         return _constructor(function, discarded)
-    if not callable(function) or hasattr(type(function), "__wraps__"):
+    if not callable(function) or issubclass(type(function), Inlined):
         return function  # type: ignore[no-any-return]
     return _library(function, discarded)
 

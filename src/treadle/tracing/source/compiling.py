@@ -80,10 +80,27 @@ def _definitions(source: str) -> dict[tuple[str, int], list[ast.FunctionDef]]:
     return found
 
 
+def _excerpt(lines: list[str], code: CodeType) -> str:
+    """A `def` alone, at its own line, since parsing a long file takes longer than tracing does."""
+    first = code.co_firstlineno
+    if code.co_name == "<lambda>" or not 1 < first <= len(lines):
+        return ""
+
+    def depth(line: str) -> int:
+        return len(line) - len(line.lstrip())
+
+    own = depth(lines[first - 1])
+    end = max(first, *(position[1] or 0 for position in code.co_positions()))
+    while end < len(lines) and (lines[end].lstrip()[:1] in ("", "#") or depth(lines[end]) > own):
+        end += 1
+    return "\n" * (first - 2) + ("if 1:\n" if own else "\n") + "".join(lines[first - 1 : end])
+
+
 def _definition(code: CodeType, module: dict[str, Any]) -> ast.FunctionDef | None:
     """The text that `code` was compiled from. A file that has changed since does not have it."""
-    source = "".join(linecache.getlines(code.co_filename, module))
-    candidates = _definitions(source).get((code.co_name, code.co_firstlineno), [])
+    lines, key = linecache.getlines(code.co_filename, module), (code.co_name, code.co_firstlineno)
+    candidates = _definitions(_excerpt(lines, code)).get(key)
+    candidates = candidates or _definitions("".join(lines)).get(key, [])
     if candidates and any(name.startswith("@py") for name in _names_in(code)):
         return candidates[0]  # pytest has rewritten its assertions.
     for node in candidates:

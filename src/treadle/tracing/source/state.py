@@ -18,6 +18,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from treadle.errors import TraceError, is_library_file, located
+from treadle.tracing.dispatch import Inlined
 from treadle.tracing.source import origins
 from treadle.tracing.source.jumps import RESULT
 from treadle.tracing.trace import current
@@ -240,7 +241,7 @@ class Snapshot:
             return x.func, *x.args, *x.keywords.values()
         if hasattr(type(x), "__reaches__"):  # One of the runtime's own objects.
             return list(x.__reaches__())
-        if hasattr(type(x), "__wraps__"):
+        if issubclass(type(x), Inlined):
             return [x.__wrapped__]
         if is_variable(x) or isinstance(x, dict | list | set | collections.deque) or has_fields(x):
             held = contents(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import operator
@@ -12,20 +13,39 @@ from treadle.backends.cpu.host.linker import c_library
 from treadle.backends.llvm.target import system_text
 from treadle.errors import located
 
+_CGROUPS, _MEMBERSHIP = "/sys/fs/cgroup", "/proc/self/cgroup"
+
 chosen: int | None = None
 
 
-def _quota() -> float:
-    """The processors' worth of time that a container allows."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            text = " ".join(system_text("/sys/fs/cgroup", name) for name in names)
-            quota, period = map(int, text.split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            return math.ceil(quota / period)
+def _own_groups() -> list[str]:
+    """The folders of this process's control group and of those above it, in either version."""
+    folders = [_CGROUPS, f"{_CGROUPS}/cpu"]
+    with contextlib.suppress(OSError, ValueError):
+        for line in system_text(_MEMBERSHIP).splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                root, parts = f"{_CGROUPS}/cpu" if controllers else _CGROUPS, path.split("/")
+                folders += ["/".join([root, *parts[:k]]) for k in range(2, len(parts) + 1)]
+    return folders
+
+
+def _quota(folder: str) -> float:
+    """The processors' worth of time that a control group allows."""
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join(system_text(folder, x) for x in names).split())
+            if quota > 0:
+                return math.ceil(quota / period)
     return math.inf
+
+
+def _available() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    limits = [len(affinity(0)) if affinity else os.cpu_count() or 1, *map(_quota, _own_groups())]
+    # Launchers such as Ray and Slurm's scripts give a process its share in this variable.
+    share = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(min(*limits, int(share) if share.isdecimal() and int(share) else math.inf))
 
 
 def get_num_threads() -> int:
@@ -37,8 +57,7 @@ def get_num_threads() -> int:
                 raise ValueError(f"TREADLE_NUM_THREADS must be a positive integer, not {text!r}")
             count = int(text)
         else:
-            affinity = getattr(os, "sched_getaffinity", None)
-            count = int(min(len(affinity(0)) if affinity else os.cpu_count() or 1, _quota()))
+            count = _available()
         chosen = min(count, pool.MAX_THREADS)
     return chosen
 
