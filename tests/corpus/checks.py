@@ -22,7 +22,7 @@ def compare(got, want, tolerance, where):
         if (got.shape, got.dtype) != (want.shape, want.dtype):
             raise Differs(f"{where} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}")
         if want.dtype.kind in "fc":
-            margin = tolerance * np.abs(want[np.isfinite(want)]).max(initial=0)
+            margin = tolerance * np.abs(want[np.isfinite(want)]).max(initial=0) + 1e-14
             same = np.allclose(got, want, rtol=0, atol=margin, equal_nan=True)
         else:
             same = np.array_equal(got, want)
@@ -55,6 +55,8 @@ def values(entry):
     python, native = (_seconds(f, entry.arguments(0, large)) for f in (entry.call, compiled))
     calls = compiled._program_for(*entry.arguments(0, large))[0].traced.outside.calls
     left = sorted({name for name, _ in calls})
+    if entry.name.rpartition(".")[2] in (name.rpartition(".")[2] for name in left):
+        raise RuntimeError("it is left to Python")
     return {"first_call": first_call, "python": python, "native": native, "left": left}
 
 

@@ -6,6 +6,9 @@ import enum
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from treadle.graph.dtypes import is_supported
 from treadle.graph.ir import Block
 from treadle.runtime.signature import Outside, Traced
 from treadle.tracing import trees
@@ -84,6 +87,8 @@ def _as_tree(graph: Block, result: Any, outside: Outside, by_value: bool) -> Tra
 
 
 def _is_special(x: Any) -> bool:
+    if type(x) is np.ndarray:
+        return not is_supported(x.dtype)
     stands_in = isinstance(x, choices.Choice | Proxy) or hasattr(type(x), "__finished__")
     return stands_in or lists.is_growing(x)
 

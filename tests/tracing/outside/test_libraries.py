@@ -112,6 +112,11 @@ def test_a_subclass_of_dict_comes_back_whole(jit):
     return report, report.note
 
 
+@twins
+def test_a_dataclasss_post_init_is_converted(jit):
+    return vars(jit(lambda x: toolbox.Interval(x[2], x[0]))(X))
+
+
 def test_a_trial_that_fails_repeats_no_effect():
     reader, writer = os.pipe()
     f = td.jit(lambda x: x * toolbox.write_and_double(writer, 3.0))
@@ -301,3 +306,11 @@ def test_numbas_functions_are_converted_and_give_pythons_numbers():
     got = td.jit(lambda x: total(x))(X), td.jit(total)(X)
     agree(got, ((6.0, 1.0), (6.0, 1.0)))
     assert not total.signatures
+
+
+@pytest.mark.parametrize("signatures", [[], ["float32(float32)"]])
+def test_numbas_ufuncs_are_converted(signatures):
+    numba = pytest.importorskip("numba")
+    fold = numba.vectorize(signatures)(lambda x: -x if x > 1 else x / 2)
+    x = X.astype(np.float32 if signatures else float)
+    agree(td.jit(lambda x: (fold(x), fold(x[0])))(x), (fold(x), fold(x[0])))

@@ -141,7 +141,7 @@ class Exporter:
             k, builders = self.value(tag), [self.add(option) for option in options]
             return lambda run: builders[int(run.arrays[k])](run)
         if isinstance(x, np.ndarray):
-            return lambda _: x.copy()
+            return self._objects(x) if x.dtype == object else lambda _: x.copy()
         if hasattr(type(x), "__finished__"):  # One of our stand-ins.
             function, parts = x.__finished__()
             build = self.add(parts)
@@ -234,6 +234,10 @@ class Exporter:
         has_more = base is not cls and getattr(x, "__dict__", None)  # A subclass's attributes.
         fields = self.add(vars(x)) if has_more else None
         return build
+
+    def _objects(self, x: Any) -> Builder:
+        items, shape = self.items(list(x.flat)), x.shape
+        return lambda run: np.fromiter(items(run), object).reshape(shape)
 
     def _function(self, x: types.FunctionType) -> Builder:
         """A function that the traced code defined."""

@@ -348,6 +348,8 @@ class Instance(Remote):
                 lookup = f"{world.script.constant(self.cls).code}.{name}"
                 if isinstance(member, property):
                     world.script.test(f"{lookup} is {world.script.constant(member).code}", name)
+                elif not hasattr(type(member), "__set__"):  # As an unread `cached_property`.
+                    world.script.guard(self.ref, "{1} not in getattr({0}, '__dict__', ())", name)
                 return found
             if (space := world.remote(self.cls).assigned(name)) is not None:  # type: ignore[attr-defined]
                 world.script.guard(self.ref, "{1} not in getattr({0}, '__dict__', ())", name)

@@ -7,7 +7,9 @@ makes a call *late*, in its place among the other work, if the result is not use
 
 from __future__ import annotations
 
+import collections
 import functools
+import gc
 import inspect
 import types
 from collections.abc import Callable, Sequence
@@ -34,6 +36,9 @@ from treadle.tracing.tracer import Tracer, UnknownValue, wrap
 
 if TYPE_CHECKING:
     from treadle.tracing.outside.world import World
+
+_MOST_SEARCHED = 2000
+_CODE = (type, types.ModuleType, types.FunctionType)
 
 
 class Repeated(Unmergeable):
@@ -77,7 +82,7 @@ class Plan:
             for change in changes.pending(self.world)
             if anywhere
             or sees_all
-            or any(map(change.owner.is_under, self.handed))
+            or self.reaches(change.owner)
             or _is_setting_of(change.owner.value, proxies.real(function))
         ]
         probe.add([change.new for change in self.changes])
@@ -89,18 +94,29 @@ class Plan:
             current().can_evaluate(value) for value in probe.values
         )
         self.written = [
-            box
-            for box in self.world.written()
-            if anywhere or any(map(self.world.arrays[box].is_under, self.handed))
+            box for box in self.world.written() if anywhere or self.reaches(self.world.arrays[box])
         ]
         self.is_untraced &= not self.written
+
+    def reaches(self, ref: Ref) -> bool:
+        """Whether the callee can come to an outside object, through what it is handed."""
+        return any(map(ref.is_under, self.handed)) or id(ref.value) in self._within
+
+    @functools.cached_property
+    def _within(self) -> set[int]:
+        """The nearest of the objects that those hold. One may have been read by another path."""
+        found, waiting = set[int](), collections.deque(ref.value for ref in self.handed)
+        while waiting and len(found) < _MOST_SEARCHED:
+            if id(x := waiting.popleft()) not in found and not issubclass(type(x), _CODE):
+                found.add(id(x))
+                waiting += gc.get_referents(x)[:_MOST_SEARCHED]
+        return found
 
     def _handed(self, probe: Exporter) -> list[Ref]:
         function = self.given[0]
         refs = [ref for ref in probe.named if not callable(ref.value) or _has_state(ref.value)]
-        if (owner := purity.owner_of(proxies.real(function))) is not None and self.world.knows(
-            owner
-        ):
+        owner = proxies.real(purity.owner_of(proxies.real(function)))
+        if owner is not None and self.world.knows(owner):
             refs += filter(None, [self.world.ref_of(self.world.shadow_of(owner))])
         return refs
 
@@ -181,6 +197,8 @@ def call(
     if world.trials and not (query or is_output):
         world.give_up(located(f"it calls {_name(function)}"))
     plan = Plan(function, args, kwargs, sees_all=function is _exit)
+    if discarded and plan.arrays and not is_output and is_by_library():
+        discarded = False  # Such a call is nearly always made for what it writes.
     can_be_early = plan.is_untraced and (query or world.runs_once())
     if (discarded or purity.is_output(real)) and not query:
         needed_early = world.habits.calls_early or (
@@ -208,17 +226,25 @@ def call(
         )
         problem = f"{plan.name} may have an effect or a changing result"
         raise Repeated(located(f"{problem}, so a compiled loop or branch cannot use it. {advice}"))
-    _after_late_calls(world, plan.name, query)
+    _after_late_calls(plan, query)
     return _early(plan, "query" if query else "output" if is_output else "effect")
+
+
+def is_by_library() -> bool:
+    """Whether the call that is being traced is written in a library, and not by the user."""
+    source = user_source() if state.context().libraries else None
+    return source is not None and not origins.is_users_file(source.file)
 
 
 def _has_effects() -> bool:
     return any(node.effect > Effect.NONE for block in open_blocks() for node in block.nodes)
 
 
-def _after_late_calls(world: World, name: str, query: bool) -> None:
+def _after_late_calls(plan: Plan, query: bool) -> None:
+    world, name = plan.world, plan.name
     _prefer_early(world)
-    if world.late.effect and world.late.is_unknown and not query:
+    is_affected = not query or any(map(plan.reaches, world.late.changed))
+    if world.late.effect and world.late.is_unknown and is_affected:
         problem = f"the result of {name} is needed before the native code runs, but it comes after"
         advice = "Call it through td.callback, or outside the compiled function."
         raise TraceError(located(f"{problem} {world.late.effect}\n{advice}"))
@@ -374,6 +400,7 @@ def late_call(plan: Plan, is_output: bool, unknown: bool) -> tuple[list[Any], Ca
     if not is_output:
         late.effect = late.effect or f"{plan.name}, at {source}"
         late.is_unknown |= unknown
+        late.changed += plan.handed if unknown else []
     world.python_calls.append((plan.name, source))
     if not exporter.refs:
         return values, lambda arrays: build(Run(arrays, ()))

@@ -373,5 +373,6 @@ class LateCalls:
     is_unknown: bool = False  # One of those is no `td.callback`, and may change anything.
     excuse: str = ""  # Why a library's function is among them, for the errors that follow.
     handed: list[Ref] = field(default_factory=list)
+    changed: list[Ref] = field(default_factory=list)  # What was handed to the unknown ones.
     # The reads that followed it: the owner, how to read from it, and what that gave.
     reads: dict[str, tuple[Ref, Callable[[Any], Any], Ref]] = field(default_factory=dict)

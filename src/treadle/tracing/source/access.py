@@ -284,6 +284,8 @@ def in_place(name: str, a: Any, b: Any) -> Any:
         return result
     elif not hasattr(a, f"__i{name}__"):
         return binary(name, a, b)
+    elif not isinstance(a, Tracer | Proxy) and not is_numeric(a):
+        state.before_change(a)
     return getattr(operator, f"__i{name}__")(writable(a), b)
 
 

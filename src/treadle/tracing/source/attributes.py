@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import types
 from typing import Any
 
@@ -25,7 +26,10 @@ from treadle.tracing.source import (
     state,
 )
 from treadle.tracing.source.access import writable
+from treadle.tracing.source.compiling import BLOCK
+from treadle.tracing.source.jumps import RUNTIME
 from treadle.tracing.source.state import UNBOUND
+from treadle.tracing.source.syntax import PREFIX
 from treadle.tracing.tensors import TracedTensor
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer
@@ -94,8 +98,8 @@ def assign(x: Any, name: str, value: Any = UNBOUND, raw: bool = False) -> None:
     elif (remote := _remote(x, name)) is not None:
         remote.set(name, value, raw)
     else:
-        state.before_change(x)
         libraries.adopt(type(x), exists=True)
+        state.before_change(x)
         store, delete = (object.__setattr__, object.__delattr__) if raw else (setattr, delattr)
 
         def plainly(name: str, value: Any) -> None:
@@ -180,8 +184,24 @@ def _hasattr(x: Any, name: Any) -> Any:
     return True
 
 
+def _id(x: Any) -> Any:
+    if not isinstance(x, Proxy):
+        return id(x)
+    script, ref = current().world.script, proxies.remote(x).ref
+    return script.fix(script.read("id({})", f"id({ref.name})", ref))
+
+
+def own_locals(found: dict[str, Any]) -> dict[str, Any]:
+    """The result of `locals()`, without what the conversion has added."""
+    if sys._getframe(1).f_code.co_qualname.endswith(BLOCK):
+        raise TraceError(located("locals() cannot be compiled inside a loop or a branch"))
+    names = (name for name in found if name != RUNTIME and not name.startswith(PREFIX))
+    return {name: proxies.resolved(found[name]) for name in names if found[name] is not UNBOUND}
+
+
 builtin.ALWAYS.update(
     {
+        id: _id,
         getattr: _getattr,
         hasattr: _hasattr,
         setattr: lambda x, name, value: assign(x, str(name), value),

@@ -8,7 +8,7 @@ import functools
 import itertools
 import sys
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ from treadle.tracing.source import (
     lists,
     maths,
     origins,
+    state,
     unmasked,
 )
 from treadle.tracing.source.functions import converted
@@ -55,6 +56,7 @@ _WRITERS = {np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_al
 _JOINS = {"stack", "concatenate", "concat", "vstack", "hstack", "dstack", "column_stack"}
 _BASES = (object, dict, list, set)  # Those whose special methods `super()` gives as they are.
 _OF_NUMBERS = {bool, complex, float, int, len, range, round, *maths.MATH}
+_TAKING = {"pop", "popitem", "setdefault", "__setitem__"}  # They change an object, with a result.
 _WRITING_METHODS = {"fill", "sort", "put", "partition", "resize", "setfield"}
 
 
@@ -114,6 +116,7 @@ def traced_special(owner: Any, name: str) -> Callable[..., Any] | None:
     def call(*args: Any, **kwargs: Any) -> Any:
         given = [owner, *args, *kwargs.values()]
         if not holds_proxy(given) and not any(map(builtin.is_dynamic, given)):
+            _before_running(getattr(owner, name), False)
             return _own(getattr(owner, name)(*args, **kwargs), given)
         made = _numpy(traced, functools.partial(traced, owner), args, kwargs, always=True)
         if made is not DECLINED:
@@ -205,8 +208,27 @@ def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     ):
         if cls.__init__ is object.__init__:
             return cls(*args, **kwargs)  # It says what is wrong with any arguments.
-        _special(type(made).__init__)(made, *args, **kwargs)
+        with _converting_post_init(made):
+            _special(type(made).__init__)(made, *args, **kwargs)
     return made
+
+
+@contextlib.contextmanager
+def _converting_post_init(x: Any) -> Iterator[None]:
+    """A dataclass's `__init__` has no source, so it finds the converted method on the object."""
+    cls = type(x)
+    is_generated = getattr(getattr(cls.__init__, "__code__", None), "co_filename", "") == "<string>"
+    if not (is_generated and hasattr(cls, "__post_init__") and cls.__dictoffset__):
+        yield
+        return
+
+    def post_init(*args: Any) -> None:
+        del vars(x)["__post_init__"]
+        _special(cls.__post_init__)(x, *args)
+
+    vars(x)["__post_init__"] = post_init
+    yield
+    vars(x).pop("__post_init__", None)
 
 
 def _special(method: Any) -> Any:
@@ -273,12 +295,27 @@ def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
         ("treadle.tracing", "treadle.runtime", "treadle.api", "treadle.saving")
     ):
         return function  # type: ignore[no-any-return]
+    _before_running(function, discarded)
     return functools.partial(_as_it_is, function)
+
+
+def _before_running(function: Any, discarded: bool) -> None:
+    """A method is about to run as it is. If it looks as if it changes its object, say so."""
+    owner = purity.owner_of(function)
+    is_object = owner is not None and not isinstance(owner, type)
+    if is_object and (discarded or function.__name__ in _TAKING):
+        state.before_change(owner)
 
 
 def _as_it_is(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run a pure function now, on whatever it is given."""
-    return function(*map(_plain, args), **{name: _plain(x) for name, x in kwargs.items()})
+    result = function(*map(_plain, args), **{name: _plain(x) for name, x in kwargs.items()})
+    if type(result) is not str or "<traced " not in result:
+        return result
+    # It has shown a tracer, so the text must wait for the run.
+    if isinstance(text := deferred.formatted(function, *args, **kwargs), str):
+        raise UnknownValue(located("Python needs the text of a value that only the run knows"))
+    return text
 
 
 def _unknown(function: Any, discarded: bool) -> Callable[..., Any]:
@@ -356,6 +393,8 @@ def _plain(x: Any) -> Any:
         return str(x)
     if lists.is_growing(x):
         return type(x)(lists.expanded(x))
+    if type(x) in (types.BuiltinFunctionType, types.FunctionType) and x in builtin.ON_DYNAMIC:
+        return callee(x)  # As `np.isscalar`, which would not know a tracer.
     return converted(x) or x if type(x) is types.FunctionType else x
 
 
@@ -430,12 +469,21 @@ def _untraced(function: Any, discarded: bool, /, *args: Any, **kwargs: Any) -> A
     def known(x: Any) -> Any:
         if type(x := _plain(x)) in (list, tuple):
             return type(x)(map(known, x))
+        if type(x) is types.FunctionType and not isinstance(function, type):
+            return functools.wraps(x)(lambda *a, **k: answer(x(*a, **k)))
         if not isinstance(x, Tracer) or not current().can_evaluate(x.value):
             return x
         array = x.concrete("an array").view()
         array.flags.writeable = False
         return as_form(array, x.form)
 
+    def answer(x: Any) -> Any:
+        """Code in C may not notice that it has failed to read what a function gave it."""
+        if deferred.is_traced(x := known(x)):
+            raise UnknownValue
+        return x
+
+    _before_running(function, discarded)
     args, kwargs = known(args), {name: known(x) for name, x in kwargs.items()}
     try:
         return _own(function(*args, **kwargs), [*args, *kwargs.values()])

@@ -7,38 +7,31 @@ whole call to Python. A trial has made no such call by then, so no effect happen
 
 from __future__ import annotations
 
-import dis
 import functools
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from treadle.errors import UnsupportedError, located
-from treadle.tracing.operands import lift, python_number
 from treadle.tracing.outside import proxies, purity, python_calls
 from treadle.tracing.outside.script import Ref
-from treadle.tracing.source import branches, failures, mixed, origins, state
+from treadle.tracing.source import branches, failures, numba_functions, origins, state
 from treadle.tracing.trace import Again, current
-from treadle.tracing.tracer import Form, Tracer
+from treadle.tracing.tracer import Tracer
 
 _MOST_FUNCTIONS = 100  # A trial that converts more is no piece of arithmetic.
 _ARITHMETIC = {"numpy", "scipy", "math", "cmath", "numba"}
 _ROUTINES = (types.FunctionType, types.BuiltinFunctionType, type(np.sum))
 
 
-def is_numba(x: Any) -> bool:
-    """Whether `x` is what Numba's `jit` made of a function."""
-    return type(x).__module__ == "numba.core.registry" and hasattr(x, "py_func")
-
-
 def _behind(real: Any) -> Any:
     """The Python function or the class to convert for a callable. None if there is none."""
     if isinstance(real, type):
         return real if origins.is_library_class(real) else None
-    if is_numba(real):
-        return real.py_func
+    if (way := numba_functions.way_to_python(real)) is not None:
+        return operator.attrgetter(way)(real)
     real = real.__func__ if type(real) is types.MethodType else real
     real = real if type(real) is types.FunctionType else type(real).__call__
     if type(real) is not types.FunctionType:
@@ -60,7 +53,7 @@ def callee(
             return _convert(function, code, construct, args, kwargs)
 
         # Only the user's own calls are left for the native code to make.
-        can_wait, trace = discarded and not state.context().libraries, current()
+        can_wait, trace = discarded and not python_calls.is_by_library(), current()
         is_traced = any(isinstance(x, Tracer) and not trace.can_evaluate(x.value) for x in args)
         plan = None if is_traced and not can_wait else python_calls.plan(function, args, kwargs)
         if plan is None or not _python_can(plan, real, can_wait):
@@ -133,17 +126,16 @@ def _convert(function: Any, code: Any, construct: Any, args: Any, kwargs: dict[s
     world, context = current().world, state.context()
     if any(len(world.functions) > most for _, most in world.trials[-1:]):
         world.give_up("it calls too many functions")
-    by_numba, in_numba = is_numba(proxies.real(function)), any(context.libraries[-1:])
+    by_numba = numba_functions.way_to_python(proxies.real(function)) is not None
     if isinstance(code, type):
         adopt(code)
         run: Callable[..., Any] = functools.partial(construct, code)
     else:
-        if in_numba and not by_numba:
-            _refuse_stub(code)
+        if any(context.libraries[-1:]) and not by_numba:
+            numba_functions.refuse_stub(code)
         run = _shadow(function)
     with context.in_library(by_numba):
-        result = run(*args, **kwargs)
-    return _boxed(result) if by_numba and not in_numba else result
+        return run(*args, **kwargs)
 
 
 def adopt(cls: type, exists: bool = False) -> None:
@@ -162,8 +154,9 @@ def _shadow(function: Any) -> Callable[..., Any]:
     world, real = current().world, proxies.real(function)
     script, ref = world.script, world.ref_of(function)
     owner = function
-    if is_numba(real):
-        return _converted(script.attribute(ref or script.constant(real), "py_func"))
+    if (way := numba_functions.way_to_python(real)) is not None:
+        shadow = _converted(script.part(ref or script.constant(real), f"{{}}.{way}"))
+        return numba_functions.as_called(real, shadow, any(state.context().libraries[-1:]))
     if type(real) is types.FunctionType:
         return _converted(ref or script.constant(real, real.__name__))
     if type(real) is not types.MethodType:
@@ -182,22 +175,3 @@ def _converted(ref: Ref) -> Callable[..., Any]:
     world.enter(ref)  # So that its next call is judged anew, and does not find the shadow.
     shadow: Callable[..., Any] = world.function(ref)
     return shadow
-
-
-def _refuse_stub(function: types.FunctionType) -> None:
-    """Numba may be given another body for a function, which then needs none in Python."""
-    steps = {step.opname for step in dis.get_instructions(function)}
-    if steps <= {"RESUME", "NOP", "LOAD_CONST", "RETURN_VALUE", "RETURN_CONST"}:
-        problem = f"{function.__qualname__} has no body in Python, only one that Numba is given"
-        raise UnsupportedError(located(problem))
-
-
-def _boxed(x: Any) -> Any:
-    """The result of Numba's function as Python gets it, with Python's numbers for NumPy's."""
-    if isinstance(x, tuple) and not mixed.is_scalar(x):
-        return getattr(x, "_make", tuple)(map(_boxed, x))
-    if isinstance(x, np.generic):
-        return x.item()
-    if isinstance(x, mixed.Mixed) or (isinstance(x, Tracer) and x.form is Form.SCALAR):
-        return python_number(lift(x).value)
-    return x

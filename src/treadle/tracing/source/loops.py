@@ -213,7 +213,7 @@ def _in_python(body: Any, snapshot: Snapshot, trip: Callable[[], Any], traced_tr
                     break
             if going is False and traced_trips >= 0:
                 return True
-        except Unmergeable:
+        except (Unmergeable, state.Unseen):
             pass
         finally:
             context.regions.remove(snapshot)

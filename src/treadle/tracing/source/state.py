@@ -22,7 +22,7 @@ from treadle.tracing.dispatch import Inlined
 from treadle.tracing.source import origins
 from treadle.tracing.source.jumps import RESULT
 from treadle.tracing.trace import current
-from treadle.tracing.tracer import Tracer
+from treadle.tracing.tracer import Tracer, UnknownValue
 
 # Where the conversion's own code is.
 FOLDERS = tuple(
@@ -94,7 +94,25 @@ def context() -> Context:
     return found
 
 
+class Unseen(UnknownValue):
+    """A change that tracing could not undo. As an `UnknownValue`, it lets a loop be unrolled."""
+
+
+def _refuse_unseen(x: Any) -> None:
+    """Refuse a change to an object whose insides are not in the snapshots, which must undo it."""
+    older = (s for s in context().regions if id(x) in s.seen or isinstance(x, type))
+    is_ours = str(type(x).__module__).startswith("treadle.")
+    if (
+        not is_ours
+        and any(id(x) not in s.places for s in older)
+        and not current().world.runs_once()
+    ):
+        problem = f"a compiled loop or branch cannot change this {type(x).__name__}"
+        raise Unseen(located(f"{problem}. Use an array of numbers, a list or a dict."))
+
+
 def before_change(container: Any) -> None:
+    _refuse_unseen(container)
     if id(container) in context().shared:
         raise Unmergeable(
             located(
@@ -249,6 +267,8 @@ class Snapshot:
             if is_variable(x):
                 return [held]
             inner = held.values() if isinstance(held, dict) else held
+            if isinstance(x, dict | list) and has_fields(x) and type(x).__dictoffset__:
+                inner = [*inner, vars(x)]  # A subclass's attributes.
             methods = vars(type(x)).values() if has_fields(x) else ()
             return [*inner, *(m for m in methods if isinstance(m, types.FunctionType))]
         return ()

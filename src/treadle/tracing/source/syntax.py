@@ -183,6 +183,8 @@ class Expressions(ast.NodeTransformer):
         if isinstance(node.func, ast.Name) and (name in _INTROSPECTIVE or name.startswith(PREFIX)):
             if name == "super" and not node.args and self.first_parameter:
                 node.args = [load("__class__"), load(self.first_parameter)]
+            if name in ("locals", "vars") and not node.args:
+                return _call("own_locals", node, node)
             return self.generic_visit(node)
         for k, argument in enumerate(node.args):
             if isinstance(argument, ast.GeneratorExp):
@@ -337,7 +339,10 @@ class Statements(Expressions):
             lowering.native,
             itertools.count(),
         )
-        self._needed = Liveness(body, self._stops, set(free)).needed
+        reads_all = any(isinstance(n, ast.Name) and n.id == "locals" for n in own_nodes(body))
+        self._needed = Liveness(
+            body, self._stops, set(self._variables if reads_all else free)
+        ).needed
         unset = self._variables - given if self._needed else set()
         self.unsure = {name for name in unset | set(free) if not name.startswith(PREFIX)}
         start = [assign(sorted(unset), runtime("UNBOUND"), node)] if unset else []
