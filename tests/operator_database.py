@@ -1,4 +1,4 @@
-"""Run PyTorch's operator database through `treadle.torch.compile`, and compare with eager.
+"""Run PyTorch's operator database through `treadle.torch.compile` or `td.jit`, and compare with eager.
 
 An entry matches if all of its samples do. Any other outcome but a refusal fails the run.
 """
@@ -9,6 +9,7 @@ import copy
 import logging
 import random
 import sys
+import types
 import warnings
 
 import torch
@@ -90,22 +91,50 @@ def runs_in_torch(program, module):
     return True
 
 
-def judge_sample(name, sample, backend, gradients):
+def through_jit(name, module, backend, gradients):
+    """The database wraps some operators in Python of its own, which is converted too."""
+    leaves = [other and other[0] for other in module.others]
+    function = module.op.op
+
+    def apply(args, kwargs):
+        return function(*args, **kwargs)
+
+    def call(*tensors):
+        given = iter(tensors)
+        mixed = [next(given) if other is None else x for other, x in zip(module.others, leaves)]
+        return compiled(*module.structure.unflatten(mixed))
+
+    if "wrapper_set_seed" in getattr(getattr(function, "__code__", None), "co_names", ()):
+        space = function.__globals__ | {"wrapper_set_seed": _unseeded}
+        parts = function.__name__, function.__defaults__, function.__closure__
+        function = types.FunctionType(function.__code__, space, *parts)
+    compiled = td.jit(apply, backend=backend)
+    return outcome(call, module.examples(), name, gradients)
+
+
+def _unseeded(op, *args, **kwargs):
+    return op(*args, **kwargs)
+
+
+def judge_sample(name, sample, backend, gradients, jit):
     module = Sample(ENTRIES[name], sample)
     try:
         want = outcome(module, module.examples(), name, gradients)
         examples = module.examples()
         tracked(examples, gradients)
-        program = Export(module, examples, None, None).program
+        program = None if jit else Export(module, examples, None, None).program
     except Exception as error:
         return "not exportable", repr(error)
     try:
-        compiled = treadle.torch.compile(program, backend=backend)
-        got = outcome(compiled, module.examples(), name, gradients)
+        if jit:
+            got = through_jit(name, module, backend, gradients)
+        else:
+            compiled = treadle.torch.compile(program, backend=backend)
+            got = outcome(compiled, module.examples(), name, gradients)
     except td.UnsupportedError as error:
-        return "refused", (str(error) + "\n").split("\n")[1]
+        return "refused", (str(error) + "\n").split("\n")[not jit]
     except Exception as error:
-        return "error" if runs_in_torch(program, module) else "not exportable", repr(error)
+        return "error" if jit or runs_in_torch(program, module) else "not exportable", repr(error)
     try:
         assert len(got) == len(want), f"{len(got)} results instead of {len(want)}"
         for a, b in zip(got, want):
@@ -118,7 +147,7 @@ def judge_sample(name, sample, backend, gradients):
     return "matches", ""
 
 
-def judge(name, samples, backend="cpu", gradients=False):
+def judge(name, samples, backend="cpu", gradients=False, jit=False):
     """The worst verdict over at most this many of an entry's samples, and the reason for it."""
     torch.manual_seed(0)
     found = list(enumerate(ENTRIES[name].sample_inputs("cpu", torch.float32)))
@@ -127,7 +156,7 @@ def judge(name, samples, backend="cpu", gradients=False):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for number, sample in chosen:
-            verdict, reason = judge_sample(name, sample, backend, gradients)
+            verdict, reason = judge_sample(name, sample, backend, gradients, jit)
             verdicts.append((verdict, f"sample {number}: {' '.join(reason.split())[:240]}"))
     return min(verdicts, key=lambda pair: VERDICTS.index(pair[0]))
 
@@ -138,12 +167,13 @@ def main():
     parser.add_argument("--samples", type=int, default=2, help="the most to run of each entry")
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--gradients", action="store_true", help="compare gradients too")
+    parser.add_argument("--jit", action="store_true", help="go through td.jit")
     args = parser.parse_args()
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
     counts = collections.Counter()
     for name in args.names:
-        verdict, reason = judge(name, args.samples, args.backend, args.gradients)
+        verdict, reason = judge(name, args.samples, args.backend, args.gradients, args.jit)
         counts[verdict] += 1
         if verdict != "matches":
             print(f"{verdict}: {name}, {reason}", flush=True)

@@ -324,6 +324,8 @@ class Compiled(Inlined):
             raise UnsupportedError(f"{arrays} needs a new compile, past the limit of {limit}")
         logger.info("compiling %s for %s: %s", self._name, arrays, reason)
         program = Program(trace_call(call, family.habits, self._frozen), self._options)
+        if "torch" not in sys.modules or not foreign.needs_gradient(call.found):
+            _ = program.run  # Compile it now, under the lock.
         kept = [
             x for x in family.programs if all(a() is not None for a in x.traced.outside.anchors)
         ]

@@ -88,21 +88,32 @@ class Program:
         self.traced, self.options = traced, options
         self.bind = traced.binder()
         self.returned = len(traced.graph.results) - len(traced.written)
-        pairs = enumerate((len(traced.axes) + k for k in traced.written), start=self.returned)
-        in_place = {result: k for result, k in pairs if traced.graph.inputs[k].shape}
-        self.executable = Executable(
-            traced.graph, options.backend, options.optimize, options.rounding, in_place
-        )
-        self.run = self.executable.run
         self.gather = traced.outside.gather
         self.second_runs: dict[bool, list[Program]] = {}  # See `aftermath`.
-        self.is_exposed = bool(traced.written) and _is_exposed(
-            self.executable.graph, self.returned, bool(traced.outside.exposed)
-        )
         self.is_single = traced.structure.is_leaf() and not (
             traced.static_results or traced.numbers or traced.tensors or traced.assemble
         )
         self._runs_plainly = not (traced.written or traced.outside.reaches_out)
+
+    @functools.cached_property
+    def executable(self) -> Executable:
+        """Autograd compiles two halves of the graph instead, so training never needs this."""
+        traced, options = self.traced, self.options
+        pairs = enumerate((len(traced.axes) + k for k in traced.written), start=self.returned)
+        in_place = {result: k for result, k in pairs if traced.graph.inputs[k].shape}
+        return Executable(
+            traced.graph, options.backend, options.optimize, options.rounding, in_place
+        )
+
+    @functools.cached_property
+    def run(self) -> Callable[..., Any]:
+        return self.executable.run
+
+    @functools.cached_property
+    def is_exposed(self) -> bool:
+        return bool(self.traced.written) and _is_exposed(
+            self.executable.graph, self.returned, bool(self.traced.outside.exposed)
+        )
 
     def __call__(
         self, leaves: Sequence[Any], finish: Any = None, given: Sequence[Any] | None = None

@@ -140,7 +140,9 @@ def as_tensor(array: Any) -> Any:
 def needs_gradient(leaves: Iterable[Any]) -> bool:
     """Whether autograd must record a call with these arguments."""
     torch = sys.modules["torch"]
-    return torch.is_grad_enabled() and any(is_tensor(x) and x.requires_grad for x in leaves)
+    return torch.is_grad_enabled() and any(
+        x.requires_grad if isinstance(x, torch.Tensor) else type(x) is TrackedView for x in leaves
+    )
 
 
 def note_writes(tensors: Iterable[Any]) -> None:

@@ -127,8 +127,10 @@ def _method(function: Any, real: Any) -> Callable[..., Any] | None:
     owner, code = world.inside(owner), getattr(world.ref_of(code), "value", code)
     if code in (modules.Module._wrapped_call_impl, modules.Module._call_impl):
         return functools.partial(modules.call, owner)
+    if isinstance(owner, proxies.Proxy) and code in modules.METHODS:
+        return functools.partial(modules.METHODS[code], owner)
     if isinstance(owner, proxies.Proxy):
-        return functools.partial(modules.METHODS[code], owner) if code in modules.METHODS else None
+        return None
     return real if code.__module__ == modules.Module.__module__ else None
 
 
@@ -145,8 +147,7 @@ def _is_operator(function: Any) -> bool:
 def _function(real: Any, discarded: bool) -> Callable[..., Any] | None:
     name, module = getattr(real, "__name__", ""), purity.module_of(real)
     if real is torch.set_grad_enabled and discarded:
-        problem = "torch.set_grad_enabled can be compiled only in a `with` statement"
-        raise UnsupportedError(located(problem))
+        return gradients.set_for_good
     if (found := _OWN.get(real) or _BY_NAME.get((module, name))) is not None:
         return found
     if real in _AT_ONCE:
@@ -160,6 +161,8 @@ def _function(real: Any, discarded: bool) -> Callable[..., Any] | None:
         return None
     if type(real) is types.FunctionType and origins.is_users_function(real):
         return None
+    if getattr(modules.Module, name, None) is real:
+        return lambda owner, /, *a, **k: calls.callee(types.MethodType(real, owner))(*a, **k)
     if _is_operator(real):
         return methods.meaning(real)
     is_wrapper = type(real) is types.FunctionType and "__wrapped__" in vars(real)

@@ -18,8 +18,10 @@ from treadle.torch._source.session import session
 from treadle.torch._source.tensor import Tensor
 from treadle.tracing import foreign
 from treadle.tracing.outside import proxies
+from treadle.tracing.outside.namespaces import Attributes
 from treadle.tracing.source import calls, origins
 from treadle.tracing.source.attributes import attribute
+from treadle.tracing.source.state import Unmergeable
 from treadle.tracing.tensors import dressed, found_in, mapped
 from treadle.transforms.custom import STOP_GRADIENT
 
@@ -31,11 +33,12 @@ class Mode:
         self.enabled, self.outer = bool(enabled), list[Any]()
 
     def __enter__(self) -> None:
-        self.outer.append(session().grad_mode)
-        session().grad_mode = self.enabled
+        state = session()
+        self.outer.append((state.grad_mode, state.restores_mode))
+        state.grad_mode, state.restores_mode = self.enabled, True
 
     def __exit__(self, *error: Any) -> None:
-        session().grad_mode = self.outer.pop()
+        session().grad_mode, session().restores_mode = self.outer.pop()
 
     def clone(self) -> Mode:
         return Mode(self.enabled)
@@ -46,6 +49,29 @@ class Mode:
                 return calls.callee(function)(*args, **kwargs)
 
         return decorated
+
+
+class _Switch:
+    """The gradient mode as an attribute, so that a call can leave it changed as it does others."""
+
+    mode = property(lambda _: torch.is_grad_enabled(), lambda _, on: torch._C._set_grad_enabled(on))
+
+
+_SWITCH = _Switch()
+
+
+def set_for_good(mode: Any) -> None:
+    """`torch.set_grad_enabled(mode)` as a statement."""
+    state = session()
+    if state.restores_mode:
+        state.grad_mode = bool(mode)
+        return
+    if not state.world.runs_once():
+        problem = "in a compiled loop or branch, torch.set_grad_enabled needs a `with` statement"
+        raise Unmergeable(located(problem))
+    state.grad_mode = bool(mode)
+    state.switch = state.switch or Attributes(state.world, state.world.script.constant(_SWITCH))
+    state.switch.store("mode", bool(mode))
 
 
 def _mode(enabled: bool, function: Any = None) -> Any:
@@ -148,7 +174,8 @@ def apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     def forward(tensors: list[Any]) -> tuple[Any, _Context]:
         given = [dict(zip(places, tensors)).get(k, x) for k, x in enumerate(args)]
         context = _Context(tuple(is_tracked and k in places for k in range(len(args))))
-        with state.setting(grad_mode=False, has_own_rule=is_tracked or state.has_own_rule):
+        own_rule = is_tracked or state.has_own_rule
+        with state.setting(grad_mode=False, restores_mode=True, has_own_rule=own_rule):
             if cls.setup_context is torch.autograd.Function.setup_context:
                 result = _method(cls, "forward")(context, *given)
             else:
@@ -161,7 +188,7 @@ def apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     def backward(context: _Context, cotangents: Any) -> tuple[list[Any]]:
         cotangents = mapped(_conjugate, cotangents if type(cotangents) is tuple else (cotangents,))
         name = "vjp" if cls.backward is torch.autograd.Function.backward else "backward"
-        with state.setting(grad_mode=False, has_own_rule=True):
+        with state.setting(grad_mode=False, restores_mode=True, has_own_rule=True):
             found = _method(cls, name)(context, *cotangents)
         found = found if type(found) is tuple else (found,)
         if len(found) < len(args):

@@ -27,6 +27,8 @@ class Session:
         self.nodes: dict[Any, Any] = {}  # See `examples`.
         self.lineage: list[Any] = []  # The operators that are being decomposed.
         self.grad_mode: bool | None = None  # As the function has set it. None is the caller's.
+        self.restores_mode = False  # A `with` statement around this point will undo a change.
+        self.switch: Any = None  # See `gradients.set_for_good`.
         self.has_own_rule = False  # It is in the `forward` of an `autograd.Function`.
         self._callers_mode = torch.is_grad_enabled()
         self.ask(_settings, "PyTorch's default dtype or autocast")

@@ -13,7 +13,7 @@ import numpy as np
 from treadle.errors import TraceError, located
 from treadle.graph.build import open_blocks
 from treadle.tracing.dispatch import Inlined
-from treadle.tracing.outside import proxies, purity
+from treadle.tracing.outside import proxies, purity, python_calls
 from treadle.tracing.outside.proxies import Proxy, member_of, through_descriptor
 from treadle.tracing.source import (
     branches,
@@ -62,7 +62,11 @@ def attribute(x: Any, name: str, raw: bool = False) -> Any:
         return remote.get(name, raw)
     if type(x) is super:
         member = member_of(x.__self_class__, name, x.__thisclass__)  # type: ignore[attr-defined]
-        found = through_descriptor(x.__self__, member)  # type: ignore[attr-defined]
+        owner, is_query = x.__self__, name in purity.QUERIES  # type: ignore[attr-defined]
+        if isinstance(owner, Proxy) and callable(member) and _is_built_in(member):
+            # A method of `dict` or the like, which needs the real object.
+            return lambda *a, **k: python_calls.call(member, (owner, *a), k, query=is_query)
+        found = through_descriptor(owner, member)
         return getattr(x, name) if found is UNBOUND else found
     if isinstance(x, type) or not origins.is_open_class(type(x)):
         return getattr(x, name)
@@ -72,6 +76,10 @@ def attribute(x: Any, name: str, raw: bool = False) -> Any:
         if raw or (missing := member_of(type(x), "__getattr__")) is None:
             raise
         return calls.callee(missing)(x, name)
+
+
+def _is_built_in(member: Any) -> bool:
+    return getattr(member, "__objclass__", object) is not object
 
 
 def _of_instance(x: Any, name: str, raw: bool) -> Any:

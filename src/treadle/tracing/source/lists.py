@@ -42,6 +42,10 @@ from treadle.tracing.tracer import Form, Tracer, UnknownValue, python_int, wrap
 MOST_EXPANDED = 4096
 
 
+class Ragged(Unmergeable, UnknownValue):
+    """Lists in a run-time list differ in length. Unrolling the outer loop keeps them apart."""
+
+
 class Rows:
     """`length` items, packed by `layout` into the first rows of some arrays.
 
@@ -435,7 +439,7 @@ class Items:
         if self.fixed is None:
             if self.owner.listed and self.length is None:
                 advice = "Keep one flat list, and the positions where its parts start."
-                raise Unmergeable(located(f"{self.owner.name} has no fixed length. {advice}"))
+                raise Ragged(located(f"{self.owner.name} has no fixed length. {advice}"))
             self._widen_items(items)
         for layout, x in zip(self.fixed or (), items):
             layout.widen(x)
