@@ -123,7 +123,7 @@ class _Reverser:
 
     def block(self, block: Block, cts: Cotangents) -> Block:
         """Emit the reverse of the block's nodes. Returns the block that must run forward."""
-        nodes = list(block.nodes)
+        nodes, own = list(block.nodes), set(block.nodes)
         for k, node in reversed(list(enumerate(nodes))):
             if any(cts.terms.get(x) for x in node.outputs):
                 with at_source(node.source):
@@ -132,11 +132,12 @@ class _Reverser:
                     elif node.op is ops.COND:
                         nodes[k] = self.cond(node, cts)
                     else:
-                        self.node(node, cts)
+                        self.node(node, cts, own)
                 assert not any(cts.terms.get(x) for x in node.outputs), "a cotangent would be lost"
         return Block(block.inputs, nodes, block.results)
 
-    def node(self, node: Node, cts: Cotangents) -> None:
+    def node(self, node: Node, cts: Cotangents, own: set[Node]) -> None:
+        """`own` has the nodes of the block that this one is in."""
         op, inputs, out = node.op, node.inputs, node.outputs[0]
         if op is READ:
             cts.terms[inputs[0]] += cts.terms.pop(out)
@@ -149,8 +150,10 @@ class _Reverser:
             given = [ct and resized(ct, x.shape) for ct, x in zip(given, node.outputs)]
         ct = given[0]
         found: Tangents = []
-        if op is ops.GATHER and ct:
+        if op is ops.GATHER and ct and inputs[0].node in own:
             cts.add_at(inputs[0], inputs[1:], ct)
+        elif op is ops.GATHER and ct:  # The block captures a view, and not the array under it.
+            cts.terms[inputs[0]].append(Addend(ct, tuple(inputs[1:])))
         elif op is ops.MATMUL and ct:
             found = self.matmul(node, ct)
         elif has_partials(op, inputs) and ct:
