@@ -166,7 +166,7 @@ def is_memoised(function: Any) -> bool:
 def is_output(function: Any) -> bool:
     """Whether it only tells somebody something, and returns None."""
     if isinstance(owner_of(function), logging.Logger | logging.LoggerAdapter):
-        return function.__name__ in _LOGGING
+        return function.__name__.partition("_")[0] in _LOGGING  # Also `warning_once` and its like.
     return any(function is other for other in _OUTPUTS)
 
 
