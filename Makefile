@@ -13,7 +13,7 @@ test: lint bytecode
 # Compiles every case of the library's differential tests, in every dtype.
 test-library: .venv/dev
 	TREADLE_TEST_ALL=1 $(BIN)/pytest -n auto tests/library/test_numpy_table.py tests/library/test_numpy_ufuncs.py \
-		tests/library/test_linalg_extremes.py
+		tests/library/test_linalg_extremes.py tests/tracing/draws/test_methods.py
 
 # The PyTorch tests on the oldest release that Treadle supports and on the newest that pip finds,
 # each in an environment of its own. `make test-torch TORCH=2.14.1` picks one.

@@ -8,6 +8,7 @@ or the error, and all of the module's state, must have the same types, bits and 
 import collections
 import contextlib
 import linecache
+import pickle
 import random
 import sys
 import textwrap
@@ -22,7 +23,7 @@ from treadle.errors import WrongType
 
 DTYPES = ["int8", "int16", "uint8", "float16", "float32", "int64", "float64", "float64"]
 # Holes: N is a place for a number, R for an array and L for a list; n is a literal, a any number,
-# x a value, t a test and r an array. Outside the function, m is a new number and w a new array.
+# x a value, g a draw, t a test and r an array. Between calls, m is a new number, w a new array.
 PLACES = {
     "N": templates("G | cell | obj.n | o.n | obj.part.n | table['n'] | items[0] | Thing.rate"),
     "R": templates("W | buffer | obj.w | o.w | table['w'] | items[1]"),
@@ -36,11 +37,15 @@ HOLES = {
         {a} | {a} | {N} + {a} | {a} - {N} | {N} * {a} % 997 | {a} / {N} | {N} // {a} | -{N}
         min({a}, {a}) | max({N}, {a}) | ({a} if {t} else {a}) | float({N}) | {r}.max() | len({r})
         len({L}) | ({L}[-1] if {L} else {n}) | table.get('extra', {n}) | obj.twice | o.rate
-        scaled({a}) | getattr(o, 'extra', {n})
+        scaled({a}) | getattr(o, 'extra', {n}) | {g} | {N} + {g}
+    """),
+    "g": templates("""
+        rng.random() | rng.normal({a}) | rng.integers(k) | rng.exponential({a}) | rng.choice({r})
+        o.rng.poisson(2) | old.randn() | old.randint(5) | own.gauss(0, 1) | own.randint(0, k)
     """),
     "t": templates("""
         {a} > {a} | {N} > 1 | {r}[0] > 1 | {r}[-1] < {N} | k % 2 | a[0] > 0 | {N} == {a}
-        obj.mode == 'on' | 'extra' in table | o is obj
+        obj.mode == 'on' | 'extra' in table | o is obj | rng.random() < 0.5
     """),
     "d": [f"np.{name}" for name in DTYPES],
     "m": templates("0 | 2 | 7 | 120 | -3 | 0.5 | 1.25 | -0.0 | True | {d}(5) | {d}(100)"),
@@ -52,7 +57,7 @@ ACTIONS = templates("""
     {R} = {r} | {R} = {r}.copy() | {R}, a = a, {R} | a = {r} * {N} | {r}.fill(1)
     {L}.append({x}) | {L}.append({a}) | {L}.extend([{a}, {n}]) | {L} = [{a}] | p = {L}.pop()
     table['extra'] = {a} | o.extra = {a} | obj.mode = 'off' | o.bump({a}) | count({a})
-    p = {r}[k] | assert {t}
+    p = {r}[k] | assert {t} | rng.shuffle({r}) | {g}
 """)
 LOOPS = templates("for item in c: | for item in c: | for _ in range(k): | for _ in range(2):")
 JUMPS = [*[""] * 4, "return {a}", "raise ValueError('no')", "raise KeyError({N})"]
@@ -63,15 +68,19 @@ CHANGES = templates("""
     {L}.append({m}) | {L}.clear() | {L} = [{m}, {m}] | {L} = {L} | o = obj | o = Thing({m}, {w})
     obj = Thing({m}, {w}) | obj.part = o | obj.mode = 'off' | table = dict(table)
     table['extra'] = {m} | table.pop('extra', 0) | items = [*items, 0] | o.rate = {m}
+    o.rng = rng | rng = np.random.default_rng(5) | own.gauss(0, 1) | old.seed(3)
 """)
 MODULE = """\
+import random
 import numpy as np
+rng, old, own = np.random.default_rng(1), np.random.RandomState(2), random.Random(3)
 def array(dtype, length):
     return (numbers.choice([0, 1, 2, 5, 90, 120], length) * 1.01).astype(dtype)
 class Thing:
     rate = 0.5
     def __init__(self, n, w):
         self.n, self.w, self.log, self.mode, self.part = n, w, [], 'on', None
+        self.rng = np.random.default_rng(4)
     def bump(self, x):
         self.n = self.n + x
         self.w[0] += 1
@@ -92,10 +101,12 @@ def make():
         p, item = 0, 1
 {body}
     def calls():
-        global G, W, log, obj, table, items
+        global G, W, log, obj, table, items, rng
         nonlocal cell, buffer
 {calls}
-    return f, calls(), lambda: (G, W, log, obj, table, items, Thing.rate, cell, buffer)
+    def state():
+        return (G, W, log, obj, table, items, Thing.rate, cell, buffer, rng, old, own)
+    return f, calls(), state
 """
 START = """\
 G, cell, W, buffer, log, a = {m}, {m}, array(D, 3), array(D, 3), [], array(D, 3)
@@ -181,6 +192,8 @@ def _shown(x, seen):
             k for k, y in enumerate(seen) if type(y) is np.ndarray and np.may_share_memory(x, y)
         ]
         return [f"{x.dtype} in {shared}", x.copy()]
+    if isinstance(x, np.random.Generator | np.random.RandomState | random.Random):
+        return f"generator {hash(pickle.dumps(getattr(x, 'getstate', lambda: x)()))}"
     if isinstance(x, list):
         return [_shown(part, seen) for part in x]
     items = x.items() if isinstance(x, dict) else sorted(vars(x).items())

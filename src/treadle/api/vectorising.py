@@ -10,12 +10,15 @@ from typing import Any
 from treadle.api.transformed import Transformed, Tree, trace_body
 from treadle.errors import ShapeError, located
 from treadle.graph import ops
-from treadle.graph.ir import Value
+from treadle.graph.ir import Block, Value
+from treadle.graph.rewrite import Rewriter
+from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.runtime.compiled import Compiled, signature_of
 from treadle.tracing import trees
 from treadle.tracing.operands import axis_of, conforming, length_of
 from treadle.tracing.source.entry import convert
+from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, wrap
 from treadle.transforms import deferred
 from treadle.transforms.rows import Plan
@@ -43,6 +46,15 @@ def _signature(fun: Callable[..., Any], in_axes: Any) -> inspect.Signature:
     named = named[: len(in_axes)] if isinstance(in_axes, tuple) else named
     rest = [kind("_args", kind.VAR_POSITIONAL), kind("_kwargs", kind.VAR_KEYWORD)]
     return inspect.Signature(named + rest)
+
+
+def _row_by_row(block: Block, arrays: list[Value], size: Size) -> list[Value]:
+    """Each row has draws of its own, in the order of Python's loop over the rows."""
+
+    def row(index: Size, _: list[Value]) -> list[Value]:
+        return Rewriter().inline(block, [ops.pick(x, 0, index) for x in arrays])
+
+    return ops.loop(size, [], row)
 
 
 def vmap(
@@ -91,7 +103,11 @@ def vmap(
             for x, axis, name in zip(plan.block.results, axes, result.names("the result")):
                 if axis is None and x in plan.batched:
                     raise ShapeError(located(f"{name} differs by row, but its out_axes is None"))
-        stacks = deferred.apply(deferred.VMAP, [x.value for x in arrays], body.block, size=size)
+        values = [x.value for x in arrays]
+        if current().world.generators.drawn([body.block]):
+            stacks = _row_by_row(body.block, values, size)
+        else:
+            stacks = deferred.apply(deferred.VMAP, values, body.block, size=size)
         for array, value in zip(written, stacks[len(axes) :]):
             array.assign(value)
         return result.wrapping(

@@ -78,6 +78,8 @@ def own_work(node: Node) -> Size:
         return 2 * sizes.total(sizes.product(x.shape) for x in node.inputs)
     if op is ops.CALLBACK:
         return 10_000
+    if op is ops.DRAW:
+        return 32 * sizes.product(node.output.shape)
     return 2 * sizes.product(node.output.shape) if op in (ops.GATHER, ops.CONCAT) else 1
 
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from treadle.errors import Source, UnsupportedError, located
 from treadle.graph.build import constant, emit
+from treadle.graph.draws import numpy_routine
 from treadle.graph.dtypes import BOOL, INT64, Array, DType
 from treadle.graph.ir import Effect, Primitive, Value, ensure
 from treadle.graph.layout import as_size
@@ -143,7 +144,9 @@ def _routines() -> dict[str, Any]:
 
 @functools.cache
 def routine_address(name: str) -> int:
-    """Where a LAPACK or BLAS routine is."""
+    """Where a LAPACK or BLAS routine is, or one of NumPy's distributions."""
+    if name.startswith("random_"):
+        return numpy_routine(name)
     capsule = _routines()[name]
     label = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
     pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)

@@ -14,7 +14,7 @@ def why_not_parallel(loop: Node) -> str:
     if loop.params["exits"]:
         return "the loop can stop early"
     if loop.effect is Effect.CALLS:
-        return "it calls Python, which must happen in order"
+        return "it draws or calls Python, which must happen in order"
     for carry, result in zip(body.inputs[1:], body.results):
         if not carry.shape:
             return "a number is carried from one trip to the next"

@@ -49,7 +49,7 @@ class Effect(enum.IntEnum):
     NONE = 0
     MAY_FAIL = 1  # Dropped if unused, but never moved out of a branch or a loop.
     CHECKS = 2  # May fail, and always runs.
-    CALLS = 3  # Calls Python: runs exactly once, in order, on the calling thread.
+    CALLS = 3  # Calls Python, or draws: runs exactly once, in order, on the calling thread.
 
 
 PRIMITIVES: dict[str, Primitive] = {}

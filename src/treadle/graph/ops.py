@@ -11,6 +11,7 @@ from treadle.graph.control import (
     COND, FOREVER, LOOP, NO_HINTS, Hints, carry_inputs, cond, cond_of, loop, loop_index,
     loop_outputs, varying_sizes,
 )  # fmt: skip
+from treadle.graph.draws import DRAW
 from treadle.graph.effects import (
     CALLBACK, CHECK, LAPACK, REQUIRE, Failure, callback, check, lapack, require,
 )  # fmt: skip

@@ -23,7 +23,7 @@ from treadle.graph.rewrite import Rewriter, prune
 from treadle.runtime.program import KEPT, Options, Program
 from treadle.runtime.signature import Outside, Traced
 from treadle.tracing.boxes import NO
-from treadle.tracing.outside import changes
+from treadle.tracing.outside import changes, leases
 from treadle.tracing.outside.exports import CALL, Exporter, Run, from_leaves
 from treadle.tracing.trace import current
 
@@ -60,14 +60,18 @@ class Exposure:
 
 @contextmanager
 def as_before(program: Program) -> Iterator[bool]:
-    """Give the arrays that a failed run has written their old contents, if it kept them."""
+    """Give the arrays that a failed run has written their old contents, if it kept them.
+
+    Its generators go back too, so that a second run meets the same draws.
+    """
     kept = KEPT.get() if program.traced.written else None
     KEPT.set(None)
     now = [(array, array.copy()) for array, _ in kept or ()]
     for array, old in kept or ():
         array[...] = old
     try:
-        yield kept is not None or not (program.traced.written and program.is_exposed)
+        with leases.rewound():
+            yield kept is not None or not (program.traced.written and program.is_exposed)
     except Exception:
         for array, left in now:
             array[...] = left

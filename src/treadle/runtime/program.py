@@ -16,10 +16,12 @@ from treadle.backends.executable import Executable
 from treadle.errors import TraceError, located
 from treadle.graph import cost, sizes
 from treadle.graph.analysis import source
+from treadle.graph.draws import can_fail
 from treadle.graph.ir import Block, Value
 from treadle.graph.rounding import Rounding
 from treadle.runtime.signature import MISMATCH, Traced
 from treadle.tracing.outside.exports import CALL
+from treadle.tracing.outside.leases import Loan
 from treadle.tracing.tracer import Form
 
 # The arrays that a failed run has written, each with its old contents. See `aftermath`.
@@ -54,11 +56,15 @@ def check_backend(backend: str) -> None:
 
 
 @contextmanager
-def running(traced: Traced, leaves: Sequence[Any]) -> Iterator[None]:
-    """Let the Python that a run calls find the call's objects."""
+def running(traced: Traced, leaves: Sequence[Any], may_repeat: bool = False) -> Iterator[None]:
+    """Lend a run its generators, and let the Python that it calls find the call's objects."""
     token = CALL.set(leaves)
     try:
-        yield
+        if traced.outside.generators:
+            with Loan([leaves[k] for k in traced.outside.generators], may_repeat):
+                yield
+        else:
+            yield
     finally:
         CALL.reset(token)
     if traced.outside.recheck is not None:
@@ -70,7 +76,7 @@ def _is_exposed(graph: Block, returned: int, as_written: bool) -> bool:
 
     What is stored later may have been computed sooner, straight into the array.
     """
-    failing = [k for k, node in enumerate(graph.nodes) if node.effect]
+    failing = [k for k, node in enumerate(graph.nodes) if can_fail(node)]
     sooner = set(graph.nodes[: failing[-1] + 1] if failing else ())
 
     def starts_sooner(x: Value | None) -> bool:
@@ -93,7 +99,11 @@ class Program:
         self.is_single = traced.structure.is_leaf() and not (
             traced.static_results or traced.numbers or traced.tensors or traced.assemble
         )
-        self._runs_plainly = not (traced.written or traced.outside.reaches_out)
+        outside = traced.outside
+        self._runs_plainly = not (traced.written or outside.reaches_out or outside.generators)
+        self._may_repeat = bool(outside.generators) and (
+            self.is_exposed or (bool(outside.changes) and any(map(can_fail, traced.graph.nodes)))
+        )
 
     @functools.cached_property
     def executable(self) -> Executable:
@@ -177,7 +187,7 @@ class Program:
         if self.is_exposed:
             kept = self._copies([leaves[target.leaf] for target in targets], arguments)
         try:
-            with running(self.traced, given):
+            with running(self.traced, given, self._may_repeat):
                 results = self.run(*arguments)
         except Exception:
             KEPT.set(kept)

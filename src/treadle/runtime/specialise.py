@@ -29,7 +29,7 @@ from treadle.tracing import foreign, trees
 from treadle.tracing.dispatch import TORCH
 from treadle.tracing.operands import supported
 from treadle.tracing.orders import order_of
-from treadle.tracing.outside import changes
+from treadle.tracing.outside import changes, generators
 from treadle.tracing.outside.purity import is_ours
 from treadle.tracing.outside.script import Log, Ref, Script
 from treadle.tracing.outside.world import Frozen, Habits, World
@@ -160,6 +160,7 @@ class Specialiser:
         try:
             return call_traced(function, *arguments)
         except Exception as error:
+            generators.prefer_early(self.world)  # Python may need the number that was drawn.
             if not (self.call.is_wrong and (self.world.written() or changes.pending(self.world))):
                 raise
             # The run makes the changes that come before the error, and then raises it.
@@ -232,6 +233,7 @@ class Specialiser:
         outside = traced.outside
         for box, tensor in world.tensors.items():
             outside.tensors[script.hand(world.spelling[self.holders[box]])] = script.hand(tensor)
+        outside.generators = [script.hand(x.lease) for x in world.generators.drawn()]
         outside.gather, outside.has_effects = script.compiled(), script.has_effects
         self.call.found = script.handed_now()
         outside.anchors, traced.parameters = world.anchors, self.parameters
@@ -309,7 +311,8 @@ class Specialiser:
 
     def _specialised(self, traced: Traced) -> Traced:
         self.trace.loop_lengths.update(_walked_axes(traced.graph, self.trace.loop_lengths))
-        fixed, copy = self._fixed_sizes(traced.graph), Rewriter()
+        lends = traced.outside.generators and not self.call.has_failed
+        fixed, copy = self._fixed_sizes(traced.graph), generators.Lending() if lends else Rewriter()
         axes = [symbol for symbol in self.axes if symbol not in fixed]
         scalars = [x for x in self.values if not x.shape]
         inputs = dict(zip(axes + scalars, copy.fresh(axes + scalars)))

@@ -15,9 +15,9 @@ from treadle.transforms.windows import compact
 
 
 def is_replayable(node: Node) -> bool:
-    """Whether the node can run again without calling Python, if its hooks are left out."""
+    """Whether the node, less its hooks, can run again without drawing or calling Python."""
     nodes = [node, *(inner for block in node.blocks for inner in block.walk())]
-    return not any(n.op is ops.CALLBACK and n.outputs for n in nodes)
+    return not any(n.op in (ops.CALLBACK, ops.DRAW) and n.outputs for n in nodes)
 
 
 def needs_chunks(node: Node) -> bool:

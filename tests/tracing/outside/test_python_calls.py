@@ -186,8 +186,8 @@ def test_a_read_that_a_callback_outdates_is_an_error():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: [v + random.random() for v in x], "loop or branch"),
-        (lambda x: random.gauss(x[0], 1), "handed a traced value"),
+        (lambda x: [v + random.SystemRandom().random() for v in x], "loop or branch"),
+        (lambda x: random.SystemRandom().gauss(x[0], 1), "handed a traced value"),
     ],
 )
 def test_refusals_name_the_line(function, message):
@@ -197,8 +197,8 @@ def test_refusals_name_the_line(function, message):
 
 
 def test_explain_lists_the_calls():
-    report = td.jit(lambda x: x * random.random()).explain(X)
-    assert "calls Python: random, at" in str(report)
+    report = td.jit(lambda x: x * len(random.randbytes(2))).explain(X)
+    assert "calls Python: randbytes, at" in str(report)
 
 
 def test_floating_point_errors_that_are_to_raise_are_refused():

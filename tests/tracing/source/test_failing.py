@@ -1,7 +1,6 @@
 """`raise` and `assert` at run time, and what is refused while tracing."""
 
 import heapq
-import random
 import traceback
 
 import numpy as np
@@ -100,12 +99,8 @@ def test_a_traceback_shows_the_lines_as_written():
     assert mine[1:] == [("f", "x = helper(x)"), ("helper", "x = x @ np.ones((3, 3))")]
 
 
-def draws(x):
-    return [value + np.random.normal() for value in x]
-
-
-def draws_in_python(x):
-    return [value + random.random() for value in x]
+def makes_generators(x):
+    return [value + np.random.default_rng().normal() for value in x]
 
 
 def fills_a_set(x):
@@ -157,8 +152,7 @@ def keys_by_data(x):
 @pytest.mark.parametrize(
     ("function", "reason", "line"),
     [
-        (draws, "td.random", "normal"),
-        (draws_in_python, "td.random", "random.random"),
+        (makes_generators, "before the loop", "default_rng"),
         (fills_a_set, "`seen`.*a list or an array", "for _ in x"),
         (adds_a_key, "keys.*`found`.*beforehand", "if x"),
         (advances, "iterator", "next"),

@@ -24,7 +24,7 @@ from treadle.graph.dtypes import FLOAT64, INT64
 from treadle.graph.ir import Effect
 from treadle.tracing import foreign
 from treadle.tracing.operands import conform, python_number, value_of
-from treadle.tracing.outside import changes, filters, proxies, purity
+from treadle.tracing.outside import changes, filters, generators, proxies, purity
 from treadle.tracing.outside.changes import Change
 from treadle.tracing.outside.containers import Container
 from treadle.tracing.outside.exports import CALL, Builder, Exporter, Run, from_leaves
@@ -170,6 +170,8 @@ def _apply(given: Any) -> Any:
 
 def before_reading(world: World, owner: Ref) -> None:
     """A late call may change what the script has read already, so move it if that can be done."""
+    if hasattr(type(owner.value), "random_raw"):  # One of NumPy's bit generators.
+        generators.before_using(world, [owner], f"the state of {owner.name}")
     is_library = not origins.is_users_class(type(owner.value))
     if is_library or any(map(owner.is_under, world.late.handed)):
         _prefer_early(world)
@@ -201,6 +203,7 @@ def call(
         discarded = False  # Such a call is nearly always made for what it writes.
     can_be_early = plan.is_untraced and (query or world.runs_once())
     if (discarded or purity.is_output(real)) and not query:
+        can_be_early = can_be_early and not world.generators.is_drawn(plan.handed, real)
         needed_early = world.habits.calls_early or (
             not is_output
             and function is not _exit
@@ -227,6 +230,7 @@ def call(
         problem = f"{plan.name} may have an effect or a changing result"
         raise Repeated(located(f"{problem}, so a compiled loop or branch cannot use it. {advice}"))
     _after_late_calls(plan, query)
+    generators.before_using(world, plan.handed, plan.name)
     return _early(plan, "query" if query else "output" if is_output else "effect")
 
 
@@ -278,7 +282,8 @@ def _early(plan: Plan, kind: str) -> Any:
         result = apply(call)
         return result, tuple(map(_changed, copies, before)), *copies
 
-    parts = [script.constant(make), *(world.spelling[x] for x in inputs), *exporter.refs]
+    watched, drawn = generators.watching(world, make, plan.name) if kind == "effect" else (make, [])
+    parts = [script.constant(watched), *(world.spelling[x] for x in inputs), *exporter.refs, *drawn]
     how = f"{{}}({', '.join(['{}'] * (len(parts) - 1))})"
     world.python_calls.append((plan.name, user_source()))
     both = script.call(user_source(), how, f"{plan.name}()", parts, kind)

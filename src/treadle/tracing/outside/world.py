@@ -24,6 +24,7 @@ from treadle.tracing.boxes import NO, Box
 from treadle.tracing.dispatch import FUNCTIONS, TORCH, Inlined
 from treadle.tracing.operands import lift
 from treadle.tracing.outside import changes, containers, namespaces, proxies, purity
+from treadle.tracing.outside.generators import Generators
 from treadle.tracing.outside.script import Log, Ref, Script
 from treadle.tracing.source import origins, state
 from treadle.tracing.trace import Again, current
@@ -50,6 +51,7 @@ class Habits:
     pinned_at: dict[str, Source | None] = field(default_factory=dict)  # Who needed which input.
     adopted: set[type] = field(default_factory=set)  # Libraries' classes that converted code uses.
     fixed_because: str = ""  # Why the outside values are constants, if they are.
+    draws_early: bool = False  # The same for draws. See `generators`.
     shares_arguments: bool = False  # One array has come as two arguments, and been written.
 
     def is_steady(self, place: Any, value: Any) -> bool:
@@ -100,6 +102,7 @@ class World:
         self.stores: list[Any] = []  # What can be changed: see `changes`.
         self.spaces: list[namespaces.Namespace] = []
         self.late = LateCalls()
+        self.generators = Generators()
         self.python_calls: list[tuple[str, Source | None]] = []  # For `explain`.
         self.anchors: list[Any] = []  # Weak references to the arrays that are frozen.
         self.settings: list[Ref] = []  # PyTorch's modules: the ints in them seldom change.

@@ -17,6 +17,7 @@ from treadle.errors import UnsupportedError, located
 from treadle.graph import dtypes
 from treadle.tracing import tensors
 from treadle.tracing.dispatch import DECLINED, FUNCTIONS, TORCH, Inlined, traced_method
+from treadle.tracing.draws import methods as draws
 from treadle.tracing.operands import holds_tracer, lift
 from treadle.tracing.outside import filters, namespaces, proxies, purity, python_calls
 from treadle.tracing.outside.exports import as_form
@@ -68,6 +69,8 @@ def callee(function: Any, discarded: bool = False) -> Callable[..., Any]:
     if _is_pytorchs(function) and (found := TORCH["callee"](function, discarded)) is not None:
         return found  # type: ignore[no-any-return]
     if isinstance(function, Proxy):
+        if (draw := draws.compiled(function)) is not None:
+            return draw
         own = proxies.member_of(function.__class__, "__call__")
         is_users = type(own) is types.FunctionType and origins.is_users_function(own)
         return function if is_users or own is None else _library(function, discarded)

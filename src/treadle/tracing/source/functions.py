@@ -12,6 +12,12 @@ from treadle.tracing.source.jumps import RUNTIME
 from treadle.tracing.source.origins import is_users_function
 from treadle.tracing.trace import current
 
+_CONVERTED_MODULES = {
+    prelude.__name__,
+    "treadle.tracing.as_statements",
+    *(f"treadle.tracing.draws.{name}" for name in ("legacy", "picking", "python")),
+}
+
 
 def with_code(
     function: Any, code: types.CodeType, space: dict[str, Any], cells: dict[str, Any]
@@ -40,7 +46,7 @@ def converted(function: types.FunctionType) -> Any:
 
 def _is_converted_module(space: dict[str, Any]) -> bool:
     """Whether these are the globals of the part of Treadle that is written as a user's code is."""
-    return space.get("__name__") in (prelude.__name__, "treadle.tracing.as_statements")
+    return space.get("__name__") in _CONVERTED_MODULES
 
 
 def special_method(x: Any, name: str) -> Any:
