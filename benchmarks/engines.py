@@ -34,11 +34,11 @@ def numpy(workload):
     return workload(python_loops(np, np.asarray))[0], np.asarray
 
 
-def treadle(workload):
+def treadle(workload, **options):
     import treadle as td
 
     ops = SimpleNamespace(xp=td, array=np.asarray, scan=td.scan, while_loop=td.while_loop)
-    return td.jit(workload(ops)[0]), np.asarray
+    return td.jit(workload(ops)[0], **options), np.asarray
 
 
 def jax(workload):
@@ -117,3 +117,4 @@ def onnxruntime(workload):
 
 
 ENGINES = {e.__name__: e for e in (treadle, jax, numba, torch, inductor, onnxruntime, numpy)}
+ENGINES["treadle-frozen"] = lambda workload: treadle(workload, freeze=True)

@@ -247,7 +247,7 @@ def test_new_nodes_keep_the_line_of_what_they_replace():
 
 def test_a_chain_of_reshapes_collapses():
     best, report = optimised(networks.reshapes, normal(8, 15))
-    assert (report.stop_reason, len(best.nodes)) == ("saturated", 0)
+    assert (report.stop_reason, [node.op.name for node in best.nodes]) == ("saturated", ["copy"])
     assert report.nodes < 10
 
 
