@@ -17,7 +17,7 @@ from treadle.tracing.operands import is_python_number, lift
 from treadle.tracing.outside import changes, python_calls
 from treadle.tracing.outside.exports import Exporter, Run, final, from_leaves
 from treadle.tracing.outside.proxies import Proxy
-from treadle.tracing.source import choices, lists
+from treadle.tracing.source import choices, lists, state
 from treadle.tracing.tensors import found_in
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, form_of, wrap
@@ -89,7 +89,8 @@ def _as_tree(graph: Block, result: Any, outside: Outside, by_value: bool) -> Tra
 def _is_special(x: Any) -> bool:
     if type(x) is np.ndarray:
         return not is_supported(x.dtype)
-    stands_in = isinstance(x, choices.Choice | Proxy) or hasattr(type(x), "__finished__")
+    stands_in = isinstance(x, choices.Choice | Proxy | state.Container)
+    stands_in |= hasattr(type(x), "__finished__")
     return stands_in or lists.is_growing(x)
 
 

@@ -1,6 +1,5 @@
 """`raise` and `assert` at run time, and what is refused while tracing."""
 
-import heapq
 import traceback
 
 import numpy as np
@@ -103,33 +102,17 @@ def makes_generators(x):
     return [value + np.random.default_rng().normal() for value in x]
 
 
-def fills_a_set(x):
-    seen = set()
-    for _ in x:
-        seen.add(len(seen))
-
-
-def adds_a_key(x):
-    found = {}
-    if x[0] > 0:
-        found["first"] = x[0]
-    return found
-
-
 def advances(x):
     supply = (k for k in range(9))
     return [value * next(supply) for value in x]
 
 
-def uses_a_heap(x):
-    heap = []
-    for value in x[x > 0]:
-        heapq.heappush(heap, value)
-    return heap
-
-
 def recurses(x):
-    return x if x[0] < 0.1 else recurses(x / 2)
+    return x if x[0] < 0.1 else halves(x)
+
+
+def halves(x):
+    return recurses(x / 2)
 
 
 def grows_while_iterating(x):
@@ -145,22 +128,14 @@ def keeps_a_function(x):
     return scale(x)
 
 
-def keys_by_data(x):
-    return {x[0]: 1}
-
-
 @pytest.mark.parametrize(
     ("function", "reason", "line"),
     [
         (makes_generators, "before the loop", "default_rng"),
-        (fills_a_set, "`seen`.*a list or an array", "for _ in x"),
-        (adds_a_key, "keys.*`found`.*beforehand", "if x"),
         (advances, "iterator", "next"),
-        (uses_a_heap, "one by one", "heappush"),
-        (recurses, "recursion.*loop", "recurses"),
+        (recurses, "recursion.*directly", "halves"),
         (grows_while_iterating, "`while`", "for value in queue"),
         (keeps_a_function, "`scale`", "return scale"),
-        (keys_by_data, "td.callback", "return {x"),
     ],
 )
 def test_a_refusal_names_the_construct_the_line_and_a_way_out(function, reason, line):

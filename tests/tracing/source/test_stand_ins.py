@@ -1,6 +1,5 @@
 """Python's iterators, patterns and handlers, which must never mistake a stand-in for its value."""
 
-import collections
 import contextlib
 import itertools
 import math
@@ -76,8 +75,7 @@ def matched(items):
     [
         matched,
         lambda items: len(list(itertools.permutations(items))),
-        lambda items: len({*items}),
-        lambda items: len(collections.Counter(items)),
+        lambda items: len(frozenset(items)),
     ],
 )
 def test_python_never_takes_a_run_time_list_for_one_item(use):

@@ -38,10 +38,11 @@ _CONTAINERS = (list, dict, set, collections.deque, collections.defaultdict)
 class Run:
     """What is made from: an array for each of an exporter's values, an object for each ref."""
 
-    __slots__ = ("arrays", "finish", "made", "objects")
+    __slots__ = ("arrays", "finish", "made", "objects", "whole")
 
     def __init__(self, arrays: Sequence[Any], objects: Sequence[Any], finish: Any = None) -> None:
         self.arrays, self.objects, self.finish = arrays, objects, finish
+        self.whole: Run | None = None  # If this is the run of one item of a list.
         self.made: dict[Any, Any] = {}  # So that what is one object is made once.
 
     def finishing(self, finish: Any) -> Run:
@@ -98,6 +99,7 @@ class Exporter:
         self.own: dict[int, tuple[Any, Builder]] = {}  # The containers and objects made anew.
         self.views: dict[Box, list[Tracer]] = {}
         self._arrays: dict[int, Builder] = {}
+        self.whole: Exporter | None = None  # If this one is for the items of a list.
 
     def value(self, value: Value) -> int:
         self.values.append(value)
@@ -142,14 +144,30 @@ class Exporter:
             return lambda run: builders[int(run.arrays[k])](run)
         if isinstance(x, np.ndarray):
             return self._objects(x) if x.dtype == object else lambda _: x.copy()
-        if hasattr(type(x), "__finished__"):  # One of our stand-ins.
-            function, parts = x.__finished__()
-            build = self.add(parts)
-            return lambda run: function(*build(run))
         if id(x) in self.own:
             self.shares = True
             return self.own[id(x)][1]
+        if isinstance(x, state.Reference):
+            return self._pooled(x)
+        if hasattr(type(x), "__finished__"):  # One of our stand-ins.
+            function, parts = x.__finished__()
+            build, key = self.add(parts), id(x)
+            if not isinstance(x, state.Container):
+                return lambda run: function(*build(run))
+            self.own[key] = x, lambda run: _once(run, key, lambda _: function(*build(run)))
+            return self.own[key][1]
         return self._object(x)
+
+    def _pooled(self, x: Any) -> Builder:
+        """A list that is known by a number: see `containers.ragged`."""
+        pool, where = (self.whole or self).add(x.pool.items), self.add((x.number, *x._span()))
+        key = id(x.pool)
+
+        def build(run: Run) -> Any:
+            (number, start, length), whole = where(run), run.whole or run
+            return _once(whole, (key, number), lambda _: pool(whole)[start : start + length])
+
+        return build
 
     def needs_the_callers(self, container: Any) -> None:
         """The function was given a copy of this argument, and a copy will not do."""
@@ -255,8 +273,12 @@ class Exporter:
         if rows.pool is not None:
             both = self.add(([rows.spans()], tensors.like(rows.pool.sample(), lift([rows.pool]))))
             return lambda run: _cut(*both(run))
+        if isinstance(sample := rows.sample(), Tracer) and sample.form is not Form.ARRAY:
+            return self._numbers(rows, sample.form)
+        for x in _references(sample):
+            (self.whole or self).add(x.pool.items)  # Once, and not for each item.
         inner = Exporter(by_value=True)
-        inner.refs, builders = self.refs, []
+        inner.refs, inner.whole, builders = self.refs, self.whole or self, []
 
         def parts(item: Any) -> list[Value]:
             builders.append(inner.add(item))
@@ -266,10 +288,28 @@ class Exporter:
 
         def build(run: Run) -> list[Any]:
             given = [run.arrays[k] for k in columns]
-            each = (
-                Run([x[k, ...] for x in given], run.objects, run.finish) for k in range(length(run))
+            made = []
+            for k in range(length(run)):
+                each = Run([x[k, ...] for x in given], run.objects, run.finish)
+                each.whole = run.whole or run
+                made.append(builders[0](each))
+            return made
+
+        return build
+
+    def _numbers(self, rows: lists.Rows, form: Form) -> Callable[[Run], list[Any]]:
+        """Numbers of one type, which NumPy makes much faster than a builder for each."""
+        k = self.value(rows.narrowed(0, rows.length).columns[0])
+
+        def build(run: Run) -> Any:
+            column = run.arrays[k]
+            if form is Form.PYTHON:
+                return column.tolist()
+            return (
+                list(column)
+                if run.finish is None
+                else [run.finish(column[j, ...]) for j in range(len(column))]
             )
-            return list(map(builders[0], each))
 
         return build
 
@@ -374,6 +414,15 @@ def _twins(box: Box) -> dict[Box, Value]:
         if alias.whole and alias.same is not NO
         if (other.value.dtype, other.value.rank) == (box.value.dtype, box.value.rank)
     }
+
+
+def _references(x: Any) -> list[Any]:
+    if isinstance(x, state.Reference):
+        return [x]
+    if isinstance(x, choices.Choice):
+        x = choices.parts(x)[1]
+    parts = x if type(x) is list else (children_of(x) or {}).values()
+    return [y for part in parts for y in _references(part)]
 
 
 def _once(run: Run, key: Any, build: Builder) -> Any:

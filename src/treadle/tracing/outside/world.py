@@ -46,6 +46,11 @@ class Habits:
     whole: set[str] = field(default_factory=set)  # Containers that are changed, then read whole.
     thawed: set[str] = field(default_factory=set)  # Arrays that are written, so cannot be frozen.
     pulled: set[Any] = field(default_factory=set)  # Generators' code: see `source.generators`.
+    # The places in the source that make stand-ins, each with the first place of its group; and
+    # those where `[x] * n` must be Python's own. See `source.standins`.
+    stand_ins: dict[Any, Any] = field(default_factory=dict)
+    repeats: set[Any] = field(default_factory=set)
+    looped: set[Any] = field(default_factory=set)  # Functions: see `source.recursion`.
     calls_early: bool = False  # The script makes every call that it can. See `python_calls`.
     unconverted: dict[Any, str] = field(default_factory=dict)  # Why some code failed its trial.
     pinned_at: dict[str, Source | None] = field(default_factory=dict)  # Who needed which input.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import operator
 from collections.abc import Callable
@@ -26,12 +27,14 @@ from treadle.tracing.source import (
     lists,
     mixed,
     origins,
+    standins,
     state,
 )
 from treadle.tracing.source.choices import Choice, narrowed
 from treadle.tracing.source.functions import run_prelude
 from treadle.tracing.source.layouts import is_numeric
 from treadle.tracing.source.sequences import Generator, Indexed, Range, is_number
+from treadle.tracing.source.storage import StandIn
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer
 
@@ -56,6 +59,8 @@ def writable(x: Any) -> Any:
 
 def _special(x: Any, name: str) -> Callable[..., Any] | None:
     """The converted special method of a user's class, or that of a proxy."""
+    if isinstance(x, StandIn):
+        return getattr(x, name) if hasattr(type(x), name) else None
     if isinstance(x, Proxy):
         has_it = getattr(type(x), name, None) is not None
         return functools.partial(proxies.remote(x).special, name) if has_it else None
@@ -85,6 +90,8 @@ def _from_data(index: Tracer) -> bool:
 
 
 def _as_index(x: Any, index: Any) -> Any:
+    if isinstance(x, StandIn) and issubclass(x.like, dict):  # A key keeps its type.
+        return index
     index = mixed.as_index(index)
     return (
         tensors.plain(index) if isinstance(x, Tracer | np.ndarray | list | tuple | range) else index
@@ -97,6 +104,10 @@ def get_item(x: Any, index: Any) -> Any:
         return x[index]
     if isinstance(x := _opened(x, "__getitem__", index), Proxy):
         return x[index]
+    if isinstance(x, StandIn):
+        return x[index]
+    if isinstance(x, dict) and not standins.has_few_keys(x, index):
+        standins.before_key(x, index, adds=type(x) is collections.defaultdict)
     if isinstance(x, Choice) or isinstance(index, Choice):
         return choices.apply(
             get_item, narrowed(x), index if isinstance(x, dict) else narrowed(index)
@@ -113,6 +124,10 @@ def get_item(x: Any, index: Any) -> Any:
         return Range(x.start, x.stop, x.step)[index]
     if _is_run_time_key(x, index):
         return _sequence_item(list(x.values()), _key_position(list(x), index))
+    if traced and not all(
+        current().can_decide(y.value) for y in mixed.leaves(index) if isinstance(y, Tracer)
+    ):
+        state.needs_stand_in(x, at_once=False)
     if any(x is grid for grid in _GRIDS):
         return FUNCTIONS[x](index) if traced else calls.new(x[index])
     return method(index) if (method := _special(x, "__getitem__")) else x[index]
@@ -166,6 +181,7 @@ def set_item(x: Any, index: Any, value: Any) -> None:
         method(index, value)
     else:
         state.before_change(x)
+        standins.before_key(x, index, value, adds=True)
         if _is_run_time_key(x, index):
             place = _key_position(
                 list(x), index, Limit("a compiled loop cannot add the key {} to a dict")
@@ -197,7 +213,8 @@ class _Items:
         self.x = x
 
     def __getitem__(self, index: Any) -> Any:
-        return get_item(self.x, index)
+        item = get_item(self.x, index)
+        return standins.made(item) if isinstance(index, slice) else item
 
     def __setitem__(self, index: Any, value: Any) -> None:
         set_item(self.x, index, value)
@@ -206,6 +223,7 @@ class _Items:
         index = mixed.as_index(index)
         self.x = proxies.resolved(self.x)
         state.before_change(self.x)
+        standins.before_key(self.x, index)
         if lists.is_growing(self.x) and isinstance(index, slice) and index != slice(None):
             raise TraceError(
                 located("cannot delete a slice of a run-time list. Join slices with +.")
@@ -233,17 +251,30 @@ def items(x: Any) -> Any:
     return x if isinstance(x, Tracer) else _Items(x)
 
 
+def _repeated(x: Any, times: Any) -> Any:
+    """`x * times` as a run-time list, if it is to be one."""
+    if not (type(x) is list and x and isinstance(times, Tracer) and not times.ndim):
+        return None
+    if not all(isinstance(y, lists.Rows) or is_number(y) for y in x):
+        # Such items can no longer be written to, so a refusal brings Python's own list back.
+        fit = all(y is None or is_numeric(y) or type(y) is list for y in x)
+        if not fit or (where := standins.place()) in current().world.habits.repeats:
+            return None
+        state.context().repeats.add(where)
+    return lists.repeated(x, size_of(times)) if kind(times.dtype) in "iu" else None
+
+
 def binary(name: str, a: Any, b: Any) -> Any:
+    result = _binary(name, a, b)
+    is_new = type(a) in (list, set, dict) or type(b) is list or isinstance(a, StandIn)
+    return standins.made(result) if is_new else result
+
+
+def _binary(name: str, a: Any, b: Any) -> Any:
     if name == "mul":
-        for x, times in ((a, mixed.as_index(b)), (b, mixed.as_index(a))):
-            if (
-                type(x) is list
-                and isinstance(times, Tracer)
-                and times.weak
-                and x
-                and all(isinstance(y, lists.Rows) or is_number(y) for y in x)
-            ):
-                return lists.repeated(x, size_of(times))
+        for x, times in ((a, b), (b, a)):
+            if (found := _repeated(x, mixed.as_index(times))) is not None:
+                return found
     if name == "mod" and isinstance(a, str):
         return deferred.formatted(operator.mod, a, b)
     if (
@@ -280,6 +311,9 @@ def in_place(name: str, a: Any, b: Any) -> Any:
     if type(a) is list:
         state.before_change(a)
         b = builtin.ALWAYS[list](b) if name == "add" else b
+    elif isinstance(a, set | dict) and isinstance(b, StandIn):
+        state.needs_stand_in(a, at_once=True)
+        raise TraceError(located("cannot change this container by one that changes at run time"))
     elif (method := _special(a, f"__i{name}__")) and (result := method(b)) is not NotImplemented:
         return result
     elif not hasattr(a, f"__i{name}__"):
@@ -306,6 +340,8 @@ def _is(a: Any, b: Any) -> Any:
         and not b.path
     ):
         return python_number(alias.same)
+    if isinstance(a, state.Reference) and type(a) is type(b):
+        return a.number == b.number  # type: ignore[attr-defined]
     world = current().world
     world.compares_identity |= all(world.ref_of(x) and not world.knows(x) for x in (a, b))
     return a is b
@@ -316,6 +352,10 @@ def _in(x: Any, container: Any) -> Any:
         if method := _special(container, "__contains__"):
             return branches.truth(method(x))
         return x in container
+    if isinstance(container, StandIn):
+        return branches.truth(container.__contains__(x))
+    if isinstance(container, dict | set) and len(container) > standins.FEW:
+        standins.before_key(container, x)
     if isinstance(container, Choice) or isinstance(x, Choice):
         return choices.apply(_in, x, narrowed(container))
     if isinstance(container, tensors.TracedTensor):
@@ -332,7 +372,7 @@ def _in(x: Any, container: Any) -> Any:
         start, stop, step = cast("Any", (container.start, container.stop, container.step))
         steps = (x - start) // step
         return (steps >= 0) & (steps < -((start - stop) // step)) & ((x - start) % step == 0)
-    if isinstance(container, set | frozenset | dict) and holds_tracer(x):
+    if isinstance(container, set | frozenset | dict | collections.deque) and holds_tracer(x):
         container = list(container)
     if isinstance(container, list | tuple | Indexed | Generator) and builtin.is_dynamic(
         (x, container)
@@ -342,11 +382,26 @@ def _in(x: Any, container: Any) -> Any:
     return (str(x) if isinstance(x, deferred.Text) else x) in container
 
 
+def _compare_numbers(a: tuple[Any, ...], name: str, b: tuple[Any, ...]) -> Any:
+    """Two tuples of numbers of one length, with no branch."""
+    holds = branches.truth(getattr(operator, name)(a[-1], b[-1]))
+    for x, y in zip(a[-2::-1], b[-2::-1]):
+        if name == "ne":
+            holds = branches.truth(x != y) | holds
+        else:
+            holds = branches.truth(x == y) & holds
+            if name != "eq":
+                holds = branches.truth(x < y if name in ("lt", "le") else x > y) | holds
+    return holds
+
+
 def _compare(a: Any, name: str, b: Any) -> Any:
     if name in ("is", "is not", "in", "not in"):
         holds = _is(a, b) if name.startswith("is") else _in(a, b)
         return branches.not_(holds) if "not" in name else holds
     if any(isinstance(a, t) and isinstance(b, t) for t in (list, tuple)) and holds_tracer((a, b)):
+        if len(a) == len(b) and all(map(mixed.is_scalar, (*a, *b))):
+            return _compare_numbers(a, name, b)
         if name in ("eq", "ne"):
             same = run_prelude("equal", a, b)
             return same if name == "eq" else branches.not_(same)
@@ -368,6 +423,8 @@ def compare(a: Any, name: str, b: Any, *rest: Any) -> Any:
 def subject(x: Any) -> Any:
     """The subject of a `match` that Python runs itself, and so must see as it really is."""
     x = choices.decided(x) if isinstance(x, Choice) else x
+    if isinstance(x, StandIn):
+        raise TraceError(located("cannot `match` a container that changes at run time. Use `if`."))
     if type(x) in (list, tuple) and deferred.is_traced(x):
         parts = [subject(y) for y in (lists.expanded(x) if lists.is_growing(x) else x)]
         unchanged = len(parts) == len(x) and all(map(operator.is_, parts, x))
@@ -387,7 +444,7 @@ def pattern_class(cls: Any) -> Any:
 def spread(x: Any, length: int | None = None) -> Any:
     """A value that Python is about to take apart, into `length` parts if that is given."""
     x = narrowed(x)
-    if length is not None and isinstance(x, Generator) and x.can_push:
+    if isinstance(x, StandIn) or (length is not None and isinstance(x, Generator) and x.can_push):
         x = builtin.ALWAYS[list](x)
     if lists.is_growing(x):
         return lists.expanded(x, length)

@@ -92,8 +92,10 @@ def branch(
         and not site.co_filename.startswith(state.FOLDERS)
         and ((decidable and any(opened)) or len(opened) >= _DEEPEST)
     ):
-        advice = "Write it as a loop, with a list as its stack if it needs one."
-        raise _Recursion(located(f"recursion on a run-time value cannot be compiled. {advice}"))
+        advice = "Have the function call itself directly, and not in a `try`, a `with` or a lambda."
+        raise _Recursion(
+            located(f"this recursion on a run-time value cannot be compiled. {advice}")
+        )
     context.sites.append((site, decidable))
     try:
         if not decidable:
@@ -119,6 +121,7 @@ def attempt(scope: Scope | Snapshot) -> Iterator[Callable[[], None]]:
     context, undone = state.context(), []
     rewinds = rewind_point(), current().rewind_point()
     shared, held = dict(context.shared), [len(found) for found in context.held_errors]
+    wanted = len(context.wanted)
     opened = len(exits.open) if (exits := catching.exits()) else 0
     (journals := current().journals).append(log := Journal())
     try:
@@ -132,6 +135,7 @@ def attempt(scope: Scope | Snapshot) -> Iterator[Callable[[], None]]:
             log.undo()
             snapshot.restore()
             context.shared = shared
+            del context.wanted[wanted:]
             for found, count in zip(context.held_errors, held):
                 del found[count:]
             for rewind in rewinds:

@@ -27,11 +27,14 @@ from treadle.tracing.source import (
     maths,
     mixed,
     sequences,
+    standins,
     state,
     unmasked,
 )
 from treadle.tracing.source.functions import run_prelude
+from treadle.tracing.source.generators import Yielding
 from treadle.tracing.source.sequences import Generator, Indexed, Range
+from treadle.tracing.source.storage import StandIn, in_any_order
 from treadle.tracing.tensors import TracedTensor
 from treadle.tracing.tracer import Form, Tracer, python_int
 
@@ -61,7 +64,13 @@ def _len(x: Any) -> Any:
         return python_int(lists.length_of(x))
     if isinstance(x, choices.Choice):
         return choices.apply(_len, x)
-    return python_int(x.__length__()) if isinstance(x, Range) else len(x)
+    return (
+        python_int(x.__length__())
+        if isinstance(x, Range)
+        else x.__len__()
+        if isinstance(x, StandIn)
+        else len(x)
+    )
 
 
 def _stand_in(x: Any) -> Any:
@@ -117,12 +126,14 @@ def _extreme(name: str, *args: Any, **options: Any) -> Any:
     items = choices.narrowed(args[0]) if len(args) == 1 else tuple(map(choices.narrowed, args))
     if type(items) in (list, tuple) and items and not options and all(map(mixed.is_scalar, items)):
         return functools.reduce(functools.partial(_pick, name), items)
+    items = items if "key" in options else in_any_order(items)
     return run_prelude("extreme", name, items, **options)
 
 
 def _next(iterator: Any, *default: Any) -> Any:
     state.before_advancing(iterator)
-    if isinstance(iterator, sequences.Clause) and iterator.is_argument:
+    is_once = isinstance(iterator, sequences.Clause) and iterator.is_argument
+    if is_once or (isinstance(iterator, Yielding) and iterator.is_ours and iterator.can_push):
         return run_prelude("first", iterator, *default)
     return next(iterator, *default)
 
@@ -144,7 +155,7 @@ def _list(items: Any = ()) -> list[Any]:
 
 
 def _sorted(items: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
-    items = _list(items)
+    items = _list(in_any_order(items) if key is None else items)
     score: Callable[[Any], Any] = (lambda x: x) if key is None else _callee(key)
     if lists.is_growing(items):
         scores = loops.collect(
@@ -173,9 +184,15 @@ def _is_pushed(x: Any) -> bool:
     return isinstance(x, Generator) and x.can_push
 
 
+def _is_of_container(x: Any) -> bool:
+    return isinstance(x, Yielding) and any(isinstance(y, StandIn) for y in x.args[:1])
+
+
 def _zip(*iterables: Any, strict: bool = False) -> Any:
     """One generator can be pushed, beside sequences."""
     iterables = tuple(map(loops.opened, iterables))
+    if sum(map(_is_pushed, iterables)) > 1:  # Those of containers can be read beforehand.
+        iterables = tuple(_list(x) if _is_of_container(x) else x for x in iterables)
     pushed = [k for k, x in enumerate(iterables) if _is_pushed(x)]
     others = [x for x in iterables if not _is_pushed(x)]
     sized = all(isinstance(x, Tracer | np.ndarray | list | tuple | range | Range) for x in others)
@@ -217,6 +234,14 @@ def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
     return run_prelude("modular_power", *map(maths.index, (base, exp, mod)))
 
 
+def _total(name: str, items: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return run_prelude(name, in_any_order(items), *args, **kwargs)
+
+
+def _reversed(x: Any) -> Any:
+    return x.__reversed__() if isinstance(x, StandIn) else sequences.reversed_(x)
+
+
 def _prelude(name: str) -> Callable[..., Any]:
     return functools.partial(run_prelude, name)
 
@@ -237,9 +262,9 @@ ON_DYNAMIC: dict[Any, Callable[..., Any]] = {
     hasattr: _by_type(hasattr),
     min: functools.partial(_extreme, "min"),
     max: functools.partial(_extreme, "max"),
-    sum: _prelude("sum"),
-    any: _prelude("any"),
-    all: _prelude("all"),
+    sum: functools.partial(_total, "sum"),
+    any: functools.partial(_total, "any"),
+    all: functools.partial(_total, "all"),
     range: sequences.range_,
     str: functools.partial(deferred.formatted, str),
     repr: functools.partial(deferred.formatted, repr),
@@ -255,37 +280,40 @@ ON_DYNAMIC: dict[Any, Callable[..., Any]] = {
         lists.widest_array(_list(items)), *rest, **named
     ),
     **maths.MATH,
+    **standins.HEAPS,
 }
 ALWAYS: dict[Any, Callable[..., Any]] = {
     next: _next,
     iter: _iter,
-    list: _list,
+    list: lambda items=(): standins.made(_list(items)),
     tuple: lambda items=(): tuple(_list(items)),
-    sorted: _sorted,
+    sorted: lambda *args, **kwargs: standins.made(_sorted(*args, **kwargs)),
     map: _map,
     filter: _filter,
     zip: _zip,
     enumerate: _enumerate,
-    reversed: sequences.reversed_,
+    reversed: _reversed,
     functools.reduce: _prelude("reduce"),
     itertools.product: sequences.product,
     itertools.count: sequences.count,
     np.ndindex: sequences.ndindex,
+    **standins.CONSTRUCTORS,
 }
 _CHANGING = {"append", "extend", "insert", "pop", "remove", "reverse", "sort", "clear"}
 _CHANGING |= {"update", "setdefault", "popitem"}
 
 
-def container_method(owner: list[Any] | tuple[Any, ...] | dict[Any, Any], name: str) -> Any:
-    """A method of a list, a tuple or a dict."""
+def container_method(owner: Any, name: str) -> Any:
+    """A method of a list, a tuple, a dict, a set or a deque."""
     native = getattr(owner, name)
     if name in _CHANGING:
         state.before_change(owner)
-    if isinstance(owner, dict):
-        by_key = functools.partial(run_prelude, "get", owner)
-        return native if name != "get" else lambda *a: (by_key if is_dynamic(a[0]) else native)(*a)
+    if not isinstance(owner, list | tuple):
+        return standins.method(owner, name)
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if name == "copy":
+            return standins.made(native(*args))
         if name == "extend":
             return native(_list(*args))
         if name == "sort" and isinstance(owner, list):

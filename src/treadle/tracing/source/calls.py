@@ -33,6 +33,7 @@ from treadle.tracing.source import (
     maths,
     origins,
     state,
+    standins,
     unmasked,
 )
 from treadle.tracing.source.functions import converted
@@ -153,7 +154,7 @@ def _users(function: Any) -> Callable[..., Any] | None:
 def _method(owner: Any, name: str) -> Callable[..., Any] | None:
     if isinstance(owner, Proxy):
         return None
-    if isinstance(owner, dict) or type(owner) in (list, tuple):
+    if isinstance(owner, dict) or type(owner) in (list, tuple, set, collections.deque):
         return builtin.container_method(owner, name)  # type: ignore[no-any-return]
     if isinstance(owner, str) and name == "format":
         return functools.partial(deferred.formatted, owner.format)
@@ -256,7 +257,7 @@ def _reads_items(cls: type) -> bool:
     """Whether a class looks at the items of a list, and so must not meet a `lists.Rows` there."""
     if cls.__module__ == "itertools":
         return cls is not itertools.chain  # That only passes them on.
-    return cls in (set, frozenset, collections.deque, collections.Counter)
+    return cls is frozenset
 
 
 def _cast(cls: Any, x: Any) -> Any:
@@ -451,6 +452,7 @@ def _is_supported(*candidates: Any) -> bool:
 
 
 def _as_argument(x: Any) -> Any:
+    x = standins.for_numpy(x)
     if isinstance(x, Generator | Indexed):
         return builtin.ALWAYS[list](x)
     return lift(x) if isinstance(x, Range) else str(x) if isinstance(x, deferred.Text) else x

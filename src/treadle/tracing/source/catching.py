@@ -41,7 +41,9 @@ from treadle.tracing.tracer import wrap
 
 _NONE = np.int64(0)  # The number of the failure, while there is none.
 # Python's complaints about a stand-in, or about an option that a traced function lacks.
-_ABOUT_US = re.compile(r"\b(Tracer|Choice|Mixed|Rows|Text|Range|Proxy|traced|keyword argument)\b")
+_ABOUT_US = re.compile(
+    r"\b(Tracer|Choice|Mixed|Rows|Text|Range|Proxy|Marker|[Tt]raced\w*|keyword argument)\b"
+)
 
 
 class Site(NamedTuple):

@@ -19,6 +19,7 @@ from types import CodeType
 from typing import Any
 
 from treadle.tracing.source.jumps import RUNTIME
+from treadle.tracing.source.stacks import with_looped_form
 from treadle.tracing.source.syntax import PREFIX, Statements, define, parameters
 from treadle.tracing.source.yields import generator_body
 
@@ -52,7 +53,8 @@ def _convert(code: CodeType, module: dict[str, Any]) -> CodeType | None:
     if code.co_flags & inspect.CO_GENERATOR:
         node.body = generator_body(node, first, code.co_freevars)
     else:
-        node.body = Statements(first).function(node, code.co_freevars)
+        looped = with_looped_form(node, code.co_name, first, code.co_freevars)
+        node.body = Statements(first).function(node, code.co_freevars, looped)
     return _renamed(_compile(node, code), code, code.co_qualname)
 
 

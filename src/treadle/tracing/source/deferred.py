@@ -12,6 +12,7 @@ from treadle.tracing.outside.exports import postpone
 from treadle.tracing.outside.proxies import Proxy
 from treadle.tracing.source import choices, lists
 from treadle.tracing.source.layouts import Literal, children_of, is_numeric
+from treadle.tracing.source.state import Container
 from treadle.tracing.tensors import TracedTensor
 from treadle.tracing.trace import is_tracing
 from treadle.tracing.tracer import Tracer, wrap
@@ -25,6 +26,8 @@ def is_traced(x: Any) -> bool:
         return False
     if isinstance(x, list | tuple | dict):
         return any(map(is_traced, x.values() if isinstance(x, dict) else x))
+    if isinstance(x, Container):
+        return True
     if hasattr(type(x), "__dataclass_fields__"):
         return is_traced(children_of(x))
     is_value = isinstance(x, Tracer | TracedTensor | choices.Choice | lists.Rows)

@@ -12,7 +12,7 @@ from treadle.errors import located
 from treadle.graph import sizes
 from treadle.tracing import trees
 from treadle.tracing.outside import proxies
-from treadle.tracing.source import chains, failures, lists, origins, state
+from treadle.tracing.source import catching, chains, failures, lists, origins, recursion, state
 from treadle.tracing.source.calls import callee
 from treadle.tracing.source.compiling import BLOCK
 from treadle.tracing.trace import current
@@ -86,6 +86,9 @@ def call_traced(function: Callable[..., Any], args: Any, kwargs: dict[str, Any])
         failures.defer(error)
         return None
     except Exception as error:
+        if not catching.is_programs(error):
+            recursion.before_refusing()
+            state.before_refusing()
         # What Python would have done before it raised must still be done.
         if current().world.has_done_something() and failures.defer(error):
             return None

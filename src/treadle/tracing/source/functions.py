@@ -46,7 +46,8 @@ def converted(function: types.FunctionType) -> Any:
 
 def _is_converted_module(space: dict[str, Any]) -> bool:
     """Whether these are the globals of the part of Treadle that is written as a user's code is."""
-    return space.get("__name__") in _CONVERTED_MODULES
+    name = str(space.get("__name__"))
+    return name in _CONVERTED_MODULES or name.startswith("treadle.tracing.source.containers.")
 
 
 def special_method(x: Any, name: str) -> Any:

@@ -7,6 +7,7 @@ is the same in every case is not packed at all.
 
 from __future__ import annotations
 
+import collections
 import copy
 import enum
 import operator
@@ -176,6 +177,10 @@ class Layout:
             return "array", x.ndim, x.dtype.newbyteorder("=")
         if self.is_outside and isinstance(x, list | dict) and state.context().is_outside(x):
             return "object", id(x)
+        if self.listed and _changes_unseen(x, self.region):
+            problem = f"{self.name} is a set, a deque or a dict that changes at run time"
+            advice = "Use lists there, or one set or dict with tuples for keys."
+            raise Unmergeable(located(f"{problem}. {advice}"))
         may_grow = self.region.looping and not self.listed
         if type(x) is list or (type(x) is tuple and (may_grow or _has_rows(x))):
             return "items", type(x)
@@ -233,6 +238,13 @@ class Layout:
 def _parts(x: Any) -> tuple[Value, tuple[Any, ...]]:
     """The tag and the options of a value, for which all numbers are of one kind."""
     return (ops.size_value(0), (x,)) if isinstance(x, mixed.Mixed) else choices.parts(x)
+
+
+def _changes_unseen(x: Any, region: Region) -> bool:
+    """Whether `x` is a container that a run-time list cannot hold."""
+    if isinstance(x, set | collections.deque):
+        return region.looping and not region.outlasts(x)
+    return isinstance(x, state.Container) and not isinstance(x, state.Reference)
 
 
 def _has_rows(x: tuple[Any, ...]) -> bool:
@@ -299,6 +311,7 @@ class Parts:
 
     def __init__(self, owner: Layout, like: Any) -> None:
         self.like, self.listed = like, owner.listed
+        self.places: set[Any] = set()  # Those that may have made it.
         self.mutable = isinstance(like, dict) or state.has_fields(like)
         spelled = ".{}" if self.mutable and not isinstance(like, dict) else "[{!r}]"
         self.children = {key: owner.child(spelled.format(key)) for key in children_of(like) or ()}
@@ -329,8 +342,10 @@ class Parts:
         return tuple((key, child.key()) for key, child in self.children.items())
 
 
-def note_container(option: Option, x: Any, listed: bool, out: Packed) -> None:
+def note_container(option: Any, x: Any, listed: bool, out: Packed) -> None:
     """A container is passed by value, so a change to it would not be seen under another name."""
+    option.places |= state.places_of(x)
+    state.context().made[id(x)] = x, option.places
     if listed:
         state.context().shared[id(x)] = x
     else:

@@ -22,7 +22,7 @@ from treadle.graph.window import Window
 from treadle.tracing.boxes import YES, Box
 from treadle.tracing.integers.values import is_int
 from treadle.tracing.operands import lift, size_of
-from treadle.tracing.source import choices, mixed
+from treadle.tracing.source import choices, mixed, state
 from treadle.tracing.source.layouts import (
     IN_LIST,
     Layout,
@@ -228,7 +228,10 @@ def _widen(layout: Layout, items: Sequence[Any]) -> None:
     for x in items:
         if _is_pooled(x):
             raise Uneven(located(f"{layout.name} is an array of unknown length among other things"))
-        layout.widen(x.sample() if isinstance(x, Rows) else x)
+        if not isinstance(x, Rows):
+            layout.widen(x)
+        elif x.layout.key() != layout.key():
+            layout.widen(x.sample())
 
 
 def _are_arrays(items: Sequence[Any]) -> bool:
@@ -424,6 +427,7 @@ class Items:
         self.item = Layout(owner.region, f"an item of {owner.name}", listed=True)
         self.length: Size | None = None
         self.capacity: Size | None = None
+        self.places: set[Any] = set()  # Those that may have made it.
         self._fresh = {"length", "capacity"}
         self.pooled: tuple[Items, Items] | None = None  # For arrays of unequal lengths.
 
@@ -433,11 +437,13 @@ class Items:
         self.region.update(self, name, self.region.joined(old, size))
 
     def widen(self, items: Sequence[Any]) -> None:
+        self.places |= state.places_of(items)
         if self.fixed is not None and (is_growing(items) or len(items) != len(self.fixed)):
             self.region.update(self, "fixed", None)
         self._join("length", sizes.total(x._length if isinstance(x, Rows) else 1 for x in items))
         if self.fixed is None:
             if self.owner.listed and self.length is None:
+                state.want_stand_ins(self.places, at_once=True)
                 advice = "Keep one flat list, and the positions where its parts start."
                 raise Ragged(located(f"{self.owner.name} has no fixed length. {advice}"))
             self._widen_items(items)

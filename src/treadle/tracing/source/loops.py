@@ -48,6 +48,8 @@ def for_(iterable: Any, body: Body, needed: Any = None, stop: Stop = None) -> No
 def opened(iterable: Any) -> Any:
     """What to loop over: for an object whose `__iter__` can be converted, what that gives."""
     iterable = proxies.iterated(choices.narrowed(iterable))
+    if isinstance(iterable, state.Container):
+        return iterable.__iter__()  # type: ignore[attr-defined]
     is_walked = origins.is_users_class(cls := iterable.__class__) and not hasattr(cls, "__next__")
     method = special_method(iterable, "__iter__") if is_walked else None
     return iterable if method is None else method()

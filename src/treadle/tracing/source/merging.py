@@ -15,7 +15,7 @@ from treadle.graph.dtypes import BOOL
 from treadle.graph.ir import Block, Value
 from treadle.graph.rewrite import Rewriter
 from treadle.tracing.boxes import NO, YES, Alias, Box, journal
-from treadle.tracing.source import state
+from treadle.tracing.source import mixed, state
 from treadle.tracing.source.jumps import RESULT
 from treadle.tracing.source.layouts import Layout, Packed, Region
 from treadle.tracing.source.state import NOTHING, UNBOUND, Snapshot, Unmergeable
@@ -129,7 +129,12 @@ class Merge:
             elif key not in self.layouts:
                 name = self.snapshot.describe(key)
                 if isinstance(place, set | collections.deque):
-                    advice = "Use a list or an array."
+                    items = outcome.changes[key] if state.context().held_errors else [None]
+                    is_queue = type(place) is collections.deque and all(map(_is_plain, items))
+                    state.needs_stand_in(place, at_once=is_queue)
+                    advice = (
+                        "Change one that the function makes, and keeps in no run-time list or dict."
+                    )
                     raise Unmergeable(
                         located(f"a compiled loop or branch cannot change {name}. {advice}")
                     )
@@ -145,6 +150,7 @@ class Merge:
         with self.entered(outcome):
             for key, layout in self.layouts.items():
                 if len(layout.options) > 1 and not state.is_variable(self.snapshot.places[key][0]):
+                    state.needs_stand_in(self.snapshot.places[key][0], at_once=False)
                     raise Unmergeable(
                         located(
                             f"a compiled loop or branch changes which keys or attributes "
@@ -247,6 +253,10 @@ class Merge:
                 outputs[k] = given[0]
         if live:
             self.finish(outputs)
+
+
+def _is_plain(x: Any) -> bool:
+    return all(map(mixed.is_scalar, mixed.leaves(x)))
 
 
 def _selected(index: Value, blocks: Sequence[Block]) -> list[Value] | None:

@@ -141,7 +141,7 @@ class Types:
     """The types that a number may have, each with its value if that is always one constant."""
 
     def __init__(self, numbers: Iterable[Any] = (), listed: bool = False) -> None:
-        self.listed = listed  # The items of a list that are of one type are never constants.
+        self.listed = listed  # The items of a list that are of one dtype are never constants.
         self.constants: dict[Type, Value | None] = {}
         for x in numbers:
             self.add(x)
@@ -169,7 +169,11 @@ class Types:
 
     @property
     def _folds(self) -> bool:
-        return self.is_mixed or not self.listed
+        return len(self.dtypes) > 1 or not self.listed
+
+    @property
+    def _tag_dtype(self) -> DType:
+        return np.dtype(np.int8) if self.listed else INT64
 
     @property
     def dtypes(self) -> list[DType]:
@@ -179,16 +183,16 @@ class Types:
         """The tag, if one is needed, and the slots."""
         if x is NOTHING:
             slots = [ops.empty([], dtype) for dtype in self.dtypes]
-            return [ops.size_value(0)] * self.is_mixed + slots
+            return [ops.constant(0, self._tag_dtype)] * self.is_mixed + slots
         slots = [converted(x, dtype) for dtype in self.dtypes]
         if not self.is_mixed:
             return slots
         tag, options = choices.parts(x)
         numbers = [list(self.constants).index(type_of(option)) for option in options]
-        return [choices.renumbered(tag, numbers), *slots]
+        return [ops.cast(choices.renumbered(tag, numbers), dtype=self._tag_dtype), *slots]
 
     def unpack(self, values: Iterator[Value]) -> Any:
-        tag = next(values) if self.is_mixed else ops.size_value(0)
+        tag = ops.cast(next(values), dtype=INT64) if self.is_mixed else ops.size_value(0)
         slots = {dtype: next(values) for dtype in self.dtypes}
         options = []
         for (form, dtype), constant in self.constants.items():

@@ -172,6 +172,37 @@ def get(mapping: Any, key: Any, default: Any = None, /) -> Any:
     return mapping[key] if key in mapping else default  # noqa: SIM401
 
 
+def add_pairs(mapping: Any, pairs: Any) -> None:
+    for key, value in pairs.items() if isinstance(pairs, dict) else pairs:
+        mapping[key] = value
+
+
+def add_keys(mapping: Any, keys: Any, value: Any) -> None:
+    for key in keys:
+        mapping[key] = value
+
+
+def add_counts(counter: Any, keys: Any) -> None:
+    for key in keys:
+        counter[key] += 1
+
+
+def add_members(members: Any, keys: Any) -> None:
+    for key in keys:
+        members.add(key)
+
+
+def add_items(queue: Any, items: Any) -> None:
+    for item in items:
+        queue.append(item)
+
+
+def checked_length(maxlen: Any) -> Any:
+    if maxlen < 0:
+        raise ValueError("maxlen must be non-negative")
+    return int(maxlen)
+
+
 def index(items: Any, wanted: Any) -> Any:
     for k, item in enumerate(items):
         if item == wanted:

@@ -17,7 +17,10 @@ from treadle.tracing.source.failures import cause, raised, trying
 from treadle.tracing.source.generators import Yielding
 from treadle.tracing.source.handlers import finally_, handled, try_
 from treadle.tracing.source.loops import collect, for_, while_
+from treadle.tracing.source.recursion import default_of, is_looped
 from treadle.tracing.source.sequences import Clause, SharedCells
+from treadle.tracing.source.standins import CONSTRUCTORS, made
 from treadle.tracing.source.state import NOTHING, UNBOUND
 
 EVERY_ERROR = BaseException
+dict_, set_ = CONSTRUCTORS[dict], CONSTRUCTORS[set]

@@ -165,10 +165,12 @@ def indexed(x: Any) -> Indexed | None:
 
 
 def is_number(x: Any) -> bool:
-    """Whether `x` is a scalar, or a tuple of them."""
+    """Whether `x` is a scalar, a list that is known by a number, or a tuple of them."""
     if isinstance(x, tuple):
         return all(map(is_number, x))
-    return isinstance(x, mixed.Mixed) or (is_numeric(x) and not getattr(x, "ndim", 0))
+    return isinstance(x, mixed.Mixed | state.Reference) or (
+        is_numeric(x) and not getattr(x, "ndim", 0)
+    )
 
 
 def _are_alike(items: Sequence[Any]) -> bool:

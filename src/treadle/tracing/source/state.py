@@ -21,7 +21,7 @@ from treadle.errors import TraceError, is_library_file, located
 from treadle.tracing.dispatch import Inlined
 from treadle.tracing.source import origins
 from treadle.tracing.source.jumps import RESULT
-from treadle.tracing.trace import current
+from treadle.tracing.trace import Again, current
 from treadle.tracing.tracer import Tracer, UnknownValue
 
 # Where the conversion's own code is.
@@ -42,6 +42,14 @@ class Marker:
 
 UNBOUND = Marker("<unbound>")  # The value of a variable that has none.
 NOTHING = Marker("<nothing>")  # A value that no run can read, such as a result not yet returned.
+
+
+class Container:
+    """The base of the stand-ins for containers."""
+
+
+class Reference:
+    """The base of those that are no more than a number, and so can be items of run-time lists."""
 
 
 class Unmergeable(TraceError):
@@ -73,6 +81,16 @@ class Context:
     # The calls of libraries that are being converted, with whether each is of Numba's function.
     libraries: list[bool] = dataclasses.field(default_factory=list)
     filters: list[tuple[int, list[Any]]] = dataclasses.field(default_factory=list)  # Of warnings.
+    # For `standins`: each container with the places that may have made it; the places whose
+    # stand-ins, or whose `[x] * n` if unrolled, might cure a refusal; and the lists' pools.
+    made: dict[int, tuple[Any, set[Any]]] = dataclasses.field(default_factory=dict)
+    wanted: list[set[Any]] = dataclasses.field(default_factory=list)
+    repeats: set[Any] = dataclasses.field(default_factory=set)
+    pools: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    positions: dict[int, Any] = dataclasses.field(default_factory=dict)  # Of each code's steps.
+    recursive_calls: collections.Counter[Any] = dataclasses.field(
+        default_factory=collections.Counter
+    )
     copies: int = 1  # How many times the unrolled loops around this point repeat it.
 
     @contextlib.contextmanager
@@ -109,11 +127,38 @@ def _refuse_unseen(x: Any) -> None:
     ):
         problem = f"a compiled loop or branch cannot change this {type(x).__name__}"
         raise Unseen(located(f"{problem}. Use an array of numbers, a list or a dict."))
+def places_of(container: Any) -> set[Any]:
+    return context().made.get(id(container), (None, set()))[1]
+
+
+def needs_stand_in(container: Any, at_once: bool) -> None:
+    """Trace again with a stand-in for a container: `at_once`, or if this trace is refused."""
+    want_stand_ins(places_of(container), at_once)
+
+
+def want_stand_ins(places: set[Any], at_once: bool) -> None:
+    known = current().world.habits.stand_ins
+    if not at_once:
+        context().wanted.append(places)
+    elif new := places - known.keys():
+        known.update(dict.fromkeys(new, min(new, key=repr)))
+        raise Again
+
+
+def before_refusing() -> None:
+    """Trace again, if other containers could do what has been refused."""
+    for places in context().wanted[::-1]:
+        want_stand_ins(places, at_once=True)
+    if not context().repeats <= (known := current().world.habits.repeats):
+        known |= context().repeats
+        raise Again
 
 
 def before_change(container: Any) -> None:
     _refuse_unseen(container)
     if id(container) in context().shared:
+        if type(container) is list:
+            needs_stand_in(container, at_once=True)
         raise Unmergeable(
             located(
                 f"cannot change this {type(container).__name__}: it is in a list that grows at run "

@@ -74,6 +74,10 @@ def _operator(op: ast.AST) -> ast.expr:
     return ast.Constant(_OPERATORS[type(op)])
 
 
+class Unchecked(ast.Name):
+    """A variable's value as it is held, bound or not."""
+
+
 class Expressions(ast.NodeTransformer):
     """Rewrites expressions and simple statements. That is all that a pulled generator gets."""
 
@@ -115,6 +119,9 @@ class Expressions(ast.NodeTransformer):
         if node.id in self.unsure:
             return _call("resolved", node, _call("bound", node, node, ast.Constant(node.id)))
         return _call("resolved", node, node)
+
+    def visit_Unchecked(self, node: Unchecked) -> ast.expr:
+        return load(node.id)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         if not _can_wait(node.values[1:]):
@@ -233,7 +240,40 @@ class Expressions(ast.NodeTransformer):
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
         generator = self._generator(node)
-        return _call("collect", node, generator) if generator else self.generic_visit(node)
+        return _call(
+            "made",
+            node,
+            _call("collect", node, generator) if generator else self.generic_visit(node),
+        )  # type: ignore[arg-type]
+
+    def visit_DictComp(self, node: ast.DictComp | ast.SetComp) -> ast.AST:
+        if isinstance(node, ast.SetComp):
+            name, item = "set_", node.elt
+        else:
+            name, item = "dict_", ast.Tuple([node.key, node.value], ast.Load())
+        items = ast.copy_location(ast.GeneratorExp(item, node.generators), node)
+        generator = self._generator(items)
+        return _call(name, node, generator) if generator else self.generic_visit(node)
+
+    def visit_SetComp(self, node: ast.SetComp) -> ast.AST:
+        return self.visit_DictComp(node)
+
+    def visit_List(self, node: ast.List) -> ast.AST:
+        self.generic_visit(node)
+        return _call("made", node, node) if isinstance(node.ctx, ast.Load) else node
+
+    def visit_Dict(self, node: ast.Dict) -> ast.expr:
+        self.generic_visit(node)
+        if None in node.keys or all(isinstance(key, ast.Constant) for key in node.keys):
+            return _call("made", node, node)
+        pairs = [ast.Tuple([key, x], ast.Load()) for key, x in zip(node.keys, node.values) if key]
+        return _call("dict_", node, ast.Tuple(list(pairs), ast.Load()))
+
+    def visit_Set(self, node: ast.Set) -> ast.expr:
+        self.generic_visit(node)
+        if all(isinstance(x, ast.Constant) for x in node.elts):
+            return _call("made", node, node)
+        return _call("set_", node, ast.Tuple(node.elts, ast.Load()))
 
     def visit_comprehension(self, node: ast.comprehension | ast.For) -> Any:
         """A loop that Python runs itself."""
@@ -326,8 +366,10 @@ def _unpacked(value: ast.expr, target: ast.expr) -> ast.expr:
 class Statements(Expressions):
     """Rewrites compound statements too."""
 
-    def function(self, node: ast.FunctionDef, free: Iterable[str]) -> list[ast.stmt]:
-        """The new body of a function that has these free variables."""
+    def function(
+        self, node: ast.FunctionDef, free: Iterable[str], before: Iterable[ast.stmt] = ()
+    ) -> list[ast.stmt]:
+        """The new body of a function that has these free variables, after what goes `before`."""
         declarations = [n for n in own_nodes(node.body) if isinstance(n, ast.Global | ast.Nonlocal)]
         self._globals = {x for n in declarations if isinstance(n, ast.Global) for x in n.names}
         given = {n.arg for n in ast.walk(node.args) if isinstance(n, ast.arg)} | set(free)
@@ -346,7 +388,7 @@ class Statements(Expressions):
         unset = self._variables - given if self._needed else set()
         self.unsure = {name for name in unset | set(free) if not name.startswith(PREFIX)}
         start = [assign(sorted(unset), runtime("UNBOUND"), node)] if unset else []
-        return [*map(copy.copy, declarations), *start, *self.statements(body)]
+        return [*map(copy.copy, declarations), *before, *start, *self.statements(body)]
 
     def visit_Global(self, node: ast.Global | ast.Nonlocal) -> ast.stmt:
         return ast.copy_location(ast.Pass(), node)
