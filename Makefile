@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test-gpu test-cuda fuzz-cuda demo test test-library test-torch docs lint format ulps fuzz fuzz-ints fuzz-types fuzz-state fuzz-views fuzz-parsers bench \
+.PHONY: test-gpu test-cuda fuzz-cuda demo test test-library test-torch docs lint format ulps fuzz fuzz-ints fuzz-types fuzz-flow fuzz-state fuzz-views fuzz-parsers bench \
 	test-derivatives corpus bench-serving torch-operators torch-models bytecode clean
 
 demo: .venv/core
@@ -68,6 +68,10 @@ fuzz: .venv/dev
 # Random programs that mix Python numbers with narrow dtypes.
 fuzz-types: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m fuzz.mixtures $(or $(ARGS),100 1000)
+
+# Random programs of `try`, generators and containers, against plain Python.
+fuzz-flow: .venv/dev
+	PYTHONPATH=tests $(BIN)/python -m fuzz.flows $(or $(ARGS),7 200)
 
 # Random programs that read and change state outside them, which also changes between calls.
 fuzz-state: .venv/dev

@@ -105,7 +105,7 @@ def get_item(x: Any, index: Any) -> Any:
     if isinstance(x := _opened(x, "__getitem__", index), Proxy):
         return x[index]
     if isinstance(x, StandIn):
-        return x[index]
+        return x.__getitem__(index)
     if isinstance(x, dict) and not standins.has_few_keys(x, index):
         standins.before_key(x, index, adds=type(x) is collections.defaultdict)
     if isinstance(x, Choice) or isinstance(index, Choice):

@@ -30,7 +30,7 @@ def with_code(
     return made
 
 
-def converted(function: types.FunctionType) -> Any:
+def converted(function: Any) -> Any:
     """What to call for a function of the user's, or of the traced code. None for a library's."""
     world, code, space = current().world, function.__code__, function.__globals__
     if world.ref_of(function) is not None and not world.knows(function):

@@ -132,7 +132,7 @@ def _listed(items: Any) -> Any:
 def fill(container: Any, *given: Any, **named: Any) -> None:
     """`container.update(...)`, or a deque's `extend`."""
     given = tuple(map(_listed, given))
-    cls = container.like if isinstance(container, StandIn) else type(container)
+    cls: Any = container.like if isinstance(container, StandIn) else type(container)
     native = container.extend if cls is collections.deque else container.update
     pairs = issubclass(cls, dict) and cls is not collections.Counter
     if isinstance(container, StandIn) or not any(_is_lazy(x, pairs) for x in given):

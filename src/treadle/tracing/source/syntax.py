@@ -239,12 +239,10 @@ class Expressions(ast.NodeTransformer):
         return self._generator(node, is_argument) or self.generic_visit(node)
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
-        generator = self._generator(node)
-        return _call(
-            "made",
-            node,
-            _call("collect", node, generator) if generator else self.generic_visit(node),
-        )  # type: ignore[arg-type]
+        if generator := self._generator(node):
+            return _call("made", node, _call("collect", node, generator))
+        self.generic_visit(node)
+        return _call("made", node, node)
 
     def visit_DictComp(self, node: ast.DictComp | ast.SetComp) -> ast.AST:
         if isinstance(node, ast.SetComp):

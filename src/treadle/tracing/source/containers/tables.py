@@ -306,7 +306,7 @@ class TracedView(StandIn):
 
     table: TracedDict
     part: str
-    like = type({}.keys())
+    like = type(dict[Any, Any]().keys())
 
     def __finished__(self) -> Any:
         return lambda table, part: getattr(table, part)(), (self.table, self.part)
@@ -424,19 +424,19 @@ class TracedSet(_Table):
     def __ror__(self, other: Any) -> Any:
         return _as_set(other).union(self)
 
-    def __ior__(self, other: Any) -> Any:
+    def __ior__(self, other: Any) -> Any:  # type: ignore[misc]
         self.update(other)
         return self
 
-    def __isub__(self, other: Any) -> Any:
+    def __isub__(self, other: Any) -> Any:  # type: ignore[misc]
         self.difference_update(other)
         return self
 
-    def __iand__(self, other: Any) -> Any:
+    def __iand__(self, other: Any) -> Any:  # type: ignore[misc]
         self.intersection_update(other)
         return self
 
-    def __ixor__(self, other: Any) -> Any:
+    def __ixor__(self, other: Any) -> Any:  # type: ignore[misc]
         return self.symmetric_difference(other)._copy_to(self)
 
     __or__, __sub__, __le__, __ge__ = union, difference, issubset, issuperset
