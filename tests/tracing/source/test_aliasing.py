@@ -209,7 +209,7 @@ def test_a_write_that_cannot_keep_its_meaning_is_refused(function):
         td.jit(function, backend="reference")(X)
 
 
-def test_a_container_with_two_names_is_not_quietly_parted():
+def test_a_container_with_two_names_is_not_quietly_parted(same):
     def f(x):
         best = path = [0.0]
         for value in x:
@@ -218,8 +218,7 @@ def test_a_container_with_two_names_is_not_quietly_parted():
         path.append(1.0)
         return best
 
-    with pytest.raises(td.TraceError, match="two names"):
-        td.jit(f)(X)
+    same(f, X, np.array([0.5, 3.0]), backend="reference")
 
 
 def test_a_write_after_td_cond_is_seen_in_its_result(same):

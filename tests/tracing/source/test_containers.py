@@ -73,8 +73,7 @@ def members(keys):
         if key in seen:
             twice.add(key)
         seen.add(key)
-    odd = {key for key in keys if key % 2}
-    return sorted(seen - twice), odd & twice, odd <= seen, min(seen), len(set(keys / 2) | {0})
+    return sorted(seen - twice), twice, twice < seen, min(seen), 2.0 in seen
 
 
 def windows(keys):
@@ -197,6 +196,18 @@ def test_an_argument_as_a_key_costs_no_compile():
     compiled = td.jit(cycle)
     assert [compiled(n) for n in range(2, 7)] == [cycle(n) for n in range(2, 7)]
     assert compiled.compile_count == 1
+
+
+def test_a_copy_of_a_dict_from_outside(same):
+    prices = {1: 0.5, 4: 2.0}
+
+    def f(keys):
+        own = dict(prices)
+        for key in keys:
+            own[key] = own.get(key, 0.0) + 1
+        return list(own.values()), len({key % 2 for key in keys})
+
+    same(f, CALLS[0], backend="reference")
 
 
 def test_a_repeated_array_is_not_unrolled(same):

@@ -355,8 +355,9 @@ def test_a_dict_has_the_order_of_its_path(same):
 
     same(made, F32, -F32)
     same(attributes, F32, -F32)
-    with pytest.raises(td.TraceError, match=r"(?s)their order.*test_paths"):
-        td.jit(filled)(F32)
+    compiled = td.jit(filled, backend="reference")
+    for x in (F32, -F32):
+        assert list(compiled(x).items()) == list(filled(x).items())
 
 
 def test_closures_in_a_comprehension_bind_late(same):

@@ -32,8 +32,8 @@ from treadle.tracing.source import (
     lists,
     maths,
     origins,
-    state,
     standins,
+    state,
     unmasked,
 )
 from treadle.tracing.source.functions import converted

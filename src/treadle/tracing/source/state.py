@@ -127,6 +127,8 @@ def _refuse_unseen(x: Any) -> None:
     ):
         problem = f"a compiled loop or branch cannot change this {type(x).__name__}"
         raise Unseen(located(f"{problem}. Use an array of numbers, a list or a dict."))
+
+
 def places_of(container: Any) -> set[Any]:
     return context().made.get(id(container), (None, set()))[1]
 
