@@ -256,6 +256,7 @@ def sets_in_a_dict(keys):
         (lambda keys: list(set(keys)), r"order of a set.*sorted"),
         (lambda keys: dict.fromkeys(keys * np.nan, 1), "NaN"),
         (lambda keys: collections.deque(keys).index(3), "`index`"),
+        (lambda keys, seen=set(): seen.add(keys[0]), "Work on a copy"),
         (sets_in_a_list, "tuples for keys"),
         (sets_in_a_dict, "no run-time list or dict"),
     ],

@@ -12,6 +12,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from treadle.tracing.dispatch import Inlined
 from treadle.tracing.outside import proxies
 from treadle.tracing.source import deferred, mixed, state
 from treadle.tracing.trace import Again, current
@@ -22,7 +23,7 @@ _MOST_CALLS = 16  # That are followed, if only numbers change from one to the ne
 def _function(callee: Any) -> Any:
     """The function behind a method, or behind `td.jit`."""
     callee = callee.__func__ if type(callee) is types.MethodType else callee
-    while hasattr(type(callee), "__wraps__"):
+    while issubclass(type(callee), Inlined):
         callee = current().world.inside(callee.__wrapped__)
     return callee
 

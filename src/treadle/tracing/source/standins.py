@@ -15,6 +15,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from treadle.errors import located
 from treadle.graph.dtypes import INT64
 from treadle.graph.ir import values_in
 from treadle.tracing.operands import size_of
@@ -26,7 +27,7 @@ from treadle.tracing.source.jumps import RUNTIME
 from treadle.tracing.source.sequences import Generator, Indexed, is_number
 from treadle.tracing.source.storage import StandIn
 from treadle.tracing.trace import current
-from treadle.tracing.tracer import Tracer
+from treadle.tracing.tracer import Tracer, UnknownValue
 
 FEW = 16  # So many keys are compared one by one.
 _DICTS = (dict, collections.defaultdict, collections.OrderedDict, collections.Counter)
@@ -104,6 +105,12 @@ def before_key(container: Any, key: Any, *value: Any, adds: bool = False) -> Non
     unrolls = not is_choice and all(map(_is_index, tracers))
     unrolls &= bool(trace.fallbacks) or isinstance(container, set)
     state.needs_stand_in(container, at_once=all(map(_is_simple, values)) and not unrolls)
+    has_its_keys = isinstance(container, dict) and len(container) > 0
+    is_fixed = adds and not has_its_keys and not state.places_of(container)
+    if is_fixed and not all(trace.can_evaluate(x.value) for x in tracers):
+        name = type(container).__name__
+        problem = f"a key from data cannot be added to a {name} that the function did not make"
+        raise UnknownValue(located(f"{problem}. Work on a copy, `{name}(...)`, and return that."))
 
 
 def has_few_keys(container: Any, key: Any) -> bool:
