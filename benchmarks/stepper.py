@@ -1,6 +1,6 @@
 """Eight clients of SmolLM2-135M-Instruct through a `Stepper`, beside one request at a time.
 
-    python benchmarks/stepper.py [--clients 8] [--requests 16] [--rounds 3]
+    python benchmarks/stepper.py [--clients 8] [--requests 16] [--rounds 3] [--bits 16]
 
 Prompts and answers are of mixed lengths, and the time includes reading the prompts. Each client's
 greedy tokens are compared with those that it got alone. It needs what the example needs.
@@ -48,10 +48,10 @@ def measure(start, step, slots, clients, requests):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name, default in {"clients": 8, "requests": 16, "rounds": 3}.items():
+    for name, default in {"clients": 8, "requests": 16, "rounds": 3, "bits": 16}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
-    weights, config, tokenizer = example.download()
+    weights, config, tokenizer = example.download(args.bits)
     forward, empty_cache = example.llama(weights, config, 256)
     start, step = example.decoder(forward, empty_cache(args.clients), NEVER)
     requests = list(workload(tokenizer, args.requests))

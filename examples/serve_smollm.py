@@ -121,18 +121,21 @@ def token_bytes(tokenizer, end_token):
     return table | {end_token: b""}
 
 
-def download():
+def download(bits=16):
+    """The weights, as the file's bfloat16 or quantized; the configuration; and the tokenizer."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
     config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
-    stored = load_file(hf_hub_download(MODEL, "model.safetensors"))
-    weights = {name: w.astype(np.float32) for name, w in stored.items()}
+    weights = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    for name, w in weights.items():
+        if bits < 16 and w.ndim == 2:
+            weights[name] = td.quantize(w, bits, activations=8)
     return weights, config, Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
 
 
-def chat(slots=8, context=1024):
-    weights, config, tokenizer = download()
+def chat(slots=8, context=1024, bits=16):
+    weights, config, tokenizer = download(bits)
     forward, empty_cache = llama(weights, config, context)
     end_token = config["eos_token_id"]
     spelling = token_bytes(tokenizer, end_token)
@@ -164,9 +167,11 @@ if __name__ == "__main__":
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--slots", type=int, default=8, help="requests that run at once")
     parser.add_argument("--context", type=int, default=1024, help="tokens in a prompt and answer")
+    parser.add_argument("--bits", type=int, default=16, choices=[16, 8, 4], help="for each weight")
     args = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("treadle.serving").setLevel(logging.INFO)
     print("Loading and compiling the model...", flush=True)
     example = {"text_input": "Hello", "max_tokens": 2}
-    http.serve(chat(args.slots, args.context), name="smollm", port=args.port, example=example)
+    stepper = chat(args.slots, args.context, args.bits)
+    http.serve(stepper, name="smollm", port=args.port, example=example)

@@ -118,6 +118,7 @@ from treadle.library.arranging.taking import (
     take_along_axis,
 )  # fmt: skip
 from treadle.api.custom_rules import custom_vjp, stop_gradient
+from treadle.api.quantizing import quantize
 from treadle.api.rewrites import rewrite
 from treadle.api.vectorising import vmap
 from treadle.api.control import associative_scan, cond, fori_loop, map, scan, switch, while_loop
@@ -163,9 +164,10 @@ __all__ = [
     "ones_like", "outer", "packbits", "pad", "partition", "percentile", "permute_dims", "pi",
     "piecewise", "place", "poly", "polyadd", "polyder", "polydiv", "polyfit", "polyint", "polymul",
     "polysub", "polyval", "positive", "pow", "power", "prod", "ptp", "put", "put_along_axis",
-    "putmask", "quantile", "r_", "rad2deg", "radians", "random", "ravel", "ravel_multi_index",
-    "real", "reciprocal", "remainder", "repeat", "require", "reshape", "resize", "result_type",
-    "rewrite", "right_shift", "rint", "roll", "rollaxis", "rot90", "round", "rsqrt", "save", "scan",
+    "putmask", "quantile", "quantize", "r_", "rad2deg", "radians", "random", "ravel",
+    "ravel_multi_index", "real", "reciprocal", "remainder", "repeat", "require", "reshape",
+    "resize", "result_type", "rewrite", "right_shift", "rint", "roll", "rollaxis", "rot90", "round",
+    "rsqrt", "save", "scan",
     "searchsorted", "select", "set_num_threads", "setdiff1d", "setxor1d", "shape", "sign",
     "signbit", "sin", "sinc", "sinh", "size", "sliding_window_view", "sort", "sort_complex",
     "spacing", "split", "sqrt", "square", "squeeze", "stack", "std", "steps", "stop_gradient",

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import INT64
+from treadle.graph.elementwise import is_large_widening
 from treadle.graph.ir import Block, Node, Value, values_in
+from treadle.graph.quantized import DEQUANTIZE
 from treadle.graph.window import Window
 
 
@@ -24,6 +26,12 @@ def readers_in(block: Block) -> dict[Value, list[Node | None]]:
     for value in block.results:
         readers[value].append(None)
     return readers
+
+
+def is_widened(x: Value) -> bool:
+    """Whether this is a large array that is made from a smaller stored form."""
+    cast = x.made_by(ops.cast)
+    return is_large_widening(cast.inputs[0], x.dtype) if cast else bool(x.made_by(DEQUANTIZE))
 
 
 def is_scalar(node: Node) -> bool:

@@ -15,6 +15,7 @@ from treadle.graph.ir import Primitive, Value, ensure
 
 # The kinds of dtype that each primitive takes, by name.
 KINDS: dict[str, str] = {}
+SMALL_ARRAY = 1 << 14  # Up to so many elements, reading them in fewer bytes saves no time.
 
 
 class Elementwise(Primitive):
@@ -56,12 +57,21 @@ def _define(
             scalars = [scalar for x in operands if (scalar := layout.splat(x)) is not None]
             if len(scalars) == len(operands):
                 return layout.broadcast(emit(op, *scalars, **params)[0], operands[0].shape)
+        if name == "cast" and is_large_widening(operands[0], params["dtype"]):
+            return None  # A product may read it as it is: see `passes/small.py`.
         arrays = layout.foldable(operands)
         return None if arrays is None else constant(evaluate(*arrays, **params))
 
     op = Elementwise(name, infer, evaluate, simplify, elementwise=True)
     KINDS[name] = kinds
     return op
+
+
+def is_large_widening(x: Value, dtype: DType) -> bool:
+    """Whether a cast makes 32-bit numbers of a large matrix of smaller ones."""
+    if x.rank < 2 or x.dtype.itemsize > 2 or x.dtype == BOOL or dtype.itemsize != 4:
+        return False
+    return not sizes.at_least(SMALL_ARRAY, sizes.product(x.shape))
 
 
 def uniform(x: Value) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from treadle.graph import ops, sizes
 from treadle.graph.build import at_source, building, emit
 from treadle.graph.ir import Block, Effect, Node, Value, map_param, values_in
+from treadle.graph.quantized import DEQUANTIZE
 from treadle.graph.sizes import Expr, Shape, Size
 
 T = TypeVar("T")
@@ -92,7 +93,7 @@ class Expander(Rewriter):
     """Replaces composites by their definitions, but for those that it `keeps`."""
 
     def keeps(self, node: Node) -> bool:
-        return False
+        return node.op is DEQUANTIZE  # A back end expands it, unless it can read what is stored.
 
     def node(self, node: Node) -> Sequence[Value]:
         if node.op.expand is None or self.keeps(node):

@@ -195,12 +195,11 @@ def _product(frame: Frame, node: Node, nest: Nest) -> Product:
     if is_packed and not panels.is_dense:
         b = frame.in_memory(node.inputs[1], dense=True)
     left, right = (Value(node.output.dtype) for _ in range(2))
-    across = depth if is_packed else b.strides[-1]  # For the first column of a panel.
+    across = b.shape[-2] if is_packed else b.strides[-1]  # For the first column of a panel.
     nest.inputs[left] = replace(a, shape=nest.shape, strides=(*a.strides[:-1], 0))
     nest.inputs[right] = replace(b, shape=nest.shape, strides=(*b.strides[:batch], 0, across))
-    return Product(
-        node.output, left, right, depth, a.strides[-1], None if is_packed else b.strides[-2]
-    )
+    steps = a.strides[-1], None if is_packed else b.strides[-2]
+    return Product(node.output, left, right, depth, *steps, node.params.get("storage"))
 
 
 def _pieces(frame: Frame, node: Node) -> list[Ref]:

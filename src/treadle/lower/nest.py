@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 import numpy as np
 
 from treadle.graph import cost, ops, sizes
 from treadle.graph.dtypes import Array, DType
 from treadle.graph.ir import Node, Primitive, Value
+from treadle.graph.quantized import PANEL, Format, decode
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
 from treadle.loops.ir import Machine
 from treadle.lower.memory import Ref
+
+# How a float32 product's right operand is stored, if not as that: as a smaller type, or quantized.
+Storage: TypeAlias = DType | Format | None
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Product:
     depth: Size
     left_step: Size  # Between the elements of a row.
     right_step: Size | None  # Between those of a column, or None if it is in panels already.
+    storage: Storage = None
 
 
 @dataclass(frozen=True)
@@ -204,11 +210,16 @@ class Nest:
         return long[0] if long else max(axes, key=lambda k: cost.guess(self.shape[k]), default=None)
 
 
-def _infer_product(a: Value, b: Value, *, columns: Size) -> Value:
+def _infer_product(a: Value, b: Value, *, columns: Size, storage: Storage = None) -> Value:
     return Value(a.dtype, (*a.shape[:-1], columns))
 
 
-def _product(a: Array, b: Array, *, columns: int) -> Array:
+def _product(a: Array, b: Array, *, columns: int, storage: Storage = None) -> Array:
+    if isinstance(storage, Format):  # Every matrix of the batch is the same one.
+        whole = storage._replace(rows=b.shape[-3] * PANEL, columns=a.shape[-1])
+        b = decode(b[(0,) * (b.ndim - 3)], **whole._asdict()).T
+    elif storage is not None:
+        b = b.view(storage).astype(a.dtype)
     if b.ndim > a.ndim:
         b = np.moveaxis(b, -3, -2).reshape(*b.shape[:-3], b.shape[-2], b.shape[-3] * b.shape[-1])
     return np.asarray(a @ b[..., :columns])

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import Limit, ShapeError, TraceError, UnsupportedError, WrongType, located
-from treadle.graph import dtypes, ops, sizes
+from treadle.graph import dtypes, ops, quantized, sizes
 from treadle.graph.dtypes import BOOL, INT64, UINT64, Array, DType, kind
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Shape, Size
@@ -22,6 +22,7 @@ from treadle.tracing import foreign
 from treadle.tracing.integers import values as ints
 from treadle.tracing.integers.values import IntBox
 from treadle.tracing.orders import order_of
+from treadle.tracing.quantized import Quantized
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Box, Form, Tracer, wrap
 
@@ -79,6 +80,8 @@ def lift(x: Any) -> Tracer:
         shape = rows[0].dims
         parts = [conform(value_of(row, dtype), shape, "the rows of an array") for row in rows]
         return wrap(ops.concat([ops.broadcast(part, (1, *shape)) for part in parts], 0))
+    if isinstance(x, Quantized):
+        return dequantized(Tracer(Box(ops.constant(x._blocks), CAPTURED)), x._format)
     array = x if type(x) is np.ndarray else foreign.as_numpy(x)
     outside = array is not None
     array = np.asarray(x if array is None else array)
@@ -88,6 +91,13 @@ def lift(x: Any) -> Tracer:
     value = ops.constant(_lasting(array))
     form = Form.SCALAR if isinstance(x, np.generic) else Form.ARRAY
     return Tracer(Box(value, CAPTURED if outside else None, order_of(array)), form)
+
+
+def dequantized(blocks: Tracer, form: quantized.Format) -> Tracer:
+    """The read-only matrix that these blocks hold."""
+    matrix = blocks.seen_as(lambda stored: quantized.dequantize(stored, form), lambda x: x)
+    matrix.read_only = True
+    return matrix
 
 
 def _lasting(array: Array) -> Array:

@@ -48,3 +48,25 @@ def test_their_schedules_are_right(name, dynamic, monkeypatch):
     borrowed = target.host()._replace(machine=target.describe(*TARGETS[name]).machine)
     monkeypatch.setattr(backend, "host", lambda: borrowed)
     agrees(layer, *ARGS, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("name", ["avx512", "neon"])
+def test_small_weights_suit_them(name, monkeypatch):
+    w = normal(150, 120, seed=1, dtype=np.float32)
+    stored = [w.astype(np.float16), w.astype(td.bfloat16), td.quantize(w, 4)]
+    stored += [td.quantize(w, bits, activations=8) for bits in (8, 4)]
+
+    def products(x):
+        return [x @ each.T for each in stored]
+
+    chosen = target.describe(*TARGETS[name])
+    monkeypatch.setattr(backend, "host", lambda: target.host()._replace(machine=chosen.machine))
+    for rows, freeze in [(3, False), (37, True)]:
+        x = normal(rows, 120, dtype=np.float32)
+        compiled = agrees(products, x, tolerance=0.01, freeze=freeze)
+    target.llvm().initialize_all_targets()
+    target.llvm().initialize_all_asmprinters()
+    plan = schedule_of(compiled, x, target=chosen)
+    assert re.search(
+        MULTIPLY_ADD[name], codegen.assembly(Module(plan.functions, chosen).text, chosen)
+    )

@@ -35,6 +35,7 @@ from treadle.passes.forwarding import forward_stores
 from treadle.passes.hoist import hoist
 from treadle.passes.idioms import narrow_positions
 from treadle.passes.legalize import legalize
+from treadle.passes.small import keep_small
 from treadle.passes.tiling import tile
 from treadle.passes.vectorise import vectorise
 from treadle.passes.views import resolve_views, snapshot_views
@@ -94,6 +95,7 @@ def transform(
 ) -> Block:
     passes: dict[str, Callable[[Block], Block]] = {
         "expand": Expander().graph,
+        "keep_small": keep_small,
         "legalize": legalize,
         "hoist": hoist,
         "hoist_checks": hoist_checks,

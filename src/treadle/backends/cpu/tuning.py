@@ -39,3 +39,8 @@ PIECE_COLUMNS = 64  # The least that a thread takes over from another,
 PIECE_ROWS = 192  # by columns or by rows.
 PREFETCH_BYTES = 1024  # How far ahead a panel is fetched.
 STREAMED_ROWS = 8  # No more than the first cache has ways, since they may all share one set.
+
+# Products whose right operand is stored small.
+WIDENING_STRIPS = 2  # For more strips of rows than these, its panels are widened ahead.
+DOTTED_ROWS = 12  # Up to so many rows, its dense columns are read where they are.
+QUANTIZED_PREFETCH_BYTES = 2048

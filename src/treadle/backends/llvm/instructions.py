@@ -186,6 +186,12 @@ class Writer:
     def _bitcast(self, kind: Type, _: None, x: Register) -> str:
         return self.put(f"bitcast {self.typed(x)} to {type_name(kind)}")
 
+    def _from_float16(self, kind: Type, _: None, bits: Register) -> str:
+        """Only for a processor that has an instruction for it."""
+        half = type_name(kind).replace("float", "half")
+        made = self.put(f"bitcast {self.typed(bits)} to {half}")
+        return self.put(f"fpext {half} {made} to {type_name(kind)}")
+
     def _pointer(self, kind: Type, _: None, x: Register) -> str:
         return self.name(x) if x.type.pointer else self.put(f"inttoptr {self.typed(x)} to ptr")
 

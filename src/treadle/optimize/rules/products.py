@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from treadle.graph import ops, sizes
+from treadle.graph.analysis import is_widened
 from treadle.graph.dtypes import real_of
 from treadle.graph.ir import Node, Value
 from treadle.graph.sizes import Size
@@ -34,7 +35,9 @@ def _join(pieces: list[Value], axis: int) -> Value:
 
 
 def _weight(pieces: list[Value]) -> int:
-    """How many constant elements joining these would copy."""
+    """How many constant elements joining these would copy, or too many if it would widen any."""
+    if any(is_widened(ops.unview(x)[0]) for x in pieces):
+        return LARGEST_WEIGHT + 1
     return sum(data.size for x in pieces if (data := ops.unview(x)[0].data) is not None)
 
 

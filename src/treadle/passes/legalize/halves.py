@@ -13,6 +13,7 @@ import numpy as np
 from treadle.graph import formula as f
 from treadle.graph import ops
 from treadle.graph.dtypes import FLOAT32, FLOAT64, INT32, UINT32, DType, kind
+from treadle.graph.elementwise import is_large_widening
 from treadle.graph.formula import Term
 from treadle.graph.ir import Node, Value
 from treadle.passes.legalize.common import OUTSIDE, UINT16, Retyper, scatter_in_turn
@@ -21,13 +22,13 @@ _REBIAS = (127 - 15) << 23  # From float16's exponent bias to float32's, in floa
 _INFINITY = 0xFF << 23
 
 
-def widen(bits: Value, dtype: DType) -> Value:
-    """The float32 that is equal to a half."""
-    if bits.data is not None:
+def widen(bits: Value, dtype: DType, keep: bool = False) -> Value:
+    """The float32 that is equal to a half. With `keep`, a large constant stays as it is stored."""
+    if bits.data is not None and not (keep and is_large_widening(bits, FLOAT32)):
         return ops.constant(bits.data.view(dtype).astype(FLOAT32))
     if repeated := ops.unview(bits)[1].repeated_axes():  # Convert each element only once.
         kept = [k for k in range(bits.rank) if k not in repeated]
-        return ops.broadcast(widen(ops.transpose(bits, kept), dtype), bits.shape, kept)
+        return ops.broadcast(widen(ops.transpose(bits, kept), dtype, keep), bits.shape, kept)
     word = Term(bits).cast(INT32)
     if dtype != np.float16:
         return (word << 16).bits_as(FLOAT32).value
@@ -82,8 +83,8 @@ class Halves(Retyper):
             x.dtype = UINT16 if self.replaces(x.dtype) else x.dtype
         return copies
 
-    def wide(self, x: Value) -> Value:
-        return widen(self(x), x.dtype) if self.replaces(x.dtype) else self(x)
+    def wide(self, x: Value, keep: bool) -> Value:
+        return widen(self(x), x.dtype, keep) if self.replaces(x.dtype) else self(x)
 
     def node(self, node: Node) -> Sequence[Value]:
         op, how = node.op, node.params.get("how")
@@ -112,7 +113,8 @@ class Halves(Retyper):
         if op is ops.UPDATE and (window := params["window"]).is_injective():
             (total,) = combine([ops.view(inputs[0], window)], inputs[1:])
             return [ops.update(inputs[0], total, window)]
-        wide = [self.wide(x) for x in node.inputs]
+        keep = op is ops.MATMUL or (op is ops.cast and dtype == FLOAT32)
+        wide = [self.wide(x, keep) for x in node.inputs]
         if not self.replaces(dtype):
             return ops.emit(op, *wide, **params)
         return [narrow(wide[0] if op is ops.cast else ops.emit(op, *wide, **params)[0], dtype)]

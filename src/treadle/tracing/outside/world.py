@@ -22,10 +22,11 @@ from treadle.graph.ir import Block, Effect, Value
 from treadle.tracing import foreign, tensors
 from treadle.tracing.boxes import NO, Box
 from treadle.tracing.dispatch import FUNCTIONS, TORCH, Inlined
-from treadle.tracing.operands import lift
+from treadle.tracing.operands import dequantized, lift
 from treadle.tracing.outside import changes, containers, namespaces, proxies, purity
 from treadle.tracing.outside.generators import Generators
 from treadle.tracing.outside.script import Log, Ref, Script
+from treadle.tracing.quantized import Quantized
 from treadle.tracing.source import origins, state
 from treadle.tracing.trace import Again, current
 from treadle.tracing.tracer import Tracer, fits_word, form_of
@@ -217,6 +218,8 @@ class World:
             return self.remember(ref, TORCH["given"](lift(self._array(ref)), ref))
         if foreign.is_array(x):
             return self.remember(ref, self._array(ref))
+        if isinstance(x, Quantized):
+            return self.remember(ref, self._quantized(ref))
         if tensors.is_from_torch(type(x)) and (found := TORCH["shadow"](self, ref)) is not None:
             return found
         if isinstance(x, type | types.ModuleType):
@@ -267,6 +270,18 @@ class World:
                 del current().examples[made.value]
         self.arrays[made.box] = owner
         return made
+
+    def _quantized(self, ref: Ref) -> Tracer:
+        script, x = self.script, ref.value
+        if self.frozen is not None or self.declare is None:  # It never changes, so needs no copy.
+            script.guard(ref, "{1}() is {0}", anchor := weakref.ref(x))
+            self.anchors.append(anchor)
+            return lift(x)
+        script.guard(ref, "type({0}) is {1}", Quantized)
+        script.guard(ref, "{0}._format == {1}", x._format)
+        # Sizes are remembered by path, and this path always has the same ones.
+        blocks = script.read("{}._blocks", ref.name, ref)._replace(path=str(x._format))
+        return dequantized(self.array_input(blocks), x._format)
 
     def array_input(self, ref: Ref) -> Tracer:
         assert self.declare is not None

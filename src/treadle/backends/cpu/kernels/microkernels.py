@@ -6,12 +6,17 @@ for a program, however many products use it.
 
 from __future__ import annotations
 
+from functools import partial
+
 from treadle.backends.cpu import tuning
 from treadle.backends.cpu.kernels import vectors
+from treadle.backends.cpu.kernels.storage import in_memory, in_order, load, load_dealt
+from treadle.backends.cpu.kernels.vectors import multiply_add
 from treadle.graph.dtypes import INT32, INT64, UINT8, DType
 from treadle.loops import code
 from treadle.loops.code import Reg
 from treadle.loops.ir import Function, Machine, Type
+from treadle.lower.nest import Storage
 
 BLOCK_COLUMNS = 256  # The length of a row in the buffer that a strip's results go to.
 TURNED_COLUMNS = 64
@@ -36,7 +41,7 @@ def tile_rows(machine: Machine) -> int:
 
 
 def strip(
-    name: str, machine: Machine, dtype: DType, rows: int, dense: bool, fuses: bool
+    name: str, machine: Machine, dtype: DType, rows: int, dense: bool, fuses: bool, storage: Storage
 ) -> Function:
     """Multiplies `rows` rows by some panels, with every sum in a register.
 
@@ -45,7 +50,8 @@ def strip(
     Any other strip takes the panels from last to first if `back` is 1.
     """
     pointer, width = Type(dtype, 1, True), panel_width(machine, dtype)
-    types = (pointer, _WORD, _WORD, pointer, pointer, Type(UINT8, 1, True), *[_WORD] * 6)
+    stored = Type(in_memory(storage, dtype), 1, True)
+    types = (pointer, _WORD, _WORD, stored, pointer, Type(UINT8, 1, True), *[_WORD] * 6)
     with code.function(name, *types) as (made, given):
         a, down, along, b, c, ahead, leap, pace, beside, depth, panels, back = given
         along = code.const(1) if dense else along
@@ -64,13 +70,13 @@ def strip(
 
             def advance(k: Reg, offset: int) -> None:
                 places = [start + k * width + width * offset for start in starts]
-                right = [code.load(place, width) for place in places]
+                right = [load_dealt(storage, machine, place, width) for place in places]
                 for line, row in zip(lines, sums):
                     left = (line + k * along)[along * offset]
                     for x, total in zip(right, row):
                         total.set(multiply_add(left, x, total.get(), fuses))
                 for place in places if rows < 4 else ():  # These are bound by reading the panels.
-                    code.prefetch(place + tuning.PREFETCH_BYTES // dtype.itemsize)
+                    code.prefetch(place + tuning.PREFETCH_BYTES // stored.dtype.itemsize)
 
             done = code.const(0)
             if rows == tile_rows(machine):
@@ -85,7 +91,8 @@ def strip(
                 advance(k, 0)
             for r, row in enumerate(sums):
                 for p, total in enumerate(row):
-                    code.store(c + first * width + (p * width + r * BLOCK_COLUMNS), total.get())
+                    place = c + first * width + (p * width + r * BLOCK_COLUMNS)
+                    code.store(place, in_order(storage, total.get()))
     return made
 
 
@@ -130,10 +137,6 @@ def dots(name: str, machine: Machine, dtype: DType, together: int, fuses: bool) 
     return made
 
 
-def multiply_add(a: Reg, b: Reg, c: Reg, fuses: bool) -> Reg:
-    return code.apply("add", code.apply("mul", a, b, contract=fuses), c, contract=fuses)
-
-
 def column_packer(name: str, dtype: DType) -> Function:
     """Copies a `depth` by `columns` matrix so that each column is dense."""
     pointer = Type(dtype, 1, True)
@@ -144,11 +147,12 @@ def column_packer(name: str, dtype: DType) -> Function:
     return made
 
 
-def packer(name: str, machine: Machine, dtype: DType, unit: str) -> Function:
+def packer(name: str, machine: Machine, dtype: DType, unit: str, storage: Storage) -> Function:
     """Copies a `depth` by `columns` matrix into panels. `unit` says which of its strides is 1:
     "across" a row, "down" a column, or neither. Spare columns get zeros or repeat the last."""
     pointer, width, lanes = Type(dtype, 1, True), panel_width(machine, dtype), machine.lanes(dtype)
-    with code.function(name, pointer, _WORD, _WORD, pointer, _WORD, _WORD) as (made, given):
+    stored, read = Type(in_memory(storage, dtype), 1, True), partial(load, storage, machine)
+    with code.function(name, stored, _WORD, _WORD, pointer, _WORD, _WORD) as (made, given):
         b, down, across, packed, depth, columns = given
         if unit == "across":
             whole = columns & -width
@@ -157,22 +161,21 @@ def packer(name: str, machine: Machine, dtype: DType, unit: str) -> Function:
                 row, target = b + k * down, packed + k * width
                 with code.loop(0, whole, width) as j:
                     code.prefetch(row + 8 * down + j)
-                    code.store(target + j * depth, code.load(row + j, width))
+                    code.store(target + j * depth, read(row + j, width))
                 with code.when(whole < columns):
-                    code.store(target + whole * depth, code.load(row + whole, width, rest))
+                    code.store(target + whole * depth, read(row + whole, width, rest))
             return made
         with code.loop(0, (columns + (width - 1)) & -width, lanes) as j:
             lines = [b + code.minimum(j + lane, columns - 1) * across for lane in range(lanes)]
             target = packed + (j & -width) * depth + (j & (width - 1))
             done = depth & -lanes if unit == "down" else code.const(0)
             with code.loop(0, done, lanes) as k:
-                for row_number, x in enumerate(
-                    _transposed([code.load(p + k, lanes) for p in lines])
-                ):
+                for row_number, x in enumerate(_transposed([read(p + k, lanes) for p in lines])):
                     code.store(target + k * width + row_number * width, x)
                     code.prefetch(lines[row_number] + lanes * across + k)
             with code.loop(done, depth) as k:
-                code.store(target + k * width, code.vector([line[k * down] for line in lines]))
+                row = code.vector([read(line + k * down, 1) for line in lines])
+                code.store(target + k * width, row)
     return made
 
 

@@ -3,6 +3,7 @@
 Such a product takes about as long as reading the matrix, so packing it would double the time, and
 going down its columns would defeat the processor's prefetching. Instead it is read in the order of
 memory, a band of rows at a time, and each band is added to sums that stay in the cache.
+A matrix of small elements whose columns are dense is read in that order too, as dot products.
 """
 
 from __future__ import annotations
@@ -12,16 +13,20 @@ from dataclasses import replace
 from functools import partial
 
 from treadle.backends.cpu import tuning
+from treadle.backends.cpu.kernels import vectors
 from treadle.backends.cpu.kernels.context import CpuContext
-from treadle.backends.cpu.kernels.microkernels import multiply_add, panel_width, tile_rows
+from treadle.backends.cpu.kernels.microkernels import panel_width, tile_rows
+from treadle.backends.cpu.kernels.storage import in_memory, load, suffix
+from treadle.backends.cpu.kernels.vectors import multiply_add
 from treadle.backends.cpu.kernels.walker import Walker
 from treadle.graph import cost, sizes
 from treadle.graph.dtypes import INT32, INT64, DType
 from treadle.graph.sizes import Size
 from treadle.loops import code
+from treadle.loops.code import Reg
 from treadle.loops.ir import Function, Machine, Type
 from treadle.lower.memory import Ref
-from treadle.lower.nest import Nest, Product
+from treadle.lower.nest import Nest, Product, Storage
 
 COLUMNS = 4096  # Done together, and the least that is worth handing to another thread.
 _GROUPS = (4, 2, 1)  # The numbers of rows that take a band at once, if the total is not known.
@@ -29,12 +34,19 @@ _GROUPS = (4, 2, 1)  # The numbers of rows that take a band at once, if the tota
 
 def most_rows(machine: Machine, nest: Nest, products: list[Product]) -> int:
     """Up to how many rows this is quicker than packing; -1 if it cannot be done."""
-    if any(p.right_step is None or nest.inputs[p.right].strides[-1] != 1 for p in products):
+    others = [p for p in products if not _is_dotted(p)]
+    if any(p.right_step is None or nest.inputs[p.right].strides[-1] != 1 for p in others):
         return -1
+    if not others:
+        return tuning.DOTTED_ROWS
     column = sizes.total(p.depth * p.result.dtype.itemsize for p in products)
     # The further away the matrix is, the more it costs to pack.
     caches = cost.guess(column * nest.shape[-1], tuning.LONG_AXIS) / machine.l2_bytes
     return tile_rows(machine) - 1 if caches <= 1 else 16 if caches <= 32 else 32
+
+
+def _is_dotted(product: Product) -> bool:
+    return product.storage is not None and product.left_step == product.right_step == 1
 
 
 def run_streamed(context: CpuContext, nest: Nest, products: list[Product]) -> None:
@@ -43,7 +55,8 @@ def run_streamed(context: CpuContext, nest: Nest, products: list[Product]) -> No
         block = nest.narrowed(1, *stretch)
         inputs = dict(block.inputs)
         for p in products:
-            inputs[p.result] = _multiply(context, p, inputs.pop(p.left), inputs.pop(p.right))
+            multiply = _dot if _is_dotted(p) else _multiply
+            inputs[p.result] = multiply(context, p, inputs.pop(p.left), inputs.pop(p.right))
         epilogue = replace(block, inputs=inputs)
         Walker(context, epilogue, epilogue.vector_axis(context.machine)).run()
         for p in products:
@@ -71,10 +84,10 @@ def _multiply(context: CpuContext, product: Product, left: Ref, right: Ref) -> R
             start, done = done, rows // height * height
             if start == done:
                 continue
-            build = partial(_adder, machine, dtype, height, context.fuses_sums)
+            build = partial(_adder, machine, dtype, height, context.fuses_sums, product.storage)
             with code.loop(size(start), size(done), height) as row:
                 context.call(
-                    f"stream_{dtype.name}_{height}",
+                    f"stream_{dtype.name}_{height}{suffix(product.storage)}",
                     build,
                     *(a + row * down, down, size(product.left_step), b, apart),
                     *(sums + row * size(pitch), size(pitch), sums + size(rows * pitch)),
@@ -84,10 +97,13 @@ def _multiply(context: CpuContext, product: Product, left: Ref, right: Ref) -> R
     return replace(room, shape=left.shape, strides=(pitch, 1))
 
 
-def _adder(machine: Machine, dtype: DType, rows: int, fuses: bool, name: str) -> Function:
+def _adder(
+    machine: Machine, dtype: DType, rows: int, fuses: bool, storage: Storage, name: str
+) -> Function:
     """Adds `a @ b`, for one band of `b`, to `c`, whose rows are a whole number of panels long."""
     pointer, word, width = Type(dtype, 1, True), Type(INT64), panel_width(machine, dtype)
-    types = (pointer, word, word, pointer, word, pointer, word, pointer, word, word)
+    stored = Type(in_memory(storage, dtype), 1, True)
+    types = (pointer, word, word, stored, word, pointer, word, pointer, word, word)
     with code.function(name, *types) as (made, given):
         a, down, along, b, apart, c, pitch, spare, depth, columns = given
         # One row's factors stay in registers. More would spill, so they are read each time.
@@ -99,7 +115,7 @@ def _adder(machine: Machine, dtype: DType, rows: int, fuses: bool, name: str) ->
             with code.loop(0, whole, width) as j:
                 sums = [code.load(c + pitch * r + j, width) for r in range(rows)]
                 for k in range(tuning.STREAMED_ROWS):
-                    right = code.load(b + apart * k + j, width)
+                    right = load(storage, machine, b + apart * k + j, width)
                     for r in range(rows):
                         sums[r] = multiply_add(
                             factors[r * tuning.STREAMED_ROWS + k], right, sums[r], fuses
@@ -110,9 +126,73 @@ def _adder(machine: Machine, dtype: DType, rows: int, fuses: bool, name: str) ->
             mask = code.ramp(width, INT32) < code.cast(columns - j, INT32)
             totals = [code.Variable(code.load(c + pitch * r + j, width)) for r in range(rows)]
             with code.loop(0, depth) as step:
-                right = code.load(b + apart * step + j, width, mask)
+                right = load(storage, machine, b + apart * step + j, width, mask)
                 for r, kept in enumerate(totals):
                     kept.set(multiply_add(a[down * r + along * step], right, kept.get(), fuses))
             for r, kept in enumerate(totals):
                 code.store(c + pitch * r + j, kept.get())
+    return made
+
+
+def _dot(context: CpuContext, product: Product, left: Ref, right: Ref) -> Ref:
+    dtype, size, (rows, columns) = product.result.dtype, context.size, left.shape
+    room = context.allocate(dtype, left.shape)
+    operands = context.address(left), size(left.strides[0]), context.address(right)
+    counts = map(size, (right.strides[1], rows, product.depth, columns))
+    arguments = (*operands, context.address(room), *counts)
+
+    def multiply(height: int) -> None:
+        build = partial(
+            _dotter, context.machine, dtype, height, context.fuses_sums, product.storage
+        )
+        context.call(f"dot_{height}{suffix(product.storage)}", build, *arguments)
+
+    # Three or four rows go together, whichever repeats fewer.
+    count = size(rows)
+    by_three = (count + 2) / 3 * 3 < (count + 3) / 4 * 4
+    chosen = code.select(count < 3, count, code.select(by_three, 3, 4))
+    for height in range(1, 5):
+        if chosen.constant in (None, height):
+            with code.when(chosen.eq(height)):
+                multiply(height)
+    context.spend(rows * columns * product.depth, rows * columns * product.depth)
+    return room
+
+
+def _dotter(
+    machine: Machine, dtype: DType, height: int, fuses: bool, storage: Storage, name: str
+) -> Function:
+    """`c = a @ b`, for dense rows and columns. At the edges the last of either is repeated."""
+    pointer, word, lanes = Type(dtype, 1, True), Type(INT64), machine.lanes(dtype)
+    stored = Type(in_memory(storage, dtype), 1, True)
+    lanes *= 2 if height == 1 else 1  # One row needs more sums to hide the latency.
+    together = 3 if height > 2 else 4  # Columns, whose sums must fit the registers.
+    with code.function(name, pointer, word, stored, pointer, *[word] * 4) as (made, given):
+        a, down, b, c, across, rows, depth, columns = given
+        whole = depth & -lanes
+        rest = code.ramp(lanes, INT32) < code.cast(depth - whole, INT32)
+        with code.loop(0, columns, together) as j, code.loop(0, rows, height) as i:
+            own_rows = [code.minimum(i + r, rows - 1) for r in range(height)]
+            own_columns = [code.minimum(j + p, columns - 1) for p in range(together)]
+            lines = [a + r * down for r in own_rows]
+            starts = [b + p * across for p in own_columns]
+            upcoming = b + (j + 2 * together) * across
+            sums = [[code.Variable(code.const(0, dtype, lanes)) for _ in lines] for _ in starts]
+
+            def advance(k: Reg, mask: Reg | None) -> None:
+                rights = [load(storage, machine, start + k, lanes, mask) for start in starts]
+                for r, line in enumerate(lines):
+                    left = code.load(line + k, lanes, mask)
+                    for right, column in zip(rights, sums):
+                        column[r].set(multiply_add(left, right, column[r].get(), fuses))
+
+            with code.loop(0, whole, lanes) as k:
+                advance(k, None)
+                for line in range(0, together * lanes, 64 // stored.dtype.itemsize):
+                    code.prefetch(upcoming + k * together + line)
+            with code.when(whole < depth):
+                advance(whole, rest)
+            for p, column in zip(own_columns, sums):
+                for r, total in zip(own_rows, column):
+                    c[r * columns + p] = vectors.fold("add", total.get(), 1)
     return made

@@ -3,30 +3,33 @@
 For each block of columns whose panels fit in the second cache, every strip of rows is multiplied
 into a small buffer, and the kernel's other nodes then read it from the first cache. The left
 operand is never packed: each of its elements is broadcast straight from where it is.
+
+A right operand that is stored small is widened as it is loaded (`storage.py`). For many rows each
+block is widened first, so that this is done only once.
 """
 
 from __future__ import annotations
 
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from treadle.backends.cpu import tuning
-from treadle.backends.cpu.kernels import microkernels, streaming
+from treadle.backends.cpu.kernels import integers, microkernels, storage, streaming
 from treadle.backends.cpu.kernels.context import CpuContext
 from treadle.backends.cpu.kernels.microkernels import BLOCK_COLUMNS, STEPS, panel_width, tile_rows
 from treadle.backends.cpu.kernels.walker import Walker
 from treadle.graph import cost, sizes
-from treadle.graph.dtypes import BOOL, INT64, UINT8
+from treadle.graph.dtypes import BOOL, INT32, INT64, UINT8
+from treadle.graph.quantized import PANEL, Format
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.loops import code
 from treadle.loops.code import Reg
 from treadle.loops.ir import Function, Machine
 from treadle.lower.memory import Ref
-from treadle.lower.nest import Nest, Product
-
-# The smallest pieces of a thread's share, each of which reads all of the other operand.
+from treadle.lower.nest import Nest, Product, Storage
 
 
 class _Columns(NamedTuple):
@@ -36,6 +39,7 @@ class _Columns(NamedTuple):
     paneled: Reg
     loose: Reg
     room: Reg | None = None  # Where both kinds are packed.
+    stored: Reg | None = None  # The panels as they are stored, which few rows read instead.
 
 
 def run_products(
@@ -53,6 +57,7 @@ def run_products(
         nest = nest.through(Window.arrange(rank, axes, (*nest.shape[:-1], 1, nest.shape[-1])))
     *batch, rows, columns = nest.shape
     width = max(panel_width(context.machine, p.result.dtype) for p in products)
+    width = max(width, PANEL * any(isinstance(p.storage, Format) for p in products))
     depth = sizes.total(p.depth for p in products)
     # One row or column takes as long as three, since the other operand still has to be read.
     work = sizes.product(batch) * (rows + 2) * (columns + 2) * (depth // 2 + nest.operations())
@@ -63,6 +68,8 @@ def run_products(
         axis, grain, least = len(batch) + 1, width, tuning.PIECE_COLUMNS
     else:
         axis, grain, least = len(batch), tile_rows(context.machine), tuning.PIECE_ROWS
+    if axis > len(batch) and any(_in_bytes(context.machine, p) for p in products):
+        least *= 4  # Each piece also rounds all of the other operand.
     most = streaming.most_rows(context.machine, nest, products)
     if sizes.at_least(most, rows) and axis >= len(batch):
         axis, grain, least = len(batch) + 1, width, streaming.COLUMNS
@@ -82,6 +89,17 @@ def run_products(
             if not sizes.at_least(most, rows):
                 _Matrix(context, nest, products, width, columns).run(trip, work)
     return parts is not None
+
+
+def _in_integers(product: Product) -> bool:
+    form = product.storage
+    return isinstance(form, Format) and form.rounds and integers.largest_code(form) >= 127
+
+
+def _in_bytes(machine: Machine, product: Product) -> bool:
+    """Only this is quicker than floats for any number of rows."""
+    form = product.storage
+    return isinstance(form, Format) and form.rounds and integers.uses_bytes(machine, form)
 
 
 def _prefers_columns(machine: Machine, rows: int, columns: int, width: int) -> bool:
@@ -111,10 +129,15 @@ class _Matrix:
         self.rows, self.columns = nest.shape
         self.strip = tile_rows(context.machine)
         self.block = self._block_columns()
+        self.is_tall = context.size(self.rows) > tuning.WIDENING_STRIPS * self.strip
 
     def _block_columns(self) -> Size:
-        column = sizes.total(p.depth * p.result.dtype.itemsize for p in self.products)
-        panels = (self.context.machine.l2_bytes // 2 // self.width) // sizes.maximum(column, 1)
+        machine = self.context.machine
+        column = sizes.total(
+            p.depth * (1 if _in_bytes(machine, p) else p.result.dtype.itemsize)
+            for p in self.products
+        )
+        panels = (machine.l2_bytes // 2 // self.width) // sizes.maximum(column, 1)
         if isinstance(panels, int) and panels > 4:
             panels -= panels % 4
         size, most = self.context.size, BLOCK_COLUMNS // self.width
@@ -136,8 +159,9 @@ class _Matrix:
         rooms = {
             p: context.allocate(p.result.dtype, (self.block, p.depth))
             for p in self.products
-            if p.right_step is not None
+            if p.right_step is not None or self._may_widen(p)
         }
+        rounded = {p: self._rounded(p) for p in self.products if _in_integers(p)}
         with ExitStack() as loops:
             column, across = loops.enter_context(context.cut(self.columns, self.block, backwards))
             block = self.nest.narrowed(1, column, across)
@@ -148,18 +172,40 @@ class _Matrix:
             for product, columns, buffer in zip(self.products, packed, buffers):
                 left, right = inputs.pop(product.left), inputs.pop(product.right)
                 ahead = self._prefetching(product, left, right, row)
-                self._multiply(product, left, columns, buffer, ahead, backwards)
+                own = rounded.get(product, left)
+                if product in rounded:
+                    own = own.through(Window.whole(own.shape).slice(0, row, down))
+                self._multiply(product, left, own, columns, buffer, ahead, backwards)
                 inputs[product.result] = Ref(buffer, tile.shape, (BLOCK_COLUMNS, 1))
             epilogue = replace(tile, inputs=inputs)
             Walker(context, epilogue, epilogue.vector_axis(context.machine)).run()
             depth = sizes.total(p.depth for p in self.products)
             context.spend(down * across * depth // 2 + epilogue.work(), work)
-        for room in rooms.values():
+        for room in (*rooms.values(), *rounded.values()):
             context.release(room.memory)
+
+    def _may_widen(self, product: Product) -> bool:
+        is_widened = product.storage is not None and not _in_bytes(self.context.machine, product)
+        return is_widened and self.is_tall.constant != 0
+
+    def _rounded(self, product: Product) -> Ref:
+        """The left operand, rounded for a product in integers."""
+        context, form, left = self.context, product.storage, self.nest.inputs[product.left]
+        assert isinstance(form, Format)
+        pitch = form.groups * integers.rounded_words(form)
+        room = context.allocate(INT32, (self.rows, pitch))
+        with code.when(~self.is_tall if self._may_widen(product) else code.const(True, BOOL)):
+            context.call(
+                f"round{storage.suffix(form)}",
+                lambda name: integers.rounder(name, context.machine, form),
+                *(context.address(left), context.size(left.strides[0]), context.address(room)),
+                *map(context.size, (self.rows, form.groups)),
+            )
+        return room
 
     def _most_loose(self, product: Product) -> int:
         """Up to how many columns after the last whole panel are done as dot products."""
-        if product.left_step != 1 or product.right_step is None:
+        if product.left_step != 1 or product.right_step is None or product.storage is not None:
             return 0
         depth = cost.guess(product.depth)
         return microkernels.most_loose(self.context.machine, product.result.dtype, depth)
@@ -168,8 +214,18 @@ class _Matrix:
         """A block of columns, after packing them if they were not and that pays."""
         context, dtype, size = self.context, product.result.dtype, self.context.size
         columns, nothing = size(right.shape[1]), code.const(0)
-        if room is None or product.right_step is None:
+        if room is None:
             return _Columns(context.address(right), columns, nothing)
+        if product.right_step is None:
+            stored, wide = context.address(right), context.address(room)
+            width = panel_width(context.machine, dtype)
+            with code.when(self.is_tall):
+                context.call(
+                    f"widen{storage.suffix(product.storage)}",
+                    lambda name: storage.widener(name, context.machine, product.storage, width),
+                    *(stored, wide, size(product.depth), columns),
+                )
+            return _Columns(wide, columns, nothing, stored=stored)
         down, across = size(product.right_step), size(right.strides[1])
         source, target, depth = context.address(right), context.address(room), size(product.depth)
         odd, loose = columns & (panel_width(context.machine, dtype) - 1), nothing
@@ -185,8 +241,8 @@ class _Matrix:
             )
         unit = "across" if across.constant == 1 else "down" if down.constant == 1 else "neither"
         context.call(
-            f"pack_{dtype.name}_{unit}",
-            lambda name: microkernels.packer(name, context.machine, dtype, unit),
+            f"pack_{dtype.name}_{unit}{storage.suffix(product.storage)}",
+            lambda name: microkernels.packer(name, context.machine, dtype, unit, product.storage),
             *(source, down, across, target, depth, columns),
         )
         return _Columns(target, columns, loose, target)
@@ -211,7 +267,12 @@ class _Matrix:
         strips, number = code.maximum(size(self.rows // self.strip), 1), size(row // self.strip)
         next_block, wanted = place(right, self.block * right.strides[1]), code.const(False, BOOL)
         several, share = size(self.all_columns) > size(self.block), ahead
-        if right.strides[1] == product.depth:
+        form = product.storage
+        itemsize = storage.in_memory(form, product.result.dtype).itemsize
+        if isinstance(form, Format):
+            pace = (strips + self.width * itemsize * (1 + form.words) // form.group) / strips
+            wanted, share = several, straight(next_block + number * depth * panels * pace, pace)
+        elif right.strides[1] == product.depth:
             pace = (strips + (self.width * itemsize - 1)) / strips
             wanted, share = several, straight(next_block + number * depth * panels * pace, pace)
         elif right.strides[1] == 1 and product.right_step is not None:
@@ -230,19 +291,65 @@ class _Matrix:
         self,
         product: Product,
         left: Ref,
+        rounded: Ref,
         right: _Columns,
         buffer: Reg,
         ahead: list[Reg],
         backwards: Reg | None,
     ) -> None:
-        context, dtype, size = self.context, product.result.dtype, self.context.size
-        rows, dense = left.shape[0], product.left_step == 1
-        if isinstance(rows, int):
-            heights = [rows]
-        elif isinstance(self.rows, int):
-            heights = [height for height in (self.strip, self.rows % self.strip) if height]
+        """`rounded` is the left operand as quantized panels take it."""
+
+        def multiply(panels: Reg, stored: Storage) -> None:
+            columns = right._replace(panels=panels)
+            if isinstance(stored, Format):
+                self._multiply_quantized(product, rounded, columns, buffer)
+            else:
+                self._multiply_panels(product, left, columns, buffer, ahead, backwards, stored)
+
+        if right.stored is None:
+            multiply(right.panels, product.storage if product.right_step is None else None)
+        elif self.is_tall.constant == 1:
+            multiply(right.panels, None)
         else:
-            heights = list(range(self.strip, 0, -1))
+            with code.when(self.is_tall):
+                multiply(right.panels, None)
+            with code.otherwise():
+                multiply(right.stored, product.storage)
+
+    def _heights(self, rows: Size) -> list[int]:
+        """How many rows a strip may have."""
+        if isinstance(rows, int):
+            return [rows]
+        if isinstance(self.rows, int):
+            return [height for height in (self.strip, self.rows % self.strip) if height]
+        return list(range(self.strip, 0, -1))
+
+    def _multiply_quantized(
+        self, product: Product, left: Ref, right: _Columns, buffer: Reg
+    ) -> None:
+        context, form, size = self.context, product.storage, self.context.size
+        assert isinstance(form, Format)
+        arguments = [context.address(left), size(left.strides[0]), right.panels, buffer]
+        arguments += [size(form.groups), (right.paneled + (PANEL - 1)) / PANEL]
+        strip = integers.integer_strip if _in_integers(product) else storage.quantized_strip
+        strip = integers.byte_strip if _in_bytes(context.machine, product) else strip
+        for height in self._heights(left.shape[0]):
+            build = partial(strip, context.machine, form, height, BLOCK_COLUMNS, context.fuses_sums)
+            with code.when(size(left.shape[0]).eq(height)):
+                context.call(f"{strip.__name__}_{height}{storage.suffix(form)}", build, *arguments)
+
+    def _multiply_panels(
+        self,
+        product: Product,
+        left: Ref,
+        right: _Columns,
+        buffer: Reg,
+        ahead: list[Reg],
+        backwards: Reg | None,
+        stored: Storage,
+    ) -> None:
+        context, dtype, size = self.context, product.result.dtype, self.context.size
+        rows, dense, heights = left.shape[0], product.left_step == 1, self._heights(left.shape[0])
         width, depth = panel_width(context.machine, dtype), size(product.depth)
         lines = [context.address(left), size(left.strides[0])]
         arguments = [*lines, size(product.left_step), right.panels, buffer, *ahead]
@@ -252,12 +359,11 @@ class _Matrix:
         def multiply(height: int) -> None:
             def build(name: str) -> Function:
                 return microkernels.strip(
-                    name, context.machine, dtype, height, dense, context.fuses_sums
+                    name, context.machine, dtype, height, dense, context.fuses_sums, stored
                 )
 
-            context.call(
-                f"product_{dtype.name}_{height}" + "_strided" * (not dense), build, *arguments
-            )
+            name = f"product_{dtype.name}_{height}{storage.suffix(stored)}"
+            context.call(name + "_strided" * (not dense), build, *arguments)
 
         for height in (
             () if sizes.at_least(self._most_loose(product), self.all_columns) else heights

@@ -57,3 +57,7 @@ def fold(how: str, x: Reg, lanes: int, fuses: bool = False) -> Reg:
         low, high = (code.shuffle(x, x, range(k, k + half)) for k in (0, half))
         x = scalar.compute(how, low, high, fuses=fuses)
     return x
+
+
+def multiply_add(a: Reg, b: Reg, c: Reg, fuses: bool) -> Reg:
+    return code.apply("add", code.apply("mul", a, b, contract=fuses), c, contract=fuses)

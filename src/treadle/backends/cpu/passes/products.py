@@ -2,19 +2,23 @@
 
 The template packs its right operand into panels as it goes. One that is used again and again is
 packed ahead instead: a constant here, and a loop's invariant by nodes that are then hoisted.
+An operand that is stored small becomes the right one, and is read as it is stored.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 from treadle.backends.cpu import constants, tuning
 from treadle.backends.cpu.kernels.microkernels import most_loose, panel_width, tile_rows
+from treadle.backends.cpu.passes.stored import Small, quantized_rows, small
 from treadle.graph import cost, ops, sizes
 from treadle.graph.build import emit
-from treadle.graph.dtypes import FLOAT32
+from treadle.graph.dtypes import FLOAT32, DType
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.layout import FOLD_LIMIT
+from treadle.graph.quantized import DEQUANTIZE, PANEL, Format
 from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
@@ -64,6 +68,15 @@ def _flipped(x: Value) -> Value:
     return ops.move_axis(x, x.rank - 1, x.rank - 2)
 
 
+def _is_constant(x: Value) -> bool:
+    return _unrepeated(x).data is not None
+
+
+def _folded(x: Value, stored: Small | None) -> Value:
+    """An operand that is not read as it is stored. A constant is widened now, and only once."""
+    return stored.widened() if stored and _is_constant(stored.elements) else x
+
+
 class _Products(Rewriter):
     def __init__(self, machine: Machine, packs: list[tuple[Value, int]]) -> None:
         super().__init__()
@@ -74,7 +87,13 @@ class _Products(Rewriter):
         if node.op is ops.MATMUL:
             reused = [self.changing is not None and x not in self.changing for x in node.inputs]
             a, b = map(self, node.inputs)
+            if found := quantized_rows(node.inputs[1], -2):
+                return [self._quantized(a, b.shape[-1], *found)]
+            if found := quantized_rows(node.inputs[0], -1):
+                return [_flipped(self._quantized(_flipped(b), a.shape[-2], *found))]
             return [self._multiply(a, b, *reused)]
+        if node.op is DEQUANTIZE and node.op.expand is not None:  # For its other readers, if any.
+            return [cast(Value, node.op.expand(self(node.inputs[0]), **node.params))]
         outer = self.changing
         if node.blocks:
             self.changing = _changing(node.blocks[0]) if node.op is ops.LOOP else None
@@ -82,7 +101,51 @@ class _Products(Rewriter):
         self.changing = outer
         return outputs
 
+    def _quantized(self, a: Value, columns: Size, blocks: Value, form: Format, first: int) -> Value:
+        """`a` times the transpose of a quantized matrix's rows, from its `first` panel on."""
+        spare = ops.full((*a.shape[:-1], form.groups * form.group - form.columns), 0, a.dtype)
+        a = ops.concat([a, spare], a.rank - 1)
+        a = a if _strides(a)[-1] == 1 else ops.copy(a)
+        panels = ops.narrow(self(blocks), 0, first, sizes.ceildiv(columns, PANEL))
+        panels = ops.broadcast(panels, (*a.shape[:-2], *panels.shape))
+        return emit(PRODUCT, a, panels, columns=columns, storage=form)[0]
+
     def _multiply(self, a: Value, b: Value, a_reused: bool, b_reused: bool) -> Value:
+        left, right = small(a), small(b)
+        if left is None and right is None:
+            return self._multiply_wide(a, b, a_reused, b_reused)
+        # The weights are what is constant, or else what is reused, or else what is larger.
+        a_rank, b_rank = (
+            (
+                _is_constant(own.elements if own else x),
+                reused,
+                cost.elements(_unrepeated(x), tuning.PRODUCT_AXIS),
+            )
+            for x, own, reused in ((a, left, a_reused), (b, right, b_reused))
+        )
+        width = panel_width(self.machine, a.dtype)
+        if right and b_rank >= a_rank and cost.guess(b.shape[-1], tuning.PRODUCT_AXIS) >= width:
+            return self._multiply_small(_folded(a, left), right, b_reused)
+        if left and a_rank > b_rank and cost.guess(a.shape[-2], tuning.PRODUCT_AXIS) >= width:
+            turned = left._replace(elements=_flipped(left.elements))
+            return _flipped(self._multiply_small(_flipped(_folded(b, right)), turned, a_reused))
+        return self._multiply_wide(_folded(a, left), _folded(b, right), a_reused, b_reused)
+
+    def _multiply_small(self, a: Value, b: Small, reused: bool) -> Value:
+        stored, k = b.elements, a.shape[-1]
+        reused = reused and not self._is_read_in_place(a, stored)
+        is_few = sizes.at_least(tuning.DOTTED_ROWS, a.shape[-2])
+        if _strides(a)[-1] != 1:
+            a = ops.broadcast(ops.copy(_unrepeated(a)), a.shape)
+        if (
+            isinstance(k, int)
+            and k > tuning.LONGEST_SUM
+            and not (is_few or reused or _is_constant(stored))
+        ):
+            return self._in_pieces(a, stored, lambda x, y: self._tiled(x, y, False, b.dtype))
+        return self._tiled(a, stored, reused, b.dtype)
+
+    def _multiply_wide(self, a: Value, b: Value, a_reused: bool, b_reused: bool) -> Value:
         a_reused = a_reused and not self._is_read_in_place(_flipped(b), _flipped(a))
         b_reused = b_reused and not self._is_read_in_place(a, b)
         a, b = _dense_if_small(a) if a_reused else a, _dense_if_small(b) if b_reused else b
@@ -104,14 +167,14 @@ class _Products(Rewriter):
         _, build = min(options, key=lambda option: option[0])
         # A sum over a symbolic number of rows, as in a weight's gradient, may be of any length.
         long = k > tuning.LONGEST_SUM if isinstance(k, int) else _strides(a)[-1] != 1
-        fixed = b_reused or any(_unrepeated(x).data is not None for x in (a, b))
+        fixed = b_reused or any(map(_is_constant, (a, b)))
         if (
             long
             and not fixed
             and build is not options[0][1]
             and not sizes.at_least(tuning.SUM_PIECE, k)
         ):
-            return self._in_pieces(a, b)
+            return self._in_pieces(a, b, lambda x, y: self._multiply_wide(x, y, False, False))
         return build()
 
     def _is_read_in_place(self, a: Value, b: Value) -> bool:
@@ -123,29 +186,31 @@ class _Products(Rewriter):
         is_few = sizes.at_least(tile_rows(self.machine) - 1, a.shape[-2])
         return is_few and 1 in _strides(b)[-2:] and cost.guess(size) > 32 * self.machine.l2_bytes
 
-    def _in_pieces(self, a: Value, b: Value) -> Value:
+    def _in_pieces(self, a: Value, b: Value, multiply: Callable[[Value, Value], Value]) -> Value:
         k, axis = a.shape[-1], a.rank - 1
 
         def step(index: Size, total: list[Value]) -> list[Value]:
             start = index * tuning.SUM_PIECE
             length = sizes.minimum(tuning.SUM_PIECE, k - start)
             pieces = ops.narrow(a, axis, start, length), ops.narrow(b, axis - 1, start, length)
-            return [ops.add(total[0], self._multiply(*pieces, False, False))]
+            return [ops.add(total[0], multiply(*pieces))]
 
         zeros = ops.full((*a.shape[:-1], b.shape[-1]), 0, a.dtype)
         return ops.loop(sizes.ceildiv(k, tuning.SUM_PIECE), [zeros], step)[0]
 
-    def _tiled(self, a: Value, b: Value, reused: bool) -> Value:
+    def _tiled(self, a: Value, b: Value, reused: bool, storage: DType | None = None) -> Value:
         columns, alone = b.shape[-1], _unrepeated(b)
         if _strides(a)[-1] != 1 and cost.guess(columns) > 256:  # It is read for every block.
             a = ops.broadcast(ops.copy(_unrepeated(a)), a.shape)
         if reused or alone.data is not None:
-            width = panel_width(self.machine, b.dtype)
+            width = panel_width(self.machine, a.dtype)
             if alone.data is not None:
                 self.packs.append((alone, width))
             packed = _pack(alone, width) if alone.data is None else constants.pack(alone, width)
             b = ops.broadcast(packed, (*a.shape[:-2], *packed.shape[-3:]))
-        return emit(PRODUCT, a, b, columns=columns)[0]
+        return emit(
+            PRODUCT, a, b, columns=columns, **{"storage": storage} if storage is not None else {}
+        )[0]
 
     def _reduction(self, a: Value, b: Value) -> Value:
         *batch, m, k = a.shape
@@ -206,6 +271,6 @@ def _changing(body: Block) -> set[Value]:
 
 def choose_products(graph: Block, machine: Machine, packs: list[tuple[Value, int]]) -> Block:
     """The graph with no `matmul` left in it. `packs` gets each constant packed, and its width."""
-    if not any(node.op is ops.MATMUL for node in graph.walk()):
+    if not any(node.op in (ops.MATMUL, DEQUANTIZE) for node in graph.walk()):
         return graph
     return _Products(machine, packs).graph(graph)
