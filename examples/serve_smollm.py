@@ -130,7 +130,8 @@ def download(bits=16):
     weights = load_file(hf_hub_download(MODEL, "model.safetensors"))
     for name, w in weights.items():
         if bits < 16 and w.ndim == 2:
-            weights[name] = td.quantize(w, bits, activations=8)
+            # The table also makes the logits, and suffers most at 4 bits.
+            weights[name] = td.quantize(w, 8 if "embed" in name else bits, activations=8)
     return weights, config, Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
 
 

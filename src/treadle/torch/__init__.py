@@ -8,21 +8,21 @@ if importlib.util.find_spec("torch") is None:
     raise ModuleNotFoundError(message, name="torch")
 
 from treadle.torch import _converters  # The built-in ones come first, so that a later one wins.
+from treadle.torch._quantize import quantize
 from treadle.torch._registry import converter
 
 __all__ = ["Report", "compile", "converter", "dry_run", "quantize"]
 
 if TYPE_CHECKING:
     from treadle.torch._module import compile, dry_run
-    from treadle.torch._quantize import quantize
     from treadle.torch._report import Report
 else:
 
     def __getattr__(name):
-        """These take long to import, and `td.jit` does without them."""
+        """These import Dynamo, which `td.jit` does without."""
         if name not in __all__:
             raise AttributeError(f"module 'treadle.torch' has no attribute {name!r}")
-        module = {"Report": "_report", "quantize": "_quantize"}.get(name, "_module")
+        module = "_report" if name == "Report" else "_module"
         return getattr(importlib.import_module(f"treadle.torch.{module}"), name)
 
     def __dir__():

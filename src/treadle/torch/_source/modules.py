@@ -6,6 +6,7 @@ The source of PyTorch's own layers is converted as the user's is.
 
 from __future__ import annotations
 
+import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torch.nn.modules import module as base
 
 from treadle.errors import UnsupportedError, located
+from treadle.torch._quantize import Dequantize
 from treadle.torch._source.session import session
 from treadle.tracing.outside import namespaces, proxies
 from treadle.tracing.outside.script import Ref
@@ -77,10 +79,18 @@ def _hooks(module: Any, name: str) -> dict[int, Any]:
     return {**world.value(shared), **_read(module, name)}
 
 
+def _forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if module.__class__ is Dequantize:  # Treadle's own source is never converted.
+        *counts, rounds = _read(module, "fields")
+        dequantize = calls.callee(torch.ops.treadle.dequantize.default)
+        return dequantize(*args, *map(operator.index, counts), rounds)
+    return calls.callee(_read(module, "forward"))(*args, **kwargs)
+
+
 def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`module(*args, **kwargs)`."""
     if not _has_hooks(module):
-        return calls.callee(_read(module, "forward"))(*args, **kwargs)
+        return _forward(module, args, kwargs)
     if (_hooks(module, "_backward_hooks") or _hooks(module, "_backward_pre_hooks")) and (
         session().is_grad_enabled()
     ):
@@ -92,7 +102,7 @@ def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             args, kwargs = (args, kwargs) if new is None else new
         elif (new := calls.callee(hook)(module, args)) is not None:
             args = new if isinstance(new, tuple) else (new,)
-    result = calls.callee(_read(module, "forward"))(*args, **kwargs)
+    result = _forward(module, args, kwargs)
     with_kwargs = _hooks(module, "_forward_hooks_with_kwargs")
     for key, hook in _hooks(module, "_forward_hooks").items():
         new = calls.callee(hook)(module, args, *[kwargs] * (key in with_kwargs), result)
