@@ -6,7 +6,7 @@ Each call is a chain of `x @ w.T` through 1024 x 1024 matrices that do not fit t
 """
 
 import argparse
-from time import perf_counter
+from time import perf_counter, thread_time
 
 import numpy as np
 
@@ -41,6 +41,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=10)
     args, chance = parser.parse_args(), np.random.default_rng(0)
     td.set_num_threads(args.threads)
+    clock = thread_time if args.threads == 1 else perf_counter  # Other processes count for less.
     matrices = [chance.standard_normal((1024, 1024), np.float32) / 2 for _ in range(args.layers)]
     stored = {name: list(map(store, matrices)) for name, store in STORE.items()}
     inputs = [chance.standard_normal((int(n), 1024), np.float32) for n in args.rows.split(",")]
@@ -50,9 +51,9 @@ def main():
         for _ in range(args.repeats + 1):  # They take turns, so that noise falls on all alike.
             for name, f in functions.items():
                 for k, x in enumerate(inputs):
-                    began = perf_counter()
+                    began = clock()
                     f(x)
-                    best[name][k] = min(best[name][k], perf_counter() - began)
+                    best[name][k] = min(best[name][k], clock() - began)
         print(f"{'frozen' if freeze else 'live':<22}", *(f"{len(x):>9} rows" for x in inputs))
         for name, times in best.items():
             cells = (f"{t * 1e3:7.2f} {base / t:5.2f}x" for t, base in zip(times, best["float32"]))

@@ -101,8 +101,9 @@ def test_integer_sums_do_not_overflow_and_keep_nan_in_its_row(bits, group):
     assert np.isnan(got[3:]).all()
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(
+    ("bits", "backend"), [(8, "cpu"), (4, "cpu"), (4, "reference"), (4, "cuda-simulator")]
+)
 def test_it_stands_for_its_array_inside_one(bits, backend):
     q = td.quantize(normal(50, 44), bits, group=8)
 

@@ -13,7 +13,7 @@ from treadle.graph.analysis import blocks_of, is_widened
 from treadle.graph.dtypes import FLOAT32
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.quantized import DEQUANTIZE, Format
-from treadle.graph.rewrite import Rewriter
+from treadle.graph.rewrite import Expander, Rewriter
 from treadle.graph.window import Window
 
 
@@ -23,10 +23,10 @@ def _is_constant(x: Value) -> bool:
     return (cast.inputs[0] if cast else base).data is not None
 
 
-def _read_otherwise(graph: Block) -> set[Value]:
+def _read_otherwise(graph: Block, products: bool) -> set[Value]:
     read = [x for block in blocks_of(graph) for x in block.results]
     for node in graph.walk():
-        is_product = node.op is ops.MATMUL and node.output.dtype == FLOAT32
+        is_product = products and node.op is ops.MATMUL and node.output.dtype == FLOAT32
         is_product = is_product and not all(map(_is_constant, node.inputs))  # That is folded too.
         if not (is_product or (node.op is ops.VIEW and node.output.shape)):
             read += node.inputs[node.op is ops.GATHER :]
@@ -52,6 +52,11 @@ class _Small(Rewriter):
         return super().node(node)
 
 
+class _Decoder(Expander):
+    def keeps(self, node: Node) -> bool:
+        return False
+
+
 def _gathered(table: Value, window: Window, indices: list[Value]) -> Value:
     """Some elements of a view of a widened table."""
     assert table.node is not None
@@ -68,6 +73,10 @@ def _gathered(table: Value, window: Window, indices: list[Value]) -> Value:
     return taken if indices else ops.pick(taken, 0, 0)
 
 
-def keep_small(graph: Block) -> Block:
+def keep_small(graph: Block, products: bool = True) -> Block:
+    """`products` says whether the back end's own read what is stored. Gathers always do."""
     widened = {x for node in graph.walk() for x in node.outputs if is_widened(x)}
-    return _Small(widened & _read_otherwise(graph)).graph(graph) if widened else graph
+    if not widened:
+        return graph
+    graph = _Small(widened & _read_otherwise(graph, products)).graph(graph)
+    return graph if products else _Decoder().graph(graph)

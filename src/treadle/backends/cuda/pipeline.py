@@ -32,6 +32,7 @@ from treadle.passes.epilogues import fuse_epilogues
 from treadle.passes.hoist import hoist
 from treadle.passes.idioms import narrow_positions
 from treadle.passes.legalize import legalize
+from treadle.passes.small import keep_small
 from treadle.passes.tiling import tile
 from treadle.passes.vectorise import vectorise
 from treadle.passes.views import resolve_views, snapshot_views
@@ -87,6 +88,7 @@ def _transform(job: Job, notes: list[Note], avoided: set[Node] | None) -> Block:
 
     passes: dict[str, Callable[[Block], Block]] = {
         "expand": Expander().graph,
+        "keep_small": lambda g: keep_small(g, products=False),
         "legalize": legalize,
         "hoist": hoist,
         "hoist_checks": hoist_checks,
