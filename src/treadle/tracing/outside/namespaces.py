@@ -166,7 +166,8 @@ class Globals(Namespace):
     def __init__(self, world: World, owner: Ref) -> None:
         super().__init__(world, owner)
         file, name = owner.value.get("__file__"), owner.value.get("__name__")
-        self.is_librarys = origins.is_library_code(str(file), name)
+        is_pytorchs = origins.package_of(name) == "torch"  # Its layers are converted too.
+        self.is_librarys = is_pytorchs or origins.is_library_code(str(file), name)
         own = ("__name__", "__package__", "__spec__")
         self.update({key: owner.value[key] for key in own if key in owner.value})
         self["__builtins__"] = vars(builtins) | {"__import__": self._import}
