@@ -205,7 +205,7 @@ def test_every_dtype(dtype):
         equal(a, b)
 
 
-@pytest.mark.parametrize("x", [np.array(["a"]), np.array([None]), np.array([1], "M8[s]")])
+@pytest.mark.parametrize("x", [np.array(["a"]), np.array([None])])
 def test_other_dtypes_are_refused(x):
     with raises_at(td.TreadleError, "(x)", match="dtype"):
         td.jit(lambda y: y)(x)

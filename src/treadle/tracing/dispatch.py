@@ -60,9 +60,12 @@ DECLINED: Any = object()
 def traced_method(x: Any, name: str) -> Callable[..., Any] | None:
     """The traced version of a method of a library's object, which takes the object first.
 
-    `FUNCTIONS` has it under the class and the name. For an array, the class is its dtype's.
+    `FUNCTIONS` has it under the class and the name. For an array, the class is its dtype's. A call
+    of a class is its "__new__", and "__array_function__" answers all of NumPy's functions.
     """
     cls = type(x.dtype) if type(x) is np.ndarray else type(x)
+    if name == "__call__" and issubclass(cls, type):
+        cls, name = x, "__new__"
     found: Callable[..., Any] | None = FUNCTIONS.get((cls, name))
     return found
 

@@ -36,7 +36,8 @@ class Form(enum.IntEnum):
 def form_of(x: Any) -> Form | None:
     """The form of a NumPy array or a number that can be a run-time value. None for all else."""
     if issubclass(type(x), np.ndarray):
-        return None if foreign.computes_differently(type(x)) else Form.ARRAY
+        is_special = x.dtype.kind in "Mm" or x.dtype.names is not None
+        return None if is_special or foreign.computes_differently(type(x)) else Form.ARRAY
     if issubclass(type(x), np.generic):
         return Form.SCALAR if is_supported(x.dtype) else None
     if type(x) in (float, complex) or (type(x) is int and -(2**63) <= x < 2**64):

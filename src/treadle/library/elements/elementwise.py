@@ -15,6 +15,7 @@ from treadle.graph.ir import Value
 from treadle.library.arguments import as_array, on_cpu, ordinary, refuse
 from treadle.library.registry import implements, method
 from treadle.library.ufuncs import Ufunc, contiguous, deliver, laid_out
+from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import (
     broadcast_all,
     lift,
@@ -361,6 +362,8 @@ def _astype(
     subok: bool = True,
     copy: bool = True,
 ) -> Any:
+    if (convert := FUNCTIONS.get((type(np.dtype(dtype)), "astype_from"))) is not None:
+        return convert(x, np.dtype(dtype))
     dtype = supported(dtype)
     if not np.can_cast(x.dtype, dtype, casting):
         refuse(f"cannot cast from {x.dtype} to {dtype} with casting rule {casting!r}", TraceError)

@@ -4,4 +4,14 @@ One from outside stays a proxy, and some of its methods have traced versions, wh
 live. One that is made from traced values is a `base.Model`.
 """
 
-from treadle.library.objects import sparse
+from treadle.library.objects import records, sparse, times
+from treadle.tracing.dispatch import FUNCTIONS
+
+
+def _register_pandas() -> None:
+    from treadle.library.objects import pandas_names
+
+    pandas_names.register()
+
+
+FUNCTIONS.when_imported("pandas", _register_pandas)

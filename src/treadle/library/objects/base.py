@@ -7,10 +7,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from treadle.errors import UnsupportedError, located
+from treadle.errors import TraceError, UnsupportedError, located
+from treadle.tracing.dispatch import FUNCTIONS
+from treadle.tracing.operands import size_of
 from treadle.tracing.outside import proxies, python_calls
+from treadle.tracing.source.sequences import Indexed
 from treadle.tracing.trace import current
-from treadle.tracing.tracer import UnknownValue
+from treadle.tracing.tracer import UnknownValue, python_int
+
+_WRITERS = (np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_along_axis)
 
 
 class NotCompiled(UnknownValue, UnsupportedError):
@@ -26,12 +31,32 @@ def is_untraced(*values: Any) -> bool:
     return python_calls.is_untraced(_itself, values, {})
 
 
-def read(x: Any, how: str) -> Any:
-    """An expression of an object, which is its `{}`. One from outside is read in every call."""
+def require_unchanged(x: Any, or_parts: bool = True) -> None:
+    """The script cannot read an object that the native code has handed to Python before."""
     if not isinstance(x, proxies.Proxy):
-        return eval(how.format("x"), {"x": x, "np": np})
+        return
     world, ref = current().world, proxies.remote(x).ref
-    return world.value(world.script.read(how, how.format(ref.name), ref))
+    python_calls.before_reading(world, ref)
+    handed = world.late.handed if world.late.effect else []
+    if any(ref.is_under(other) or (or_parts and other.is_under(ref)) for other in handed):
+        advice = "Keep its values in an array, and make the object at the end."
+        problem = f"{ref.name} is read after it may have been changed by {world.late.effect}"
+        raise TraceError(located(f"{problem}\n{advice}"))
+
+
+def item(x: Any, key: Any) -> Any:
+    """`x[key]`, for a key that is a constant."""
+    return read(x, "{}[{}]", key)
+
+
+def read(x: Any, how: str, *constants: Any) -> Any:
+    """An expression whose first `{}` is an object. One from outside is read in every call."""
+    if not isinstance(x, proxies.Proxy):
+        return eval(how.format("x", *map(repr, constants)), {"x": x, "np": np})
+    world, ref = current().world, proxies.remote(x).ref
+    require_unchanged(x, or_parts=not constants)
+    name = how.format(ref.name, *map(repr, constants))
+    return world.value(world.script.read(how, name, ref, *map(world.script.constant, constants)))
 
 
 def fixed(x: Any, how: str) -> Any:
@@ -40,6 +65,21 @@ def fixed(x: Any, how: str) -> Any:
         return read(x, how)
     script, ref = current().world.script, proxies.remote(x).ref
     return script.fix(script.read(how, how.format(ref.name), ref))
+
+
+def rows_of(length: Any, item: Callable[[Any], Any]) -> Indexed:
+    """An iterator that a loop can be compiled over."""
+    return Indexed(size_of(length), lambda k: item(python_int(k)))
+
+
+def left_to_numpy(function: Any, args: Any, options: dict[str, Any], what: str) -> Any:
+    """A function that has no traced version for such an object."""
+    writes = "out" in options or function in _WRITERS
+    if writes or not is_untraced(args, options):
+        advice = "Work on its plain arrays, or call it through td.callback."
+        problem = f"numpy.{function.__name__} cannot be compiled for {what}"
+        raise NotCompiled(located(f"{problem}. {advice}"))
+    return python_calls.call(function, args, options, query=True)
 
 
 class Model:
@@ -98,3 +138,15 @@ def leave_operators(cls: type[Model], names: str) -> None:
             return getattr(self.real(f"`{name}`"), name)(*args)
 
         setattr(cls, name, method)
+
+
+def register_sequence(cls: type[Model]) -> None:
+    """Let `len` and `for` keep a model's `__count__()` symbolic."""
+
+    def items(x: Any) -> Indexed:
+        return rows_of(x.__count__(), x.__getitem__)
+
+    FUNCTIONS[cls, "__len__"] = lambda x: x.__count__()
+    FUNCTIONS.setdefault((cls, "__iter__"), items)
+    setattr(cls, "__len__", lambda x: int(x.__count__()))  # noqa: B010
+    setattr(cls, "__iter__", FUNCTIONS[cls, "__iter__"])  # noqa: B010

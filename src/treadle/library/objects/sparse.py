@@ -78,6 +78,18 @@ class Compressed(Model):
     def transpose(self) -> Compressed:
         return self.T
 
+    def __imul__(self, other: Any) -> Any:
+        return self._changed(operator.imul, other)
+
+    def __itruediv__(self, other: Any) -> Any:
+        return self._changed(operator.imul, 1.0 / other)
+
+    def _changed(self, change: Callable[..., Any], number: Any) -> Any:
+        if not _is_scalar(number):
+            return NotImplemented
+        change(self.arrays[0], number)
+        return self
+
     def times(self, other: Any) -> Any:
         x = as_array(other)
         if x.ndim not in (1, 2):

@@ -14,8 +14,11 @@ import types
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
+
 from treadle.errors import TraceError, UnsupportedError, located
 from treadle.tracing import foreign
+from treadle.tracing.dispatch import DECLINED, traced_method
 from treadle.tracing.operands import supported
 from treadle.tracing.outside import purity
 from treadle.tracing.source import origins
@@ -95,7 +98,11 @@ def real(x: Any) -> Any:
 
 def iterated(x: Any) -> Any:
     """`x`, to loop over: a library's container is a list of its items."""
-    if not isinstance(x := resolved(x), Proxy):
+    x = resolved(x)
+    walk = None if issubclass(type(x), np.ndarray) else traced_method(real(x), "__iter__")
+    if walk is not None and (items := walk(x)) is not DECLINED:
+        return items
+    if not isinstance(x, Proxy):
         return x
     cls = x.__class__
     listed = hasattr(cls, "__len__") and not hasattr(cls, "__next__")

@@ -480,7 +480,7 @@ def special(remote: proxies.Remote, name: str, args: Any, kwargs: dict[str, Any]
     if name == "__iter__":
         items = proxies.iterated(x)
         if items is not x or hasattr(remote.cls, "__next__"):
-            return x if items is x else iter(lists.expanded(items))
+            return iter(lists.expanded(items)) if type(items) is list else items
     if name == "__enter__":
         return call(_enter, (x,), {})
     if name == "__exit__":  # After an error it is the log that leaves it.

@@ -168,6 +168,11 @@ class World:
         """Whether `x` is itself an outside object that traced code has reached."""
         return id(x) in self._shadows
 
+    def has_read_array(self, owner: Ref) -> bool:
+        """Whether traced code has been given an array that was reached through this object."""
+        refs = (ref for ref, _ in self._shadows.values())
+        return any(isinstance(ref.value, np.ndarray) and ref.is_under(owner) for ref in refs)
+
     def runs_once(self) -> bool:
         """Whether every call passes exactly once through the code that is being traced."""
         inner = open_blocks()[1:]
@@ -212,7 +217,9 @@ class World:
         if not isinstance(x, np.ndarray) and form_of(x) is not None:
             is_setting = type(x) is int and any(map(ref.is_under, self.settings))
             return self.number(ref, not (is_setting and self.habits.is_steady(ref.path, x)))
-        if isinstance(x, _IMMUTABLE) or tensors.is_setting(x):
+        # A time is live, as a number is, and a record is a view of its array.
+        is_live = isinstance(x, np.datetime64 | np.timedelta64 | np.void) and not ref.constant
+        if (isinstance(x, _IMMUTABLE) and not is_live) or tensors.is_setting(x):
             return self.script.fix(ref)
         if foreign.is_tensor(x):
             return self.remember(ref, TORCH["given"](lift(self._array(ref)), ref))
@@ -397,5 +404,6 @@ class LateCalls:
     excuse: str = ""  # Why a library's function is among them, for the errors that follow.
     handed: list[Ref] = field(default_factory=list)
     changed: list[Ref] = field(default_factory=list)  # What was handed to the unknown ones.
+    items: dict[Any, Any] = field(default_factory=dict)  # What they store in a DataFrame.
     # The reads that followed it: the owner, how to read from it, and what that gave.
     reads: dict[str, tuple[Ref, Callable[[Any], Any], Ref]] = field(default_factory=dict)

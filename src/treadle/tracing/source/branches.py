@@ -14,6 +14,7 @@ from treadle.graph.build import building, rewind_point
 from treadle.graph.ir import Value
 from treadle.tracing import operands
 from treadle.tracing.boxes import Journal
+from treadle.tracing.dispatch import traced_method
 from treadle.tracing.operands import python_number
 from treadle.tracing.source import catching, choices, failures, lists, state
 from treadle.tracing.source.merging import Merge, Outcome, Scope
@@ -39,7 +40,8 @@ def truth(x: Any) -> Any:
     if lists.is_growing(x) or hasattr(type(x), "__length__"):
         length = lists.length_of(x) if lists.is_growing(x) else x.__length__()
         return python_number(ops.lt(0, ops.size_value(length)))
-    return bool(x)
+    test = traced_method(x, "__bool__")
+    return bool(x) if test is None else truth(test(x))
 
 
 def not_(x: Any) -> Any:

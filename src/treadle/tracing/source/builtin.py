@@ -12,7 +12,7 @@ import numpy as np
 
 from treadle.graph import ops
 from treadle.graph.dtypes import BOOL, COMPLEX128, kind
-from treadle.tracing.dispatch import FUNCTIONS
+from treadle.tracing.dispatch import FUNCTIONS, traced_method
 from treadle.tracing.integers import arithmetic
 from treadle.tracing.integers import values as ints
 from treadle.tracing.operands import PYTHON_TYPES, lift, python_number, value_of
@@ -64,13 +64,11 @@ def _len(x: Any) -> Any:
         return python_int(lists.length_of(x))
     if isinstance(x, choices.Choice):
         return choices.apply(_len, x)
-    return (
-        python_int(x.__length__())
-        if isinstance(x, Range)
-        else x.__len__()
-        if isinstance(x, StandIn)
-        else len(x)
-    )
+    if isinstance(x, StandIn):
+        return x.__len__()
+    if (length := traced_method(x, "__len__")) is not None:
+        return length(x)
+    return python_int(x.__length__()) if isinstance(x, Range) else len(x)
 
 
 def _stand_in(x: Any) -> Any:

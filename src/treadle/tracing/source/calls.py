@@ -119,15 +119,19 @@ def traced_special(owner: Any, name: str) -> Callable[..., Any] | None:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         given = [owner, *args, *kwargs.values()]
-        if not holds_proxy(given) and not any(map(builtin.is_dynamic, given)):
-            _before_running(getattr(owner, name), False)
-            return _own(getattr(owner, name)(*args, **kwargs), given)
+        is_pure = not isinstance(owner, type) or purity.is_pure(owner)
+        if is_pure and not holds_proxy(given) and not any(map(builtin.is_dynamic, given)):
+            plain = owner if name == "__call__" else getattr(owner, name)
+            _before_running(plain, False)
+            return _own(plain(*args, **kwargs), given)
         made = _numpy(traced, functools.partial(traced, owner), args, kwargs, always=True)
         if made is not DECLINED:
             return made
         writes = name == "__setitem__"
-        method = getattr(owner, name)
-        return python_calls.call(method, args, kwargs, discarded=writes, query=not writes)
+        method = owner if isinstance(owner, type) else getattr(owner, name)
+        return python_calls.call(
+            method, args, kwargs, discarded=writes, query=is_pure and not writes
+        )
 
     return call
 
@@ -429,8 +433,10 @@ def _numpy(
         return python_calls.call(plain, args, kwargs, query=True)
     if not (always or writes or any(map(builtin.is_dynamic, given))):
         return _own(plain(*args, **kwargs), [owner, *given])
-    if plain in _FILLS and not _is_supported(kwargs.get("dtype"), *args[1:]):
-        return plain(*args, **kwargs)
+    if (answer := _answer_of(plain, given)) is not None:
+        traced = answer
+    elif plain in _FILLS and not _is_supported(kwargs.get("dtype"), *args[1:]):
+        return FUNCTIONS[np.dtype, "fill"](plain, *args, **kwargs)
     args = [_as_argument(choices.narrowed(x)) for x in args]
     if args and lists.is_growing(args[0]) and getattr(plain, "__name__", "") in _JOINS:
         args[0] = lists.to_join(args[0], plain.__name__, kwargs.get("axis", [*args, 0][1]))
@@ -440,6 +446,19 @@ def _numpy(
     if not (typed and args and lists.is_flat(args[0])):  # Else each number is cast by itself.
         values = [lists.for_numpy(x) for x in values]
     return choices.apply(lambda *xs: traced(*xs[:count], **dict(zip(names, xs[count:]))), *values)
+
+
+def _answer_of(function: Any, given: list[Any]) -> Callable[..., Any] | None:
+    """A NumPy function as one of its arguments has it, if that is no plain array."""
+    if purity.module_of(function).partition(".")[0] != "numpy" or function is np.full:
+        return None
+    for x in given:
+        for y in x if type(x) in (list, tuple) else [x]:
+            if not isinstance(y, Tracer | int | float) and (
+                answer := traced_method(proxies.real(y), "__array_function__")
+            ):
+                return functools.partial(answer, y, function)
+    return None
 
 
 def _is_supported(*candidates: Any) -> bool:
