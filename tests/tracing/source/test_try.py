@@ -128,6 +128,21 @@ def retries(x, picks):
     return value, k
 
 
+def fails_while_leaving(x, picks):
+    missed, rows = 0, [[] for _ in picks]
+    for k in picks:
+        try:
+            try:
+                if k > 0:
+                    break
+                missed += rows[0][k]
+            finally:
+                x[k] += 1
+        except IndexError:
+            missed += 1
+    return missed
+
+
 def scans(x, picks):
     try:
         return td.scan(lambda total, k: (total + x[k], total), 0.0, picks)[1]
@@ -158,12 +173,13 @@ def scans_and_writes(x, picks):
         shows,
         suppresses,
         retries,
+        fails_while_leaving,
         scans,
     ],
 )
 def test_a_run_time_error_is_caught(same, function):
     calls = [(X, INSIDE), (X, OUTSIDE), (X, OUTSIDE[::-1].copy()), (-X, np.array([2, 1, 1]))]
-    assert same(function, *calls).compile_count <= 2
+    assert same(function, *calls, dynamic=True).compile_count <= 2
 
 
 def test_the_writes_of_a_control_flow_function_survive():

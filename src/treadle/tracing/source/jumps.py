@@ -186,11 +186,23 @@ class Lowering:
             return self._loop(node)
         if isinstance(node, ast.Try) and any(_jumps(node.finalbody)):
             self.native.add(node)
+        if isinstance(node, ast.Try):
+            self._cancel_jumps(node)
         guarded = isinstance(node, ast.Try) and node.orelse and any(_jumps(node.body))
         for block in blocks_of(node):
             is_else = guarded and block is getattr(node, "orelse", None)
             block[:] = self._unless_jumped(block[:]) if is_else else self._block(block[:])
         return [node]
+
+    def _cancel_jumps(self, node: ast.Try) -> None:
+        """A `finally` or an `__exit__` that raises in the course of a jump ends that jump."""
+        inner = (x for statement in node.body for x in ast.walk(statement))
+        cleans_up = any(isinstance(x, ast.With) or getattr(x, "finalbody", None) for x in inner)
+        if cleans_up and (jumps := set(_jumps(node.body))):
+            returns = ast.Return in jumps
+            flags = [RETURNED, *_flags(self._loops)] if returns else _flags(self._loops[-1:])
+            for handler in node.handlers:
+                handler.body.insert(0, assign(flags, ast.Constant(False), handler))
 
     def _loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
         jumps, number, false = set(_jumps(node.body)), next(self._numbers), ast.Constant(False)

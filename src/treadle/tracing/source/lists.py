@@ -352,7 +352,8 @@ def item_at(items: Sequence[Any], index: Any) -> Any:
             and sizes.at_least(items[-1].length, -index)
         ):
             return item_at(items[-1:], index)
-    rows = as_rows(items, spare=True)
+    if not (rows := as_rows(items, spare=True)).layout.options:  # It has never had an item.
+        raise IndexError("list index out of range")
     return rows.item(position(index, rows.length))
 
 
