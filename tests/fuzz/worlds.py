@@ -204,7 +204,7 @@ def _outcomes(program, compiled):
     """For each call, what it gave or raised, and a copy of that with all the state."""
     function, calls, state = program.load()
     function = compiled(function)
-    with contextlib.suppress(AttributeError):  # A change to the part of what has none.
+    with contextlib.suppress(AttributeError, ValueError):  # A change between calls may not fit.
         for args in calls:
             try:
                 result = function(*args)
