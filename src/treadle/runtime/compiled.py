@@ -197,10 +197,10 @@ class Compiled(Inlined):
     ) -> None:
         """Make the changes that Python would have made before the error, or add a note."""
         outside = program.traced.outside
-        if not (outside.changes or program.is_exposed):
+        if not (outside.changes or outside.exposed or program.is_exposed):
             return
         written = [program.traced.parameters[k].name for k in program.traced.written]
-        arrays = list(dict.fromkeys(outside.exposed + written)) if program.is_exposed else []
+        arrays = list(dict.fromkeys(outside.exposed + (written if program.is_exposed else [])))
         lost = outside.changes + arrays
         given, structure = self._flatten(args, kwargs)
         leaves = [plain_leaf(x) for x in given]

@@ -101,8 +101,9 @@ class Program:
         )
         outside = traced.outside
         self._runs_plainly = not (traced.written or outside.reaches_out or outside.generators)
-        self._may_repeat = bool(outside.generators) and (
-            self.is_exposed or (bool(outside.changes) and any(map(can_fail, traced.graph.nodes)))
+        changes = outside.changes or outside.exposed or self.is_exposed
+        self._may_repeat = bool(outside.generators and changes) and any(
+            map(can_fail, traced.graph.nodes)
         )
 
     @functools.cached_property

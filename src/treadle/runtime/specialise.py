@@ -85,9 +85,10 @@ def trace_call(call: Call, habits: Habits, frozen: Frozen | None) -> Traced:
     except Exception as error:
         # Python may need the outside values themselves, in a way that no guard can tell.
         with contextlib.suppress(Exception):
-            traced = _trace(call, habits, frozen, live=False)[0]
-            habits.fixed_because = f"{type(error).__name__}: {error}"
-            return traced
+            if not habits.draws_in_turn:  # A fixed world would make some draws, and then refuse.
+                traced = _trace(call, habits, frozen, live=False)[0]
+                habits.fixed_because = f"{type(error).__name__}: {error}"
+                return traced
         is_pythons = isinstance(error, ShapeError | WrongType) or not isinstance(
             error, TreadleError
         )
@@ -161,7 +162,10 @@ class Specialiser:
             return call_traced(function, *arguments)
         except Exception as error:
             generators.prefer_early(self.world)  # Python may need the number that was drawn.
-            if not (self.call.is_wrong and (self.world.written() or changes.pending(self.world))):
+            world = self.world
+            if not self.call.is_wrong or not (
+                world.written() or changes.pending(world) or world.generators.drawn()
+            ):
                 raise
             # The run makes the changes that come before the error, and then raises it.
             self.trace.guard_examples(self.trace.asked)

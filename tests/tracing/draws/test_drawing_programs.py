@@ -100,6 +100,15 @@ def test_an_error_leaves_the_generator_and_the_state_as_python_does(jit):
 
 
 @twins
+def test_a_wrong_shape_comes_after_the_draws(jit):
+    rng = np.random.default_rng(0)
+    f = jit(lambda x: np.array([rng.random() for _ in x]) @ np.ones(4))
+    with pytest.raises(ValueError, match="4"):
+        f(X)
+    return rng.random()
+
+
+@twins
 def test_a_failing_draw_can_be_caught(jit):
     @jit
     def f(rng, scales):

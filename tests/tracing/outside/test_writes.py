@@ -415,6 +415,20 @@ def test_a_wrong_type_in_a_loop_comes_after_the_changes(jit):
     return s.calls, s.trips
 
 
+@twins
+def test_a_write_in_a_branch_that_always_raises(jit):
+    rng = np.random.default_rng(0)
+
+    @jit
+    def f(v):
+        if rng.random() < 0.5:
+            v[0] += rng.random()
+            raise ValueError("unlucky")
+
+    v = X.copy()
+    return [(attempt(f, v), v.copy()) for _ in range(6)]
+
+
 def test_an_error_says_when_a_large_array_was_not_copied():
     @td.jit
     def f(table, ids):

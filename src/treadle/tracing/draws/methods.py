@@ -49,6 +49,7 @@ def _draw(function: Any, kind: _Kind, /, *args: Any, **kwargs: Any) -> Any:
     world, ref = current().world, proxies.remote(function).ref
     owner = world.script.part(ref, "{}.__self__")
     is_once = world.runs_once() and not world.late.effect
+    world.habits.draws_in_turn |= not is_once
     if is_once and (world.habits.draws_early or not world.generators.movable):
         is_free = not world.generators.is_drawn([owner])
         if is_free and python_calls.is_untraced(function, args, kwargs):

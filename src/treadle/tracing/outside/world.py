@@ -58,6 +58,7 @@ class Habits:
     adopted: set[type] = field(default_factory=set)  # Libraries' classes that converted code uses.
     fixed_because: str = ""  # Why the outside values are constants, if they are.
     draws_early: bool = False  # The same for draws. See `generators`.
+    draws_in_turn: bool = False  # It has a draw that the script cannot make.
     shares_arguments: bool = False  # One array has come as two arguments, and been written.
 
     def is_steady(self, place: Any, value: Any) -> bool:
