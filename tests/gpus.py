@@ -19,7 +19,7 @@ def agrees(function, *args, **options):
 
 def launches(compiled, *args):
     """How each of a call's kernels is launched."""
-    return compiled._program_for(*args)[0].executable.artifact.entries
+    return compiled._program_for(*args)[0].executable.artifact.entries.values()
 
 
 def spilled_bytes(ptx, folder):

@@ -18,7 +18,8 @@ from support import assert_same, normal
 import treadle as td
 from treadle.backends.cpu.host import guard_pages
 from treadle.backends.cuda.backend import Cuda
-from treadle.backends.cuda.host import driver, simulator
+from treadle.backends.cuda.host import cublas, driver, simulator
+from treadle.backends.cuda.record import Gemm
 
 bindings = pytest.importorskip("cuda.bindings.driver")
 
@@ -106,7 +107,7 @@ class Library:
 
     def _cuModuleGetFunction(self, module, name):
         program = self.modules[int(module)]
-        entry = next(x for x in program.entries if x.name == name.decode())
+        entry = next(x for x in program.entries.values() if x.name == name.decode())
         self.functions.append((entry, program.library.address(entry.name)))
         return bindings.CUfunction(len(self.functions) - 1)
 
@@ -200,6 +201,34 @@ def test_numpys_arrays_are_copied_and_everything_is_freed(library):
     del compiled
     gc.collect()
     assert not library.memory
+
+
+@without_driver
+def test_cublas_gets_a_handle_the_stream_and_its_arguments_in_order(library, monkeypatch):
+    def create(place):
+        ctypes.c_void_p.from_address(place).value = 55
+
+    def set_stream(handle, stream):
+        assert handle == 55 and library.contexts
+        streams.append(stream)
+
+    def gemm(handle, transa, transb, m, n, k, alpha, a, lda, stride_a, b, ldb, stride_b, *rest):
+        beta, c, ldc, stride_c, count = rest
+        assert [ctypes.c_float.from_address(x).value for x in (alpha, beta)] == [1, 0]
+        matrices = a, lda, stride_a, b, ldb, stride_b, c, ldc, stride_c
+        simulator.multiply(Gemm(4, transa, transb, m, n, k, count, *matrices))
+
+    def native(name, function):
+        return ctypes.CFUNCTYPE(ctypes.c_int, *cublas.SIGNATURES[name])(
+            lambda *x: function(*x) or 0
+        )
+
+    streams, functions = [], [create, lambda handle: None, set_stream, gemm]
+    loaded = SimpleNamespace(**{x: native(x, f) for x, f in zip(cublas.SIGNATURES, functions)})
+    monkeypatch.setattr(cublas, "_library", lambda: loaded)
+    a, b = normal(2, 150, 200, dtype=np.float32), normal(2, 300, 200, dtype=np.float32)
+    assert_same(td.jit(lambda a, b: a @ b.mT, backend="cuda")(a, b), a @ b.mT)
+    assert streams == [bindings.CU_STREAM_PER_THREAD]
 
 
 def step(state, x, scale):

@@ -43,6 +43,27 @@ def test_products_in_tiles_with_ragged_edges():
     ]
 
 
+def test_large_products_go_to_cublas_in_any_layout():
+    def products(a, b):
+        return a[:, 1:] @ b[1:], np.maximum(a.T @ a, 0), a @ b[::-1]
+
+    compiled = agrees(products, a := normal(70, 90), b := normal(90, 50), dynamic=True)
+    kinds = [kernel.kind for kernel in compiled.explain(a, b).kernels]
+    assert sorted(kinds) == ["cuBLAS", "cuBLAS", "matmul", "matmul"]
+    for m, k, n in [(0, 3, 4), (3, 1, 2), (5, 7, 0)]:
+        assert_same(compiled(a := normal(m, k), b := normal(k, n)), products(a, b))
+
+
+def test_the_host_takes_a_branch_on_what_it_knows(services):
+    def either(x, n):
+        return x * 2 if n > 3 else x / x.max()
+
+    compiled = agrees(either, x := normal(5000), 4)
+    assert "cond" not in [kernel.kind for kernel in compiled.explain(x, 4).kernels]
+    assert services == ["launch", "wait"]
+    assert_same(compiled(x, 1), either(x, 1))
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.complex64, np.int8])
 def test_other_dtypes(dtype):
     x = np.arange(-6, 6).reshape(3, 4).astype(dtype)

@@ -50,8 +50,8 @@ class Cuda:
         plan = pipeline.schedule(job, hopeful)
         context, partition = plan.context, plan.partition
         kernels = {
-            kernel: launch.team.block_threads
-            for kernel, launch in zip(partition.kernels, partition.launches)
+            kernel: partition.launches[k].team.block_threads
+            for k, kernel in partition.kernels.items()
         }
         module = for_device = KernelModule(kernels, plan.helpers, ptx.TARGET, ptx.PtxBody)
         if self.simulated:
@@ -74,7 +74,7 @@ class Cuda:
             simulator.compile_kernels(module.text)
             if self.simulated
             else ptx.assemble(module.text).encode(),
-            entries,
+            dict(zip(partition.kernels, entries)),
             record.CELLS + len(partition.cells),
             self.compile(job._replace(timed=False), hopeful=False) if plan.may_give_up else None,
         )

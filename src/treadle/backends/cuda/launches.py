@@ -21,7 +21,7 @@ from treadle.loops.code import Reg
 from treadle.loops.ir import Function, Instruction, Register, free_registers, walk
 from treadle.lower.context import KernelReport
 
-_HOST_ONLY = ("kernel", "python", "reserve", "slot", "swap", "return")
+_HOST_ONLY = ("kernel", "gemm", "python", "reserve", "slot", "swap", "return")
 _ALONE = Team(Scope.THREAD, 1)
 _MOST_MERGED = 600  # Instructions. A kernel that is longer takes in no other.
 
@@ -31,7 +31,7 @@ class Launch:
     team: Team = _ALONE
     reports: list[KernelReport] = field(default_factory=list)  # Scalar code has none.
     shared_bytes: int = 0
-    body: list[Instruction] = field(default_factory=list)
+    body: list[Instruction] = field(default_factory=list)  # Empty for one of cuBLAS's.
     arguments: list[Register] = field(default_factory=list)  # From the host.
     imports: list[Register] = field(default_factory=list)  # From cells.
 
@@ -47,7 +47,7 @@ def _variables(body: list[Instruction], *ops: str) -> set[Register]:
 
 
 class Partition:
-    """Changes `main` into the host's code. `kernels` then has a function for each of `launches`."""
+    """Changes `main` into the host's code. `kernels` then has the functions of `launches`."""
 
     def __init__(self, main: Function) -> None:
         self.launches: list[Launch] = []
@@ -63,7 +63,9 @@ class Partition:
         with code.inside(main.body, sealed=True):
             self._run(old)
         self._may_fail = any(x.op == "fail" for each in self.launches for x in walk(each.body))
-        self.kernels = [self._kernel(f"kernel{k}", x) for k, x in enumerate(self.launches)]
+        self.kernels = {
+            k: self._kernel(f"kernel{k}", x) for k, x in enumerate(self.launches) if x.body
+        }
 
     def _is_host_only(self, outer: Instruction) -> bool:
         """Whether it is, or holds, something that only the host can do."""
@@ -131,11 +133,16 @@ class Partition:
     def _on_host(self, each: Instruction) -> None:
         for x in each.args:
             self._fetch(x)
-        waits = ("kernel", "python", "fail", "swap", "return")
+        waits = ("kernel", "gemm", "python", "fail", "swap", "return")
         keeps = each.op == "reserve" and each.detail[1]  # That copies what kernels have written.
         is_control = each.op == "break_if" or (each.bodies and self._is_host_only(each))
         if keeps or is_control or any(x.op in waits for x in walk([each])):
             self._flush()
+        if each.op == "gemm":
+            words = cast(list[Reg], each.args)
+            services.call_python(record.MULTIPLY, [code.const(len(self.launches)), *words])
+            self.launches.append(Launch(reports=[each.detail]))
+            return
         if each.op == "fail":
             details = cast(list[Reg], each.args[1:])
             services.call_python(record.FAIL, [code.const(each.detail), *details])

@@ -11,6 +11,7 @@ from treadle.backends.cpu.pipeline import checking
 from treadle.backends.cuda import routines
 from treadle.backends.cuda.instructions import WORDS, Scope
 from treadle.backends.cuda.kernels.context import GpuContext
+from treadle.backends.cuda.kernels.large_products import run_by_cublas
 from treadle.backends.cuda.kernels.nests import run_nest
 from treadle.backends.cuda.kernels.products import run_products
 from treadle.backends.cuda.kernels.trips import run_trips, whole
@@ -22,7 +23,7 @@ from treadle.graph.verify import verify
 from treadle.loops import code
 from treadle.loops.code import Reg
 from treadle.loops.ir import Function, verify_function, walk
-from treadle.lower.abi import write_main
+from treadle.lower.abi import is_number, write_main
 from treadle.lower.context import Context, KernelReport, Note
 from treadle.lower.control import LoopWriter
 from treadle.lower.frame import Frame
@@ -56,7 +57,8 @@ class _Gpu(GpuContext):
         return None, True
 
     def run_products(self, nest: Nest, products: list[Product], trip: Reg | None) -> bool:
-        run_products(self, nest, products)
+        if not run_by_cublas(self, nest, products):
+            run_products(self, nest, products)
         return True
 
     def run_trips(self, loop: LoopWriter, independent: bool) -> None:
@@ -72,7 +74,7 @@ def _report(name: str, launch: Launch) -> KernelReport:
     chief = next((x for x in parts if x.kind in ("loop", "cond")), parts[-1])
     sources = list(dict.fromkeys(source for x in (chief, *parts) for source in x.sources))
     operations = [operation for x in parts for operation in x.operations]
-    threaded = launch.team.scope is not Scope.THREAD
+    threaded = launch.team.scope is not Scope.THREAD or not launch.body
     return KernelReport(
         name, chief.kind, chief.shape, sources, operations, None, threaded, chief.boundary
     )
@@ -115,13 +117,15 @@ def schedule(job: Job, hopeful: bool) -> Schedule:
     avoided: set[Node] = set()
     graph = _transform(job, notes, avoided if hopeful else None)
     with code.function("main", WORDS, WORDS, WORDS) as (main, (_, arguments, table)):
+        numbers = {x for x, before in zip(graph.inputs, job.graph.inputs) if is_number(before)}
         has_products = any(node.op is PRODUCT for node in graph.walk())
-        context = _Gpu(job.rounding, table, notes=notes, has_products=has_products)
+        context = _Gpu(job.rounding, table, notes=notes, has_products=has_products, numbers=numbers)
         write_main(context, graph, job.graph, arguments, job.in_place, timed=False)
     partition = Partition(main)
-    called = {x.detail for each in partition.kernels for x in walk(each.body) if x.op == "call"}
+    kernels = partition.kernels.values()
+    called = {x.detail for each in kernels for x in walk(each.body) if x.op == "call"}
     helpers = [routines.FUNCTIONS[name](name) for name in sorted(called)]
     if checking():
-        for function in (main, *partition.kernels, *helpers):
+        for function in (main, *kernels, *helpers):
             verify_function(function)
     return Schedule(main, partition, helpers, context, bool(avoided))

@@ -24,5 +24,6 @@ WORKSPACE_BYTES = 256 << 20  # A launch whose temporaries would take more gets f
 UNROLLED_OPERATIONS = 1500
 NARROW_SUM = 64  # A thread adds up any more float32 terms in float64,
 NARROW_DOT = 512  # or any more than this if they are products.
+LARGE_PRODUCT = 1 << 24  # With so many multiplications, one outside a loop goes to cuBLAS.
 TILE = 32  # The side of the tiles of a matrix product.
 TILE_BYTES = 2 * TILE * (TILE + 1) * 8

@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -123,6 +123,8 @@ class _Call:
         if site == record.FETCH:
             word = _words_at(place, 1)
             self.stream.download(word, self.record + 8 * int(word[0]))
+        elif site == record.MULTIPLY:
+            self._multiply(*_words_at(place, 1 + len(record.Gemm._fields)).tolist())
         elif site == record.FAIL:
             raise self._failure(int(_words_at(place, 1)[0]), place + 8)
         else:
@@ -133,11 +135,24 @@ class _Call:
         entry, self._serial = self.artifact.entries[kernel], self._serial + 1
         arguments = _words_at(place, entry.arguments).copy()
         arguments[:2] = self.record, self._serial
+        with self._launching(kernel):
+            self.stream.launch(kernel, blocks, arguments)
+        self._may_have_failed |= entry.may_fail
+
+    def _multiply(self, kernel: int, *words: int) -> None:
+        x = record.Gemm(*words)
+        with self._launching(kernel):
+            if x.k == 0:  # The result is dense.
+                self.stream.upload(x.c, np.zeros(x.batch * x.m * x.n * x.itemsize, np.uint8))
+            elif x.batch and x.m and x.n:
+                self.stream.multiply(x)
+
+    @contextlib.contextmanager
+    def _launching(self, kernel: int) -> Iterator[None]:
         start = self._clock()
-        self.stream.launch(kernel, blocks, arguments)
+        yield
         if self.timers is not None:
             self.timers[kernel] += self._clock() - start
-        self._may_have_failed |= entry.may_fail
         while self._retired:
             self.stream.free(self._retired.pop())
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from treadle.backends.artifact import Artifact
+from treadle.backends.cuda.record import Gemm
 from treadle.graph.dtypes import Array, DType
 
 
@@ -25,10 +26,10 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class DeviceArtifact(Artifact):
-    """`code` is the host's, and `kernels` has a report for each of `entries`."""
+    """`code` is the host's, and `entries` are by position in `kernels`. The rest are cuBLAS's."""
 
     device_code: bytes
-    entries: list[Entry]
+    entries: dict[int, Entry]
     record_words: int
     thorough: DeviceArtifact | None  # What to run instead, if this one raises `NeedsHost`.
 
@@ -58,6 +59,7 @@ class Stream(Protocol):
     def copy(self, target: int, source: int, size: int) -> None: ...
     def upload(self, target: int, array: Array) -> None: ...
     def launch(self, kernel: int, blocks: int, arguments: Array) -> None: ...
+    def multiply(self, gemm: Gemm) -> None: ...
 
     def download(self, array: Array, source: int) -> None:
         """This waits for all that came before."""

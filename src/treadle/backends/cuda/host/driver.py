@@ -16,7 +16,9 @@ from typing import Any
 import numpy as np
 
 from treadle.backends.cuda import ptx
+from treadle.backends.cuda.host.cublas import Blas
 from treadle.backends.cuda.host.device import DeviceArtifact, Placement
+from treadle.backends.cuda.record import Gemm
 from treadle.errors import UnsupportedError, located
 from treadle.graph.dtypes import Array
 
@@ -69,6 +71,7 @@ class _Gpu:
         for feature in ("MEMORY_POOLS_SUPPORTED", "COOPERATIVE_LAUNCH"):
             if not self._attribute(feature):
                 raise UnsupportedError(located(f"GPU {ordinal} lacks {feature}"))
+        self.blas = Blas()
         self.processors = self._attribute("MULTIPROCESSOR_COUNT")
         self.context = _call("cuDevicePrimaryCtxRetain", self.device)
         # A pool of our own, since the default one's threshold belongs to the whole process.
@@ -111,13 +114,15 @@ class _Module:
         module = _call("cuModuleLoadData", artifact.device_code + b"\0") if self.entries else None
         # Never at exit, when the driver may have shut down.
         weakref.finalize(self, _unload, gpu, module, self.constants).atexit = False
-        self.functions = [
-            _call("cuModuleGetFunction", module, entry.name.encode()) for entry in self.entries
-        ]
-        self.most_blocks = [
-            self._resident(function, entry.block_threads) if entry.is_cooperative else None
-            for function, entry in zip(self.functions, self.entries)
-        ]
+        self.functions = {
+            k: _call("cuModuleGetFunction", module, entry.name.encode())
+            for k, entry in self.entries.items()
+        }
+        self.most_blocks = {
+            k: self._resident(self.functions[k], entry.block_threads)
+            for k, entry in self.entries.items()
+            if entry.is_cooperative
+        }
         with _streaming(self, None) as stream:  # It waits at its end, so any other can read them.
             for array in (np.asarray(x, order="C") for x in artifact.constants):
                 self.constants.append(int(_call("cuMemAlloc", max(array.nbytes, 1))))
@@ -171,8 +176,11 @@ class _Stream:
         _call("cuStreamSynchronize", self.handle)
         self._sources.clear()
 
+    def multiply(self, gemm: Gemm) -> None:
+        self.module.gpu.blas.multiply(gemm, int(self.handle))
+
     def launch(self, kernel: int, blocks: int, arguments: Array) -> None:
-        function, most = self.module.functions[kernel], self.module.most_blocks[kernel]
+        function, most = self.module.functions[kernel], self.module.most_blocks.get(kernel)
         # The driver reads each argument through its address, before the call returns.
         places = arguments.ctypes.data + 8 * np.arange(len(arguments), dtype=np.int64)
         threads = self.module.entries[kernel].block_threads

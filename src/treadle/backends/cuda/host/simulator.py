@@ -20,11 +20,13 @@ from treadle.backends.cuda import tuning
 from treadle.backends.cuda.emit import KernelBody
 from treadle.backends.cuda.host.device import DeviceArtifact, Entry, Placement
 from treadle.backends.cuda.instructions import WORD, WORDS, Scope
+from treadle.backends.cuda.record import Gemm
 from treadle.backends.llvm import codegen
 from treadle.backends.llvm.instructions import type_name
 from treadle.backends.llvm.module import Module
 from treadle.backends.llvm.target import GENERATING, host, llvm
 from treadle.graph.dtypes import UINT8, Array
+from treadle.graph.effects import lapack_integer, routine_address
 from treadle.loops import code
 from treadle.loops.code import Reg
 from treadle.loops.ir import Register, Type
@@ -206,12 +208,25 @@ def run_grid(entry: Entry, kernel: int, blocks: int, arguments: Array, backwards
                 raise RuntimeError(f"the threads of {entry.name} do not reach the same barriers")
 
 
+def multiply(x: Gemm) -> None:
+    """The processor's BLAS stands in for cuBLAS, which has the same conventions."""
+    routine = routine_address("sgemm" if x.itemsize == 4 else "dgemm")
+    gemm = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 13)(routine)
+    one, zero = (np.array(value, f"f{x.itemsize}").ctypes for value in (1, 0))
+    numbers = x.m, x.n, x.k, x.a_stride, x.b_stride, x.c_stride
+    m, n, k, lda, ldb, ldc = (np.array(value, lapack_integer()).ctypes for value in numbers)
+    flips = [b"T" if is_flipped else b"N" for is_flipped in (x.a_is_flipped, x.b_is_flipped)]
+    for i in range(0, x.batch * x.itemsize, x.itemsize):
+        a, b, c = x.a + i * x.a_apart, x.b + i * x.b_apart, x.c + i * x.c_apart
+        gemm(*flips, m, n, k, one, a, lda, b, ldb, zero, c, ldc)
+
+
 class Simulation:
     """A loaded program."""
 
     def __init__(self, artifact: DeviceArtifact) -> None:
         self.entries = artifact.entries
-        names = list({entry.name: None for entry in self.entries})
+        names = list({entry.name: None for entry in self.entries.values()})
         self.library = Library([artifact.device_code], [], names, {}) if names else None
         self.constants = [guard_pages.copy(np.asarray(x)) for x in artifact.constants]
 
@@ -246,6 +261,9 @@ class SimulatedStream:
 
     def download(self, array: Array, source: int) -> None:
         self.copy(array.ctypes.data, source, array.nbytes)
+
+    def multiply(self, gemm: Gemm) -> None:
+        multiply(gemm)
 
     def launch(self, kernel: int, blocks: int, arguments: Array) -> None:
         entry, library = self.program.entries[kernel], self.program.library

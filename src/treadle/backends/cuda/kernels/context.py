@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from treadle.backends.cuda import extents, tuning
 from treadle.backends.cuda import instructions as gpu
 from treadle.backends.cuda.instructions import Kernel, Scope, Team
-from treadle.graph import sizes
+from treadle.graph import ops, sizes
 from treadle.graph.dtypes import FLOAT64, Array, DType
-from treadle.graph.ir import Node
+from treadle.graph.ir import Node, Value
 from treadle.graph.sizes import Shape, Size
 from treadle.loops import code
 from treadle.loops.code import Reg
@@ -20,6 +20,8 @@ from treadle.loops.ir import Instruction, Type
 from treadle.lower.context import Context
 from treadle.lower.frame import Frame
 from treadle.lower.memory import Memory, Ref, byte_count
+
+_OF_SIZES = (ops.SIZE, ops.CHECK, ops.REQUIRE)
 
 
 class _Workspace(NamedTuple):
@@ -45,6 +47,7 @@ class _Launch:
 @dataclass(eq=False, repr=False, kw_only=True)
 class GpuContext(Context):
     has_products: bool  # Then some shared memory is kept for their tiles.
+    numbers: set[Value]  # The inputs that the host is given by value.
     team: Team | None = None  # None while the host is in control.
     trip: Reg | None = None  # Among trips that run at once and may fail: how early this one is.
     _launch: _Launch | None = None
@@ -99,6 +102,18 @@ class GpuContext(Context):
         with self.launch(Scope.BLOCK if is_small else Scope.GRID, wanted) as team, gpu.region():
             yield team
         code.here()[-1][0][-1].detail.reports = self.kernels[-1:]
+
+    def host_knows(self, x: Value) -> bool:
+        """Whether a scalar follows from the call's sizes and Python's numbers alone."""
+        seen, waiting = {x}, [x]
+        while waiting:
+            if (x := waiting.pop()) in self.numbers or (x.data is not None and not x.shape):
+                continue
+            if x.shape or x.node is None or not (x.node.op.elementwise or x.node.op in _OF_SIZES):
+                return False
+            waiting += [earlier for earlier in x.node.reads() if earlier not in seen]
+            seen.update(x.node.reads())
+        return True
 
     def table_entry(self, key: Any, entry: Array | str, dtype: DType) -> Reg:
         if self._launch is None:

@@ -34,12 +34,15 @@ def _stays_on_host(context: GpuContext, node: Node) -> bool:
 def whole(context: GpuContext, node: Node) -> Iterator[None]:
     """The enclosed loop or branch is one kernel, unless it is in one already or needs the host."""
     is_scalar = not any(x.shape for x in node.outputs) and not any(
-        inner.blocks or any(x.shape for x in (*inner.inputs, *inner.outputs))
+        inner.blocks
+        or inner.op is ops.CALLBACK
+        or any(x.shape for x in (*inner.inputs, *inner.outputs))
         for block in node.blocks
         for inner in block.nodes
     )
-    is_free = is_scalar and node.op is ops.COND  # It runs wherever its operands are.
-    if context.team is not None or _stays_on_host(context, node) or is_free:
+    # Scalar branches run wherever their operands are, and the host need not wait for what it knows.
+    is_free = node.op is ops.COND and (is_scalar or context.host_knows(node.inputs[0]))
+    if context.team is not None or is_free or _stays_on_host(context, node):
         yield
     else:
         copied = [extents.typical(x.shape) for x in node.outputs if node.op is ops.COND]

@@ -1,0 +1,79 @@
+"""NVIDIA's matrix products. The library is loaded when a program first needs one."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import threading
+import weakref
+from ctypes import c_int, c_int64, c_void_p
+from typing import Any
+
+from treadle.backends.cuda.record import Gemm
+from treadle.errors import UnsupportedError, located
+
+_MATRIX = [c_void_p, c_int64, c_int64]
+_GEMM = [
+    c_void_p,
+    c_int,
+    c_int,
+    *[c_int64] * 3,
+    c_void_p,
+    *_MATRIX * 2,
+    c_void_p,
+    *_MATRIX,
+    c_int64,
+]
+SIGNATURES: dict[str, list[Any]] = {
+    "cublasCreate_v2": [c_void_p],
+    "cublasDestroy_v2": [c_void_p],
+    "cublasSetStream_v2": [c_void_p, c_void_p],
+    "cublasSgemmStridedBatched_64": _GEMM,
+    "cublasDgemmStridedBatched_64": _GEMM,
+}
+_ALLOCATION_FAILED = 3
+
+
+@functools.cache
+def _library() -> Any:
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+        for name, arguments in SIGNATURES.items():
+            getattr(library, name).argtypes = arguments
+    except (ImportError, RuntimeError, AttributeError) as error:
+        message = 'a large matrix product needs cuBLAS 12 or later: `pip install "treadle[cuda]"`'
+        raise UnsupportedError(located(message)) from error
+    return library
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        error = MemoryError if status == _ALLOCATION_FAILED else RuntimeError
+        raise error(located(f"{name} failed with status {status}"))
+
+
+class _Handle:
+    def __init__(self) -> None:
+        self.pointer = c_void_p()
+        _call("cublasCreate_v2", ctypes.byref(self.pointer))
+        weakref.finalize(self, _library().cublasDestroy_v2, self.pointer).atexit = False
+
+
+class Blas(threading.local):
+    """For one GPU, whose context must be current. Each thread has a handle of its own."""
+
+    _handle: _Handle | None = None
+
+    def multiply(self, x: Gemm, stream: int) -> None:
+        """In the default math mode, which keeps all of float32's precision."""
+        self._handle = self._handle or _Handle()
+        number = ctypes.c_float if x.itemsize == 4 else ctypes.c_double
+        _call("cublasSetStream_v2", self._handle.pointer, stream)
+        _call(
+            f"cublas{'S' if x.itemsize == 4 else 'D'}gemmStridedBatched_64",
+            *(self._handle.pointer, x.a_is_flipped, x.b_is_flipped, x.m, x.n, x.k),
+            *(ctypes.byref(number(1)), x.a, x.a_stride, x.a_apart, x.b, x.b_stride, x.b_apart),
+            *(ctypes.byref(number(0)), x.c, x.c_stride, x.c_apart, x.batch),
+        )
