@@ -31,7 +31,7 @@ class Executable:
         self.traced, self.backend = graph, named(backend)
         self._search, self._rounding, self._in_place = search, rounding, in_place
         self._rules = list(USER_RULES)
-        self.artifact = self.backend and self._artifact(self.backend)
+        self.artifact = self._artifact(self.backend) if self.backend else None
         self.run = (
             self.backend.load(self.artifact)
             if self.backend and self.artifact

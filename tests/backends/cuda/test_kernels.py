@@ -173,6 +173,14 @@ def test_branches_whiles_and_items_need_no_trip_to_the_host(services):
     assert_same(compiled(x := normal(3000) - 9), settle(x))
 
 
+def test_a_slice_whose_length_comes_from_data_stays_in_the_kernel(services):
+    def pooled(x, lengths):
+        return np.array([np.exp(x[: lengths[b]]).sum() for b in range(len(lengths))])
+
+    agrees(pooled, normal(50), np.array([3, 0, 99, -4]), dynamic=True)
+    assert services.count("wait") == 1
+
+
 def test_the_host_controls_a_loop_that_calls_python_or_grows_an_array():
     def collect(x):
         found = []

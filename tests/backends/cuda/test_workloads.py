@@ -16,7 +16,8 @@ import treadle as td
 ROOT = Path(__file__).parents[3]
 WORKLOADS = runpy.run_path(str(ROOT / "benchmarks" / "workloads.py"))["WORKLOADS"]
 GRADIENTS = ["gru", "selective_scan", "kalman", "hmm", "oscillators"]
-EXAMPLES = [x.stem for x in sorted(ROOT.glob("examples/*.py")) if "td.tiles" in x.read_text()]
+TEXTS = {path.stem: path.read_text() for path in sorted(ROOT.glob("examples/*.py"))}
+EXAMPLES = [name for name, text in TEXTS.items() if "td.tiles" in text and "def cases" in text]
 SIZES = {"softmax": 70, "layer_norm": 70, "swiglu_ffn": 17, "attention": 33, "matmul": 17}
 SIZES |= {"lstm": 2, "conjugate_gradient": 300}
 OURS = SimpleNamespace(xp=td, array=np.asarray, scan=td.scan, while_loop=td.while_loop)

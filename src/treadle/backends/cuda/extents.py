@@ -47,6 +47,9 @@ def most(size: Size, known: Container[object]) -> Size | None:
         return sizes.positive(size)
     if (constant := sizes.upper_bound(size)) is not None:
         return constant
+    for symbol in sizes.symbols_of([size]):  # As for a slice, which is clamped to its axis.
+        if symbol in known and sizes.at_least(symbol.expr, size):
+            return sizes.positive(symbol.expr)
     high = _range(size, known)[1]
     return None if high is None else sizes.positive(high)
 

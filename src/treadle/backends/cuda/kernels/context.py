@@ -92,13 +92,16 @@ class GpuContext(Context):
         return code.maximum(blocks, 1)
 
     @contextmanager
-    def together(self, wanted: Size) -> Iterator[Team]:
-        """A region for the running team, or else for a launch with up to so many threads."""
+    def together(self, wanted: Size, *, is_heavy: bool = False) -> Iterator[Team]:
+        """A region for the running team, or else for a launch with up to so many threads.
+
+        Unless each one's work `is_heavy`, one block stands in for a few.
+        """
         if self.team is not None:
             with gpu.region():
                 yield self.team
             return
-        is_small = sizes.at_least(tuning.ONE_BLOCK, wanted)
+        is_small = sizes.at_least(tuning.BLOCK if is_heavy else tuning.ONE_BLOCK, wanted)
         with self.launch(Scope.BLOCK if is_small else Scope.GRID, wanted) as team, gpu.region():
             yield team
         code.here()[-1][0][-1].detail.reports = self.kernels[-1:]

@@ -35,8 +35,7 @@ def run_products(context: GpuContext, nest: Nest, products: list[Product]) -> No
     *batch, rows, columns = nest.shape
     down, across = sizes.ceildiv(rows, TILE), sizes.ceildiv(columns, TILE)
     count = sizes.product(batch) * down * across
-    # Two tiles already deserve a grid.
-    with context.together(count * tuning.BLOCK + tuning.ONE_BLOCK * (count != 1)) as team:
+    with context.together(count * tuning.BLOCK, is_heavy=True) as team:
         first, step = Team(Scope.BLOCK, team.block_threads).among(team.scope)
         with code.loop(first, context.size(count), step) as number:
             number, left = divided(number, context.size(across))
