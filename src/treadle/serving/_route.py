@@ -24,6 +24,7 @@ from treadle.serving._tensors import Refusal, shown
 Headers = list[tuple[bytes, bytes]]
 JSON: Headers = [(b"content-type", b"application/json")]
 _DISCARD_SECONDS = 10  # for how long the rest of a refused body is read
+_SILENT_SECONDS = 2  # after which its client is taken to have stopped sending
 _GONE = 499  # the customary status, in metrics, for a client that left
 # A model's `sys.exit()` fails its request. Uncaught, it would stop the event loop.
 FAILURES = (Exception, SystemExit)
@@ -166,15 +167,17 @@ async def refuse(send: Send, status: int, message: str, unread: Receive | None =
     """Sends an error. `unread` gives the rest of the request's body, if there is more of it."""
     extra = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}
     start, body = response(status, JSON + extra.get(status, []), dump({"error": message}))
-    await send(start)
     if unread is None:
+        await send(start)
         await send(body)
         return
     # Most clients read nothing until they have sent it all, and would see only a broken pipe.
+    # So the response has no length, by which a server would take it to be over, and stop reading.
+    await send({**start, "headers": start["headers"][:-1]})
     await send({**body, "more_body": True})
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_DISCARD_SECONDS):
-            while (await unread()).get("more_body"):
+            while (await asyncio.wait_for(unread(), _SILENT_SECONDS)).get("more_body"):
                 pass
     await send({"type": "http.response.body", "body": b""})
 
