@@ -57,6 +57,7 @@ class Request(ABC):
         self.waker: Waker | None = None
         self.error: BaseException | None = None
         self.ended = False
+        self.outcome = ""  # the counter that its end is in
         self.deadline = math.inf
         self.delivered = 0  # pieces of the answer that a stream has read
         if streamed:
@@ -148,6 +149,14 @@ class Queue(ABC, Generic[R]):
     def cancel(self, request: R) -> None:
         self.fail([request], CancelledError(), "cancelled")
 
+    def disown(self, request: R) -> None:
+        """Cancels, and counts it so even if it has just ended: its caller never hears of that."""
+        self.cancel(request)
+        with self._lock:
+            self._counts[request.outcome] -= 1
+            self._counts["cancelled"] += 1
+            request.outcome = "cancelled"
+
     def abandon(self, request: R) -> None:
         """Cancels soon. This takes no lock, so a finaliser may call it at any point."""
         self._notes.put(request)
@@ -224,7 +233,7 @@ class Queue(ABC, Generic[R]):
         """The one place where a request ends. False if it had ended already."""
         if request.ended:
             return False
-        request.error, request.ended = error, True
+        request.error, request.outcome, request.ended = error, counter, True
         self._counts[counter] += 1
         self._open.remove(request)
         self._withdraw(request)

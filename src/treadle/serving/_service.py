@@ -49,7 +49,7 @@ class Service(ABC, Generic[R]):
 
         def withdraw(done: Future[Any]) -> None:
             if done.cancelled():
-                self._queue.cancel(request)
+                self._queue.disown(request)
                 done.set_running_or_notify_cancel()  # wakes `concurrent.futures.wait`
 
         future.add_done_callback(withdraw)
