@@ -429,6 +429,20 @@ def test_a_write_in_a_branch_that_always_raises(jit):
     return [(attempt(f, v), v.copy()) for _ in range(6)]
 
 
+@twins(backend="reference")
+def test_a_list_that_only_an_untaken_branch_builds_is_not_read_past_its_end(jit):
+    s = Box(log=[])
+
+    @jit
+    def f(xs):
+        if xs[0] < 0:
+            s.log = [0.5]
+            for x in xs:
+                s.log.append(x)
+
+    return [(f(xs), list(s.log)) for xs in (X, -X)]
+
+
 def test_an_error_says_when_a_large_array_was_not_copied():
     @td.jit
     def f(table, ids):

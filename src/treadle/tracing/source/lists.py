@@ -482,7 +482,8 @@ class Items:
                 part.pack(given, out)
             return
         if items is NOTHING:
-            size = (self.length if self.owner.listed else self.capacity) or 0
+            # A result is read for all its options, so there must be room for a fixed length.
+            size = (None if self.owner.listed else self.capacity) or self.length or 0
             columns = [ops.empty((size, *x.shape), x.dtype) for x in packed(self.item, NOTHING)]
         else:
             columns = _gathered(self.item, items, spare=not self.owner.listed)
