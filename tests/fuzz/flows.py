@@ -25,7 +25,7 @@ ALWAYS = templates("""
     n += 1 | s += <x> | x[<k>] = s | out.append(<x>) | s += out.pop() | s += 1 / int(<k>)
     s += checked(x, <k>, out) | out.append(math.sqrt(<x>)) | n += sum(1 for _ in above(x, s))
 """)
-# Each program has one container, named `c`.
+# Each program has one container, named `c`. The first statement of each kind adds to it.
 CONTAINERS = {
     "{}": """
         c[<k>] = <x> | c[<k>] += 1 | s += c.get(<k>, 2) | del c[<k>] | s += c.pop(<k>, 0.5)
@@ -99,9 +99,11 @@ def generate(seed):
                 yield Statement(clause, block(2, in_loop))
 
     body = (*attempt(1, True), *statement(1, True))
+    adds = templates(CONTAINERS[container])[0].replace("<x>", "x[v]")
     inner = (Statement("try:", body), Statement("except Exception:", (Statement("n += 2"),)))
     return (
-        Statement(f"s, n, v, out, c = 0.5, 0, keys[0], [], {container}"),
+        Statement(f"s, n, v, out, c = 0.5, 0, keys[0], list(x), {container}"),
+        Statement("for v in keys[:3] % 4:", (Statement(pick([adds.replace("<k>", "v")])),)),
         Statement("for v in keys:", inner),
         *statement(2, False),
         Statement("return 0, s, n, out, c"),
