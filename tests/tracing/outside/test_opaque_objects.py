@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import json
+import operator
 import pickle
 import string
 import types
@@ -86,6 +87,7 @@ def test_a_subclass_of_dict_has_attributes_too(jit):
 def test_pythons_own_library_sees_no_tracer(jit):
     def f(x):
         text = json.dumps({"a": x[0]}, default=str), string.Template("$a").substitute(a=x[1])
+        text += operator.attrgetter("__class__", "dtype.name")(x), "box" in dir(x)
         return text, ascii(x[2]), list(itertools.filterfalse(np.isscalar, [x, x[0]]))
 
     return jit(f)(X)

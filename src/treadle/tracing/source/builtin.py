@@ -256,6 +256,7 @@ ON_DYNAMIC: dict[Any, Callable[..., Any]] = {
     isinstance: _isinstance,
     type: _by_type(type),
     callable: _by_type(callable),
+    dir: _by_type(dir),
     np.isscalar: _by_type(np.isscalar),
     hasattr: _by_type(hasattr),
     min: functools.partial(_extreme, "min"),

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -282,6 +283,8 @@ def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
         return builtin.ALWAYS[function]
     if known and function in builtin.ON_DYNAMIC:
         return functools.partial(_python, function)
+    if type(function) is operator.attrgetter:
+        return functools.partial(_attributes, function.__reduce__()[1])
     if isinstance(function, np.vectorize) and np.vectorize in FUNCTIONS:
         traced = functools.partial(FUNCTIONS[np.vectorize], function)
         return lambda *a, **k: _numpy(function, traced, a, k)
@@ -305,6 +308,11 @@ def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
         return function  # type: ignore[no-any-return]
     _before_running(function, discarded)
     return functools.partial(_as_it_is, function)
+
+
+def _attributes(paths: Any, x: Any) -> Any:
+    found = tuple(functools.reduce(builtin.ALWAYS[getattr], path.split("."), x) for path in paths)
+    return found if len(found) > 1 else found[0]
 
 
 def _before_running(function: Any, discarded: bool) -> None:

@@ -187,7 +187,8 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call, discarded: bool = False) -> Any:
         name = getattr(node.func, "id", None) or getattr(node.func, "attr", "")
-        if isinstance(node.func, ast.Name) and (name in _INTROSPECTIVE or name.startswith(PREFIX)):
+        looks_at_frame = name in _INTROSPECTIVE and not (name == "dir" and node.args)
+        if isinstance(node.func, ast.Name) and (looks_at_frame or name.startswith(PREFIX)):
             if name == "super" and not node.args and self.first_parameter:
                 node.args = [load("__class__"), load(self.first_parameter)]
             if name in ("locals", "vars") and not node.args:
