@@ -67,6 +67,8 @@ def _as_tree(graph: Block, result: Any, outside: Outside, by_value: bool) -> Tra
     """A result that is a pytree of new arrays and of constants: quick to make, and fit to save."""
     leaves, structure = trees.flatten(result, _is_special)
     leaves = list(map(final, leaves))
+    if not by_value and isinstance(result, dict) and hasattr(result, "__dataclass_fields__"):
+        return None  # It may have items that are not among its fields.
     if any(_is_special(x) and not choices.holds_numbers(x) for x in leaves):
         return None
     if not by_value and found_in([choices.flattened(x)[1] for x in leaves if _is_special(x)]):

@@ -6,7 +6,10 @@ Treadle. Only a graph that needs PyTorch's own machinery goes through AOTAutogra
 
 from __future__ import annotations
 
+import collections
 import functools
+import operator
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,10 +21,19 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.stateless import _reparametrize_module
 
+from treadle.errors import Source, located
 from treadle.runtime.collector import rare_collections
 from treadle.runtime.program import Options
 from treadle.torch._lowering import lowered
-from treadle.torch._metadata import SYMBOLIC, first, inputs_of, name_of, shares_memory, tensors_in
+from treadle.torch._metadata import (
+    SYMBOLIC,
+    first,
+    inputs_of,
+    name_of,
+    shares_memory,
+    source_of,
+    tensors_in,
+)
 from treadle.torch._partition import partition
 from treadle.torch._passes import faking, own_copy
 from treadle.torch._recurrent_shapes import capturing
@@ -52,6 +64,8 @@ _AS_IN_EAGER = {
 }
 _CONTROL_FLOW = ("scan", "associative_scan", "while_loop", "cond", "map_impl")
 _MACHINERY = ("torch._C._functorch", "torch._functorch", "torch.autograd", "torch._dynamo")
+_LONG_LOOP = 20
+_mentioned: set[Source | None] = set()  # The unrolled loops that the user has been told of.
 _SET_GRAD = torch._C._set_grad_enabled
 
 
@@ -67,6 +81,7 @@ def treadle(
     if unknown := sorted(set(options or {}) - set(_DEFAULTS)):
         raise ValueError(f"unknown options {unknown}; Treadle's are {list(_DEFAULTS)}")
     chosen = _DEFAULTS | dict(options or {})
+    _mention_unrolled_loop(module)
     _detach_for_data(module)
     nodes = inputs_of(module.graph)
     # Under Inductor's `freezing` setting, Dynamo leaves the weights in the module, not in inputs.
@@ -105,6 +120,25 @@ def treadle(
         return results
 
     return run
+
+
+def _mention_unrolled_loop(module: fx.GraphModule) -> None:
+    """A stack of layers repeats its lines too, but in other modules."""
+
+    def site(node: fx.Node) -> Any:
+        within = tuple(path for path, _ in node.meta.get("nn_module_stack", {}).values())
+        return node.target, node.stack_trace, within
+
+    nodes = [x for x in module.graph.nodes if x.op.startswith("call") and x.stack_trace]
+    nodes = [x for x in nodes if x.target is not operator.getitem]
+    counts = collections.Counter(map(site, nodes))
+    node = max(nodes, key=lambda x: counts[site(x)], default=None)
+    if node is None or counts[site(node)] < _LONG_LOOP or source_of(node) in _mentioned:
+        return
+    _mentioned.add(source := source_of(node))
+    problem = f"torch.compile has unrolled a loop {counts[site(node)]} times"
+    advice = "td.jit would keep it a loop, and compile it once for every length"
+    warnings.warn(located(f"{problem}. {advice}", source), stacklevel=2)
 
 
 class Dynamo:

@@ -75,9 +75,11 @@ def _register(cls: type) -> None:
     fields = tuple(field.name for field in dataclasses.fields(cls))
 
     def rebuild(names: tuple[str, ...], children: Any) -> Any:
-        made: Any = object.__new__(cls)  # `__post_init__` has run once already.
+        # `__post_init__` has run once already. One that is a dict too keeps its items in step.
+        maker: Any = cls if issubclass(cls, dict) else object
+        made = maker.__new__(cls)
         for name, child in zip(names, children):
-            object.__setattr__(made, name, child)
+            maker.__setattr__(made, name, child)
         return made
 
     def take_apart(x: Any) -> Any:

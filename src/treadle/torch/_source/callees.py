@@ -64,6 +64,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     torch.Tensor: functools.partial(conversions.legacy, None),
     torch.is_tensor: lambda x: choices.apply(lambda y: isinstance(y, Tensor), x),
     torch.is_grad_enabled: lambda: session().is_grad_enabled(),
+    torch.compiler.is_compiling: lambda: True,  # Libraries then take the path made for compilers.
     torch.jit.annotate: lambda _, value: value,
     torch.autograd.Variable: lambda data, requires_grad=False: call(torch.detach, data),
     torch.nn.Parameter: lambda data, requires_grad=True: call(torch.detach, data),

@@ -15,12 +15,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import treadle as td
-from treadle.errors import UnsupportedError, located
-from treadle.graph import ops
+from treadle.errors import TreadleError, UnsupportedError, located
+from treadle.graph import build, ops
 from treadle.graph.dtypes import kind
 from treadle.torch._importer import as_array
 from treadle.torch._metadata import SYMBOLIC, operators, torch_dtype
 from treadle.torch._source import numbers
+from treadle.torch._source.examples import tracers_in
 from treadle.torch._source.operators import Rebound, apply
 from treadle.torch._source.session import session
 from treadle.torch._source.tensor import CPU, Size, Tensor, record_like
@@ -183,7 +184,28 @@ def on_each_path(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """One of PyTorch's functions, on the values of traced code."""
     named = {name: _opened(x) for name, x in kwargs.items()}
-    return on_each_path(functools.partial(_call, function), _opened(args), named)
+    return on_each_path(functools.partial(_with_any_numbers, function), _opened(args), named)
+
+
+def _with_any_numbers(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Not all of PyTorch takes symbolic numbers. Then they are fixed, if the call decides them."""
+    rewinds = build.rewind_point(), current().rewind_point()
+    try:
+        return _call(function, *args, **kwargs)
+    except (TypeError, RuntimeError, AssertionError, ValueError) as error:
+        traced = [x for x in tracers_in((args, kwargs)) if x.weak]
+        if isinstance(error, TreadleError) or not any(map(_is_decided, traced)):
+            raise
+    for rewind in rewinds:
+        rewind()
+    args, kwargs = mapped(
+        lambda x: x.concrete("a number").item() if _is_decided(x) else x, (args, kwargs)
+    )
+    return _call(function, *args, **kwargs)
+
+
+def _is_decided(x: Any) -> bool:
+    return isinstance(x, Tracer) and x.weak and current().can_decide(x.value)
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

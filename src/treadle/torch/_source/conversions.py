@@ -58,6 +58,16 @@ def item(x: Tensor) -> Any:
     return as_array(stop_gradient(x._array.value)).item()
 
 
+def equal(input: Any, other: Any) -> Any:
+    if input.ndim != other.ndim or not all(m == n for m, n in zip(input.shape, other.shape)):
+        return False
+    return item(call(torch.eq, input, other).all())
+
+
+def allclose(*args: Any, **kwargs: Any) -> Any:
+    return item(call(torch.isclose, *args, **kwargs).all())
+
+
 def unbind(input: Any, dim: Any = 0) -> Any:
     array = lift(input)
     axis = axis_of(dim, array.ndim) if array.ndim else 0

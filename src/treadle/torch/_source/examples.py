@@ -17,7 +17,14 @@ from treadle.errors import TorchCheckError, UnsupportedError, located
 from treadle.graph import sizes
 from treadle.graph.dtypes import DType, kind
 from treadle.graph.sizes import Size
-from treadle.torch._metadata import is_random, operators, shares_memory, tensors_in, torch_dtype
+from treadle.torch._metadata import (
+    aten,
+    is_random,
+    operators,
+    shares_memory,
+    tensors_in,
+    torch_dtype,
+)
 from treadle.torch._source.session import session
 from treadle.tracing.operands import size_of
 from treadle.tracing.tensors import mapped
@@ -25,7 +32,7 @@ from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer
 
 # Zeros would not fit these: a mask of them picks nothing. Each gives a tensor like its first.
-_LIKE_FIRST = operators("index_put.default _unsafe_index_put.default masked_scatter.default")
+_LIKE_FIRST = operators("index_put.default _unsafe_index_put.default")
 _ANY_ORDER = operators("view.default view.dtype view_as_complex.default as_strided.default")
 
 
@@ -38,7 +45,9 @@ class _Like(NamedTuple):
         made = torch.empty_permuted(
             self.shape, self.order, dtype=torch_dtype(self.dtype), device=device
         )
-        return made if device == "meta" else made.zero_()
+        if device != "meta" and made.zero_().ndim > 1 and kind(self.dtype) in "fc":
+            made.diagonal(0, -2, -1).fill_(1)  # So that a matrix has an inverse.
+        return made
 
 
 class _Meta(dict[str, Any]):
@@ -123,6 +132,8 @@ def _run(op: Any, given: Any, likes: list[Any], device: str) -> tuple[Any, bool]
     args, kwargs = filled(given, (x.zeros(device) if type(x) is _Like else x for x in likes))
     if op in _LIKE_FIRST:
         return args[0], False
+    if op is aten.masked_scatter.default:
+        return torch.broadcast_tensors(*args[:2])[0].contiguous(), False
     with contextlib.ExitStack() as stack:
         if is_random(op) or op.namespace != "aten":
             stack.callback(torch.set_rng_state, torch.get_rng_state())

@@ -24,7 +24,7 @@ from treadle.torch._source.tensor import CPU, Size, Tensor
 from treadle.tracing import tensors
 from treadle.tracing.operands import lift
 from treadle.tracing.outside.purity import ARITHMETIC
-from treadle.tracing.source import calls
+from treadle.tracing.source import branches, calls
 from treadle.tracing.trace import current, is_tracing
 from treadle.tracing.tracer import Form, Lens, Tracer, python_int
 
@@ -37,6 +37,9 @@ SPECIAL: dict[Any, Callable[..., Any]] = {
     torch.unbind: conversions.unbind,
     torch.split: functools.partial(conversions.split, torch.split),
     torch.numel: lambda input: lift(input).size,
+    torch.equal: conversions.equal,
+    torch.allclose: conversions.allclose,
+    torch.is_nonzero: branches.truth,
     **dict.fromkeys([torch.cat, torch.concat, torch.concatenate], conversions.cat),
 }
 _REFUSED = (
@@ -197,6 +200,9 @@ def _members() -> dict[str, Any]:
         "dim": lambda x: x._array.ndim,
         "numel": lambda x: x._array.size,
         "nelement": lambda x: x._array.size,
+        "equal": conversions.equal,
+        "allclose": conversions.allclose,
+        "is_nonzero": lambda x: branches.truth(x),
         "item": conversions.item,
         "tolist": conversions.tolist,
         "numpy": conversions.numpy,

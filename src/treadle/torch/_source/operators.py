@@ -110,11 +110,14 @@ def apply(op: Any, args: Any, kwargs: dict[str, Any], decompose: Decompose) -> A
 def _missing(op: Any, args: Any, kwargs: dict[str, Any], errors: list[Exception]) -> Any:
     reason = "it has no converter"
     if errors and isinstance(errors[0], Missing):
-        reason = f"it needs {errors[0].op}: {errors[0].reason}"
+        if errors[0].op._opname != op._opname and f"needs {op}:" not in errors[0].reason:
+            reason = f"it needs {errors[0].op}: {errors[0].reason}"
     elif errors and isinstance(errors[0], UnsupportedError):
         reason = str(errors[0]).split("\n")[0]
     elif errors and has_converter(op) and isinstance(errors[0], ValueError | IndexError):
         raise errors[0]
+    elif errors:
+        reason = f"PyTorch's rule for it failed ({errors[0]!r:.200})"
     try:
         node, _ = examples.node_for(op, args, kwargs)  # It raises what eager would.
     except UnsupportedError as error:
@@ -316,7 +319,8 @@ def _settle_length(x: Tracer, dim: int = 0) -> None:
 @_table(_SETTLES, "as_strided.default as_strided_scatter.default")
 def _settle_memory(x: Tracer, *rest: Any) -> None:
     current().order_matters = True
-    if not x.lies_in("C") or (isinstance(rest[-1], int) and not x.is_whole):
+    is_own = x.is_whole and x.box not in current().world.arrays  # Else it may have an offset.
+    if not x.lies_in("C") or (isinstance(rest[-1], int) and not is_own):
         raise UnsupportedError("the tensor is a view, or is not contiguous")
     for n in examples.sizes_in(examples.tracers_in((x, rest))):
         int(python_int(n))

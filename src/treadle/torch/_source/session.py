@@ -11,6 +11,7 @@ import torch
 from treadle.api.transformations import order
 from treadle.graph.ir import Value
 from treadle.tracing.outside.script import Ref
+from treadle.tracing.source import failures
 from treadle.tracing.trace import current
 
 
@@ -37,7 +38,10 @@ class Session:
         """The answer of a function that only looks, which must be the same in every call."""
         script = self.world.script
         how = f"{{}}({', '.join(['{}'] * len(args))})"
-        return script.fix(script.read(how, name, *map(script.constant, (question, *args))))
+        try:
+            return script.fix(script.read(how, name, *map(script.constant, (question, *args))))
+        except Exception as error:  # It does so in every call, so the program may catch it.
+            raise failures.raised(error) from None
 
     def is_grad_enabled(self) -> bool:
         if self.grad_mode is not None:

@@ -57,7 +57,8 @@ _FILLS = {
 }
 _WRITERS = {np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_along_axis}
 _JOINS = {"stack", "concatenate", "concat", "vstack", "hstack", "dstack", "column_stack"}
-_BASES = (object, dict, list, set)  # Those whose special methods `super()` gives as they are.
+# Those whose special methods `super()` gives as they are.
+_BASES = (object, dict, list, set, collections.OrderedDict)
 _OF_NUMBERS = {bool, complex, float, int, len, range, round, *maths.MATH}
 _TAKING = {"pop", "popitem", "setdefault", "__setitem__"}  # They change an object, with a result.
 _WRITING_METHODS = {"fill", "sort", "put", "partition", "resize", "setfield"}

@@ -231,6 +231,9 @@ def fill(place: Any, new: Any) -> None:
         place.space[place.name] = new
         if new is UNBOUND:
             del place.space[place.name]
+    elif isinstance(place, collections.OrderedDict):  # A subclass may forbid these.
+        collections.OrderedDict.clear(place)
+        collections.OrderedDict.update(place, new)
     elif isinstance(place, dict | list | set | collections.deque):
         place.clear()
         place.update(new) if isinstance(place, dict | set) else place.extend(new)
