@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: test-gpu test-cuda fuzz-cuda demo test test-library test-torch docs lint format ulps fuzz fuzz-ints fuzz-types fuzz-flow fuzz-state fuzz-views fuzz-parsers bench \
-	test-derivatives corpus bench-serving torch-operators torch-models bytecode clean
+	test-derivatives corpus bench-serving torch-libraries torch-operators torch-models bytecode clean
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
@@ -115,6 +115,9 @@ $(PEERS)/bin/mosec:
 torch-operators: .venv/dev
 	$(BIN)/python tests/operator_database.py $(ARGS)
 
+torch-libraries: .venv/torch-libraries
+	$(BIN)/python tests/torch_libraries.py $(ARGS)
+
 torch-models: .venv/dev
 	$(BIN)/python tests/pretrained.py $(ARGS)
 
@@ -133,6 +136,6 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e .
 	touch $@
 
-.venv/dev .venv/bench .venv/corpus: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
+.venv/dev .venv/bench .venv/corpus .venv/torch-libraries: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
 	touch $@

@@ -1,4 +1,4 @@
-"""Run PyTorch's operator database through `treadle.torch.compile` or `td.jit`, and compare with eager.
+"""Run PyTorch's operator database through either route into Treadle, and compare with eager.
 
 An entry matches if all of its samples do. Any other outcome but a refusal fails the run.
 """

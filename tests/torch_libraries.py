@@ -20,7 +20,7 @@ import treadle as td
 
 BATCH, WIDTH = 4, 16
 PROGRAMS = {}
-REFUSED = set()
+REFUSED = {"spikingjelly"}  # Its loop is inside an operator of its own.
 
 
 def program(make):
@@ -231,17 +231,35 @@ def min_gru():
     return Calling(run, minGRU(WIDTH)), batch_first
 
 
-def judge(name, lengths):
+def judge(name, lengths, timed):
     torch.manual_seed(0)
     module, make = PROGRAMS[name]()
     twin, compiled, first = copy.deepcopy(module), td.jit(module), None
     for n in lengths:
-        args, start = make(n), time.perf_counter()
+        args, start = make(n), time.process_time()
         got = step(compiled, module, args, name)
-        first = first or time.perf_counter() - start
+        first = first or time.process_time() - start
         close(got, step(twin, twin, args, name), 2e-4)
     assert compiled.compile_count <= 2, f"{compiled.compile_count} compiles"
-    return f"matches, {compiled.compile_count} compiles, first step {first:.1f} s"
+    verdict = f"matches, {compiled.compile_count} compiles, first step {first:.1f} s"
+    if timed:
+        args = make(200)
+        ours, eager = (milliseconds(f, module, args) for f in (compiled, module))
+        verdict += f"; 200 steps {ours:.2f} ms, eager {eager:.1f} ms, {eager / ours:.1f}x"
+    return verdict
+
+
+def milliseconds(function, module, args):
+    """The processor time of the quickest of some training steps."""
+    times = []
+    for _ in range(6):
+        module.zero_grad()
+        start = time.process_time()
+        result = torch.utils._pytree.tree_leaves(function(*args))[0]
+        if torch.is_tensor(result) and result.requires_grad:
+            result.sum().backward()
+        times.append(time.process_time() - start)
+    return 1000 * min(times)
 
 
 def step(function, module, args, name):
@@ -254,13 +272,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(PROGRAMS), help="by default all")
     parser.add_argument("--lengths", type=int, nargs="+", default=[20, 7, 33])
+    parser.add_argument("--time", action="store_true", help="time a training step beside eager")
     parser.add_argument("--verbose", action="store_true", help="show tracebacks")
     args, failed = parser.parse_args(), False
     torch.set_num_threads(1)
+    td.set_num_threads(1)
     warnings.simplefilter("ignore")
     for name in args.names:
         try:
-            verdict = judge(name, args.lengths)
+            verdict = judge(name, args.lengths, args.time)
         except Exception as error:
             verdict = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
             failed |= name not in REFUSED or not isinstance(error, td.TreadleError)

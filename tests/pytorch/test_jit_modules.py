@@ -11,6 +11,7 @@ from torch.nn.utils import rnn
 from torch_support import Reversed, close, gradients
 
 import treadle as td
+from treadle.serving import Serving
 
 LENGTHS = (3, 6, 11)
 
@@ -235,3 +236,64 @@ td.jit(torch.nn.LSTMCell(2, 3))(torch.ones(4, 2))[0].sum().backward()
 assert not {"torch._dynamo", "sympy"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_gradient_mode_can_be_set_by_a_statement():
+    def function(x):
+        torch.set_grad_enabled(False)
+        scale = x.std()
+        torch.set_grad_enabled(True)
+        return x / scale
+
+    trains_alike(function, sequence, compiles=2)
+    with torch.enable_grad():
+        td.jit(stop, backend="reference")(torch.ones(2))
+        assert not torch.is_grad_enabled()
+
+
+def stop(x):
+    torch.set_grad_enabled(False)
+    return x + 1
+
+
+def test_lists_of_unequal_lengths_can_be_returned():
+    def paths(x, lengths):
+        return [[row[t].argmax().item() for t in range(n)] for row, n in zip(x, lengths)]
+
+    x, lengths = torch.randn(3, 6, 4), torch.tensor([6, 2, 4])
+    assert td.jit(paths, backend="reference")(x, lengths) == paths(x, lengths)
+
+
+def test_a_module_can_be_served():
+    module = nn.Sequential(nn.Linear(4, 3), nn.Softmax(-1)).requires_grad_(False)
+    x = torch.randn(2, 4)
+    with Serving(td.jit(module, backend="reference")) as serving:
+        close(serving(x), module(x))
+
+
+def test_generate_compiles_once_for_prompts_and_once_for_steps():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=2, eos_token_id=0)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    prompts = [torch.randint(1, 50, (1, n)) for n in (5, 9, 3)]
+
+    def answers():
+        return [model.generate(x, max_new_tokens=4, do_sample=False).tolist() for x in prompts]
+
+    want = answers()
+    model.forward = td.jit(model.forward, backend="reference")
+    assert answers() == want and model.forward.compile_count == 2
+
+
+def test_torch_compile_says_once_that_it_has_unrolled_a_loop():
+    def total(xs):
+        h = xs[0]
+        for x in xs:
+            h = h + x
+        return h
+
+    options = {"backend": "treadle", "options": {"backend": "reference"}, "dynamic": False}
+    with pytest.warns(UserWarning, match="td.jit would keep it a loop") as seen:
+        for n in (25, 26):
+            torch.compile(total, **options)(torch.ones(n, 2))
+    assert sum("td.jit" in str(x.message) for x in seen) == 1

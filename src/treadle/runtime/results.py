@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle.graph.dtypes import is_supported
-from treadle.graph.ir import Block
+from treadle.graph.ir import Block, values_in
 from treadle.runtime.signature import Outside, Traced
 from treadle.tracing import trees
 from treadle.tracing.foreign import is_tensor
@@ -40,7 +40,10 @@ def conclude(graph: Block, result: Any, by_value: bool) -> Traced:
     """Give the graph its results. `by_value`, no array among them shares another's memory."""
     world = current().world
     exporter, pending = Exporter(by_value=by_value), changes.pending(world)
-    commit, build = changes.making(exporter, pending), exporter.add(result)
+    commit = changes.making(exporter, pending)
+    if current().torch is not None and any("(argument " in x.owner.path for x in pending):
+        _expect_growth(exporter)
+    build = exporter.add(result)
     graph.results = list(exporter.finish())
     recheck = python_calls.recheck(world)
     outside = Outside(
@@ -61,6 +64,15 @@ def conclude(graph: Block, result: Any, by_value: bool) -> Traced:
         return made
 
     return Traced(graph, [], [], [], [], trees.flatten(None)[1], assemble=assemble, outside=outside)
+
+
+def _expect_growth(exporter: Exporter) -> None:
+    """Tensors that are left in an argument are mostly a cache, whose length will change."""
+    trace = current()
+    lengths = (n for views in exporter.views.values() for x in views for n in x.dims)
+    for symbol in values_in(lengths):
+        if trace.examples.get(symbol) != 1:
+            trace.loop_lengths.add(symbol)
 
 
 def _as_tree(graph: Block, result: Any, outside: Outside, by_value: bool) -> Traced | None:

@@ -16,6 +16,7 @@ from treadle.torch._converters.arguments import decline_if, with_workings, worki
 from treadle.torch._importer import current_node
 from treadle.torch._metadata import example
 from treadle.torch._registry import converts
+from treadle.tracing.operands import conform
 from treadle.tracing.tracer import Tracer, wrap
 from treadle.transforms.partials import with_slopes_of
 
@@ -33,7 +34,7 @@ converts("linalg_matrix_power matrix_power")(np.linalg.matrix_power)
 
 def _shared(a: Tracer) -> Any:
     """`a`, of which one triangle is read. PyTorch shares the gradient between the two."""
-    matrix = Term(a.value)
+    matrix = Term(conform(a.value, (*a.dims[:-1], a.dims[-2]), "the matrix must be square"))
     return wrap(with_slopes_of(matrix, (matrix + matrix.mH) * 0.5).value)
 
 

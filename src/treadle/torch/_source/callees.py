@@ -58,6 +58,16 @@ def _while_loop(cond_fn: Any, body_fn: Any, carried_inputs: Any) -> Any:
     )
 
 
+def _associative_scan(
+    combine_fn: Any, xs: Any, dim: int, reverse: bool = False, combine_mode: str = ""
+) -> Any:
+    return td.associative_scan(combine_fn, xs, axis=dim, reverse=reverse)
+
+
+def _scan(combine_fn: Any, init: Any, xs: Any, *, dim: int = 0, reverse: bool = False) -> Any:
+    return td.scan(combine_fn, init, xs, axis=dim, reverse=reverse)
+
+
 _OWN: dict[Any, Callable[..., Any]] = {
     **gradients.MODES,
     torch.Size: lambda lengths=(): Size(builtin.ALWAYS[list](lengths)),
@@ -80,7 +90,15 @@ _OWN: dict[Any, Callable[..., Any]] = {
     torch._C._has_torch_function_variadic: lambda *_: False,
     torch._C._log_api_usage_once: lambda _: None,
 }
-_BY_NAME = {("torch.utils.checkpoint", "checkpoint"): _checkpoint}
+# These are in modules that are not imported with PyTorch.
+_BY_NAME: dict[tuple[str, str], Callable[..., Any]] = {
+    ("torch.utils.checkpoint", "checkpoint"): _checkpoint,
+    ("torch._higher_order_ops.associative_scan", "associative_scan"): _associative_scan,
+    ("torch._higher_order_ops.scan", "scan"): _scan,
+    ("torch._higher_order_ops.map", "map"): lambda f, xs, *args: td.map(
+        lambda x: calls.callee(f)(x, *args), xs
+    ),
+}
 
 
 def shadow(world: World, ref: Ref) -> Any:

@@ -16,6 +16,7 @@ from torch import fx
 from treadle.errors import TorchCheckError, UnsupportedError, located
 from treadle.graph import sizes
 from treadle.graph.dtypes import DType, kind
+from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.torch._metadata import (
     aten,
@@ -64,11 +65,25 @@ def guessed(size: Size, guess: int = 2) -> int:
     def value(symbol: Any) -> int:
         if symbol in trace.examples:
             return int(trace.examples[symbol])
+        if (found := _computed(symbol)) is not None:
+            return found
         high = guessed(symbol.high, guess) if symbol.high is not None else guess
         low = symbol.low if isinstance(symbol.low, int) else None
         return min(guess, high) if low is None else max(min(guess, high), low)
 
     return int(sizes.fold(trace.resolve(size), value))
+
+
+def _computed(symbol: Any) -> int | None:
+    """A size that is no polynomial, if the call's own sizes and numbers decide it."""
+    trace, known = current(), session().sizes
+    if symbol not in known:
+        known[symbol] = None
+        if isinstance(symbol, Value) and symbol.node is not None and trace.can_decide(symbol):
+            inputs, evaluate = trace.evaluator([symbol])
+            with contextlib.suppress(Exception):  # It is a check, and the call fails it.
+                known[symbol] = int(evaluate(*(trace.examples[x] for x in inputs))[0])
+    return known[symbol]
 
 
 def order_of(x: Tracer) -> tuple[int, ...]:

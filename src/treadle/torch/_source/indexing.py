@@ -8,17 +8,18 @@ import numpy as np
 import torch
 
 from treadle.errors import located
-from treadle.graph import ops
+from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, UINT8, kind
 from treadle.torch._importer import as_array
 from treadle.torch._source.calling import call, on_each_path
 from treadle.torch._source.operators import detached
 from treadle.torch._source.session import session
 from treadle.torch._source.tensor import Tensor
-from treadle.tracing.operands import lift
+from treadle.tracing.operands import lift, size_of
 from treadle.tracing.source import lists, mixed
 from treadle.tracing.tensors import plain
-from treadle.tracing.tracer import Tracer
+from treadle.tracing.trace import current
+from treadle.tracing.tracer import Tracer, python_int
 
 
 def _items(index: Any) -> list[Any]:
@@ -34,8 +35,18 @@ def _items(index: Any) -> list[Any]:
                 raise IndexError(located("tensors used as indices must hold integers or bools"))
             is_mask = item.dtype == UINT8 and not item.weak
             item = as_array(ops.cast(item.value, dtype=BOOL)) if is_mask else item
+        elif isinstance(item, slice):
+            item = slice(_signed(item.start), _signed(item.stop), item.step)
         items.append(item)
     return items
+
+
+def _signed(bound: Any) -> Any:
+    """A bound with its sign under a guard, so that the slice has a size that can broadcast."""
+    if not isinstance(bound, Tracer) or current().example(size := size_of(bound)) is None:
+        return bound
+    is_negative = current().is_negative(size)
+    return python_int(-sizes.maximum(-size, 1) if is_negative else sizes.positive(size))
 
 
 def _split(x: Tracer, index: Any) -> tuple[Tracer, Any]:

@@ -297,8 +297,9 @@ def _contiguous(x: Tracer, *, memory_format: Any = torch.contiguous_format) -> A
 @_table(_SETTLES, "squeeze.default squeeze.dim squeeze.dims")
 def _settle_ones(x: Tracer, dim: Any = None) -> None:
     for axis in axes_of(dim if x.ndim else None, x.ndim):
-        if current().example(x.dims[axis]) is not None:
-            current().is_zero(x.dims[axis] - 1)
+        is_one = ops.eq(ops.size_value(x.dims[axis]), 1)
+        if current().can_decide(is_one):
+            current().concrete(is_one)
 
 
 @_table(_SETTLES, "split.Tensor")

@@ -26,6 +26,7 @@ class Session:
         self.world = current().world
         self.sources: dict[Value, Ref] = {}  # The inputs that are tensors.
         self.nodes: dict[Any, Any] = {}  # See `examples`.
+        self.sizes: dict[Any, int | None] = {}  # The same.
         self.lineage: list[Any] = []  # The operators that are being decomposed.
         self.grad_mode: bool | None = None  # As the function has set it. None is the caller's.
         self.restores_mode = False  # A `with` statement around this point will undo a change.

@@ -83,7 +83,8 @@ def branch(
     trace, context = current(), state.context()
     site, condition = getattr(then, "__code__", None), test.value
     # A library checks sizes at every turn, and the arm that is not taken seldom fits the other.
-    if context.libraries and (known := choices.guarded(condition)) is not None:
+    in_module = trace.world.settings and trace.world.declare is not None  # So do PyTorch's.
+    if (context.libraries or in_module) and (known := choices.guarded(condition)) is not None:
         return then() if known else otherwise()
     decidable = trace.can_decide(condition)
     opened = [was_decidable for other, was_decidable in context.sites if other is site]

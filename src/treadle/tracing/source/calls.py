@@ -277,6 +277,8 @@ def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
     """A function that is not the user's: Python's, NumPy's, Treadle's or another library's."""
     if (own := filters.version_of(proxies.real(function))) is not None:
         return own
+    if _works_through_protocols(real := proxies.real(function)):
+        return functools.partial(_as_it_is, real)
     if isinstance(function, Proxy):
         return libraries.callee(function, discarded, _unknown(function, discarded), _construct)
     known = type(function).__hash__ is not None and not isinstance(function, types.MethodType)
@@ -293,8 +295,6 @@ def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
         always = function in _FILLS or function in _WRITERS
         return lambda *a, **k: _numpy(function, FUNCTIONS[function], a, k, always)
     module = purity.module_of(function)
-    if module.startswith("namedtuple_"):  # As the `super().__new__` of a subclass.
-        return function  # type: ignore[no-any-return]
     if module.startswith("treadle.library"):
         return lambda *a, **k: _numpy(function, function, a, k, True)
     if not purity.is_pure(function) or isinstance(purity.owner_of(function), Proxy):
@@ -314,6 +314,14 @@ def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
 def _attributes(paths: Any, x: Any) -> Any:
     found = tuple(functools.reduce(builtin.ALWAYS[getattr], path.split("."), x) for path in paths)
     return found if len(found) > 1 else found[0]
+
+
+def _works_through_protocols(function: Any) -> bool:
+    """Whether it is what Python generates for a record, or a mixin's method, reached by `super`."""
+    if type(function) is types.MethodType:
+        is_mixin = purity.module_of(function) in ("collections.abc", "_collections_abc")
+        return is_mixin and isinstance(function.__self__, Proxy)
+    return type(function) is types.FunctionType and origins.is_generated(function)
 
 
 def _before_running(function: Any, discarded: bool) -> None:

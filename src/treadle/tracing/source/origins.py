@@ -97,10 +97,15 @@ def is_open_class(cls: Any) -> bool:
     return (trace is not None and cls in trace.world.habits.adopted) or is_users_class(cls)
 
 
+def is_generated(function: FunctionType) -> bool:
+    """Whether Python wrote it, for a dataclass or a named tuple."""
+    module = str(function.__globals__.get("__name__"))
+    return "__create_fn__" in function.__code__.co_qualname or module.startswith("namedtuple_")
+
+
 def is_users_function(function: FunctionType) -> bool:
-    code, module = function.__code__, function.__globals__.get("__name__")
-    generated = "__create_fn__" in code.co_qualname or str(module).startswith("namedtuple_")
-    return not generated and _is_users(code.co_filename, module)
+    module = function.__globals__.get("__name__")
+    return not is_generated(function) and _is_users(function.__code__.co_filename, module)
 
 
 def is_users_module(name: str) -> bool:
