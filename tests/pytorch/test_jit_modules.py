@@ -268,7 +268,7 @@ def test_a_module_can_be_served():
     module = nn.Sequential(nn.Linear(4, 3), nn.Softmax(-1)).requires_grad_(False)
     x = torch.randn(2, 4)
     with Serving(td.jit(module, backend="reference")) as serving:
-        close(serving(x), module(x))
+        close(serving.submit(x).result(), module(x))
 
 
 def test_generate_compiles_once_for_prompts_and_once_for_steps():

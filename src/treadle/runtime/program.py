@@ -117,7 +117,7 @@ class Program:
         )
 
     @functools.cached_property
-    def run(self) -> Callable[..., Any]:
+    def run(self) -> Callable[..., list[Any]]:
         return self.executable.run
 
     @functools.cached_property

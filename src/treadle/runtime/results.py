@@ -17,6 +17,7 @@ from treadle.tracing.operands import is_python_number, lift
 from treadle.tracing.outside import changes, python_calls
 from treadle.tracing.outside.exports import Exporter, Run, final, from_leaves
 from treadle.tracing.outside.proxies import Proxy
+from treadle.tracing.outside.script import Ref
 from treadle.tracing.source import choices, lists, state
 from treadle.tracing.tensors import found_in
 from treadle.tracing.trace import current
@@ -41,8 +42,9 @@ def conclude(graph: Block, result: Any, by_value: bool) -> Traced:
     world = current().world
     exporter, pending = Exporter(by_value=by_value), changes.pending(world)
     commit = changes.making(exporter, pending)
-    if current().torch is not None and any("(argument " in x.owner.path for x in pending):
-        _expect_growth(exporter)
+    holders = [change.owner for change in pending if "(argument " in change.owner.path]
+    if holders and current().torch is not None:
+        _expect_growth(exporter, holders)
     build = exporter.add(result)
     graph.results = list(exporter.finish())
     recheck = python_calls.recheck(world)
@@ -66,11 +68,13 @@ def conclude(graph: Block, result: Any, by_value: bool) -> Traced:
     return Traced(graph, [], [], [], [], trees.flatten(None)[1], assemble=assemble, outside=outside)
 
 
-def _expect_growth(exporter: Exporter) -> None:
+def _expect_growth(exporter: Exporter, holders: list[Ref]) -> None:
     """Tensors that are left in an argument are mostly a cache, whose length will change."""
     trace = current()
     lengths = (n for views in exporter.views.values() for x in views for n in x.dims)
-    for symbol in values_in(lengths):
+    axes = [(x, ref) for x, ref in trace.world.spelling.items() if x.low is not None]
+    held = [x for x, ref in axes if any(map(ref.is_under, holders))]
+    for symbol in [*values_in(lengths), *held]:
         if trace.examples.get(symbol) != 1:
             trace.loop_lengths.add(symbol)
 
