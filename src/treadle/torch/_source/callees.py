@@ -180,7 +180,7 @@ def _function(real: Any, discarded: bool) -> Callable[..., Any] | None:
         return None
     if type(real) is types.FunctionType and origins.is_users_function(real):
         return None
-    if getattr(modules.Module, name, None) is real:
+    if callable(real) and getattr(modules.Module, name, None) is real:
         return lambda owner, /, *a, **k: calls.callee(types.MethodType(real, owner))(*a, **k)
     if _is_operator(real):
         return methods.meaning(real)

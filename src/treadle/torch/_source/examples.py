@@ -148,7 +148,7 @@ def _run(op: Any, given: Any, likes: list[Any], device: str) -> tuple[Any, bool]
     if op in _LIKE_FIRST:
         return args[0], False
     if op is aten.masked_scatter.default:
-        return torch.broadcast_tensors(*args[:2])[0].contiguous(), False
+        return aten.broadcast_tensors(args[:2])[0].contiguous(), False
     with contextlib.ExitStack() as stack:
         if is_random(op) or op.namespace != "aten":
             stack.callback(torch.set_rng_state, torch.get_rng_state())
