@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ class Executable:
         self._search, self._rounding, self._in_place = search, rounding, in_place
         self._rules = list(USER_RULES)
         self.artifact = self._artifact(self.backend) if self.backend else None
-        self.run = (
+        self.run: Callable[..., list[Any]] = (
             self.backend.load(self.artifact)
             if self.backend and self.artifact
             else interpreted(self.graph)

@@ -104,7 +104,8 @@ def call(program: Program, leaves: Sequence[Any], given: Sequence[Any]) -> Any:
         raise UnsupportedError(located("the arguments are on different GPUs, or different streams"))
     if traced.assemble is not None:
         _refuse("returning an argument, a view or an object, or changing an outside object,")
-    if "torch" in sys.modules and foreign.needs_gradient(given):
+    originals = [*given, *leaves[len(given) :]]
+    if "torch" in sys.modules and foreign.needs_gradient(originals):
         _refuse("autograd (td.grad works, under torch.no_grad())")
     arguments, first = list(program.bind(leaves)), len(traced.axes)
     placed: dict[int, OnDevice] = {}  # By parameter.
@@ -118,8 +119,8 @@ def call(program: Program, leaves: Sequence[Any], given: Sequence[Any]) -> Any:
     program.refuse_unsafe_writes(leaves)
     _refuse_overlaps(program, libraries)
     if "torch" in sys.modules:
-        foreign.note_writes(placed[k].owner for k in traced.written if k in placed)
-    with running(traced, [*given, *leaves[len(given) :]]):
+        foreign.note_writes(originals[traced.parameters[k].leaf] for k in traced.written)
+    with running(traced, originals):
         results = program.run(*arguments, placement=placement)
     for k, result in zip(traced.written, results[program.returned :]):
         if k not in placed:
