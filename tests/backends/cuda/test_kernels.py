@@ -204,6 +204,24 @@ def test_what_has_no_device_code_runs_on_the_host_and_is_noted():
     assert "LAPACK's dsyevd at" in notes and "lgamma at" in notes
 
 
+def test_numpys_generators_draw_on_the_host():
+    def walk(rng, x):
+        for _ in range(len(x)):
+            x = x + rng.normal(size=x.shape) * np.exp(rng.random())
+        return x
+
+    ours, theirs, x = np.random.default_rng(1), np.random.default_rng(1), np.zeros(3)
+    assert_same(td.jit(walk, backend=BACKEND)(ours, x), walk(theirs, x))
+    assert ours.random() == theirs.random()
+
+
+def test_small_weights():
+    x, w = normal(3, 64, dtype=np.float32), normal(300, 64, dtype=np.float32)
+    q, half = td.quantize(w, 4), w.astype(np.float16)
+    got = td.jit(lambda x: (x @ q.T, x @ half.T), freeze=True, backend=BACKEND)(x)
+    assert_same(got, (x @ np.asarray(q).T, x @ half.T))
+
+
 def test_a_nearly_singular_matrix_starts_the_call_again(services):
     def solve_in_place(matrices, x):
         for a in matrices:

@@ -13,9 +13,9 @@ from treadle.backends.cuda import tuning
 from treadle.backends.cuda.extents import typical, width
 from treadle.graph import ops
 from treadle.graph.build import constant, emit
-from treadle.graph.dtypes import BOOL, Array
+from treadle.graph.dtypes import BOOL, Array, DType
 from treadle.graph.independence import why_not_parallel
-from treadle.graph.ir import Block, Node, Value
+from treadle.graph.ir import Block, Effect, Node, Value
 from treadle.graph.rewrite import Rewriter
 from treadle.lower.context import Note
 from treadle.lower.nest import PRODUCT
@@ -81,6 +81,19 @@ class _Lapack:
         return list(ops.LAPACK.evaluate(*arrays, routine=self.routine, writes=self.writes))
 
 
+@dataclass(frozen=True)
+class _Draw:
+    routine: str
+    dtype: DType
+    rank: int
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        """The result's shape comes first."""
+        assert ops.DRAW.evaluate is not None
+        shape, operands = tuple(map(int, arrays[: self.rank])), arrays[self.rank :]
+        return [ops.DRAW.evaluate(*operands, routine=self.routine, dtype=self.dtype, shape=shape)]
+
+
 def _lgamma(x: Array) -> list[Array]:
     function = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(("lgamma", c_library()))
     with np.errstate(all="ignore"):
@@ -97,7 +110,7 @@ def avoidable(graph: Block) -> set[Node]:
     Small matrices have such a branch, for when they are nearly singular. It must not cost every
     step of a recurrence a launch.
     """
-    if any(node.op is ops.CALLBACK for node in graph.walk()):
+    if any(node.effect is Effect.CALLS for node in graph.nodes):
         return set()
     branches = (block for node in graph.walk() if node.op is ops.COND for block in node.blocks)
     return {node for block in branches for node in block.walk() if _is_for_host(node)}
@@ -119,13 +132,18 @@ class _HostCalls(Rewriter):
             ops.check(constant(False, BOOL), ops.Failure(NeedsHost, None))
             return [ops.full(self.shape(x.shape), 0, x.dtype) for x in node.outputs]
         self.notes.append(Note(f"{name} at {{}} runs on the host, on copies", node.source))
-        target = _Lapack(params["routine"], params["writes"]) if node.op is ops.LAPACK else _lgamma
         results = [(x.dtype, self.shape(x.shape)) for x in node.outputs]
-        return ops.callback(target, list(map(self, node.inputs)), results)
+        inputs = list(map(self, node.inputs))
+        if node.op is ops.DRAW:
+            ((dtype, shape),) = results
+            draw = _Draw(params["routine"], dtype, len(shape))
+            return ops.callback(draw, [*map(ops.size_value, shape), *inputs], results)
+        target = _Lapack(params["routine"], params["writes"]) if node.op is ops.LAPACK else _lgamma
+        return ops.callback(target, inputs, results)
 
 
 def _is_for_host(node: Node) -> bool:
-    return node.op is ops.LAPACK or node.op.name == "lgamma"
+    return node.op in (ops.LAPACK, ops.DRAW) or node.op.name == "lgamma"
 
 
 def call_host(graph: Block, notes: list[Note], avoided: set[Node]) -> Block:
