@@ -359,8 +359,9 @@ def integers(
 
 SHARED["random"], SHARED["standard_exponential"] = random, standard_exponential
 SHARED["standard_normal"], SHARED["standard_gamma"] = standard_normal, standard_gamma
-GENERATOR: dict[str, Method] = SHARED | {"integers": integers}
-RANDOM_STATE: dict[str, Method] = SHARED | {
+GENERATOR: dict[str, Method] = {**SHARED, "integers": integers}
+RANDOM_STATE: dict[str, Method] = {
+    **SHARED,
     "random_sample": random,
     "rand": lambda source, *size: random(source, size or None),
     "randn": lambda source, *size: standard_normal(source, size or None),
