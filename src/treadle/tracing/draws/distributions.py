@@ -357,6 +357,10 @@ def integers(
     return _given(result, size, shape) if is_python or size is not None or shape else result
 
 
+def randint(source: Source, low: Any, high: Any = None, size: Any = None, dtype: Any = int) -> Any:
+    return integers(source, low, high, size, dtype)
+
+
 SHARED["random"], SHARED["standard_exponential"] = random, standard_exponential
 SHARED["standard_normal"], SHARED["standard_gamma"] = standard_normal, standard_gamma
 GENERATOR: dict[str, Method] = {**SHARED, "integers": integers}
@@ -365,7 +369,5 @@ RANDOM_STATE: dict[str, Method] = {
     "random_sample": random,
     "rand": lambda source, *size: random(source, size or None),
     "randn": lambda source, *size: standard_normal(source, size or None),
-    "randint": lambda source, low, high=None, size=None, dtype=int: integers(
-        source, low, high, size, dtype
-    ),
+    "randint": randint,
 }
