@@ -62,7 +62,9 @@ def main():
             np.testing.assert_array_equal(ours(*args), theirs(*args))
             times = [milliseconds(ours, args, 7), milliseconds(theirs, args, 7)]
             times.append(milliseconds(function, args, 1))
-            print(f"| `{function.__name__}` | {n:,} | " + " | ".join(f"{t:.1f}" for t in times) + " |")
+            print(
+                f"| `{function.__name__}` | {n:,} | " + " | ".join(f"{t:.1f}" for t in times) + " |"
+            )
             if n == 10_000:
                 print(f"| its first call | | {first[0]:.0f} | {first[1]:.0f} | |")
 

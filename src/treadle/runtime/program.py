@@ -189,7 +189,7 @@ class Program:
             kept = self._copies([leaves[target.leaf] for target in targets], arguments)
         try:
             with running(self.traced, given, self._may_repeat):
-                results = self.run(*arguments)
+                results: list[Any] = self.run(*arguments)
         except Exception:
             KEPT.set(kept)
             raise

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treadle.errors import Source, TraceError, located
 from treadle.graph import ops
@@ -47,6 +47,14 @@ class Alias(NamedTuple):
     whole: bool  # Whether each is then all of the other, element for element.
 
 
+class Part(NamedTuple):
+    """If `holds`, a box is what `path` shows of one of the caller's arrays. See `source.parts`."""
+
+    holds: Value
+    whole: Box
+    path: tuple[Any, ...]
+
+
 class Box:
     """The memory of one array."""
 
@@ -58,6 +66,7 @@ class Box:
         "order",
         "order_decided",
         "outdated_at",
+        "parts",
         "serial",
         "value",
     )
@@ -70,6 +79,7 @@ class Box:
         self.block = open_blocks()[-1]  # Where `value` can be seen.
         self.serial = next(serials)
         self.aliases: dict[Box, Alias] = {}
+        self.parts: tuple[Part, ...] = ()
         # "outdated"; "frozen" and "read-only", which forbid a write to this box; and "locked",
         # which forbids one to its aliases too. Each is a box, so that control flow carries it.
         self.flags: dict[str, Box] = {}

@@ -555,3 +555,21 @@ def test_a_state_of_64_bits_does_not_compile_for_each_value():
     numbers = [2**63, 2**64 - 1, 5, 2**63 + 9, -3, 2**64]
     assert [double(s) for s in numbers] == [s * 2 % 2**64 for s in numbers]
     assert double.compile_count == 3
+
+
+def test_a_view_that_a_branch_chose_comes_back_as_a_view():
+    def choose(x, y, k):
+        if x[0] > 0:
+            return x[int(x[1]) :: 2]
+        part = y.reshape(2, 3).T[k] if x[1] > 0 else (y[:2] if x[2] > 0 else y[:2] * 1)
+        return part[::-1]
+
+    compiled = td.jit(choose)
+    for first in ([1.0, 2, 0], [-1.0, 1, 0], [-1.0, -1, 1], [-1.0, -1, -1]):
+        after = []
+        for function in (choose, compiled):
+            x, y = np.array([*first, 4, 5, 6]), np.arange(6.0)
+            function(x, y, 1)[0] += 100
+            after.append([*x, *y])
+        assert after[0] == after[1]
+    assert compiled.compile_count == 1

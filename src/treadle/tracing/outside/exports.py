@@ -356,6 +356,9 @@ class Exporter:
             for other, same in _twins(box).items()
             if other in arrays or other in bases
         ]
+        for part in box.parts:
+            seen = self._along(self.outside(arrays[part.whole]), part.path)
+            links.append((self.value(part.holds), seen))
         if not links and not several:
             return None
         fresh, key = self._copy(Tracer(box)), ("memory", box)
@@ -374,8 +377,10 @@ class Exporter:
             if again is None:
                 return self._copy(x)
             base = lambda run: again(inner(run))  # noqa: E731
-        steps = [self._step(step) for step in x.path]
-        read_only = x.read_only
+        return self._along(base, x.path, x.read_only)
+
+    def _along(self, base: Builder, path: Sequence[Any], read_only: bool = False) -> Builder:
+        steps = [self._step(step) for step in path]
 
         def build(run: Run) -> Any:
             array = base(run)

@@ -15,7 +15,7 @@ from treadle.graph.dtypes import BOOL
 from treadle.graph.ir import Block, Value
 from treadle.graph.rewrite import Rewriter
 from treadle.tracing.boxes import NO, YES, Alias, Box, journal
-from treadle.tracing.source import mixed, state
+from treadle.tracing.source import mixed, parts, state
 from treadle.tracing.source.jumps import RESULT
 from treadle.tracing.source.layouts import Layout, Packed, Region
 from treadle.tracing.source.state import NOTHING, UNBOUND, Snapshot, Unmergeable
@@ -218,8 +218,8 @@ class Merge:
                     note((option, other), link.same, link.whole and x.is_whole and y.is_whole)
         return found
 
-    def unpack(self, values: Sequence[Value]) -> None:
-        """Give every place and box its merged value."""
+    def unpack(self, values: Sequence[Value]) -> dict[Any, Box]:
+        """Give every place and box its merged value. Returns the new arrays' boxes, by option."""
         left, made = iter(values), Packed()
         for key, layout in self.layouts.items():
             state.fill(self.snapshot.places[key][0], layout.unpack(left, made))
@@ -234,10 +234,12 @@ class Merge:
         for box, value in zip(self.boxes, left):
             box.set(value)
         state.context().shared.update((id(x), x) for o, x in made.containers if o in self._shared)
+        return boxes
 
-    def finish(self, values: Sequence[Value]) -> None:
-        self.unpack(values)
+    def finish(self, values: Sequence[Value]) -> dict[Any, Box]:
+        boxes = self.unpack(values)
         self.snapshot.apply(dict.fromkeys(self._dropped, UNBOUND))
+        return boxes
 
     def branch(self, index: Value, outcomes: Sequence[Outcome]) -> None:
         """Add the branch that gives `outcomes[index]`, and go on with what it leaves."""
@@ -246,13 +248,18 @@ class Merge:
         live = [packed.values for packed, outcome in zip(packs, outcomes) if not outcome.fails]
         for block, packed in zip(blocks, packs):
             block.results = list(packed.values)
+        count = len(packs[0].values)
+        arrays = [
+            [] if outcome.fails else packed.arrays for packed, outcome in zip(packs, outcomes)
+        ]
+        sent = parts.send(blocks, arrays)
         outputs = _selected(index, blocks) or ops.cond_of(index, blocks)
         for k, given in enumerate(zip(*live)):
             is_older = given[0].key < self.region.symbol or given[0].data is not None
             if len(set(given)) == 1 and is_older and given[0].shape == outputs[k].shape:
                 outputs[k] = given[0]
         if live:
-            self.finish(outputs)
+            parts.receive(sent, iter(outputs[count:]), self.finish(outputs[:count]))
 
 
 def _is_plain(x: Any) -> bool:
