@@ -6,7 +6,7 @@ from harness import mapped
 from ulps import BINARY, NAMES, arguments, errors, native, plain
 
 from treadle.loops import code
-from treadle.loops.math import COST, evaluate
+from treadle.loops.math import FUNCTIONS, evaluate
 
 both_types = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
@@ -39,7 +39,7 @@ def test_errors_are_within_four_ulp(name, dtype):
 
 
 @both_types
-@pytest.mark.parametrize("name", COST)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_special_values_are_numpys(name, dtype):
     args = corners(name, dtype)
     if name == "lgamma":  # SciPy differs from C here, and is the one that is off.
@@ -54,7 +54,7 @@ def test_special_values_are_numpys(name, dtype):
 
 
 @both_types
-@pytest.mark.parametrize("name", COST)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_result_depends_on_no_other_lane(name, dtype):
     args = [np.concatenate(x) for x in zip(corners(name, dtype), arguments(name, dtype, 4000))]
     wanted = native(name, np.dtype(dtype))(*args)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -31,6 +30,7 @@ class Executable:
         self.traced, self.backend = graph, named(backend)
         self._search, self._rounding, self._in_place = search, rounding, in_place
         self._rules = list(USER_RULES)
+        self._optimized: tuple[Block, Report | None] | None = None
         self.artifact = self._artifact(self.backend) if self.backend else None
         self.run: Callable[..., list[Any]] = (
             self.backend.load(self.artifact)
@@ -44,10 +44,13 @@ class Executable:
         graph, stage = (self.graph, "optimized") if self._rules else (self.traced, "traced")
         return kept(graph, (stage, options), lambda: backend.compile(self.job))
 
-    @functools.cached_property
+    @property
     def optimized(self) -> tuple[Block, Report | None]:
         """With a warm cache this is never needed, unless for a report."""
-        return optimize(self.traced, self._search, self._rounding, self._rules)
+        # Not a `cached_property`: in Python 3.11 that holds one lock for all instances.
+        if self._optimized is None:
+            self._optimized = optimize(self.traced, self._search, self._rounding, self._rules)
+        return self._optimized
 
     @property
     def graph(self) -> Block:
