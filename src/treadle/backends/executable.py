@@ -12,6 +12,7 @@ from treadle.backends.choice import interpreted, named
 from treadle.backends.keeping import kept
 from treadle.graph.ir import Block
 from treadle.graph.rounding import Rounding
+from treadle.lazy import lazy
 from treadle.optimize.pipeline import USER_RULES, optimize
 from treadle.optimize.saturate import Report
 
@@ -30,7 +31,6 @@ class Executable:
         self.traced, self.backend = graph, named(backend)
         self._search, self._rounding, self._in_place = search, rounding, in_place
         self._rules = list(USER_RULES)
-        self._optimized: tuple[Block, Report | None] | None = None
         self.artifact = self._artifact(self.backend) if self.backend else None
         self.run: Callable[..., list[Any]] = (
             self.backend.load(self.artifact)
@@ -44,13 +44,10 @@ class Executable:
         graph, stage = (self.graph, "optimized") if self._rules else (self.traced, "traced")
         return kept(graph, (stage, options), lambda: backend.compile(self.job))
 
-    @property
+    @lazy
     def optimized(self) -> tuple[Block, Report | None]:
         """With a warm cache this is never needed, unless for a report."""
-        # Not a `cached_property`: in Python 3.11 that holds one lock for all instances.
-        if self._optimized is None:
-            self._optimized = optimize(self.traced, self._search, self._rounding, self._rules)
-        return self._optimized
+        return optimize(self.traced, self._search, self._rounding, self._rules)
 
     @property
     def graph(self) -> Block:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from treadle.backends.executable import Executable
 from treadle.graph.dtypes import INT64
 from treadle.graph.ir import Effect
 from treadle.graph.printer import format_graph
+from treadle.lazy import lazy
 from treadle.lower.context import KernelReport
 from treadle.optimize.cost import Estimates, flops
 
@@ -37,35 +37,35 @@ class Explanation:
         self.kernels: list[KernelReport] = list(artifact.kernels) if artifact else []
         self.notes = list(map(str, artifact.notes)) if artifact else []
 
-    @functools.cached_property
+    @lazy
     def graph(self) -> str:
         """The graph as it was traced."""
         return format_graph(self._executable.traced)
 
-    @functools.cached_property
+    @lazy
     def optimized(self) -> str:
         """The graph that the back end was given."""
         return format_graph(self._executable.graph)
 
-    @functools.cached_property
+    @lazy
     def loops(self) -> str:
         return self._artifact.listing("loops") if self._artifact else ""
 
-    @functools.cached_property
+    @lazy
     def llvm(self) -> str:
         return self._artifact.listing("llvm") if self._artifact else ""
 
-    @functools.cached_property
+    @lazy
     def assembly(self) -> str:
         backend = self._executable.backend
         return backend.assembly(self._artifact) if backend and self._artifact else ""
 
-    @functools.cached_property
+    @lazy
     def ptx(self) -> str:
         """The code that `backend="cuda"` gives a GPU. Making it needs none."""
         return self._executable.ptx()
 
-    @functools.cached_property
+    @lazy
     def flops(self) -> int:
         """Operations in the optimized graph, at this call's sizes. Sizes from data are guessed."""
         graph = self._executable.graph

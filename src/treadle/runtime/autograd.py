@@ -6,7 +6,6 @@ one reads, so nothing runs twice.
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from treadle.errors import UnsupportedError, located
 from treadle.graph.build import building
 from treadle.graph.ir import Block, values_in
 from treadle.graph.rewrite import Rewriter
+from treadle.lazy import lazy
 from treadle.runtime.program import Options, Program, running
 from treadle.runtime.signature import Traced, is_passed_by_value
 from treadle.tracing import trees
@@ -70,7 +70,7 @@ class _Step:
                 backward.results = pullback(backward.inputs)
         return forward, backward
 
-    @functools.cached_property
+    @lazy
     def gradient(self) -> _Function:
         """From the inputs and the cotangents to the gradients, whole, to differentiate again."""
         forward, backward = self._halves()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,6 +18,7 @@ from treadle.graph.analysis import source
 from treadle.graph.draws import can_fail
 from treadle.graph.ir import Block, Value
 from treadle.graph.rounding import Rounding
+from treadle.lazy import lazy
 from treadle.runtime.signature import MISMATCH, Traced
 from treadle.tracing.outside.exports import CALL
 from treadle.tracing.outside.leases import Loan
@@ -106,7 +106,7 @@ class Program:
             map(can_fail, traced.graph.nodes)
         )
 
-    @functools.cached_property
+    @lazy
     def executable(self) -> Executable:
         """Autograd compiles two halves of the graph instead, so training never needs this."""
         traced, options = self.traced, self.options
@@ -116,11 +116,11 @@ class Program:
             traced.graph, options.backend, options.optimize, options.rounding, in_place
         )
 
-    @functools.cached_property
+    @lazy
     def run(self) -> Callable[..., list[Any]]:
         return self.executable.run
 
-    @functools.cached_property
+    @lazy
     def is_exposed(self) -> bool:
         return bool(self.traced.written) and _is_exposed(
             self.executable.graph, self.returned, bool(self.traced.outside.exposed)
@@ -164,7 +164,7 @@ class Program:
                         )
                     )
 
-    @functools.cached_property
+    @lazy
     def _work(self) -> Callable[[Sequence[Any]], int]:
         """An estimate of a run's work, from its arguments."""
         names = {x: f"given[{k}]" for k, x in enumerate(self.executable.graph.inputs)}

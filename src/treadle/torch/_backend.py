@@ -7,7 +7,6 @@ Treadle. Only a graph that needs PyTorch's own machinery goes through AOTAutogra
 from __future__ import annotations
 
 import collections
-import functools
 import operator
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +21,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.stateless import _reparametrize_module
 
 from treadle.errors import Source, located
+from treadle.lazy import lazy
 from treadle.runtime.collector import rare_collections
 from treadle.runtime.program import Options
 from treadle.torch._lowering import lowered
@@ -148,7 +148,7 @@ class Dynamo:
         self.count, self.announced = 0, False
         self._module, self._options = module, options
 
-    @functools.cached_property
+    @lazy
     def _compiled(self) -> Callable[..., Any]:
         def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             self.count += 1

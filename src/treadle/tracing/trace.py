@@ -7,7 +7,6 @@ program is then used only for calls that pass its guards.
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +22,7 @@ from treadle.graph.interpret import interpret
 from treadle.graph.ir import Effect, Node, Value, values_in
 from treadle.graph.rewrite import Rewriter, expand_composites, prune
 from treadle.graph.sizes import Expr, Size
+from treadle.lazy import lazy
 
 if TYPE_CHECKING:
     from treadle.tracing.outside.world import World
@@ -63,7 +63,7 @@ class Trace:
         self.is_wrong = False  # An earlier trace met an error of type or shape, as Python would.
         self.asked: list[Size] = []  # The sizes whose examples have been looked at.
 
-    @functools.cached_property
+    @lazy
     def world(self) -> World:
         """What is outside the function. Whoever traces a call sets it; this one is for the rest."""
         from treadle.tracing.outside.world import World  # Its shadows are made of tracers.

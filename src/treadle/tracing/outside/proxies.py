@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from treadle.errors import TraceError, UnsupportedError, located
+from treadle.lazy import lazy
 from treadle.tracing import foreign
 from treadle.tracing.dispatch import DECLINED, traced_method
 from treadle.tracing.operands import supported
@@ -254,7 +255,7 @@ class Module(Remote):
     def resolved(self) -> Any:
         return self.ref.value
 
-    @functools.cached_property
+    @lazy
     def space(self) -> Any:
         from treadle.tracing.outside.namespaces import globals_of  # That module makes proxies.
 

@@ -22,6 +22,7 @@ from treadle.graph import ops
 from treadle.graph.build import open_blocks
 from treadle.graph.dtypes import FLOAT64, INT64
 from treadle.graph.ir import Effect
+from treadle.lazy import lazy
 from treadle.tracing import foreign
 from treadle.tracing.operands import conform, python_number, value_of
 from treadle.tracing.outside import changes, filters, generators, proxies, purity
@@ -102,7 +103,7 @@ class Plan:
         """Whether the callee can come to an outside object, through what it is handed."""
         return any(map(ref.is_under, self.handed)) or id(ref.value) in self._within
 
-    @functools.cached_property
+    @lazy
     def _within(self) -> set[int]:
         """The nearest of the objects that those hold. One may have been read by another path."""
         found, waiting = set[int](), collections.deque(ref.value for ref in self.handed)
