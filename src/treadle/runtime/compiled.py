@@ -285,6 +285,9 @@ class Compiled(Inlined):
                     except ByPath as need:
                         self._cache.by_path = self._cache.by_path | need.positions
                         return self._find(args, kwargs, log)
+                    # Now, for those who only warm up. Autograd compiles two halves instead.
+                    if not foreign.needs_gradient(_originals(*found, given)):
+                        _ = found[0].run
         return *found, given
 
     def _family(self, leaves: list[Any], structure: trees.Structure) -> _Family:

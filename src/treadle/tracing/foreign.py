@@ -139,8 +139,9 @@ def as_tensor(array: Any) -> Any:
 
 def needs_gradient(leaves: Iterable[Any]) -> bool:
     """Whether autograd must record a call with these arguments."""
-    torch = sys.modules["torch"]
-    return torch.is_grad_enabled() and any(
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    return bool(torch.is_grad_enabled()) and any(
         x.requires_grad if isinstance(x, torch.Tensor) else type(x) is TrackedView for x in leaves
     )
 
