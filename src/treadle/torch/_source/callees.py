@@ -181,7 +181,8 @@ def _function(real: Any, discarded: bool) -> Callable[..., Any] | None:
     if type(real) is types.FunctionType and origins.is_users_function(real):
         return None
     if callable(real) and getattr(modules.Module, name, None) is real:
-        return lambda owner, /, *a, **k: calls.callee(types.MethodType(real, owner))(*a, **k)
+        method: Any = real
+        return lambda owner, /, *a, **k: calls.callee(types.MethodType(method, owner))(*a, **k)
     if _is_operator(real):
         return methods.meaning(real)
     is_wrapper = type(real) is types.FunctionType and "__wrapped__" in vars(real)
