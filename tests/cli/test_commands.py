@@ -156,7 +156,7 @@ def test_a_second_process_runs_from_the_cache_until_it_is_cleared(treadle, tmp_p
         command = [sys.executable, "-c", script, "run", "double.safetensors", "x.npy"]
         return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
-    no_generator = "from llvmlite import binding\nbinding.TargetMachine.emit_object = None"
+    no_generator = "from treadle.backends.llvm import codegen\ncodegen.optimized = None"
     first, second = run(), run(no_generator)
     assert "10." in first.stdout and second.stdout == first.stdout, second.stderr
     assert "entries  0" not in treadle("cache")[1]

@@ -25,7 +25,7 @@ NO_FLOAT_FROM_FLOAT = {
     ops.SIZE, ops.IOTA, ops.EMPTY, ops.CHECK, ops.REQUIRE, ops.eq, ops.ne, ops.lt, ops.le,
 }  # fmt: skip
 # These leave the graph: a derivative through one is an error, and a batch is a loop over rows.
-OUTSIDE = {ops.CALLBACK, ops.LAPACK}
+OUTSIDE = {ops.CALLBACK, ops.LAPACK, PRIMITIVES["draw"]}
 BLOCKS = {ops.LOOP, ops.COND, custom.WITH_PULLBACK}
 
 
