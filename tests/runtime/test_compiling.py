@@ -269,3 +269,9 @@ def test_no_floating_point_warning_is_issued():
     with np.errstate(all="warn"):
         equal(compiled(np.zeros(1)), [[np.inf], [np.nan], [np.inf]])
         equal(np.ones(1) + 1, [2])
+
+
+@pytest.mark.parametrize("shapes", [["n 3"], {"x": ("n", 3)}])
+def test_shapes_of_the_wrong_kind_say_what_is_wanted(shapes):
+    with pytest.raises(TypeError, match="a string for each name"):
+        td.jit(lambda x: x, shapes=shapes)

@@ -12,6 +12,10 @@ from treadle.tracing.operands import equate, lift
 
 class DeclaredShapes:
     def __init__(self, shapes: Mapping[str, str] | None, parameters: Sequence[str] | None) -> None:
+        if shapes is not None and not (
+            isinstance(shapes, Mapping) and all(isinstance(x, str) for x in shapes.values())
+        ):
+            raise TypeError(located('shapes= takes a string for each name: {"x": "batch 64"}'))
         self.patterns = {name: text.split() for name, text in (shapes or {}).items()}
         for name, words in self.patterns.items():
             if parameters is not None and name not in parameters:
