@@ -11,6 +11,8 @@ import hashlib
 import os
 from pathlib import Path
 
+from treadle import system
+
 LIMIT_BYTES = 256 << 20
 _SUFFIX = ".code"
 
@@ -21,11 +23,6 @@ def directory() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("treadle")
-
-
-def _is_private(status: os.stat_result) -> bool:
-    """Code is only run if nobody else can have written it."""
-    return status.st_uid == os.getuid() and not status.st_mode & 0o022
 
 
 def key_of(given: object) -> str:
@@ -40,7 +37,8 @@ def fetch(key: str) -> bytes | None:
     path = directory() / (key + _SUFFIX)
     try:
         with path.open("rb") as file:
-            data = file.read() if _is_private(os.fstat(file.fileno())) else b""
+            # Code is only run if nobody else can have written it.
+            data = file.read() if system.is_private(file.fileno()) else b""
     except OSError:
         return None
     if data[:32] != _digest(key, data[32:]):

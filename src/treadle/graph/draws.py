@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle import system
 from treadle.errors import UnsupportedError, located
 from treadle.graph.build import emit
 from treadle.graph.dtypes import Array, DType
@@ -46,14 +47,6 @@ def numpy_routine(name: str) -> int:
         raise UnsupportedError(located(message)) from None
 
 
-@functools.cache
-def _math_routine(name: str) -> int:
-    from ctypes.util import find_library
-
-    library = ctypes.CDLL(None if hasattr(ctypes.CDLL(None), name) else find_library("m"))
-    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
-
-
 def _evaluate(*operands: Array, routine: str, dtype: DType, shape: tuple[int, ...]) -> Array:
     result, *kinds = map(np.ctypeslib.as_ctypes_type, [dtype, *(x.dtype for x in operands)])
     if routine in ("read", "write"):
@@ -65,7 +58,7 @@ def _evaluate(*operands: Array, routine: str, dtype: DType, shape: tuple[int, ..
         words = (ctypes.c_int64 * 4).from_address(int(operands[0]))
         address, operands = words[OWN_FUNCTIONS[routine]], (np.array(words[0]),)
     else:
-        address = _math_routine(routine) if routine in C_MATH else numpy_routine(routine)
+        address = system.c_address(routine) if routine in C_MATH else numpy_routine(routine)
     scratch = [(ctypes.c_int64 * BINOMIAL_WORDS)()] * takes_scratch(routine)
     function = ctypes.CFUNCTYPE(result, *kinds, *[ctypes.c_void_p] * len(scratch))(address)
     columns = (np.broadcast_to(x, shape).ravel().tolist() for x in operands)

@@ -5,11 +5,10 @@ Each is an instruction that a back end implements. One that fails makes its task
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from treadle.graph.dtypes import BOOL, INT32, INT64, DType
+from treadle.graph.dtypes import BOOL, INT64, DType
 from treadle.loops import code
 from treadle.loops.code import Operand, Reg
 from treadle.loops.ir import Type
@@ -50,13 +49,6 @@ def call_python(site: int, words: Sequence[Reg]) -> None:
     for k, word in enumerate(words):
         block[k] = code.address(word) if word.type.pointer else word
     code.instruction("python", None, block, detail=site)
-
-
-def clock() -> Reg:
-    """Nanoseconds since some fixed moment."""
-    reading = code.local(INT64, 2)
-    code.call("clock_gettime", Type(INT32), code.const(time.CLOCK_MONOTONIC, INT32), reading)
-    return reading[0] * 1_000_000_000 + reading[1]
 
 
 def spend(work: Operand) -> None:

@@ -14,7 +14,7 @@ from treadle.graph.dtypes import FLOAT64, INT64, Array, DType
 from treadle.graph.ir import Node, Value
 from treadle.graph.rounding import Rounding
 from treadle.graph.sizes import Compound, Expr, Shape, Size, Symbol
-from treadle.loops import code, scalar, services
+from treadle.loops import code, scalar, services, system_calls
 from treadle.loops.code import Reg
 from treadle.lower.memory import Memory, Ref, byte_count
 from treadle.lower.nest import Nest, Product
@@ -168,10 +168,10 @@ class Context(ABC):
         self.kernels.append(
             KernelReport(f"kernel{number}", kind, text, sources, operations, boundary=boundary)
         )
-        start = None if self.timers is None else services.clock()
+        start = None if self.timers is None else system_calls.clock()
         yield self.kernels[number]
         if self.timers is not None and start is not None:
-            self.timers[number] = self.timers[number] + (services.clock() - start)
+            self.timers[number] = self.timers[number] + (system_calls.clock() - start)
 
     # What a target may do in its own way.
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 import weakref
 from collections.abc import Iterator
+
+from treadle import system
 
 _locks: weakref.WeakKeyDictionary[object, threading.Lock] = weakref.WeakKeyDictionary()
 _thread = threading.local()
 
 # The threads that hold them do not exist in a child.
-os.register_at_fork(after_in_child=_locks.clear)
+system.in_forked_child(_locks.clear)
 
 
 @contextlib.contextmanager

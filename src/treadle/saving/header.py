@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from treadle import system
 from treadle.backends.cpu import standalone
-from treadle.backends.cpu.host.linker import c_library
 from treadle.errors import located
 from treadle.graph import sizes
 from treadle.graph.dtypes import DType, real_of
@@ -38,7 +38,7 @@ def function_name(given: str | None, stem: str) -> str:
         problem = "is not a name that C and C++ allow"
     elif name.startswith("treadle_"):
         problem = "starts as Treadle's own names do"
-    elif hasattr(c_library(), name):
+    elif system.c_address(name):
         problem = "is already a function of the C library"
     else:
         return name

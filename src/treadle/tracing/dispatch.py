@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from treadle import system
 
 
 class Inlined:
@@ -27,10 +28,8 @@ class _Table(dict[Any, Callable[..., Any]]):
     def __init__(self) -> None:
         self._waiting: dict[str, Callable[[], object]] = {}
         self._started: set[str] = set()
-        self._lock = lock = threading.RLock()
-        os.register_at_fork(
-            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-        )
+        self._lock = threading.RLock()
+        system.hold_while_forking(self._lock)
 
     def when_imported(self, module: str, register: Callable[[], object]) -> None:
         self._waiting[module] = register

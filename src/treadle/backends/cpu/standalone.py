@@ -21,14 +21,14 @@ from treadle.backends.llvm.instructions import type_name
 from treadle.backends.llvm.module import Module
 from treadle.backends.llvm.target import GENERATING, Target
 from treadle.graph.dtypes import BOOL, INT64, UINT8
-from treadle.loops import code
+from treadle.loops import code, system_calls
 from treadle.loops.code import Reg
 from treadle.loops.ir import Function, Type
 from treadle.loops.services import POLL_WORK
 
 MESSAGE_BYTES = 256
 FAILED, OUT_OF_MEMORY, BAD_ARGUMENTS = state.FAILED, state.OUT_OF_MEMORY, 3
-_THREADS, _STARTED = 1, 2  # Words of the pool that it leaves free.
+_THREADS = 1  # A word of the pool that it leaves free.
 
 # The run time's text that the loop IR cannot spell: its globals, and calls of a variadic function.
 _APPEND = """
@@ -170,7 +170,7 @@ class _Writer:
         stack = code.local(INT64, self.stride)  # So a small program never touches the heap.
         memory = code.Variable(code.address(stack))
         with code.when(threads > 1):
-            memory.set(code.call("aligned_alloc", WORD, 128, threads * (8 * self.stride)))
+            memory.set(system_calls.allocate(threads * (8 * self.stride), 128))
         root = code.pointer_to(memory.get(), INT64)
         with code.when(memory.get().ne(0)):
             code.call(
@@ -187,11 +187,11 @@ class _Writer:
             with code.loop(0, threads) as part:
                 own = root + part * self.stride
                 with code.loop(0, self.artifact.slots) as slot:
-                    code.call("free", None, own[state.SLOTS + 2 * slot] & -state.PAGE)
+                    system_calls.free(own[state.SLOTS + 2 * slot] & -state.PAGE)
                 with code.when(message[0].eq(0)):  # The earliest part has the earliest failure.
                     code.call("strcpy", WORDS, message, own + self.message)
             with code.when(threads > 1):
-                code.call("free", None, memory.get())
+                system_calls.free(memory.get())
         with code.when(status.get().ne(0)):
             for start in self.late.values():
                 code.call("free", None, late[start][0])
@@ -260,19 +260,9 @@ def _poll() -> Function:
 
 
 def _set_threads() -> Function:
-    """If a worker cannot start, the caller runs its part."""
     with code.function("treadle_set_threads", WORD) as (function, (wanted,)):
         shared = code.call("treadle_pool", WORDS)
         count = code.minimum(code.maximum(wanted, 1), pool.MAX_THREADS)
-        with code.when(shared[_STARTED].eq(0)):
-            code.call("pthread_mutex_init", C_INT, shared + pool.MUTEX, 0)
-            code.call("pthread_cond_init", C_INT, shared + pool.WAKE, 0)
-            shared[_STARTED] = 1
-        worker, handle = code.call("treadle_worker_entry", WORDS), code.local(INT64, 1)
-        with code.loop(shared[_STARTED], count) as part:
-            box = shared + pool.MAILBOXES + part * pool.MAILBOX
-            box[pool.HOME] = code.address(shared)
-            code.call("pthread_create", C_INT, handle, 0, worker, box)
-            shared[_STARTED] = part + 1
+        code.call("treadle_start", WORD, shared, code.call("treadle_worker_entry", WORDS), count)
         code.instruction("atomic_store", None, shared + _THREADS, count)
     return function

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treadle.backends.cpu.host.linker import c_library
+from treadle import system
 from treadle.backends.cuda import tuning
 from treadle.backends.cuda.extents import typical, width
 from treadle.graph import ops
@@ -95,7 +95,7 @@ class _Draw:
 
 
 def _lgamma(x: Array) -> list[Array]:
-    function = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(("lgamma", c_library()))
+    function = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(system.c_address("lgamma"))
     with np.errstate(all="ignore"):
         return [np.vectorize(function, [np.float64])(x).astype(x.dtype)]
 

@@ -23,8 +23,9 @@ _UNIT_CHARACTERS = 10_000  # Less than this is compiled before another thread ha
 
 def target_machine(target: Target, level: int = 2) -> Any:
     family = llvm().Target.from_triple(target.triple)
+    reloc, reach = ("static", "large") if target.is_scattered else ("pic", "small")
     return family.create_target_machine(
-        target.cpu, target.features, opt=level, reloc="pic", codemodel="small"
+        target.cpu, target.features, opt=level, reloc=reloc, codemodel=reach
     )
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import os
 import threading
 from typing import Any, NamedTuple
 
+from treadle import system
 from treadle.errors import located
 from treadle.loops.ir import Machine
 
@@ -20,6 +20,7 @@ _PROCESSORS = {
     "x86-64-v4": ("x86_64", "+avx2,+fma,+avx512f,+avx512vl"),
     "aarch64": ("aarch64", "+neon"),
 }
+_LOADED_ON_WINDOWS = "-elf"  # LLVM loads these objects more reliably than Windows' own kind.
 
 
 class Target(NamedTuple):
@@ -32,6 +33,11 @@ class Target(NamedTuple):
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
 
+    @property
+    def is_scattered(self) -> bool:
+        """Whether the loader may put a module's sections at any distance from each other."""
+        return self.triple.endswith(_LOADED_ON_WINDOWS)
+
 
 @functools.cache
 def llvm() -> Any:
@@ -40,30 +46,9 @@ def llvm() -> Any:
 
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    # A child forked while another thread was inside LLVM would wait for this lock for ever.
-    lock = binding.ffi.lib._lock._lock
-    for each in (lock, GENERATING):  # They are taken in the opposite order.
-        os.register_at_fork(
-            before=each.acquire, after_in_parent=each.release, after_in_child=each.release
-        )
+    for lock in (binding.ffi.lib._lock._lock, GENERATING):  # They are taken in the opposite order.
+        system.hold_while_forking(lock)
     return binding
-
-
-def system_text(*path: str) -> str:
-    with open(os.path.join(*path)) as file:
-        return file.read().strip()
-
-
-def _cache_bytes(level: int, default: int) -> int:
-    try:
-        for k in range(8):
-            folder = f"/sys/devices/system/cpu/cpu0/cache/index{k}"
-            fields = [system_text(folder, name) for name in ("level", "type", "size")]
-            if fields[0] == str(level) and fields[1] != "Instruction":
-                return int(fields[2].removesuffix("K")) * 1024
-    except (OSError, ValueError):
-        pass
-    return default
 
 
 def describe(triple: str, cpu: str, features: str) -> Target:
@@ -71,11 +56,8 @@ def describe(triple: str, cpu: str, features: str) -> Target:
     width, registers = (16, 16) if triple.startswith("x86") else (16, 32)
     if "+avx2" in present:
         width, registers = (64, 32) if {"+avx512f", "+avx512vl"} <= present else (32, 16)
-    caches = _cache_bytes(1, 32 << 10), _cache_bytes(2, 512 << 10)
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    return Target(triple, cpu, features, Machine(width, registers, *caches, cores))
+    caches = system.cache_bytes(1, 32 << 10), system.cache_bytes(2, 512 << 10)
+    return Target(triple, cpu, features, Machine(width, registers, *caches, system.cores()))
 
 
 @functools.cache
@@ -84,7 +66,8 @@ def host() -> Target:
         features = llvm().get_host_cpu_features().flatten()
     except RuntimeError:
         features = ""
-    return describe(llvm().get_process_triple(), llvm().get_host_cpu_name(), features)
+    triple = llvm().get_process_triple() + _LOADED_ON_WINDOWS * system.WINDOWS
+    return describe(triple, llvm().get_host_cpu_name(), features)
 
 
 def named_target(cpu: str | None) -> Target:
@@ -93,11 +76,11 @@ def named_target(cpu: str | None) -> Target:
         has_avx2 = "+avx2" in host().features.split(",")
         cpu = ("x86-64-v3" if has_avx2 else "x86-64") if host().is_x86 else "aarch64"
     if cpu == "native":
-        return host()
+        return host()._replace(triple=llvm().get_process_triple())
     if cpu not in _PROCESSORS:
         raise ValueError(located(f"cpu must be one of {(*_PROCESSORS, 'native')}, not {cpu!r}"))
     architecture, features = _PROCESSORS[cpu]
     llvm().initialize_all_targets()
     llvm().initialize_all_asmprinters()
-    triple = architecture + "-" + host().triple.partition("-")[2]
+    triple = architecture + "-" + llvm().get_process_triple().partition("-")[2]
     return describe(triple, "generic" if cpu == "aarch64" else cpu, features)

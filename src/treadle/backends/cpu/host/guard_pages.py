@@ -14,7 +14,7 @@ import os
 
 import numpy as np
 
-from treadle.backends.cpu.host.linker import c_library
+from treadle import system
 from treadle.backends.cpu.host.workspace import Workspace
 from treadle.backends.llvm import state
 from treadle.graph.dtypes import UINT8, Array, DType
@@ -32,7 +32,7 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
     whole = np.frombuffer(mmap.mmap(-1, inner + 2 * page), UINT8)
     whole[page : page + inner] = 0xFF  # NaNs, so that reading what was never written shows.
     for fence in (0, page + inner):
-        c_library().mprotect(ctypes.c_void_p(whole.ctypes.data + fence), ctypes.c_size_t(page), 0)
+        system.forbid(whole.ctypes.data + fence, page)
     start = page if os.environ.get("TREADLE_GUARD_PAGES") == "start" else page + inner - size
     return np.ndarray(shape, dtype, whole, start)
 

@@ -2,40 +2,32 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import itertools
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from treadle import system
 from treadle.backends.llvm import codegen
 from treadle.backends.llvm.module import Module
 from treadle.backends.llvm.target import host, llvm
 
-
-@functools.cache
-def c_library() -> ctypes.CDLL:
-    """The process's own symbols: C's, the math library's and Python's."""
-    if not hasattr(ctypes.CDLL(None), "erf"):
-        from ctypes.util import find_library
-
-        ctypes.CDLL(find_library("m"), ctypes.RTLD_GLOBAL)
-    return ctypes.CDLL(None)
-
-
-def c_address(name: str) -> int:
-    library = ctypes.pythonapi if name.startswith("Py") else c_library()
-    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+# LLVM itself may call these: for an operation that the processor lacks, or to grow the stack. A
+# search of the whole process finds them, but on Windows it may find some other library's.
+_MATH = ["ceil", "floor", "fma", "fmod", "rint", "trunc"]
+_UNDECLARED = ["__chkstk", "memcpy", "memmove", "memset", *_MATH, *(x + "f" for x in _MATH)]
 
 
 @functools.lru_cache(1)
 def _loader(generation: int) -> Any:
     """JITLink keeps a module's sections together, within reach of 32-bit offsets.
 
+    llvmlite lacks it on Windows, where `codegen.target_machine` uses whole addresses instead.
     A loader holds on to about 10 KB for every module that it has had, so each serves only a few.
     """
-    return llvm().create_lljit_compiler(codegen.target_machine(host()), use_jit_link=True)
+    machine = codegen.target_machine(host())
+    return llvm().create_lljit_compiler(machine, use_jit_link=not system.WINDOWS)
 
 
 def _unload(loaded: Any, loader: Any) -> None:
@@ -58,11 +50,11 @@ class Library:
         builder = llvm().JITLibraryBuilder()
         for code in objects:
             builder.add_object_img(code)
-        for name in externals:
-            builder.import_symbol(name, known[name] if name in known else c_address(name))
+        for name in externals + _UNDECLARED * system.WINDOWS:
+            if address := known.get(name) or system.c_address(name):
+                builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
-        # LLVM itself may call the C library, for an operation that the processor lacks.
         builder.add_current_process()
         serial = next(self._serials)
         loader = _loader(serial // 32)

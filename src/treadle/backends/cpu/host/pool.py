@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from treadle.backends.llvm import state
 from treadle.graph.dtypes import BOOL, INT32, INT64
-from treadle.loops import code
+from treadle.loops import code, system_calls
 from treadle.loops.code import Operand, Reg
 from treadle.loops.ir import Function, Type
 
@@ -19,9 +19,9 @@ WORD, WORDS, C_INT = Type(INT64), Type(INT64, 1, True), Type(INT32)
 MAX_THREADS = 256
 
 # The pool's words. Mailbox k, for part k, starts at MAILBOXES + k * MAILBOX.
-IN_USE, SLEEPERS, MUTEX, WAKE, MAILBOXES, MAILBOX = 0, 16, 32, 48, 64, 16
+IN_USE, STARTED, SLEEPERS, MUTEX, WAKE, MAILBOXES, MAILBOX = 0, 2, 16, 32, 48, 64, 16
 WORD_COUNT = MAILBOXES + MAX_THREADS * MAILBOX
-_PHASE, _TASK, _CLOSURE, _STATE, _PARTS, _STATUS, HOME = range(7)
+_PHASE, _TASK, _CLOSURE, _STATE, _PARTS, _STATUS, _HOME = range(7)
 _IDLE, _POSTED, _CLAIMED, _DONE = range(4)
 _SPINS = 20_000  # Under a millisecond, which bridges the gaps between kernels and between calls.
 
@@ -44,7 +44,7 @@ def _change(word: Reg, old: Operand, new: Operand) -> Reg:
 def _relax(spins: Reg) -> None:
     code.instruction("pause", None)
     with code.when((spins & 255).eq(255)):
-        code.call("sched_yield", C_INT)
+        system_calls.give_way()
 
 
 def _pass_on(status: Reg) -> None:
@@ -54,7 +54,7 @@ def _pass_on(status: Reg) -> None:
 
 def _worker() -> Function:
     with code.function("treadle_worker", WORDS) as (function, (box,)), code.forever():
-        pool, spins = code.pointer_to(box[HOME], INT64), code.Variable(code.const(0))
+        pool, spins = code.pointer_to(box[_HOME], INT64), code.Variable(code.const(0))
         with code.forever():
             code.break_if(spins.get() >= _SPINS)
             spins.set(spins.get() + 1)
@@ -67,12 +67,26 @@ def _worker() -> Function:
                     _write(box + _PHASE, _DONE)
                     spins.set(code.const(0))
             _relax(spins.get())
-        code.call("pthread_mutex_lock", C_INT, pool + MUTEX)
+        system_calls.lock(pool + MUTEX)
         _write(pool + SLEEPERS, pool[SLEEPERS] + 1)
         with code.when(_read(box + _PHASE).ne(_POSTED)):
-            code.call("pthread_cond_wait", C_INT, pool + WAKE, pool + MUTEX)
+            system_calls.sleep(pool + WAKE, pool + MUTEX)
         _write(pool + SLEEPERS, pool[SLEEPERS] - 1)
-        code.call("pthread_mutex_unlock", C_INT, pool + MUTEX)
+        system_calls.unlock(pool + MUTEX)
+    return function
+
+
+def _start() -> Function:
+    """Have workers for this many parts. If one cannot start, the caller runs its part."""
+    with code.function("treadle_start", WORDS, WORDS, WORD) as (function, (pool, worker, parts)):
+        with code.when(pool[STARTED].eq(0)):
+            system_calls.prepare(pool + MUTEX, pool + WAKE)
+            pool[STARTED] = 1
+        with code.loop(pool[STARTED], parts) as part:
+            box = pool + MAILBOXES + part * MAILBOX
+            box[_HOME] = code.address(pool)
+            system_calls.start_thread(worker, box)
+            pool[STARTED] = part + 1
     return function
 
 
@@ -131,9 +145,9 @@ def _launch() -> Function:
             box[_PARTS] = parts
             _write(box + _PHASE, _POSTED)
         with code.when(_read(pool + SLEEPERS) > 0):
-            code.call("pthread_mutex_lock", C_INT, pool + MUTEX)
-            code.call("pthread_mutex_unlock", C_INT, pool + MUTEX)
-            code.call("pthread_cond_broadcast", C_INT, pool + WAKE)
+            system_calls.lock(pool + MUTEX)
+            system_calls.unlock(pool + MUTEX)
+            system_calls.wake_all(pool + WAKE)
         run(code.const(0))
         # Parts are collected in order, so only those after the earliest failure are stopped.
         with code.loop(1, parts) as part:
@@ -159,4 +173,4 @@ def _wait(root: Reg, box: Reg, status: code.Variable) -> None:
 
 
 def functions() -> list[Function]:
-    return [_worker(), _launch(), _launch_pieces()]
+    return [_worker(), _start(), _launch(), _launch_pieces()]

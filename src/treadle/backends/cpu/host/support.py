@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import mmap
-
 from treadle.backends.cpu.host import pool
 from treadle.backends.cpu.host.pool import C_INT, WORD, WORDS
 from treadle.backends.llvm import state
 from treadle.graph.dtypes import INT64, UINT64
-from treadle.loops import code
+from treadle.loops import code, system_calls
 from treadle.loops.code import Reg
 from treadle.loops.ir import Function
-from treadle.loops.services import POLL_WORK, clock
+from treadle.loops.services import POLL_WORK
+from treadle.loops.system_calls import HUGE_PAGE
 
 _POLL_MILLISECONDS = 50
 _HEADER = object.__basicsize__ // 8  # An object's type is the last word of its header.
 _FIXED_ARGUMENTS = 4
-_HUGE_PAGE = 2 << 20
 _STAGGER = 25 * 64
 
 
@@ -45,7 +43,7 @@ def _call() -> Function:
         with code.when(code.call("PyErr_Occurred", WORD).ne(0)):
             code.leave(0)
         root[state.HANDLER], root[state.STOP] = args[2], 0
-        root[state.CALLER] = code.call("pthread_self", WORD)
+        root[state.CALLER] = system_calls.this_thread()
         thread = code.call("PyEval_SaveThread", WORD)
         status = code.call(program, WORD, root, words, table)
         code.call("PyEval_RestoreThread", None, thread)
@@ -67,18 +65,17 @@ def grow() -> Function:
         # Each slot starts elsewhere in a page. A load waits for a recent store at the same place in
         # another page, which is what a kernel would keep meeting in arrays laid end to end.
         start = number * _STAGGER & state.PAGE - 1
-        alignment = code.select(size >= 2 * _HUGE_PAGE, _HUGE_PAGE, state.PAGE)
+        alignment = code.select(size >= 2 * HUGE_PAGE, HUGE_PAGE, state.PAGE)
         size = (start + size + alignment - 1) & -alignment
-        new = code.call("aligned_alloc", WORD, alignment, size)
+        new = system_calls.allocate(size, alignment)
         with code.when(new.eq(0)):
             code.leave(state.OUT_OF_MEMORY)
-        if advice := getattr(mmap, "MADV_HUGEPAGE", None):  # Far fewer page faults.
-            with code.when(alignment.eq(_HUGE_PAGE)):
-                code.call("madvise", C_INT, new, size, code.const(advice, C_INT.dtype))
+        with code.when(alignment.eq(HUGE_PAGE)):  # Far fewer page faults.
+            system_calls.prefer_huge_pages(new, size)
         new, size = new + start, size - start
         with code.when(keep.ne(0)):
             code.call("memcpy", WORDS, _words(new), _words(old), capacity)
-        code.call("free", None, old & -state.PAGE)
+        system_calls.free(old & -state.PAGE)
         slot[0], slot[1] = new, size
         own[state.HELD] = own[state.HELD] + size - capacity
         with code.when(own[state.HELD] > state.KEPT_BYTES):
@@ -92,8 +89,8 @@ def _poll() -> Function:
         own[state.FUEL] = POLL_WORK
         with code.when(code.instruction("atomic_load", WORD, root + state.STOP).ne(0)):
             code.leave(state.FAILED)
-        now = clock() / 1_000_000
-        is_caller = code.call("pthread_self", WORD).eq(root[state.CALLER])
+        now = system_calls.clock() / 1_000_000
+        is_caller = system_calls.this_thread().eq(root[state.CALLER])
         with code.when(is_caller & (now - root[state.POLLED] > _POLL_MILLISECONDS)):
             root[state.POLLED] = now
             lock = code.call("PyGILState_Ensure", C_INT)

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import marshal
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from treadle import system
 from treadle.backends import cache
 from treadle.backends.cpu.host import support
-from treadle.backends.cpu.host.linker import Library, c_library
+from treadle.backends.cpu.host.linker import Library
 from treadle.backends.cpu.host.threads import Pool
 from treadle.backends.keeping import own_source
 from treadle.backends.llvm import codegen, state
 from treadle.backends.llvm.module import Module
 from treadle.backends.llvm.target import host, llvm
+from treadle.loops.system_calls import FREE
 
 _FASTCALL = 0x80
 
@@ -42,7 +43,7 @@ class Runtime:
         library, names = _shared_code()
         self.symbols = {name: library.address(name) for name in names}
         self.idle: list[Workspace] = []
-        self.pool = Pool(self.symbols["treadle_worker"])
+        self.pool = Pool(self.symbols)
         name = ctypes.create_string_buffer(b"treadle_call")
         entry = self.symbols["treadle_call"]
         definition = (ctypes.c_void_p * 4)(ctypes.addressof(name), entry, _FASTCALL, None)
@@ -51,10 +52,10 @@ class Runtime:
             definition, id(int), None
         )
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, name, definition)))
-        os.register_at_fork(after_in_child=self._forget_threads)
+        system.in_forked_child(self._forget_threads)
 
     def _forget_threads(self) -> None:
-        self.pool = Pool(self.symbols["treadle_worker"])
+        self.pool = Pool(self.symbols)
         self.idle.clear()
 
 
@@ -89,7 +90,7 @@ class Workspace:
         }
         for word, value in words.items():
             self._blocks[:, word] = value
-        self._free: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", c_library()))
+        self._free: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(system.c_address(FREE))
         self._slots = self._blocks[:, state.SLOTS :: 2]
 
     def __del__(self) -> None:
