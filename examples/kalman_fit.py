@@ -3,6 +3,7 @@
 The filter is an ordinary loop that skips its update where the measurement is missing. Its
 likelihood is differentiated through that branch, and through a solve at every step.
 
+    pip install matplotlib
     python examples/kalman_fit.py [PLOT.png]
 """
 

@@ -2,6 +2,8 @@
 
 The loop, its key-value cache and its test for the end token all run without Python. The weights are
 random, so the tokens mean nothing; they are checked against a plain loop that has no cache.
+
+It needs PyTorch: `pip install ".[torch]"`.
 """
 
 import torch

@@ -1,4 +1,7 @@
-"""A Mamba block, written with PyTorch's `scan`, as one native call for any batch and length."""
+"""A Mamba block, written with PyTorch's `scan`, as one native call for any batch and length.
+
+It needs PyTorch: `pip install ".[torch]"`.
+"""
 
 import torch
 import torch.nn.functional as F

@@ -48,6 +48,11 @@ def located(message: str, source: Source | None = None) -> str:
     return f"{message}\n  at {source}" if source else message
 
 
+def how_to_install(extra: str) -> str:
+    """Treadle is on no index, so a command with its name would not find it."""
+    return f'In a clone of Treadle, run: pip install ".[{extra}]"'
+
+
 class TreadleError(Exception):
     """The base of Treadle's own errors."""
 

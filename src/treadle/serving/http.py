@@ -11,6 +11,8 @@ import re
 from collections.abc import AsyncIterator, Awaitable
 from typing import Any
 
+from treadle.errors import how_to_install
+
 try:
     from starlette.applications import Starlette
     from starlette.exceptions import HTTPException
@@ -26,8 +28,7 @@ try:
     from treadle.serving._server import run_server
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"Serving over HTTP needs {error.name}: install Treadle with its extra, 'treadle[serve]'.",
-        name=error.name,
+        f"Serving over HTTP needs {error.name}. {how_to_install('serve')}", name=error.name
     ) from None
 
 from treadle.serving._service import Service, log

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from treadle.errors import how_to_install
+
 try:
     from ray import serve
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"Serving on Ray needs {error.name}: install Treadle with its extra, 'treadle[ray]'.",
-        name=error.name,
+        f"Serving on Ray needs {error.name}. {how_to_install('ray')}", name=error.name
     ) from None
 
 from starlette.requests import Request

@@ -4,8 +4,9 @@ import importlib.util
 from typing import TYPE_CHECKING
 
 if importlib.util.find_spec("torch") is None:
-    message = "This needs PyTorch: install Treadle with its extra, 'treadle[torch]'."
-    raise ModuleNotFoundError(message, name="torch")
+    from treadle.errors import how_to_install
+
+    raise ModuleNotFoundError(f"This needs PyTorch. {how_to_install('torch')}", name="torch")
 
 from treadle.torch import _converters  # The built-in ones come first, so that a later one wins.
 from treadle.torch._quantize import quantize

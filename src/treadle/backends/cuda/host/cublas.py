@@ -10,7 +10,7 @@ from ctypes import c_int, c_int64, c_void_p
 from typing import Any
 
 from treadle.backends.cuda.record import Gemm
-from treadle.errors import UnsupportedError, located
+from treadle.errors import UnsupportedError, how_to_install, located
 
 _MATRIX = [c_void_p, c_int64, c_int64]
 _GEMM = [
@@ -43,7 +43,7 @@ def _library() -> Any:
         for name, arguments in SIGNATURES.items():
             getattr(library, name).argtypes = arguments
     except (ImportError, RuntimeError, AttributeError) as error:
-        message = 'a large matrix product needs cuBLAS 12 or later: `pip install "treadle[cuda]"`'
+        message = f"a large matrix product needs cuBLAS 12 or later. {how_to_install('cuda')}"
         raise UnsupportedError(located(message)) from error
     return library
 

@@ -19,7 +19,7 @@ from treadle.backends.cuda import ptx
 from treadle.backends.cuda.host.cublas import Blas
 from treadle.backends.cuda.host.device import DeviceArtifact, Placement
 from treadle.backends.cuda.record import Gemm
-from treadle.errors import UnsupportedError, located
+from treadle.errors import UnsupportedError, how_to_install, located
 from treadle.graph.dtypes import Array
 
 _KEPT_BYTES = 256 << 20  # What the pool holds on to between calls.
@@ -30,8 +30,8 @@ def _bindings() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError:
-        message = 'backend="cuda" needs `pip install "treadle[cuda]"` and an NVIDIA GPU.'
-        raise UnsupportedError(located(f"{message} {_INSTEAD}")) from None
+        message = f'backend="cuda" needs an NVIDIA GPU and its libraries. {_INSTEAD}'
+        raise UnsupportedError(located(f"{message} {how_to_install('cuda')}")) from None
     return driver
 
 
