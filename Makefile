@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 
 .PHONY: test-gpu test-cuda fuzz-cuda demo test test-library test-torch docs lint format ulps fuzz fuzz-ints fuzz-types fuzz-flow fuzz-state fuzz-views fuzz-parsers bench \
-	test-derivatives corpus bench-serving torch-libraries torch-operators torch-models bytecode clean
+	site serve-site test-derivatives corpus bench-serving torch-libraries torch-operators torch-models bytecode clean
 
 demo: .venv/core
 	$(BIN)/python examples/demo.py
@@ -46,6 +46,14 @@ fuzz-cuda: .venv/dev
 
 docs: .venv/dev
 	$(BIN)/python tools/list_functions.py
+	$(BIN)/python tools/draw_pictures.py
+
+# The manual as a web site, in build/site. A broken link is an error.
+site: .venv/site
+	$(BIN)/mkdocs build
+
+serve-site: .venv/site
+	$(BIN)/mkdocs serve
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -136,6 +144,6 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e .
 	touch $@
 
-.venv/dev .venv/bench .venv/corpus .venv/torch-libraries: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
+.venv/dev .venv/bench .venv/corpus .venv/site .venv/torch-libraries: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
 	touch $@
