@@ -17,6 +17,12 @@ with _lasting_objects():  # These import nearly all the rest.
         grad, hessian, jacfwd, jacobian, jacrev, jvp, value_and_grad, vjp,
     )  # fmt: skip
 
+    # Every first call needs these, and a server would rather wait for them before it takes one.
+    from treadle.backends.llvm.target import host as _host
+    from treadle.tracing.source import runtime as _runtime
+
+    _host()
+
 from treadle.backends.cpu.host.threads import get_num_threads, set_num_threads
 from treadle.tracing.dispatch import TORCH as _TORCH
 from treadle.errors import (

@@ -25,8 +25,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def generated(monkeypatch):
     """One entry for each time that LLVM makes machine code."""
-    calls, original = [], codegen._generate
-    monkeypatch.setattr(codegen, "_generate", lambda *given: calls.append(1) or original(*given))
+    calls, original = [], codegen.generate
+    monkeypatch.setattr(codegen, "generate", lambda *given: calls.append(1) or original(*given))
     return calls
 
 

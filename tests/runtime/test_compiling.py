@@ -230,7 +230,7 @@ def test_the_thread_count_compiles_nothing_and_results_repeat():
 def test_the_default_thread_count_follows_affinity_and_the_import_is_light(tmp_path):
     script = """
         import os, sys
-        print(*{"torch", "scipy", "ml_dtypes", "llvmlite"} & set(sys.modules))
+        print(*{"torch", "scipy", "ml_dtypes", "pandas"} & set(sys.modules))
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         print(td.get_num_threads())
     """

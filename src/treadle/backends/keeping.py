@@ -11,11 +11,12 @@ import contextlib
 import functools
 import hashlib
 import io
+import marshal
 import os
 import pickle
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ def kept(graph: Block, options: object, make: Callable[[], Artifact]) -> Artifac
         marks = Fingerprint(graph)
     except Opaque:
         return make()
-    # Reading Treadle's source takes time, so its digest is in the entry, and a miss need not wait.
+    # Looking at Treadle's source takes time, so its digest is in the entry: a miss need not wait.
     key = cache.key_of((marks.digest, options, _ROOT, sys.version, np.__version__))
     if (data := cache.fetch(key)) is not None and data[:64].decode() == own_source():
         with contextlib.suppress(Exception):  # It may name a class that has since gone.
@@ -58,19 +59,32 @@ def kept(graph: Block, options: object, make: Callable[[], Artifact]) -> Artifac
 @functools.cache
 def own_source() -> str | None:
     """A digest of Treadle's files. None if they may not be the ones that were imported."""
-    digest, count = hashlib.sha256(), 0
     try:
-        for folder, folders, names in os.walk(_ROOT):
-            folders[:] = sorted(set(folders) - {"__pycache__"})
-            for name in sorted(name for name in names if name.endswith(".py")):
-                with open(os.path.join(folder, name), "rb", buffering=0) as file:
-                    if os.fstat(file.fileno()).st_mtime_ns > _IMPORTED_AT:
-                        return None
-                    digest.update(name.encode() + file.readall())
-                    count += 1
+        marks = sorted(_marks(_ROOT))
     except OSError:
         return None
-    return digest.hexdigest() if count else None
+    if not marks or any(changed > _IMPORTED_AT for _, changed, _ in marks):
+        return None
+    return hashlib.sha256(marshal.dumps(marks, 2)).hexdigest()
+
+
+def _marks(folder: str) -> Iterator[tuple[str, int, int | bytes]]:
+    """Each file's path and time of change, with its size.
+
+    Reading them all would take longer than tracing does. But archives and reproducible builds set
+    times in whole seconds, the same for every release, and then only the contents can tell.
+    """
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.endswith(".py"):
+                status = entry.stat()
+                if status.st_mtime_ns % 10**9:
+                    yield entry.path, status.st_mtime_ns, status.st_size
+                else:
+                    with open(entry, "rb") as file:
+                        yield entry.path, status.st_mtime_ns, file.read()
+            elif entry.name != "__pycache__" and entry.is_dir():
+                yield from _marks(entry.path)
 
 
 def _scipy_release(artifact: Artifact) -> str | None:

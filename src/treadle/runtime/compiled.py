@@ -40,19 +40,21 @@ logger = logging.getLogger("treadle")
 # The most programs that a function may have, for calls in this context. A server sets it.
 COMPILE_LIMIT: ContextVar[float] = ContextVar("compile_limit", default=float("inf"))
 _MOST_PROGRAMS = 128  # For one kind of call. Past this the oldest is forgotten.
+# A native entry takes some milliseconds to make, and saves a microsecond or two on each call.
+CALLS_FOR_AN_ENTRY = 2000
 _ndarray = np.ndarray  # NumPy's attributes are slow to look up, since it has a `__getattr__`.
+_error_modes = _extobj_contextvar.get
 
 
 class _ErrorModes:
     """NumPy's `errstate` is one object until it is changed. Asking what it holds is slow."""
 
-    current = _extobj_contextvar.get
     allowed: Any = None
 
     @staticmethod
     def check() -> None:
         refuse_error_modes(dict(np.geterr()))
-        _ErrorModes.allowed = _ErrorModes.current()
+        _ErrorModes.allowed = _error_modes()
 
 
 @dataclass(eq=False, repr=False)
@@ -62,11 +64,13 @@ class _Family:
     habits: Habits = field(default_factory=Habits)
     programs: list[Program] = field(default_factory=list)
     quick: list[Program] = field(default_factory=list)  # Those that need only `gather` and a call.
+    calls: int = 0  # Of those, since the last compile.
 
 
 class _Cache:
     def __init__(self) -> None:
         self.families: dict[Any, _Family] = {}
+        self.entries: list[Callable[..., Any]] = []  # See `entries`.
         self.frozen = Frozen()
         self.by_path: set[int] = set()  # The arguments that are not taken apart. See `ByPath`.
         self.count = 0
@@ -123,7 +127,7 @@ class Compiled(Inlined):
     def clear_cache(self) -> None:
         """Forget every program, and the arrays that `freeze=True` has copied."""
         for cache in self._caches():
-            cache.families, cache.frozen = {}, Frozen()
+            cache.families, cache.entries, cache.frozen = {}, [], Frozen()
 
     def _caches(self) -> list[_Cache]:
         return [self._cache, *([self._as_method["_cache"]] if self._as_method else [])]
@@ -134,6 +138,11 @@ class Compiled(Inlined):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if active.trace is not None:
             return self._inline(active.trace, args, kwargs)
+        if not kwargs and _error_modes() is _ErrorModes.allowed:
+            leaves = args if len(args) == self._positional else self._with_defaults(args)
+            for entry in self._cache.entries:
+                if (result := entry(self._function, leaves)) is not MISMATCH:
+                    return result
         if self._hooks is not None:
             with effects.hooks({**self._hooks, **(BOUND_HOOKS.get() or {})}):
                 return self._call(args, kwargs)
@@ -154,16 +163,17 @@ class Compiled(Inlined):
             trace.hooks = outer
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _ErrorModes.current() is not _ErrorModes.allowed and not self._disabled:
+        if _error_modes() is not _ErrorModes.allowed and not self._disabled:
             _ErrorModes.check()
         if not kwargs:  # The usual call, with no containers, needs no binding.
-            leaves: Any = args
-            if 0 < self._positional - len(args) <= len(self._defaults):
-                leaves = args + self._defaults[len(args) - self._positional :]
+            leaves = args if len(args) == self._positional else self._with_defaults(args)
             key: list[Any] = []
             for x in leaves:
                 key.append((x.dtype, x.ndim) if type(x) is _ndarray else type(x))
             if (family := self._cache.families.get(tuple(key))) is not None:
+                family.calls += 1
+                if family.calls == CALLS_FOR_AN_ENTRY:
+                    self._add_entries(family, leaves)
                 for program in family.quick:
                     found = (
                         program.gather(self._function, leaves, None) if program.gather else leaves
@@ -191,6 +201,17 @@ class Compiled(Inlined):
             raise
         finally:
             LOG.reset(token)
+
+    def _with_defaults(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        missing = self._positional - len(args)
+        return args + self._defaults[-missing:] if 0 < missing <= len(self._defaults) else args
+
+    def _add_entries(self, family: _Family, leaves: tuple[Any, ...]) -> None:
+        from treadle.runtime.entries import entries_for  # Most processes never need it.
+
+        with alone_with(cache := self._cache):
+            if any(family is x for x in cache.families.values()):  # It has not been cleared.
+                cache.entries = cache.entries + entries_for(family.quick, leaves)
 
     def _after_failure(
         self, program: Program, args: Any, kwargs: dict[str, Any], log: Log, error: Exception
@@ -253,8 +274,7 @@ class Compiled(Inlined):
             LOG.reset(token)
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
-        if not kwargs and 0 < self._positional - len(args) <= len(self._defaults):
-            args += self._defaults[len(args) - self._positional :]
+        args = args if kwargs else self._with_defaults(args)
         if kwargs or len(args) != self._positional:
             try:
                 bound = self._signature.bind(*args, **kwargs)
@@ -337,7 +357,9 @@ class Compiled(Inlined):
         family.quick = [
             x for x, n in zip(family.programs, needs) if not (n.has_effects or n.tensors)
         ]
-        cache.count += 1
+        cache.count, cache.entries = cache.count + 1, []
+        for each in cache.families.values():
+            each.calls = 0
         cache.recompiles.note(
             self._name, [x.traced for x in family.programs], family.habits, reason
         )

@@ -100,7 +100,7 @@ class Program:
             traced.static_results or traced.numbers or traced.tensors or traced.assemble
         )
         outside = traced.outside
-        self._runs_plainly = not (traced.written or outside.reaches_out or outside.generators)
+        self.runs_plainly = not (traced.written or outside.reaches_out or outside.generators)
         changes = outside.changes or outside.exposed or self.is_exposed
         self._may_repeat = bool(outside.generators and changes) and any(
             map(can_fail, traced.graph.nodes)
@@ -136,7 +136,7 @@ class Program:
         arguments = self.bind(leaves)
         if arguments is MISMATCH:
             return MISMATCH
-        if self._runs_plainly:
+        if self.runs_plainly:
             results = self.run(*arguments)
         else:
             results = self._run_with_effects(arguments, leaves, given or leaves)

@@ -44,6 +44,8 @@ class Outside:
     """What a program needs of the world outside its function."""
 
     gather: Gather | None = None  # The script.
+    # Makes the script without its tests of the inputs' types, for a caller that has its own.
+    unchecked_gather: Callable[[], Gather | None] = lambda: None
     has_effects: bool = False  # The script makes calls that must not be repeated.
     reaches_out: bool = False  # Python that the native code calls needs the call's leaves.
     tensors: dict[int, int] = field(default_factory=dict)  # By an array's leaf, its tensor's.

@@ -7,6 +7,7 @@ seen to change, and that are no loop's length, become constants.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -238,7 +239,9 @@ class Specialiser:
         for box, tensor in world.tensors.items():
             outside.tensors[script.hand(world.spelling[self.holders[box]])] = script.hand(tensor)
         outside.generators = [script.hand(x.lease) for x in world.generators.drawn()]
-        outside.gather, outside.has_effects = script.compiled(), script.has_effects
+        lines, inputs = script.finished(), {world.spelling[x].code for x in self.values}
+        outside.gather, outside.has_effects = lines.compiled(), script.has_effects
+        outside.unchecked_gather = functools.partial(lines.compiled, inputs)
         self.call.found = script.handed_now()
         outside.anchors, traced.parameters = world.anchors, self.parameters
 

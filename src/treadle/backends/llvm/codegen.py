@@ -38,6 +38,8 @@ def optimized(
     given = _LOCAL_ARRAY.sub(_ESCAPE, text) if pin_arrays else text
     parsed = binding.parse_assembly(given, binding.create_context())
     parsed.data_layout = str(machine.target_data)
+    if not level:
+        return parsed, machine
     passes = binding.create_new_module_pass_manager()
     for name in _PASSES + ("loop_unroll",) * ("!llvm.loop" in text):
         getattr(passes, f"add_{name}_pass")()
@@ -90,19 +92,25 @@ class _Aside(threading.Thread):
         return code
 
 
-def _generate(module: Module, threads: int, meanwhile: Callable[[], object]) -> list[bytes]:
+def generate(
+    module: Module, threads: int, meanwhile: Callable[[], object] | None = None
+) -> list[bytes]:
     units = module.units(min(threads, len(module.text) // _UNIT_CHARACTERS))
     with GENERATING:
+        if meanwhile is None and len(units) == 1:
+            parsed, machine = optimized(units[0], module.target, module.level)
+            return [bytes(machine.emit_object(parsed))]
         aside = [_Aside(*optimized(text, module.target, module.level)) for text in units[::-1]]
         try:
-            meanwhile()
+            if meanwhile is not None:
+                meanwhile()
         finally:
             made = [each.result() for each in aside]
         return made
 
 
 def objects(
-    module: Module, threads: int, meanwhile: Callable[[], object] = lambda: None
+    module: Module, threads: int, meanwhile: Callable[[], object] | None = None
 ) -> list[bytes]:
     """From the disk cache if they are there. The key holds all that LLVM is given.
 
@@ -112,7 +120,7 @@ def objects(
     given = (_LAYOUT, _PASSES, module.level, version, target.cpu, target.features, module.text)
     key = cache.key_of(given)
     if (found := cache.fetch(key)) is None:
-        made = _generate(module, threads, meanwhile)
+        made = generate(module, threads, meanwhile)
         cache.keep(key, b"".join(len(code).to_bytes(8, "little") + code for code in made))
         return made
     made, end = [], 0

@@ -41,7 +41,7 @@ class Target(NamedTuple):
 
 @functools.cache
 def llvm() -> Any:
-    """LLVM's bindings, loaded on first use to keep `import treadle` quick."""
+    """LLVM's bindings, ready to generate code for this processor."""
     from llvmlite import binding
 
     binding.initialize_native_target()

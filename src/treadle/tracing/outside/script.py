@@ -9,7 +9,7 @@ import collections
 import keyword
 import marshal
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
@@ -95,6 +95,12 @@ class _Read(NamedTuple):
     raises: bool
 
 
+class _Test(NamedTuple):
+    code: str
+    name: str
+    describes: str | None  # The object whose class, dtype or shape this is all about.
+
+
 _HELPERS = {
     "Raised": Raised, "caught": caught, "identical": identical, "same_bits": same_bits, "np": np,
     "dumps": marshal.dumps,
@@ -104,7 +110,7 @@ _HELPERS = {
 class Script:
     def __init__(self, function: Any, leaves: Sequence[Any], log: Log) -> None:
         self.log, self.has_effects = log, False
-        self._lines: list[_Read | tuple[str, str]] = []
+        self._lines: list[_Read | _Test] = []
         self._tests: set[str] = set()
         self._constants: dict[str, Any] = dict(_HELPERS)
         self._by_id: dict[int, Ref] = {}
@@ -173,10 +179,16 @@ class Script:
         if not ref.constant:
             self.test(test.format(ref.code, *(self.constant(x).code for x in constants)), ref.name)
 
-    def test(self, code: str, name: str) -> None:
+    def describe(self, ref: Ref, test: str, *constants: Any) -> None:
+        """`guard`, for what the type of the graph's input for this object says too."""
+        if not ref.constant:
+            code = test.format(ref.code, *(self.constant(x).code for x in constants))
+            self.test(code, ref.name, ref.code)
+
+    def test(self, code: str, name: str, describes: str | None = None) -> None:
         if code not in self._tests:
             self._tests.add(code)
-            self._lines.append((code, name))
+            self._lines.append(_Test(code, name, describes))
 
     def fix(self, ref: Ref) -> Any:
         """An immutable value, which every call must then have."""
@@ -193,14 +205,27 @@ class Script:
         """What the script gives for the call that is being traced."""
         return [*self._now["leaves"], *(eval(code, self._now) for code in self._handed)]
 
-    def compiled(self) -> Gather | None:
-        """The script as a function. None if there is nothing for it to do."""
-        if not self._lines and not self._handed:
+    def finished(self) -> Lines:
+        return Lines(self._lines, list(self._handed), self._constants, self.has_effects)
+
+
+class Lines(NamedTuple):
+    """A script without the objects of the call that was traced."""
+
+    lines: list[_Read | _Test]
+    handed: list[str]
+    constants: dict[str, Any]
+    has_effects: bool
+
+    def compiled(self, described: Container[str | None] = ()) -> Gather | None:
+        """As a function, which takes the `described` on trust. None if it has nothing to do."""
+        if not self.lines and not self.handed:
             return None
-        scope, lines = dict(self._constants), []
-        for line in self._lines:
-            if not isinstance(line, _Read):
-                lines.append(f"if not ({line[0]}): return {line[1]!r}")
+        scope, lines = dict(self.constants), []
+        for line in self.lines:
+            if isinstance(line, _Test):
+                if line.describes not in described:
+                    lines.append(f"if not ({line.code}): return {line.name!r}")
             elif self.has_effects:
                 scope[key := f"{line.variable}_key"] = line.key
                 lines.append(f"{line.variable} = log.{line.method}({key}, lambda: {line.code})")
@@ -209,7 +234,8 @@ class Script:
             else:
                 code = f"caught(lambda: {line.code})" if line.raises else line.code
                 lines.append(f"{line.variable} = {code}")
-        lines.append(f"return (*leaves, {''.join(f'{code}, ' for code in self._handed)})")
+        handed = "".join(f"{code}, " for code in self.handed)
+        lines.append(f"return (*leaves, {handed})" if handed else "return leaves")
         body = "".join(f"        {line}\n" for line in lines)
         ending = "    except Exception:\n        return 'something that it reads'"
         exec(f"def gather(function, leaves, log):\n    try:\n{body}{ending}", scope)

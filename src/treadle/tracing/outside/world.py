@@ -249,14 +249,14 @@ class World:
     def number(self, ref: Ref, live: bool = True) -> Any:
         if self.declare is None or ref.constant or not live:
             return self.script.fix(ref)
-        self.script.guard(ref, "type({0}) is {1}", type(ref.value))
+        self.script.describe(ref, "type({0}) is {1}", type(ref.value))
         if type(ref.value) is int:
-            self.script.guard(ref, fits_word(ref.value < 2**63))
+            self.script.describe(ref, fits_word(ref.value < 2**63))
         return self.declare(ref)
 
     def _array(self, owner: Ref) -> Any:
         script, x = self.script, owner.value
-        script.guard(owner, "type({0}) is {1}", type(x))
+        script.describe(owner, "type({0}) is {1}", type(x))
         ref = owner
         if type(x) is not np.ndarray:
             ref = script.read("{}({})", owner.name, script.constant(foreign.as_numpy), owner)
@@ -265,7 +265,7 @@ class World:
             script.guard(owner, "{1}() is {0}", anchor := weakref.ref(x))
             self.anchors.append(anchor)
             return self.frozen.of(x, array)
-        script.guard(ref, "{0}.dtype is {1} or {0}.dtype == {1}", array.dtype)
+        script.describe(ref, "{0}.dtype is {1} or {0}.dtype == {1}", array.dtype)
         if self.declare is None:
             script.guard(ref, "{0}.shape == {1}", array.shape)
             script.test(f"same_bits({ref.code}, {script.constant(array.tobytes()).code})", ref.name)
@@ -295,9 +295,9 @@ class World:
         assert self.declare is not None
         made = self.declare(ref)
         if (shape := sizes.static(made.dims)) is not None:
-            self.script.guard(ref, "{0}.shape == {1}", shape)
+            self.script.describe(ref, "{0}.shape == {1}", shape)
         else:
-            self.script.guard(ref, f"{{0}}.ndim == {made.ndim}")
+            self.script.describe(ref, f"{{0}}.ndim == {made.ndim}")
         return made
 
     def detach(self, box: Box) -> None:

@@ -12,6 +12,7 @@ import inspect
 import itertools
 import linecache
 import pickle
+import re
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -82,11 +83,28 @@ def _definitions(source: str) -> dict[tuple[str, int], list[ast.FunctionDef]]:
     return found
 
 
-def _excerpt(lines: list[str], code: CodeType) -> str:
-    """A `def` alone, at its own line, since parsing a long file takes longer than tracing does."""
+def _excerpts(lines: list[str], code: CodeType) -> Iterator[str]:
+    """Texts that may hold a function, at its own lines. The last is the whole file, since parsing a
+    long one takes longer than tracing does."""
+    if 1 < code.co_firstlineno <= len(lines):
+        yield from _lambdas(lines, code) if code.co_name == "<lambda>" else [_def(lines, code)]
+    yield "".join(lines)
+
+
+def _lambdas(lines: list[str], code: CodeType) -> Iterator[str]:
     first = code.co_firstlineno
-    if code.co_name == "<lambda>" or not 1 < first <= len(lines):
-        return ""
+    last, column = max((line or 0, end or 0) for _, line, _, end in code.co_positions())
+    if first <= last <= len(lines):
+        own = [line.encode() for line in lines[first - 1 : last]]  # Columns count bytes.
+        own[-1] = own[-1][:column]
+        for word in re.finditer(rb"\blambda\b", own[0]):
+            text = b" " * word.start() + b"".join(own)[word.start() :]
+            for brackets in (")", "))"):  # The body may be in a pair of its own.
+                yield "\n" * (first - 2) + "(\n" + text.decode(errors="replace") + brackets
+
+
+def _def(lines: list[str], code: CodeType) -> str:
+    first = code.co_firstlineno
 
     def depth(line: str) -> int:
         return len(line) - len(line.lstrip())
@@ -101,11 +119,9 @@ def _excerpt(lines: list[str], code: CodeType) -> str:
 def _definition(code: CodeType, module: dict[str, Any]) -> ast.FunctionDef | None:
     """The text that `code` was compiled from. A file that has changed since does not have it."""
     lines, key = linecache.getlines(code.co_filename, module), (code.co_name, code.co_firstlineno)
-    candidates = _definitions(_excerpt(lines, code)).get(key)
-    candidates = candidates or _definitions("".join(lines)).get(key, [])
-    if candidates and any(name.startswith("@py") for name in _names_in(code)):
-        return candidates[0]  # pytest has rewritten its assertions.
-    for node in candidates:
+    for node in (x for text in _excerpts(lines, code) for x in _definitions(text).get(key, [])):
+        if any(name.startswith("@py") for name in _names_in(code)):
+            return node  # pytest has rewritten its assertions.
         try:
             again = _compile(node, code)
         except SyntaxError:

@@ -6,7 +6,7 @@ import collections
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,22 @@ from treadle.graph.dtypes import Array, DType
 from treadle.graph.effects import routine_address
 from treadle.graph.ir import Value
 from treadle.lower.context import RESERVE_SITE
+
+LEAST_ROOM = 256  # Of any workspace.
+
+
+class Loaded(NamedTuple):
+    main: int
+    table: int
+    room: int  # That its workspace must have.
+    is_brief: bool  # It has no use for a workspace, and never runs long enough to look for Ctrl-C.
+    alive: object
+
+
+def loaded(run: Callable[..., Any]) -> Loaded:
+    """The program behind a function that `load` has given."""
+    found: Loaded = run.__globals__["loaded"]
+    return found
 
 
 def _array_at(address: int, shape: list[int], dtype: DType) -> Array:
@@ -84,8 +100,11 @@ def load(artifact: Artifact) -> Callable[..., list[Array]]:
     entries = [x if isinstance(x, str) else prepared(x, matrices) for x in artifact.constants]
     entries = [guard_pages.copy(x) if guarded and not isinstance(x, str) else x for x in entries]
     addresses = [routine_address(x) if isinstance(x, str) else x.ctypes.data for x in entries]
-    table = np.array(addresses, np.int64)
+    main, table = library.address("main"), np.array(addresses, np.int64)
     room = max(artifact.slots, len(artifact.inputs) + len(artifact.results) + 1)
+    has_routines = any(isinstance(x, str) for x in entries)
+    is_brief = not has_routines and shared.symbols.keys().isdisjoint(artifact.externals)
+    alive = library, matrices, entries, table
     scope: dict[str, Any] = {
         "np": np,
         "empty": np.empty,
@@ -95,7 +114,7 @@ def load(artifact: Artifact) -> Callable[..., list[Array]]:
         "threads": threads,
         "borrow": functools.partial(_borrow, Workspace, room),
         "handler": _Handler(artifact.sites),
-        "alive": (library, matrices, entries, table),
+        "loaded": Loaded(main, table.ctypes.data, room, is_brief, alive),
     }
     scope |= {f"a{k}_type": np.dtype(x.dtype.type) for k, x in enumerate(artifact.inputs)}
     scope |= {f"r{k}_type": np.dtype(x.dtype.type) for k, x in enumerate(artifact.results)}
@@ -103,7 +122,7 @@ def load(artifact: Artifact) -> Callable[..., list[Array]]:
         borrow = functools.partial(_borrow, guard_pages.GuardedWorkspace, room)
         scope |= {"borrow": borrow, "idle": collections.deque(maxlen=0)}
         scope |= {"empty": guard_pages.empty, "fenced": guard_pages.copy}
-    fixed = f"{library.address('main')}, space.address, handler, {table.ctypes.data}"
+    fixed = f"{main}, space.address, handler, {table.ctypes.data}"
     exec(_caller(artifact, fixed, room, guarded), scope)
     run: Callable[..., list[Array]] = scope.pop("run")
     return run
@@ -147,4 +166,4 @@ def _caller(artifact: Artifact, fixed: str, room: int, guarded: bool) -> str:
 
 
 def _borrow(kind: type[Workspace], room: int) -> Workspace:
-    return kind(threads.get_num_threads(), max(room, 256))
+    return kind(threads.get_num_threads(), max(room, LEAST_ROOM))

@@ -13,43 +13,49 @@ from treadle.loops.services import POLL_WORK
 from treadle.loops.system_calls import HUGE_PAGE
 
 _POLL_MILLISECONDS = 50
-_HEADER = object.__basicsize__ // 8  # An object's type is the last word of its header.
+HEADER = object.__basicsize__ // 8  # An object's type is the last word of its header.
 _FIXED_ARGUMENTS = 4
 _STAGGER = 25 * 64
 
 
-def _words(address: Reg) -> Reg:
+def words_at(address: Reg) -> Reg:
     return code.pointer_to(address, INT64)
+
+
+def run(program: Reg, root: Reg, handler: Reg, words: Reg, table: Reg) -> Reg:
+    """Run a program without the interpreter's lock, and give its status."""
+    root[state.HANDLER], root[state.STOP] = handler, 0
+    root[state.CALLER] = system_calls.this_thread()
+    thread = code.call("PyEval_SaveThread", WORD)
+    status: Reg = code.call(program, WORD, root, words, table)
+    code.call("PyEval_RestoreThread", None, thread)
+    return status + root[state.SWOLLEN]
 
 
 def _call() -> Function:
     """`call(program, state, handler, constants, *arguments)`, as a function of Python's C API.
 
     An argument is an int, a float or an ndarray, and reaches the program as one word: the number,
-    its bits, or the address of its data. The function's `self` is the address of the type `int`.
+    its bits, or the address of its data.
     """
-    with code.function("treadle_call", WORDS, WORDS, WORD) as (function, (bound, args, count)):
-        int_type = code.call("PyLong_AsLongLong", WORD, code.address(bound))
+    with code.function("treadle_call", WORDS, WORDS, WORD) as (function, (_, args, count)):
+        int_type = words_at(args[0])[HEADER - 1]
         program, root, table = (
-            _words(code.call("PyLong_AsLongLong", WORD, args[k])) for k in (0, 1, 3)
+            words_at(code.call("PyLong_AsLongLong", WORD, args[k])) for k in (0, 1, 3)
         )
-        words = _words(root[state.ARGUMENTS])
+        words = words_at(root[state.ARGUMENTS])
         with code.loop(_FIXED_ARGUMENTS, count) as k:
-            kind, place = _words(args[k])[_HEADER - 1], words + (k - _FIXED_ARGUMENTS)
+            kind, place = words_at(args[k])[HEADER - 1], words + (k - _FIXED_ARGUMENTS)
             with code.when(kind.eq(int_type)):
                 place[0] = code.call("PyLong_AsLongLong", WORD, args[k])
             with code.otherwise():
-                place[0] = _words(args[k])[_HEADER]  # A float's value and an array's data alike.
+                place[0] = words_at(args[k])[HEADER]  # A float's value and an array's data alike.
         with code.when(code.call("PyErr_Occurred", WORD).ne(0)):
             code.leave(0)
-        root[state.HANDLER], root[state.STOP] = args[2], 0
-        root[state.CALLER] = system_calls.this_thread()
-        thread = code.call("PyEval_SaveThread", WORD)
-        status = code.call(program, WORD, root, words, table)
-        code.call("PyEval_RestoreThread", None, thread)
+        status = run(program, root, args[2], words, table)
         with code.when(code.call("PyErr_Occurred", WORD).ne(0)):
             code.leave(0)
-        code.leave(code.call("PyLong_FromLongLong", WORD, status + root[state.SWOLLEN]))
+        code.leave(code.call("PyLong_FromLongLong", WORD, status))
     return function
 
 
@@ -74,18 +80,18 @@ def grow() -> Function:
             system_calls.prefer_huge_pages(new, size)
         new, size = new + start, size - start
         with code.when(keep.ne(0)):
-            code.call("memcpy", WORDS, _words(new), _words(old), capacity)
+            code.call("memcpy", WORDS, words_at(new), words_at(old), capacity)
         system_calls.free(old & -state.PAGE)
         slot[0], slot[1] = new, size
         own[state.HELD] = own[state.HELD] + size - capacity
         with code.when(own[state.HELD] > state.KEPT_BYTES):
-            _words(own[state.ROOT])[state.SWOLLEN] = state.TOO_LARGE_TO_KEEP
+            words_at(own[state.ROOT])[state.SWOLLEN] = state.TOO_LARGE_TO_KEEP
     return function
 
 
 def _poll() -> Function:
     with code.function("treadle_poll", WORDS) as (function, (own,)):
-        root = _words(own[state.ROOT])
+        root = words_at(own[state.ROOT])
         own[state.FUEL] = POLL_WORK
         with code.when(code.instruction("atomic_load", WORD, root + state.STOP).ne(0)):
             code.leave(state.FAILED)
@@ -108,7 +114,7 @@ def _python() -> Function:
         for k, word in enumerate((own[state.ROOT], own[state.PART], site, code.address(words))):
             message[k] = word
         argument = code.call("PyLong_FromLongLong", WORD, code.address(message))
-        handler = _words(own[state.ROOT])[state.HANDLER]
+        handler = words_at(own[state.ROOT])[state.HANDLER]
         result = code.call("PyObject_CallOneArg", WORD, handler, argument)
         code.call("Py_DecRef", None, argument)
         code.call("Py_DecRef", None, result)

@@ -36,6 +36,17 @@ def _shared_code() -> tuple[Library, list[str]]:
     return Library(objects, externals, names, {}), names
 
 
+def python_function(address: int, needs: object) -> Callable[..., Any]:
+    """Machine code that takes `self`, its arguments and their count, and keeps `needs` alive."""
+    name = ctypes.create_string_buffer(b"treadle_call")
+    definition = (ctypes.c_void_p * 4)(ctypes.addressof(name), address, _FASTCALL, None)
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, *[ctypes.py_object] * 2)
+    made: Callable[..., Any] = make(("PyCFunction_NewEx", ctypes.pythonapi))(
+        definition, (name, definition, needs), None
+    )
+    return made
+
+
 class Runtime:
     """There is one, and it is never unloaded: freeing code under a running thread would crash."""
 
@@ -44,14 +55,8 @@ class Runtime:
         self.symbols = {name: library.address(name) for name in names}
         self.idle: list[Workspace] = []
         self.pool = Pool(self.symbols)
-        name = ctypes.create_string_buffer(b"treadle_call")
-        entry = self.symbols["treadle_call"]
-        definition = (ctypes.c_void_p * 4)(ctypes.addressof(name), entry, _FASTCALL, None)
-        make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, *[ctypes.py_object] * 2)
-        self.call: Callable[..., int] = make(("PyCFunction_NewEx", ctypes.pythonapi))(
-            definition, id(int), None
-        )
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, name, definition)))
+        self.call: Callable[..., int] = python_function(self.symbols["treadle_call"], library)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
         system.in_forked_child(self._forget_threads)
 
     def _forget_threads(self) -> None:

@@ -1,0 +1,78 @@
+"""Which programs get a native entry, in place of the Python that checks and makes each call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.backends.artifact import Check
+from treadle.backends.cpu.host import guard_pages, native
+from treadle.backends.cpu.host.entry import Input, Signature, native_entry
+from treadle.graph.dtypes import FLOAT64, INT64
+from treadle.runtime.program import Program
+from treadle.runtime.signature import MISMATCH, Parameter, Traced
+from treadle.tracing.tracer import Form
+
+_MOST_PROGRAMS = 4
+_MOST_PARAMETERS = 64
+_NUMBERS = {INT64: int, FLOAT64: float}
+
+
+def entries_for(programs: Sequence[Program], arguments: Sequence[Any]) -> list[Callable[..., Any]]:
+    """One for each program, or none: a call must go to the first that fits, as it did before."""
+    if len(programs) > _MOST_PROGRAMS or not all(map(_can_have_one, programs)):
+        return []
+    return [_entry(program, list(map(type, arguments))) for program in programs]
+
+
+def _class_of(x: Parameter) -> type | None:
+    if x.form is Form.PYTHON:
+        return _NUMBERS.get(x.dtype)
+    return np.ndarray if x.form is Form.ARRAY else x.dtype.type
+
+
+def _can_have_one(program: Program) -> bool:
+    if program.options.backend != "cpu" or guard_pages.is_on() or not program.runs_plainly:
+        return False
+    artifact, parameters = program.executable.artifact, program.traced.parameters
+    assert artifact is not None
+    return (
+        len(parameters) <= _MOST_PARAMETERS
+        and all(_class_of(x) and x.pinned is None and x.order is None for x in parameters)
+        and all(isinstance(site, Check) for site in artifact.sites)
+        and native.loaded(program.run).room <= native.LEAST_ROOM
+    )
+
+
+def _entry(program: Program, classes: list[type]) -> Callable[..., Any]:
+    traced = program.traced
+    values = traced.graph.inputs[len(traced.axes) :]
+    signature = Signature(
+        classes,
+        traced.outside.unchecked_gather(),
+        traced.graph,
+        traced.axes,
+        [
+            Input(x.leaf, _class_of(x) or object, value, x.equals)
+            for x, value in zip(traced.parameters, values)
+        ],
+        [(guard.size, guard.relation) for guard in traced.guards],
+        None if program.is_single else _finishing(traced),
+    )
+    return native_entry(signature, native.loaded(program.run), MISMATCH)
+
+
+def _finishing(traced: Traced) -> Callable[..., Any]:
+    structure, count = traced.structure, len(traced.graph.results)
+    is_flat = structure.is_leaf() or (structure.type is tuple and structure.num_nodes == count + 1)
+    if traced.assemble or traced.static_results or traced.tensors or not is_flat:
+        return lambda leaves, *results: traced.result(results, leaves)
+    names = [f"r{k}" for k in range(count)]
+    made = [
+        name + (".item()" if k in traced.numbers else "" if x.shape else "[()]")
+        for k, (name, x) in enumerate(zip(names, traced.graph.results))
+    ]
+    result = made[0] if structure.is_leaf() else f"({''.join(x + ', ' for x in made)})"
+    return eval(f"lambda leaves, {', '.join(names)}: {result}")  # type: ignore[no-any-return]
