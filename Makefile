@@ -50,10 +50,11 @@ docs: .venv/dev
 
 # The manual as a web site, in build/site. A broken link is an error.
 site: .venv/site
-	$(BIN)/mkdocs build
+	$(BIN)/python tools/gather_site.py
+	$(BIN)/zensical build --clean --strict
 
-serve-site: .venv/site
-	$(BIN)/mkdocs serve
+serve-site: site
+	$(BIN)/python -m http.server --bind 127.0.0.1 --directory build/site 8000
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -1,30 +1,14 @@
-# `make site` builds this. Nothing in the result is fetched from another host.
+# `make site` builds this with Zensical. Nothing in the result is fetched from another host.
 site_name: Treadle
+docs_dir: build/pages # tools/gather_site.py fills it.
 site_dir: build/site
-strict: true
-
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
-
-hooks:
-  - tools/site_pages.py
-
-watch: [README.md, CHANGELOG.md, examples, src]
 
 theme:
-  name: material
   font: false # Its fonts would come from Google.
-  icon:
-    logo: material/sync
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
   palette:
     - media: "(prefers-color-scheme: light)"
-      primary: blue grey
     - media: "(prefers-color-scheme: dark)"
-      primary: blue grey
       scheme: slate
 
 extra_css: [site.css]
@@ -37,8 +21,7 @@ markdown_extensions:
       permalink: true
 
 plugins:
-  - search:
-      separator: '[\s\-.,:=()\[\]"/]+' # So that "grad" finds "td.grad(f)".
+  - search
   - mkdocstrings:
       handlers:
         python:
