@@ -7,6 +7,8 @@ from numpy import fft
 from support import agrees, assert_same, normal
 
 import treadle as td
+from treadle.backends.cpu import backend
+from treadle.backends.llvm.target import host
 
 
 def signal(*shape):
@@ -16,6 +18,26 @@ def signal(*shape):
 @pytest.mark.parametrize("n", [1, 31, 67, 1024, 2 * 3 * 5 * 7 * 11])
 def test_fixed_lengths(n):
     agrees(lambda z: (fft.fft(z), fft.rfft(z[0].real)), signal(2, n))
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype", "width"),
+    [
+        (32, "f4", 64),
+        (2 * 13 * 9, "f4", 32),
+        (1000, "f8", 32),
+        (4096, "f8", 64),
+        (2 * 7 * 11, "f8", 16),
+    ],
+)
+def test_passes_of_each_radix_at_each_width(n, dtype, width, monkeypatch):
+    machine = host().machine._replace(vector_bytes=width, vector_registers=max(width // 2, 16))
+    monkeypatch.setattr(backend, "host", lambda: host()._replace(machine=machine))
+
+    def several(x, z):
+        return fft.ifft(z), fft.rfft(x), fft.irfft(z, n), fft.hfft(z[0], n), fft.ihfft(x[0])
+
+    agrees(several, normal(70, n, dtype=dtype), signal(3, n).astype(np.result_type(dtype, "c8")))
 
 
 def test_any_length_from_one_compile():

@@ -6,6 +6,8 @@ from library.numpy_operands import BFLOAT16
 from support import agrees
 
 import treadle as td
+from treadle.backends.cpu import backend
+from treadle.backends.llvm.target import host
 
 LENGTHS = [0, 1, 2, 7, 64, 65, 300, 8191, 8192, 70_000]
 
@@ -67,3 +69,52 @@ def test_searchsorted_at_every_length():
     for n in range(35):
         table = np.arange(n) // 2 * 1.0
         np.testing.assert_array_equal(compiled(table, x), both(table, x))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width"), [("f8", 64), ("f4", 32), ("i8", 32), ("u4", 64), ("i2", 16), ("f8", 16)]
+)
+def test_sort_and_partition_at_every_length_and_width(dtype, width, monkeypatch):
+    if width == 32 and host().machine.vector_bytes < 32:
+        pytest.skip("needs AVX2")
+    borrowed = host()._replace(machine=host().machine._replace(vector_bytes=width))
+    monkeypatch.setattr(backend, "host", lambda: borrowed)
+    rng = np.random.default_rng(0)
+    compiled = td.jit(lambda x, k: (np.sort(x), np.partition(x, k)), dynamic=True)
+    for n in [*LENGTHS[1:], 17, 33, 128, 129, 257]:
+        for x in distributions(rng, n):
+            with np.errstate(all="ignore"):
+                x = x.view(dtype) if dtype == "i8" else (x * 100).astype(dtype)
+            ranks, want = rng.integers(n, size=2), np.sort(x, stable=True)
+            whole, parted = compiled(x, ranks)
+            np.testing.assert_array_equal(whole, want)
+            np.testing.assert_array_equal(np.signbit(whole[want == 0]), np.signbit(want[want == 0]))
+            assert_parted(parted, want, ranks)
+    assert compiled.compile_count == 1
+
+
+def assert_parted(parted, whole, ranks):
+    runs = np.split(parted, np.sort([*ranks, *np.add(ranks, 1)]), axis=-1)
+    np.testing.assert_array_equal(np.concatenate([np.sort(x) for x in runs], axis=-1), whole)
+
+
+@pytest.mark.parametrize("where", ["cpu", "reference"])
+def test_argpartition_of_rows_with_ties_and_nan(where):
+    compiled = td.jit(lambda x: np.argpartition(x, [3, -2]), dynamic=True, backend=where)
+    assert compiled(np.zeros((2, 0))).shape == (2, 0)
+    for n in (5, 3000 if where == "cpu" else 70):
+        x = np.stack(list(distributions(np.random.default_rng(0), n)))
+        order = compiled(x)
+        assert (np.sort(order) == np.arange(n)).all()
+        assert_parted(np.take_along_axis(x, order, 1), np.sort(x), [3, n - 2])
+
+
+def test_quantiles_of_long_rows():
+    x = np.random.default_rng(0).standard_normal((3, 5000))
+    x[0, :999] = np.nan
+
+    def several(x):
+        many = np.quantile(x[1], np.linspace(0, 1, 50))
+        return np.nanmedian(x, 1), np.nanquantile(x, [0.01, 0.7], 1), np.median(x, 1), many
+
+    agrees(several, x)

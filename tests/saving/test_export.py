@@ -170,3 +170,19 @@ def test_another_processor(tmp_path, monkeypatch, cpu, machine):
     made = (tmp_path / "f.o").read_bytes()
     assert made[:4] != b"\x7fELF" or made[18] == machine
     assert len(made) > 1000
+
+
+def test_sorts_and_transforms_need_no_library(tmp_path, run):
+    def summary(x):
+        return np.sort(x)[100], np.median(x), np.fft.rfft(x[:64])[3].imag
+
+    x = np.sin(np.arange(40_000.0))
+    td.export(tmp_path / "summary", summary, x)
+    (line,) = run(
+        """
+        static double x[40000], a, b, c;
+        for (int i = 0; i < 40000; i++) x[i] = sin(i);
+        if (!summary(40000, x, &a, &b, &c, NULL)) printf("%.17g %.17g %.17g\\n", a, b, c);
+        """
+    )
+    np.testing.assert_allclose([float(word) for word in line.split()], summary(x), atol=1e-12)

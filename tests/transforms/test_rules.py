@@ -31,7 +31,7 @@ BLOCKS = {ops.LOOP, ops.COND, custom.WITH_PULLBACK}
 
 def needs_rules(op):
     """A composite has its definition, and the scheduler's primitives come after all transforms."""
-    is_late = op.infer.__module__.startswith("treadle.lower")
+    is_late = op.infer.__module__.startswith("treadle.lower") or op is ops.ROUTINE
     return op.expand is None and op not in OUTSIDE and not is_late
 
 

@@ -12,6 +12,7 @@ from treadle.backends.artifact import Backend
 from treadle.backends.cpu.backend import Cpu
 from treadle.graph.interpret import interpret
 from treadle.graph.ir import Block
+from treadle.graph.rewrite import LateExpander, expand_composites
 from treadle.graph.verify import verify
 
 BACKENDS = ("cpu", "reference", "cuda", "cuda-simulator")
@@ -28,5 +29,5 @@ def named(name: str) -> Backend | None:
 
 
 def interpreted(graph: Block) -> Callable[..., list[Any]]:
-    verify(graph)
+    verify(graph := expand_composites(graph, LateExpander()))
     return lambda *arguments: [np.array(x, order="C") for x in interpret(graph, arguments)]

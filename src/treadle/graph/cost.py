@@ -76,6 +76,8 @@ def own_work(node: Node) -> Size:
         return 2 * sizes.product(node.inputs[1].shape)
     if op in (ops.REDUCE, ops.LAPACK):
         return 2 * sizes.total(sizes.product(x.shape) for x in node.inputs)
+    if op is ops.ROUTINE:
+        return sizes.product((*node.output.shape, node.params["work"]))
     if op is ops.CALLBACK:
         return 10_000
     if op is ops.DRAW:

@@ -1,4 +1,4 @@
-"""Primitives that reach outside the graph: failing, calling Python, and calling LAPACK."""
+"""Primitives that reach outside the graph: failing, calling Python, and calling routines."""
 
 from __future__ import annotations
 
@@ -185,3 +185,18 @@ def lapack(routine: str, inputs: Sequence[Value], writes: Sequence[int]) -> list
     The outputs are the inputs at the positions `writes`, as the routine left them.
     """
     return emit(LAPACK, *inputs, routine=routine, writes=tuple(writes))
+
+
+ROUTINE = Primitive(
+    "routine", lambda *inputs, write, results, work: [Value(*result) for result in results]
+)
+
+
+def routine(
+    write: Callable[..., None], inputs: Sequence[Value], dtype: DType, shape: Shape, work: int
+) -> Value:
+    """A back end's own code for a composite, which takes `work` for each element of its result.
+
+    `write(context, outputs, inputs)` writes it in the loop IR, for arrays that are dense and apart.
+    """
+    return emit(ROUTINE, *inputs, write=write, results=((dtype, shape),), work=work)[0]

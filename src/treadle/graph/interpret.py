@@ -10,13 +10,13 @@ import numpy as np
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import Array
 from treadle.graph.ir import Block, Node, Value, map_param
-from treadle.graph.rewrite import expand_composites
+from treadle.graph.rewrite import LateExpander, expand_composites
 from treadle.graph.sizes import Size
 
 
 def interpret(graph: Block, arguments: Sequence[Any]) -> list[Array]:
     """The graph's results. They may be views of the arguments or of constants."""
-    return Interpreter().block(expand_composites(graph), arguments)
+    return Interpreter().block(expand_composites(graph, LateExpander()), arguments)
 
 
 class Interpreter:

@@ -62,7 +62,8 @@ class Primitive:
     `infer` checks the operands and makes the output values. `evaluate` is the meaning, on NumPy
     arrays. `simplify` may return existing or cheaper values to use instead of a new node. A
     composite has `expand`, which builds it from other primitives before it is scheduled or
-    interpreted: that lets it have a derivative of its own, or choose its method by size.
+    interpreted: that lets it have a derivative of its own, or choose its method by size. A `late`
+    one stays whole until it reaches a back end, which may know a better way.
     """
 
     name: str
@@ -72,6 +73,7 @@ class Primitive:
     expand: Callable[..., Value | list[Value]] | None = None
     effect: Effect = Effect.NONE
     elementwise: bool = False
+    late: bool = False
 
     def __post_init__(self) -> None:
         assert self.name not in PRIMITIVES, f"two primitives are called {self.name}"

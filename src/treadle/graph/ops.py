@@ -13,7 +13,7 @@ from treadle.graph.control import (
 )  # fmt: skip
 from treadle.graph.draws import DRAW
 from treadle.graph.effects import (
-    CALLBACK, CHECK, LAPACK, REQUIRE, Failure, callback, check, lapack, require,
+    CALLBACK, CHECK, LAPACK, REQUIRE, ROUTINE, Failure, callback, check, lapack, require, routine,
 )  # fmt: skip
 from treadle.graph.elementwise import (
     Elementwise, uniform, add, sub, mul, div, floordiv, mod, fmod, power, neg, absolute,

@@ -98,7 +98,7 @@ def _expand(blocks: Value, **params: Any) -> Value:
 
 
 # A composite that stays whole until a back end has seen what reads it: see `passes/small.py`.
-DEQUANTIZE = Primitive("dequantize", _infer, decode, expand=_expand)
+DEQUANTIZE = Primitive("dequantize", _infer, decode, expand=_expand, late=True)
 
 
 def dequantize(blocks: Value, form: Format) -> Value:

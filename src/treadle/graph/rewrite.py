@@ -93,7 +93,7 @@ class Expander(Rewriter):
     """Replaces composites by their definitions, but for those that it `keeps`."""
 
     def keeps(self, node: Node) -> bool:
-        return node.op is DEQUANTIZE  # A back end expands it, unless it can read what is stored.
+        return node.op.late
 
     def node(self, node: Node) -> Sequence[Value]:
         if node.op.expand is None or self.keeps(node):
@@ -106,10 +106,18 @@ class Expander(Rewriter):
         return type(self)().inline(parts)
 
 
-def expand_composites(graph: Block) -> Block:
-    """The graph with every composite primitive replaced by its definition."""
-    if any(node.op.expand is not None for node in graph.walk()):
-        return Expander().graph(graph)
+class LateExpander(Expander):
+    """For a back end, which then expands small weights, unless it can read what is stored."""
+
+    def keeps(self, node: Node) -> bool:
+        return node.op is DEQUANTIZE
+
+
+def expand_composites(graph: Block, expander: Expander | None = None) -> Block:
+    """The graph with its composite primitives replaced by their definitions."""
+    expander = expander or Expander()
+    if any(node.op.expand is not None and not expander.keeps(node) for node in graph.walk()):
+        return expander.graph(graph)
     return graph
 
 

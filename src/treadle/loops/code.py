@@ -235,6 +235,16 @@ def any_lane(mask: Reg) -> Reg:
     return mask if mask.lanes == 1 else pure("any", Type(BOOL), mask)
 
 
+def count_lanes(mask: Reg) -> Reg:
+    """How many are true."""
+    return cast(mask, INT64) if mask.lanes == 1 else pure("count", Type(INT64), mask)
+
+
+def parted(x: Reg, mask: Reg) -> Reg:
+    """The lanes where `mask` is true, and then the others. Only for a whole vector of AVX."""
+    return x if x.lanes == 1 else pure("parted", x.type, x, mask)
+
+
 def load(pointer: Reg, lanes: int = 1, mask: Reg | None = None) -> Reg:
     """Consecutive elements. A lane outside `mask` touches no memory and reads as zero."""
     masks = () if mask is None else (mask,)

@@ -62,6 +62,8 @@ class Lowering:
                 _bind(frame, value, ref)
         elif op is ops.LAPACK:
             self._lapack(frame, node)
+        elif op is ops.ROUTINE:
+            self._routine(frame, node)
         elif op is ops.DRAW:
             write_draw(frame, node)
         elif op is ops.RESHAPE:
@@ -113,6 +115,14 @@ class Lowering:
         code.call(context.table_entry(name, name, INT64), None, *map(context.address, refs))
         for k, value in written.items():
             _bind(frame, value, refs[k])
+
+    def _routine(self, frame: Frame, node: Node) -> None:
+        inputs, result = [frame.in_memory(x, dense=True) for x in node.inputs], node.output
+        place = frame.places(result)[0]
+        place = place if place.is_dense else frame.scratch(result)
+        with self.context.kernel("routine", result.shape, [node], ""):
+            node.params["write"](self.context, [place], inputs)
+        frame.bind(result, place)
 
     def _kernel(self, frame: Frame, step: Step) -> None:
         context = self.context

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from treadle.graph import ops
 from treadle.graph.dtypes import BOOL, INT64
 from treadle.graph.ir import Node, Value
@@ -15,10 +17,15 @@ from treadle.saving.graphs import expect
 from treadle.transforms.custom import CUSTOM_VJP, WITH_PULLBACK
 
 _LAPACK = ("float32", "float64", "complex64", "complex128")
+_REAL = ("bool", "bfloat16", *(np.dtype(code).name for code in "bhilBHILqQefd"))
 # The composites whose definitions stay inside their operands if these have such dtypes, such last
-# axes, and equal axes before those. Any other is judged by its definition.
+# axes, and equal axes before those. One of the form "R" is int64. Any other composite is judged
+# by its definition.
 TRUSTED: dict[str, tuple[Sequence[str], Sequence[str]]] = {
     "argsort": (["int32", "int64"], ["n"]),
+    "sort": (_REAL, ["n"]),
+    "partition": (_REAL, ["n", "R"]),
+    "rfft": (["float32", "float64"], ["n"]),
     "fft": (["complex64", "complex128"], ["n"]),
     "eigh_within": (_LAPACK, ["nn"]),
     "pinv": (_LAPACK, ["mn", "", ""]),
@@ -62,6 +69,11 @@ def check_operands(node: Node) -> None:
     elif op is WITH_PULLBACK:
         pullback = params["pullback"]
         fits = alike([*pullback.results, *pullback.inputs], inputs)
+    elif op.name == "irfft":  # A back end's routine reads as much as the count implies.
+        fits = _has_form(inputs, ["complex64", "complex128"], ["n"])
+        fits = fits and inputs[0].shape[-1] == params["count"] // 2 + 1
+    elif op.name == "sort_words":  # Only a part of `argsort`, which is never saved in parts.
+        fits = False
     elif op.name in TRUSTED:
         fits = _has_form(inputs, *TRUSTED[op.name])
         for name, x in params.items():
@@ -81,6 +93,6 @@ def _has_form(operands: Sequence[Value], dtypes: Sequence[str], forms: Sequence[
         own = [named.setdefault(name, n) for name, n in zip(form, x.shape[len(leading) :])]
         if x.shape != (*leading, *own) or len(own) != len(form):
             return False
-        if form and x.dtype != first.dtype:
+        if form and x.dtype != (INT64 if form == "R" else first.dtype):
             return False
     return len(operands) == len(forms) and first.dtype.name in dtypes

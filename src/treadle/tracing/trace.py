@@ -20,7 +20,7 @@ from treadle.graph.build import building
 from treadle.graph.dtypes import BOOL, INT64, Array
 from treadle.graph.interpret import interpret
 from treadle.graph.ir import Effect, Node, Value, values_in
-from treadle.graph.rewrite import Rewriter, expand_composites, prune
+from treadle.graph.rewrite import LateExpander, Rewriter, expand_composites, prune
 from treadle.graph.sizes import Expr, Size
 from treadle.lazy import lazy
 
@@ -165,7 +165,7 @@ class Trace:
         with building(copy.fresh(inputs), alone=True) as block:
             copy.run({x.node: None for x in needed if x.node is not None})
             block.results = [copy(x) for x in values]
-        graph = expand_composites(prune(block))
+        graph = expand_composites(prune(block), LateExpander())
         return inputs, lambda *given: [np.array(x) for x in interpret(graph, given)]
 
     def rewind_point(self) -> Callable[[], None]:

@@ -14,11 +14,11 @@ from treadle.backends.cpu.kernels.prefetch import upcoming
 from treadle.backends.cpu.kernels.template import run_products
 from treadle.backends.cpu.kernels.trips import run_trips
 from treadle.backends.cpu.passes.products import choose_products
+from treadle.backends.cpu.passes.routines import Routines
 from treadle.backends.cpu.passes.tiles import CacheTiles
 from treadle.backends.llvm.module import Module
 from treadle.graph.dtypes import INT64
 from treadle.graph.ir import Block, Value
-from treadle.graph.rewrite import Expander
 from treadle.graph.rounding import Rounding
 from treadle.graph.verify import verify
 from treadle.loops import code
@@ -94,7 +94,7 @@ def transform(
     graph: Block, machine: Machine, rounding: Rounding, packs: list[tuple[Value, int]]
 ) -> Block:
     passes: dict[str, Callable[[Block], Block]] = {
-        "expand": Expander().graph,
+        "expand": Routines().graph,
         "keep_small": keep_small,
         "legalize": legalize,
         "hoist": hoist,

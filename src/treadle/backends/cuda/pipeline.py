@@ -18,7 +18,7 @@ from treadle.backends.cuda.kernels.trips import run_trips, whole
 from treadle.backends.cuda.launches import Launch, Partition
 from treadle.backends.cuda.passes import TeamTiles, avoidable, call_host, choose_products
 from treadle.graph.ir import Block, Node
-from treadle.graph.rewrite import Expander
+from treadle.graph.rewrite import LateExpander
 from treadle.graph.verify import verify
 from treadle.loops import code
 from treadle.loops.code import Reg
@@ -89,7 +89,7 @@ def _transform(job: Job, notes: list[Note], avoided: set[Node] | None) -> Block:
         return call_host(graph, notes, avoided or set())
 
     passes: dict[str, Callable[[Block], Block]] = {
-        "expand": Expander().graph,
+        "expand": LateExpander().graph,
         "keep_small": lambda g: keep_small(g, products=False),
         "legalize": legalize,
         "hoist": hoist,

@@ -63,6 +63,16 @@ def _literal(number: Any, dtype: DType) -> str:
     return str(int(number))
 
 
+def _orders(lanes: int) -> str:
+    """For each mask, eight bytes: a vector's 32-bit words, with those of its true lanes first."""
+    orders = [
+        sorted(range(8), key=lambda word: ~mask >> word * lanes // 8 & 1)
+        for mask in range(1 << lanes)
+    ]
+    entries = (f"i64 {int.from_bytes(bytes(order), 'little')}" for order in orders)
+    return f"[{len(orders)} x i64] [{', '.join(entries)}]"
+
+
 class Writer:
     """The text of one function's body, as it grows."""
 
@@ -223,6 +233,32 @@ class Writer:
 
     def _any(self, kind: Type, _: None, mask: Register) -> str:
         return self.call(f"llvm.vector.reduce.or.{_suffix(mask.type)}", "i1", *self.pairs(mask))
+
+    def _bits(self, mask: Register) -> str:
+        bits = self.put(f"bitcast {self.typed(mask)} to i{mask.lanes}")
+        return self.put(f"zext i{mask.lanes} {bits} to i64")
+
+    def _count(self, kind: Type, _: None, mask: Register) -> str:
+        return self.call("llvm.ctpop.i64", "i64", ("i64", self._bits(mask)))
+
+    def _parted(self, kind: Type, _: None, x: Register, mask: Register) -> str:
+        """By AVX-512's compression, or by AVX2's permutation from a table."""
+        name, (values, flags) = type_name(kind), self.pairs(x, mask)
+        if kind.lanes * kind.dtype.itemsize == 64:
+            compress = f"llvm.experimental.vector.compress.{_suffix(kind)}"
+            others = flags[0], self.put(f"xor {self.typed(mask)}, splat (i1 1)")
+            # Filled up with zeros, it would wait on AMD for what its register held before.
+            rest = self.call(compress, name, values, others, values)
+            rest = self.call(f"llvm.vector.reverse.{_suffix(kind)}", name, (name, rest))
+            return self.call(compress, name, values, flags, (name, rest))
+        table, words = f"@orders{kind.lanes}", "<8 x i32>"
+        if table not in self.declarations:
+            self.declarations[table] = f"{table} = private constant {_orders(kind.lanes)}"
+        entry = self.put(f"getelementptr i64, ptr {table}, i64 {self._bits(mask)}")
+        order = self.put(f"load <8 x i8>, ptr {entry}, align 1")
+        operands = f"bitcast {self.typed(x)} to {words}", f"zext <8 x i8> {order} to {words}"
+        moved = self.call("llvm.x86.avx2.permd", words, *((words, self.put(y)) for y in operands))
+        return self.put(f"bitcast {words} {moved} to {name}")
 
     def _from_memory(self, kind: Type, name: str) -> str:
         if kind.dtype != BOOL:

@@ -52,7 +52,7 @@ class Module:
         return f'target triple = "{self.target.triple}"\n\n' + "\n".join(parts) + "\n"
 
     def externals(self) -> list[str]:
-        return [name for name in self.declarations if not name.startswith("llvm.")]
+        return [name for name in self.declarations if not name.startswith(("llvm.", "@"))]
 
     def _body(self) -> Body:
         return Body(self)

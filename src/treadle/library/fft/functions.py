@@ -13,9 +13,8 @@ from treadle.graph import ops, sizes
 from treadle.graph.dtypes import COMPLEX128, FLOAT64, kind, real_of
 from treadle.graph.formula import Term
 from treadle.graph.sizes import Size
-from treadle.graph.window import Window
 from treadle.library.arguments import as_sequence
-from treadle.library.fft.transform import FFT
+from treadle.library.fft.transform import IRFFT, RFFT, resized, transformed
 from treadle.library.registry import implements
 from treadle.library.ufuncs import deliver
 from treadle.tracing.dispatch import FUNCTIONS
@@ -42,20 +41,6 @@ def _points(n: Size) -> Size:
     return sizes.positive(n)
 
 
-def _resized(x: Term, n: Size) -> Term:
-    """The last axis cut, or padded with zeros, to `n`."""
-    if n == x.shape[-1]:
-        return x
-    kept = x.narrow(-1, 0, sizes.minimum(n, x.shape[-1]))
-    zeros = ops.full((*x.shape[:-1], n), 0, x.dtype)
-    return Term(ops.update(zeros, kept.value, Window.whole(kept.shape)))
-
-
-def _transformed(x: Term, inverse: bool) -> Term:
-    x = x.cast(np.result_type(x.dtype, np.complex64))
-    return Term(ops.emit(FFT, x.value, inverse=inverse)[0])
-
-
 def _scaled(x: Term, n: Size, norm: str | None, inverse: bool) -> Term:
     if norm not in (None, "backward", "ortho", "forward"):
         raise ValueError(located(f'norm must be "backward", "ortho" or "forward", not {norm!r}'))
@@ -72,8 +57,9 @@ def _forward(a: Any, n: Any, axis: Any, norm: Any, out: Any, inverse: bool, half
     if half and x.is_complex:
         raise TypeError(located(f"this transform takes real numbers, not {x.dtype}"))
     count = _points(x.shape[-1] if n is None else size_of(n))
-    y = _transformed(_resized(x, count), inverse)
-    y = y.narrow(-1, 0, sizes.minimum(count // 2 + 1, count)) if half else y
+    x = resized(x, count)
+    y = Term(ops.emit(RFFT, x.value)[0]) if half else transformed(x, inverse)
+    y = y.conj() if half and inverse else y
     return deliver(_scaled(y, count, norm, inverse).moved(-1, axis).value, out)
 
 
@@ -81,12 +67,9 @@ def _to_real(a: Any, n: Any, axis: Any, norm: Any, out: Any, inverse: bool) -> A
     """The transform of the Hermitian sequence whose first half is given."""
     x, axis = _signal(a, axis)
     count = _points(2 * (x.shape[-1] - 1) if n is None else size_of(n))
-    x = _resized(x, count // 2 + 1)
-    # The other half would add the conjugates of all but the ends: twice the real parts.
-    index = f.iota([count // 2 + 1])
-    is_end = index.eq(0) | (index * 2).eq(f.size_term(count))
-    x = f.make_complex(f.where(is_end, x.real, x.real * 2), f.where(is_end, 0, x.imag * 2))
-    y = _scaled(_transformed(_resized(x, count), inverse).real, count, norm, inverse)
+    x = resized(x, count // 2 + 1).cast(np.result_type(x.dtype, np.complex64))
+    (signal,) = ops.emit(IRFFT, (x if inverse else x.conj()).value, count=count)
+    y = _scaled(Term(signal), count, norm, inverse)
     y = y.cast(lift(a).dtype) if kind(lift(a).dtype) == "f" else y
     return deliver(y.moved(-1, axis).value, out)
 

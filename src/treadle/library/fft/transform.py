@@ -16,7 +16,7 @@ import numpy as np
 
 from treadle.graph import formula as f
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import FLOAT64, INT64, DType
+from treadle.graph.dtypes import FLOAT64, INT64, DType, real_of
 from treadle.graph.formula import Term
 from treadle.graph.ir import Primitive, Value
 from treadle.graph.sizes import Size
@@ -104,6 +104,12 @@ def _unchirped(y: Term, rows: Size, n: Size) -> Term:
     return _times(y.narrow(0, 0, rows).narrow(2, 0, n) * _signs(y), *_chirp(n, y.dtype))
 
 
+def _afresh(x: Term) -> Term:
+    """The transform as a node of its own, which a back end may have a routine for."""
+    y = transformed(f.make_complex(x.pick(1, 0), x.pick(1, 1)), inverse=False)
+    return f.stack([y.real, y.imag], 1)
+
+
 def _fixed(x: Term, n: int) -> Term:
     radices, left = [], n
     for radix in _RADICES:
@@ -112,8 +118,8 @@ def _fixed(x: Term, n: int) -> Term:
             left //= radix
     if left > 1:
         rows, length = x.shape[0], 1 << (2 * n - 2).bit_length()
-        spectra = _fixed(_chirped(_with_both_parts(x), length), length)
-        return _unchirped(_fixed(_convolved(spectra, rows), length), rows, n)
+        spectra = _afresh(_chirped(_with_both_parts(x), length))
+        return _unchirped(_afresh(_convolved(spectra, rows)), rows, n)
     for k, radix in enumerate(radices):
         x = _stage(x, radix, math.prod(radices[:k]))
     return x
@@ -188,8 +194,50 @@ def _expand(value: Value, *, inverse: bool) -> Value:
 
 
 # Of complex numbers, along the last axis, with no scaling in either direction.
-FFT = Primitive("fft", lambda x, *, inverse: Value(x.dtype, x.shape), expand=_expand)
+FFT = Primitive("fft", lambda x, *, inverse: Value(x.dtype, x.shape), expand=_expand, late=True)
 batches_leading_axes(FFT)
+
+
+def transformed(x: Term, inverse: bool) -> Term:
+    x = x.cast(np.result_type(x.dtype, np.complex64))
+    return Term(ops.emit(FFT, x.value, inverse=inverse)[0])
+
+
+def resized(x: Term, n: Size) -> Term:
+    """The last axis cut, or padded with zeros, to `n`."""
+    if n == x.shape[-1]:
+        return x
+    kept = x.narrow(-1, 0, sizes.minimum(n, x.shape[-1]))
+    zeros = ops.full((*x.shape[:-1], n), 0, x.dtype)
+    return Term(ops.update(zeros, kept.value, Window.whole(kept.shape)))
+
+
+def _half_shape(x: Value) -> sizes.Shape:
+    return (*x.shape[:-1], sizes.minimum(x.shape[-1] // 2 + 1, x.shape[-1]))
+
+
+def _from_half(value: Value, *, count: Size) -> Value:
+    """The other half would add the conjugates of all but the ends: twice the real parts."""
+    x, index = Term(value), f.iota(value.shape[-1:])
+    is_end = index.eq(0) | (index * 2).eq(f.size_term(count))
+    x = f.make_complex(f.where(is_end, x.real, x.real * 2), f.where(is_end, 0, x.imag * 2))
+    return transformed(resized(x, count), inverse=True).real.value
+
+
+# From a real signal to the first half of its spectrum, and from that to a signal of `count`.
+RFFT = Primitive(
+    "rfft",
+    lambda x: Value(np.result_type(x.dtype, np.complex64), _half_shape(x)),
+    expand=lambda x: ops.view(transformed(Term(x), False).value, Window.whole(_half_shape(x))),
+    late=True,
+)
+IRFFT = Primitive(
+    "irfft",
+    lambda x, *, count: Value(real_of(x.dtype), (*x.shape[:-1], count)),
+    expand=_from_half,
+    late=True,
+)
+batches_leading_axes(RFFT, IRFFT)
 
 
 @jvp_rule(FFT)

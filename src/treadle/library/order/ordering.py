@@ -1,4 +1,4 @@
-"""The primitive under every sort: the stable order of integer keys, along their last axis."""
+"""The stable order of integer keys, along their last axis."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from treadle.transforms.rules import batches_leading_axes
 
 _SHORT = 64  # Up to this length, comparing every pair in vectors is the quickest way.
 _LONG = 1 << 13  # From this length on, wide digits pay for their larger table.
-_SPARE_BITS = 13  # How many more leading bits than an index has are enough to part most keys.
+_SPARE_BITS = 22  # How many more leading bits than an index has are enough to part most keys.
 _SCALAR = ops.Hints(scalar=True)
 
 
@@ -51,8 +51,10 @@ def _by_counting(keys: Value) -> Value:
     return _dealt(places, lambda index: _element(smaller, index), places)
 
 
-def _by_digits(words: Value, first: Value, count: Value, width: Value) -> Value:
-    """A radix sort of words by `count` of their bits from the `first` up, `width` at a time."""
+def _by_digits(words: Value, first: Value, count: Value) -> Value:
+    """A radix sort of words by `count` of their bits, from the `first` up."""
+    is_short = ops.lt(ops.size_value(words.shape[0]), _LONG)
+    width = ops.select(is_short, ops.size_value(8), ops.size_value(11))
     buckets = ops.shift_left(1, width)
 
     def one_pass(index: Size, state: list[Value]) -> list[Value]:
@@ -68,6 +70,15 @@ def _by_digits(words: Value, first: Value, count: Value, width: Value) -> Value:
     return ops.loop(passes, [words], one_pass, hints=_SCALAR)[0]
 
 
+# Sorts words that are in order by their bits below the `first`, and have only `count` above those.
+_SORT_WORDS = Primitive(
+    "sort_words",
+    lambda words, first, count: Value(INT64, words.shape),
+    expand=_by_digits,
+    late=True,
+)
+
+
 def _digits(bits: Value, width: Value) -> Value:
     return ops.floordiv(ops.add(bits, ops.sub(width, 1)), width)
 
@@ -76,6 +87,10 @@ def _shifted(x: Value, count: Value) -> Value:
     """`x >> count`, with zeros coming in."""
     x, count = (ops.bitcast(z, dtype=UINT64) for z in (x, count))
     return ops.bitcast(ops.shift_right(x, count), dtype=INT64)
+
+
+def _lowest_bits(x: Value, count: Value) -> Value:
+    return ops.bit_and(x, ops.sub(ops.shift_left(1, count), 1))
 
 
 def _repaired(order: Value, keys: Value, prefixes: Value) -> list[Value]:
@@ -114,7 +129,7 @@ def _repaired(order: Value, keys: Value, prefixes: Value) -> list[Value]:
 
 
 def _by_bits(keys: Value) -> Value:
-    """Radix sorts of words that hold some bits of a key above its index.
+    """Sorts of words that hold some bits of a key above its position.
 
     The leading bits alone nearly always decide, so they are tried first. If that fails, all the
     bits are sorted, from the lowest up, in as many rounds as it takes to fit them in a word.
@@ -124,16 +139,16 @@ def _by_bits(keys: Value) -> Value:
     used = ops.reduce(offsets, "bit_or")
     lowest, top = ops.sub(bit_length(ops.bit_xor(used, ops.sub(used, 1))), 1), bit_length(used)
     index_bits = bit_length(length)
-    room = ops.sub(64, index_bits)
-    width = ops.select(ops.lt(length, _LONG), ops.size_value(8), ops.size_value(11))
-    leading = ops.mul(_digits(ops.add(index_bits, _SPARE_BITS), width), width)
+    room = ops.sub(63, index_bits)
+    leading = ops.add(index_bits, _SPARE_BITS)
 
     def one_round(index: Size, state: list[Value]) -> list[Value]:
         _, start, order = state
         count = ops.minimum(ops.sub(top, start), room)
-        words = ops.shift_left(_shifted(ops.gather(offsets, [order]), start), index_bits)
-        words = _by_digits(ops.bit_or(words, order), index_bits, count, width)
-        order = ops.bit_and(words, ops.sub(ops.shift_left(1, index_bits), 1))
+        bits = _lowest_bits(_shifted(ops.gather(offsets, [order]), start), count)
+        words = ops.bit_or(ops.shift_left(bits, index_bits), ops.iota(keys.shape))
+        (words,) = ops.emit(_SORT_WORDS, words, index_bits, count)
+        order = ops.gather(order, [_lowest_bits(words, index_bits)])
         is_guess = ops.bit_and(ops.eq(ops.size_value(index), 0), ops.lt(lowest, start))
         stop = ops.add(start, count)
         more, order = ops.cond(

@@ -1,4 +1,4 @@
-"""Sorting. Every sort is stable, and is a gather by an order, which gives it its derivative."""
+"""Sorting. A sort is defined as a gather by a stable order, which gives it its derivative."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import TraceError
-from treadle.graph import ops
+from treadle.graph import cost, ops, sizes
 from treadle.graph.dtypes import FLOAT32, INT32, INT64, UINT32, UINT64, kind
-from treadle.graph.ir import Value
+from treadle.graph.ir import Primitive, Value
+from treadle.graph.layout import foldable
 from treadle.graph.sizes import Size
 from treadle.library.arguments import along, as_array, as_integers, refuse, require_at_least
 from treadle.library.arranging.taking import taken_along
@@ -20,6 +21,9 @@ from treadle.library.order.searching import complex_class
 from treadle.library.registry import implements, method
 from treadle.tracing.operands import axis_of, conform, lift, require, value_of
 from treadle.tracing.tracer import Tracer, wrap
+from treadle.transforms.rules import batches_leading_axes
+
+_FEW_RANKS = 4  # For more, `argpartition` sorts.
 
 
 def _keys(x: Value) -> list[Value]:
@@ -57,8 +61,39 @@ def stable_order(x: Value, axis: int, descending: bool = False) -> Value:
     return ops.move_axis(order, x.rank - 1, axis)
 
 
+def _by_order(x: Value, *ranks: Value) -> Value:
+    return taken_along(x, stable_order(x, x.rank - 1), x.rank - 1)
+
+
+def _like(x: Value, *ranks: Value) -> Value:
+    return Value(x.dtype, x.shape)
+
+
+def _simplify(x: Value, *ranks: Value) -> Value | None:
+    return x if x.shape[-1] in (0, 1) else _by_order(x) if foldable([x]) else None
+
+
+# Real numbers, along their last axis. A back end that has no routine for them expands them.
+SORT = Primitive("sort", _like, None, _simplify, _by_order, late=True)
+# Each row has int64 ranks of its own. The elements of those ranks are where a sort would put them,
+# with nothing larger before them and nothing smaller after. Ranks out of range ask for nothing.
+PARTITION = Primitive("partition", _like, None, _simplify, _by_order, late=True)
+batches_leading_axes(SORT, PARTITION)
+
+
 def sorted_along(x: Value, axis: int, descending: bool = False) -> Value:
-    return taken_along(x, stable_order(x, axis, descending), axis)
+    if descending or kind(x.dtype) == "c":
+        return taken_along(x, stable_order(x, axis, descending), axis)
+    return ops.move_axis(ops.emit(SORT, ops.move_axis(x, axis, x.rank - 1))[0], x.rank - 1, axis)
+
+
+def partitioned(x: Value, axis: int, ranks: Value) -> Value:
+    """`ranks` has a list along its last axis, for all rows or for each."""
+    if kind(x.dtype) == "c":
+        return sorted_along(x, axis)
+    rows = ops.move_axis(x, axis, x.rank - 1)
+    (rows,) = ops.emit(PARTITION, rows, ops.broadcast(ranks, (*rows.shape[:-1], ranks.shape[-1])))
+    return ops.move_axis(rows, x.rank - 1, axis)
 
 
 def _no_fields(order: Any) -> None:
@@ -136,18 +171,22 @@ def lexical_order(table: Value, k: int) -> Value:
     return ops.move_axis(order, last, k)
 
 
-def _check_kth(a: Any, kth: Any, axis: Any) -> None:
+def _ranks(a: Any, kth: Any, axis: Any) -> Value:
     (x, k), places = along(a, axis), as_integers(kth, "kth")
     length = ops.size_value(x.shape[k])
     inside = ops.bit_and(ops.le(ops.neg(length), places), ops.lt(places, length))
     require(ops.bit_or(inside, ops.eq(length, 0)), ValueError, "kth is out of bounds ({})", length)
+    places = ops.select(ops.lt(places, 0), ops.add(places, length), places)
+    places = ops.select(inside, places, ops.size_value(0))  # A read need not wait for the check.
+    return ops.reshape(places, [sizes.product(places.shape)])
 
 
 @implements(np.partition)
 def partition(a: Any, kth: Any, axis: Any = -1, kind: Any = None, order: Any = None) -> Any:
-    """A full sort, which is one of the orders that NumPy allows."""
-    _check_kth(a, kth, axis)
-    return sort(a, axis, order=order)
+    _no_fields(order)
+    if axis is not None:
+        axis_of(axis, lift(a).ndim)
+    return wrap(partitioned(*along(a, axis), _ranks(a, kth, axis)))
 
 
 @method("partition")
@@ -158,6 +197,24 @@ def _partition_in_place(self: Tracer, kth: Any, *args: Any, **options: Any) -> N
 @method("argpartition")
 @implements(np.argpartition)
 def argpartition(a: Any, kth: Any, axis: Any = -1, kind: Any = None, order: Any = None) -> Any:
-    """A full sort, which is one of the orders that NumPy allows."""
-    _check_kth(a, kth, axis)
-    return argsort(a, axis, order=order)
+    _no_fields(order)
+    (x, k), ranks = along(a, axis), _ranks(a, kth, axis)
+    if x.dtype.kind == "c" or ranks.shape[0] not in range(_FEW_RANKS + 1):
+        return wrap(stable_order(x, k))
+    (keys,) = _keys(ops.move_axis(x, k, x.rank - 1))
+    choices = [lambda: [ops.iota(keys.shape)], lambda: [_partition_order(keys, ranks)]]
+    (found,) = ops.cond(ops.lt(0, ops.size_value(x.shape[k])), choices)
+    return wrap(ops.move_axis(found, x.rank - 1, k))
+
+
+def _partition_order(keys: Value, ranks: Value) -> Value:
+    """Words that hold a key's side of each chosen key, above its position, are parted alike."""
+    last = keys.rank - 1
+    parted, sides = partitioned(keys, last, ranks), ops.full(keys.shape, 0, INT64)
+    for k in range(cost.guess(ranks.shape[0])):
+        chosen = ops.pick(parted, last, ops.as_size(ops.pick(ranks, 0, k)))
+        chosen = ops.broadcast(chosen, keys.shape, range(last))
+        for test in (ops.lt, ops.le):
+            sides = ops.add(sides, ops.cast(test(chosen, keys), dtype=INT64))
+    words = ops.bit_or(ops.shift_left(sides, 56), ops.iota(keys.shape, last))
+    return ops.bit_and(partitioned(words, last, ranks), 2**56 - 1)

@@ -22,7 +22,7 @@ from treadle.library.arranging.shapes import stack
 from treadle.library.arranging.taking import taken_along
 from treadle.library.creating.creation import empty
 from treadle.library.elements.elementwise import clip, isnan, where
-from treadle.library.order.sorting import sorted_along, stable_order
+from treadle.library.order.sorting import partitioned, stable_order
 from treadle.library.registry import implements
 from treadle.library.summaries.reductions import restore_axes
 from treadle.library.summaries.statistics import fitted_weights
@@ -51,7 +51,7 @@ _METHODS = (
 
 
 class _Samples:
-    """An array's reduced axes merged into a last one, and sorted."""
+    """An array's reduced axes merged into a last one."""
 
     def __init__(self, a: Any, axis: Any, skip_nan: bool) -> None:
         self.original = x = as_array(a)
@@ -61,7 +61,6 @@ class _Samples:
         if len(self.axes) > 1:  # NumPy cannot merge the axes then.
             rows = sizes.product(self.values.shape[:-1])
             require_at_least(rows, 1, "cannot reduce several axes if another is empty", ValueError)
-        self.sorted = sorted_along(self.values, self.last)
         nans = isnan(wrap(self.values)).sum(-1) if is_inexact(x.dtype) else as_array(0)
         self.count = wrap(self.values).shape[-1] - nans * skip_nan
         self.is_undefined = (self.count == 0) | (nans > 0) & (not skip_nan)
@@ -72,16 +71,20 @@ class _Samples:
         moved = ops.transpose(x.value, [*rest, *self.axes])
         return ops.reshape(moved, (*moved.shape[: self.last], length))
 
-    def at(self, places: Any) -> Any:
+    def at(self, *places: Any) -> list[Any]:
         """The samples of these ranks, brought into range. Axes of quantiles come first."""
-        x = self.sorted
+        rows, indices, ranks = self.values.shape[:-1], [], []
+        for given in places:
+            index = np.maximum(np.minimum(as_array(given, INT64), self.count - 1), 0).value
+            quantiles = index.shape[: max(index.rank - self.last, 0)]
+            indices.append(index := broadcast_to(index, (*quantiles, *rows)))
+            ranks.append(ops.reshape(index, (sizes.product(quantiles), *rows)))
+        x = partitioned(self.values, self.last, ops.move_axis(ops.concat(ranks, 0), 0, self.last))
         # An empty row gets a sample, so that there is something to read.
         spare = with_axis(x.shape, self.last, sizes.positive(1 - x.shape[-1]))
         x = ops.concat([x, ops.full(spare, 0, x.dtype)], self.last)
-        index = np.maximum(np.minimum(as_array(places, INT64), self.count - 1), 0).value
-        shape = (*index.shape[: max(index.rank - self.last, 0)], *x.shape[:-1])
-        rows = [ops.iota(shape, k) for k in range(len(shape) - self.last, len(shape))]
-        return wrap(ops.gather(x, [*rows, broadcast_to(index, shape)]))
+        each = ([ops.iota(i.shape, k) for k in range(i.rank - self.last, i.rank)] for i in indices)
+        return [wrap(ops.gather(x, [*row, index])) for row, index in zip(each, indices)]
 
     def finished(self, result: Any, out: Any, keepdims: bool, casting: str = "same_kind") -> Any:
         if is_inexact(result.dtype):
@@ -92,7 +95,7 @@ class _Samples:
 
 def _median(a: Any, axis: Any, out: Any, keepdims: bool, skip_nan: bool) -> Any:
     samples = _Samples(a, axis, skip_nan)
-    low, high = (samples.at(k // 2) for k in (samples.count - 1, samples.count))
+    low, high = samples.at((samples.count - 1) // 2, samples.count // 2)
     dtype = None if out is None or skip_nan else lift(out).dtype
     mean, only = (
         x.mean(0, out=None if dtype is None else empty(low.shape, dtype))
@@ -140,7 +143,8 @@ def _weighted_rank(samples: _Samples, weights: Any, axis: Any, q: Any) -> Any:
     require(value_of(given >= 0), ValueError, "weights must be non-negative")
     order = stable_order(samples.values, samples.last)
     shares = wrap(taken_along(samples.merged(as_array(given, FLOAT64)), order, samples.last))
-    running = where(isnan(wrap(samples.sorted)), 0, shares).cumsum(-1)
+    is_missing = isnan(wrap(taken_along(samples.values, order, samples.last)))
+    running = where(is_missing, 0, shares).cumsum(-1)
     total = running.max(-1, keepdims=True, initial=0)
     return ((running / total < q[..., None]) | (running == 0)).sum(-1)
 
@@ -176,10 +180,11 @@ def _quantile(
         rank = _weighted_rank(samples, weights, axis, q)
     else:
         rank = clip(_rank(method, samples.count, q), 0, samples.count - 1)
-    result = samples.at(rank)
-    if not is_picked:
-        later, t = samples.at(np.floor(rank) + 1), (rank - np.floor(rank)).astype(blend)
-        gap = later - result
+    if is_picked:
+        (result,) = samples.at(rank)
+    else:
+        result, later = samples.at(rank, np.floor(rank) + 1)
+        gap, t = later - result, (rank - np.floor(rank)).astype(blend)
         result = where(t < 0.5, result + gap * t, later - gap * (1 - t))
     return samples.finished(result, out, keepdims)
 

@@ -79,7 +79,7 @@ class Retyper(Rewriter):
         return any(self.replaces(x.dtype) for x in (*node.inputs, *node.outputs))
 
     def outside(self, node: Node, inputs: Sequence[Value]) -> list[Value]:
-        """A callback, check or LAPACK call on stored values. Python still sees the old dtypes."""
+        """A callback, check or routine on stored values. Python still sees the old dtypes."""
         params = self.params(node)
         given, made = (
             tuple(x.dtype if self.replaces(x.dtype) else None for x in values)
@@ -87,6 +87,7 @@ class Retyper(Rewriter):
         )
         if node.op is ops.CALLBACK:
             params["target"] = _Target(params["target"], given, made)
+        if "results" in params:
             results = params["results"]
             params["results"] = tuple(
                 stored_type(*r) if self.replaces(r[0]) else r for r in results
@@ -99,7 +100,7 @@ class Retyper(Rewriter):
         return ops.emit(node.op, *inputs, **params)
 
 
-OUTSIDE = (ops.CALLBACK, ops.CHECK, ops.REQUIRE, ops.LAPACK)
+OUTSIDE = (ops.CALLBACK, ops.CHECK, ops.REQUIRE, ops.LAPACK, ops.ROUTINE)
 
 
 def scatter_in_turn(

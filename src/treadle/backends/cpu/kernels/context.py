@@ -84,11 +84,20 @@ class CpuContext(Context):
             with code.loop(first, end, step) as index:
                 yield index
 
-    def call(self, name: str, build: Callable[[str], Function], *args: Reg) -> None:
+    def call(self, name: str, build: Callable[[str], Function], *args: Reg) -> Reg:
         """Call a function that the whole program shares, writing it if it is new."""
         if name not in self.functions:
             self.functions[name] = build(name)
-        code.call(name, Type(INT64), *args)
+        result: Reg = code.call(name, Type(INT64), *args)
+        return result
+
+    @contextmanager
+    def shared(self, count: Size, each: Size) -> Iterator[tuple[Reg, Reg]]:
+        """A task for `range(count)`, on threads if that may pay. Yields the ends of its share."""
+        parts = self.parts(count * each, count)
+        with code.task(parts, self.pieces(count * each, count, parts)) as (part, shares):
+            start, length = self.share(count, part, shares)
+            yield self.size(start), self.size(start + length)
 
     def share(self, length: Size, part: Reg, parts: Reg, grain: int = 1) -> tuple[Size, Size]:
         """The start and length of one part of `range(length)`, cut at multiples of `grain`."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from treadle.graph import ops
 from treadle.loops import code, scalar
 from treadle.loops.code import Reg
@@ -35,6 +37,28 @@ def store(pointer: Reg, stride: Reg, value: Reg, mask: Reg | None) -> None:
     else:
         for lane in range(value.lanes):
             pointer[stride * lane] = code.extract(value, lane)
+
+
+def store_interleaved(pointer: Reg, values: Sequence[Reg]) -> None:
+    """The first lane of each vector, then the second of each, and so on."""
+    for k, x in enumerate(_interleaved(values)):
+        code.store(pointer + k * x.lanes, x)
+
+
+def _interleaved(values: Sequence[Reg]) -> list[Reg]:
+    count, lanes, made = len(values), values[0].lanes, []
+    if count % 2 == 0:
+        order = [k // 2 + k % 2 * lanes for k in range(2 * lanes)]
+        for a, b in zip(_interleaved(values[0::2]), _interleaved(values[1::2])):
+            made += [code.shuffle(a, b, order[:lanes]), code.shuffle(a, b, order[lanes:])]
+        return made
+    for start in range(0, count * lanes, lanes):
+        x, places = values[start % count], [divmod(start + k, count) for k in range(lanes)]
+        for own in sorted({own for _, own in places} if count > 1 else ()):
+            order = [lanes + lane if j == own else k for k, (lane, j) in enumerate(places)]
+            x = code.shuffle(x, values[own], order)
+        made.append(x)
+    return made
 
 
 def _reversed(x: Reg) -> Reg:
