@@ -4,7 +4,9 @@ import functools
 import importlib.util
 import linecache
 import operator
+import sys
 import textwrap
+import types
 
 import numpy as np
 import pytest
@@ -79,6 +81,31 @@ def test_a_notebook_cell(same):
     name, space = "<ipython-input-3-0123456789ab>", {"__name__": "__main__"}
     linecache.cache[name] = len(SOURCE), None, SOURCE.splitlines(keepends=True), name
     exec(compile(SOURCE, name, "exec"), space)
+    same(space["f"], X, -X, backend="reference")
+
+
+def test_functions_typed_at_the_prompt(same, monkeypatch):
+    statements = [
+        "def f(x):\n    return x if x[0] > 0 else -x",
+        "old = f",
+        "@functools.singledispatch\ndef f(x):\n    return 2 * x if x[0] > 0 else x",
+        "class Model:\n    def step(self, x):\n        return old(x) if x[1] > 0 else f(x)",
+        "pair = (lambda x: x + 1 if x[0] > 0 else x,\n    2,\n)",
+    ]
+    history, space = "\n".join(statements).splitlines(), {"functools": functools}
+    readline = types.SimpleNamespace(
+        get_current_history_length=lambda: len(history), get_history_item=lambda k: history[k - 1]
+    )
+    monkeypatch.setitem(sys.modules, "readline", readline)
+    for statement in statements:
+        exec(compile(statement + "\n", "<stdin>", "single"), space)
+    for function in (space["old"], space["Model"]().step, space["pair"][0]):
+        same(function, X, -X, backend="reference")
+
+
+def test_a_function_given_on_the_command_line(same, monkeypatch):
+    monkeypatch.setattr(sys, "orig_argv", ["python", "-c", SOURCE])
+    exec(SOURCE, space := {})
     same(space["f"], X, -X, backend="reference")
 
 

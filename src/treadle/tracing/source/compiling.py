@@ -20,6 +20,7 @@ from types import CodeType
 from typing import Any
 
 from treadle.tracing.source.jumps import RUNTIME
+from treadle.tracing.source.prompt import typed_lines
 from treadle.tracing.source.stacks import with_looped_form
 from treadle.tracing.source.syntax import PREFIX, Statements, define, parameters
 from treadle.tracing.source.yields import generator_body
@@ -118,8 +119,9 @@ def _def(lines: list[str], code: CodeType) -> str:
 
 def _definition(code: CodeType, module: dict[str, Any]) -> ast.FunctionDef | None:
     """The text that `code` was compiled from. A file that has changed since does not have it."""
-    lines, key = linecache.getlines(code.co_filename, module), (code.co_name, code.co_firstlineno)
-    for node in (x for text in _excerpts(lines, code) for x in _definitions(text).get(key, [])):
+    kept, key = linecache.getlines(code.co_filename, module), (code.co_name, code.co_firstlineno)
+    texts = (x for lines in ([kept] if kept else typed_lines(code)) for x in _excerpts(lines, code))
+    for node in (x for text in texts for x in _definitions(text).get(key, [])):
         if any(name.startswith("@py") for name in _names_in(code)):
             return node  # pytest has rewritten its assertions.
         try:
