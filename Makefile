@@ -135,7 +135,7 @@ bytecode: | $(BIN)/python
 	$(BIN)/python -m compileall -q src
 
 clean:
-	rm -rf .venv build dist .*_cache .hypothesis
+	rm -rf .venv build dist .cache .*_cache .hypothesis
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -13,9 +13,11 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import numpy as np
 import pytest
 from serving.helpers import server
 
+import treadle as td
 from treadle.graph.ir import PRIMITIVES
 from treadle.transforms.rules import JVPS
 
@@ -112,6 +114,24 @@ def test_links_lead_to_files_and_headings(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+API = re.findall(r"^::: (.*)", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE)
+
+
+def test_the_api_reference_has_every_function_that_numpy_lacks():
+    own = [name for name in td.__all__ if not hasattr(np, name) and name[0] != "_"]
+    missing = {name for name in own if f"treadle.{name}" not in API}
+    assert missing == {"jacobian", "sliding_window_view"}  # Other names for functions.
+
+
+def test_the_examples_in_docstrings():
+    runner, finder = doctest.DocTestRunner(), doctest.DocTestFinder(recurse=False)
+    for name in td.__all__:
+        if f"treadle.{name}" in API:
+            for test in finder.find(getattr(td, name), name, globs={"np": np, "td": td}):
+                runner.run(test)
+    assert runner.tries > 0 and runner.failures == 0
 
 
 def test_the_site_lists_every_page():

@@ -126,8 +126,19 @@ def scan(
 ) -> tuple[Any, Any]:
     """Run `carry, y = fn(carry, x)` over the slices of `xs`; return the last carry and all the ys.
 
-    `ys[i]` belongs to `xs[i]`, in reverse too. Each `y` is stacked at `axis` (or `dim`) where its
-    rank allows, else at 0. `checkpoint` makes the gradient's memory O(sqrt(length)).
+    Args:
+        init: The first carry: an array, a number, or a container of them.
+        xs: An array, or a container of arrays of one length.
+        length: The number of steps, where there is no `xs`.
+        axis: The axis of `xs` to go along. Each `y` is stacked there, or at 0 if it has too few.
+        reverse: Goes from the end. `ys[i]` still belongs to `xs[i]`.
+        unroll: A hint of how many steps to compile side by side. It changes no result.
+        checkpoint: Has a gradient store only about `sqrt(length)` steps, and run the others again.
+        dim: Another name for `axis`.
+
+    Examples:
+        >>> td.scan(lambda total, x: (total + x, total + x), 0, np.array([1, 2, 3]))[1]
+        array([1, 3, 6])
     """
     if dim is not None and operator.index(axis) != 0:
         raise TraceError(located("scan takes axis or dim, not both"))
@@ -162,7 +173,14 @@ def associative_scan(
     reverse: bool = False,
     dim: int | None = None,
 ) -> Any:
-    """The running combination `fn(earlier, later)` of the slices of `xs`, each one included."""
+    """The running combination `fn(earlier, later)` of the slices of `xs`, each one included.
+
+    `axis`, `reverse` and `dim` are as for `scan`.
+
+    Examples:
+        >>> td.associative_scan(np.maximum, np.array([2, 1, 5, 3]))
+        array([2, 2, 5, 5])
+    """
     arrays, structure, count, axis = _sequences(xs, axis if dim is None else dim)
     rest = sizes.positive(count - 1)
     values = [lift(x).value for x in arrays]

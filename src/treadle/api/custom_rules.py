@@ -27,7 +27,7 @@ from treadle.transforms.editing import zeros_like
 
 
 def stop_gradient(x: Any) -> Any:
-    """`x`, which may be a pytree, as a constant to every derivative."""
+    """`x`, with a derivative of zero. It may be an array, or a container of arrays."""
     if not is_tracing():
         return x
     tree = Tree(x)
@@ -45,9 +45,15 @@ _nesting = _Nesting()
 
 
 class custom_vjp(Inlined):
-    """A function with a reverse-mode rule of its own, which `defvjp` gives it.
+    """A function with a derivative of your own, which `defvjp` gives it.
 
     The arguments at `nondiff_argnums` get no gradient, and are passed to `bwd` first.
+
+    Examples:
+        >>> rounded = td.custom_vjp(lambda x: np.round(x))
+        >>> rounded.defvjp(lambda x: (np.round(x), None), lambda _, g: (g,))
+        >>> print(td.grad(lambda x: rounded(x) ** 2)(2.6))
+        6.0
     """
 
     def __init__(self, fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
@@ -56,8 +62,13 @@ class custom_vjp(Inlined):
         self._rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
 
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
-        """`fwd(*args)` gives `(result, residuals)`. `bwd(residuals, cotangent)` gives a tuple with
-        a cotangent, or None, for each argument."""
+        """Set the derivative, as two functions.
+
+        Args:
+            fwd: Takes the arguments. Returns the result, and whatever `bwd` will need.
+            bwd: Takes that, and the gradient with respect to the result. Returns a tuple with a
+                gradient, or None, for each argument.
+        """
         self._rules = fwd, bwd
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:

@@ -28,6 +28,7 @@ def quantize(
     Args:
         w: A matrix of real numbers. Products that sum along its last axis, as `x @ q.T` does,
             and indexing such as `q[ids]`, read it as it is stored.
+        bits: 8 or 4.
         group: How many neighbours along the last axis share a scale: a multiple of 4.
         activations: 8 lets a product round its other operand too, to no fewer bits than that.
     """

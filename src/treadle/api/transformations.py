@@ -165,9 +165,18 @@ def grad(
     holomorphic: bool = False,
     allow_int: bool = False,
 ) -> Compiled:
-    """The gradient of a function with a scalar result, by the arguments that `argnums` names.
+    """A compiled function for the gradient of `fun`, which must return one real number.
 
-    With `has_aux`, `fun` returns `(loss, aux)` and the new function returns `(gradient, aux)`.
+    Args:
+        argnums: The position of the argument to differentiate by, or a tuple of positions. The
+            gradient has that argument's shape, or its structure if it is a container.
+        has_aux: Says that `fun` returns `(loss, aux)`. The new function returns `(gradient, aux)`.
+        holomorphic: Promises that `fun` is holomorphic, which lets its result be complex.
+        allow_int: Gives an integer argument a gradient of zero, in place of an error.
+
+    Examples:
+        >>> td.grad(lambda x: (x**2).sum())(np.array([1.0, 3.0]))
+        array([2., 6.])
     """
 
     def gradient(*args: Any, **kwargs: Any) -> Any:
@@ -203,7 +212,15 @@ def value_and_grad(
 def jvp(
     fun: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
 ) -> Any:
-    """`fun(*primals)` and its derivative in the direction `tangents`, and then any aux."""
+    """`fun(*primals)`, and its derivative in the direction `tangents`: forward mode.
+
+    `primals` and `tangents` are tuples, with an item for each argument. With `has_aux`, `fun`
+    returns `(result, aux)`, and `aux` comes back as a third item.
+
+    Examples:
+        >>> print(*td.jvp(lambda x: x**2, (3.0,), (1.0,)))
+        9.0 6.0
+    """
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TraceError(located("jvp takes its primals and its tangents as two tuples"))
     call = _Call(lambda args: convert(fun)(*args), tuple(primals), has_aux)
@@ -216,7 +233,16 @@ def jvp(
 
 
 def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> Any:
-    """`fun(*primals)`, a function from its cotangent to those of `primals`, and then any aux."""
+    """`fun(*primals)`, and a function that carries a gradient back through it: reverse mode.
+
+    That function takes a gradient with respect to the result, and returns a tuple of gradients with
+    respect to `primals`. With `has_aux`, `fun` returns `(result, aux)`, and `aux` is a third item.
+
+    Examples:
+        >>> squares, back = td.vjp(lambda x: x**2, np.array([1.0, 3.0]))
+        >>> back(np.array([1.0, 10.0]))
+        (array([ 2., 60.]),)
+    """
     if not is_tracing():
         return _vjp_alone(fun, primals, has_aux)
     call, pullback, values, aux = _forward(lambda args: convert(fun)(*args), primals, has_aux)
@@ -311,7 +337,10 @@ def jacrev(
     holomorphic: bool = False,
     allow_int: bool = False,
 ) -> Compiled:
-    """The Jacobian, by reverse mode: for each result, its axes and then each argument's."""
+    """A compiled function for the Jacobian of `fun`, by reverse mode. The options are `grad`'s.
+
+    The Jacobian has the result's axes first, and then the argument's.
+    """
 
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         call, pullback, values, aux = _forward(*_choosing(fun, argnums, args, kwargs), has_aux)
@@ -366,5 +395,5 @@ def jacfwd(
 def hessian(
     fun: Function, argnums: Argnums = 0, has_aux: bool = False, holomorphic: bool = False
 ) -> Compiled:
-    """The second derivatives, as forward mode over reverse mode."""
+    """A compiled function for the second derivatives of `fun`. The options are `grad`'s."""
     return jacfwd(jacrev(fun, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)

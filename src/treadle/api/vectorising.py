@@ -60,10 +60,18 @@ def _row_by_row(block: Block, arrays: list[Value], size: Size) -> list[Value]:
 def vmap(
     fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, *, axis_size: Any = None
 ) -> Compiled:
-    """`fun` for each row of its arguments, with the results stacked.
+    """A compiled function that applies `fun` to each row of its arguments, and stacks the results.
 
-    `in_axes` and `out_axes` give the axis of the rows, or None for what all rows share: one for
-    everything, or a tree of them. Keyword arguments are mapped over their first axis.
+    Args:
+        in_axes: The axis that holds the rows, or None for an argument that all rows share. Give
+            one for everything, or a tuple with one for each argument. Keyword arguments have
+            their rows on axis 0.
+        out_axes: Likewise, the axis along which each result is stacked.
+        axis_size: The number of rows, if no argument has any.
+
+    Examples:
+        >>> td.vmap(np.dot, in_axes=(0, None))(np.array([[1, 2], [3, 4]]), np.array([10, 1]))
+        array([12, 34])
     """
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 

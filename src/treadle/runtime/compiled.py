@@ -96,7 +96,7 @@ def plain_leaf(leaf: Any) -> Any:
 
 
 class Compiled(Inlined):
-    """A compiled function. See `jit`."""
+    """What `jit`, `grad` and `load` return. Call it as you would the original."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class Compiled(Inlined):
 
     @property
     def compile_count(self) -> int:
-        """The specialisations made so far."""
+        """How many programs it has needed so far, those found on disk included."""
         return sum(cache.count for cache in self._caches())
 
     def clear_cache(self) -> None:
@@ -485,12 +485,29 @@ def jit(  # type: ignore[misc]
 ) -> Any:
     """Compile a NumPy or PyTorch function, or a module, with its loops, to one native call.
 
-    `shapes` names or fixes axes (`{"x": "batch time 64"}`), and `dynamic` makes all of them
-    symbolic from the start. `backend="reference"` interprets the graph with NumPy. `optimize=False`
-    skips the e-graph, and `exact` forbids whatever changes rounding. `fast_math` lets elementwise
-    arithmetic be fused and rearranged too. `freeze` copies the arrays that the function reads from
-    outside, so that they can be folded and packed once. `fallback` has PyTorch run its operators
-    that cannot be compiled. `hooks` binds `td.hook` names.
+    Calling the result is calling `fn`, or raises an error that names your line. The first call
+    compiles. `jit` also works as a decorator, with or without options.
+
+    Args:
+        shapes: Names or fixes the arguments' axes, as in `{"x": "batch time 64"}`. A named axis
+            may change its size without another compile.
+        dynamic: Lets every axis change its size without another compile.
+        backend: "cpu" makes machine code, and "reference" runs the same operations with NumPy.
+            "cuda" and "cuda-simulator" are for GPUs.
+        optimize: Whether to look for a cheaper form of the function by algebra.
+        exact: Forbids fused multiply-add, and rewrites that change rounding.
+        fast_math: Lets elementwise arithmetic be fused and rearranged too.
+        freeze: Copies the arrays that `fn` reads from outside, and no longer sees their changes.
+            Products with such weights can be faster.
+        fallback: Has PyTorch run its operators that cannot be compiled.
+        hooks: The function to call for each name of `td.hook`.
+
+    Examples:
+        >>> @td.jit
+        ... def largest_step(xs):
+        ...     return max(abs(b - a) for a, b in zip(xs, xs[1:]))
+        >>> print(largest_step(np.array([1.0, 4.0, 2.0])))
+        3.0
     """
     check_backend(backend)
     options = Options(backend, optimize, exact, fast_math, freeze, fallback)

@@ -47,9 +47,13 @@ def hook(name: str, value: T) -> T:
 
 
 def callback(fn: Callable[..., Any], like: Any, *args: Any) -> Any:
-    """`fn(*args)`, called by the run on copies: the way out to code that cannot be traced.
+    """Have Python call `fn(*args)` at run time: the way out to code that cannot be compiled.
 
-    The result must have the structure and shapes of `like`, and is converted to its dtypes.
+    Args:
+        fn: Any function. No gradient passes through it, unless `custom_vjp` gives it one.
+        like: An example of the result, which must have its structure and shapes, and is converted
+            to its dtypes.
+        *args: `fn` gets copies of these.
     """
     examples, structure = trees.flatten(like)
     source = user_source()
@@ -94,7 +98,10 @@ def _as_promised(x: Any, dtype: DType, shape: Any, source: Source | None) -> Arr
 
 @contextmanager
 def hooks(callbacks: Mapping[str, Callable[[Any], Any]]) -> Iterator[None]:
-    """Bind hooks by name for this thread or task, over those already bound. Compiles nothing."""
+    """In a `with` block, bind a function to each name of `hook`, for this thread or task.
+
+    These take the place of any that are already bound to those names. Nothing is compiled again.
+    """
     token = BOUND_HOOKS.set({**(BOUND_HOOKS.get() or {}), **callbacks})
     try:
         yield

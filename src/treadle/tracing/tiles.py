@@ -22,7 +22,11 @@ _TILE, _STEP = 48, 256
 def tiles(n: Any, size: Any = None) -> Iterable[Any]:
     """The slices of `size` that cover `range(n)`; with tuples, tuples of slices.
 
-    A compiled loop over them runs on all threads if its trips are proved independent.
+    A compiled loop over them runs on all threads if its iterations are proved independent.
+
+    Examples:
+        >>> [(tile.start, tile.stop) for tile in td.tiles(10, 4)]
+        [(0, 4), (4, 8), (8, 10)]
     """
     return _blocks(n, size, _TILE, ops.Hints(tiles=True))
 
