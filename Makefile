@@ -42,7 +42,8 @@ test-cuda: .venv/dev
 
 # Random programs in the simulator, with each one's kernels assembled by ptxas.
 fuzz-cuda: .venv/dev
-	TREADLE_FUZZ_CASES=2000 $(BIN)/pytest -n auto tests/backends/cuda/test_random_programs.py
+	PYTHONPATH=tests $(BIN)/python -m fuzz.kernels $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m fuzz.kernels --shrunk --first 10000 --count 300 $(ARGS)
 
 docs: .venv/dev
 	$(BIN)/python tools/list_functions.py

@@ -19,7 +19,7 @@ BATCH = 50  # Programs to a child.
 PATIENCE = 60  # Seconds.
 
 
-def isolated(checks):
+def isolated(checks, fault=fault):
     """Yields what each `(program, setup)` finds. A child that crashes or hangs is replaced."""
 
     def child():

@@ -133,7 +133,7 @@ class SimulatedBody(KernelBody):
 def compile_kernels(text: str) -> bytes:
     binding = llvm()
     with GENERATING:
-        parsed, machine = codegen.optimized(text, host(), level=1)
+        parsed, machine = codegen.optimized(text, host(), level=0)
         options = binding.create_pipeline_tuning_options(speed_level=0)
         builder = binding.create_pass_builder(machine, options)
         builder.getModulePassManager().run(parsed, builder)  # This splits the coroutines.
