@@ -327,7 +327,7 @@ def test_bad_use_gets_clear_errors():
         treadle.torch.compile(five, x)
     with pytest.raises(TypeError, match="target is an operator"):
         treadle.torch.converter("relu")
-    with pytest.raises(Exception, match="CPU only"):
+    with pytest.raises(Exception, match="not the CPU or an NVIDIA GPU"):
         through_dynamo(away, ())(x.to("meta"))
     with pytest.raises(Exception, match=r"unknown options \['frieze'\]"):
         through_dynamo(five, (), options={"frieze": True})(x)

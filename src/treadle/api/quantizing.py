@@ -40,7 +40,7 @@ def quantize(
         raise ValueError(located(f"bits must be 8 or 4, not {bits}"))
     if activations not in (None, 8):
         raise ValueError(located(f"activations must be None or 8, not {activations!r}"))
-    found = foreign.as_numpy(w)
+    found = foreign.on_host(w)
     matrix = np.asarray(w if found is None else found)
     if kind(matrix.dtype) not in "iuf":
         raise TypeError(located(f"td.quantize takes real numbers, not {matrix.dtype}"))

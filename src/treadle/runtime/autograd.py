@@ -21,7 +21,8 @@ from treadle.lazy import lazy
 from treadle.runtime.program import Options, Program, running
 from treadle.runtime.signature import Traced, is_passed_by_value
 from treadle.tracing import trees
-from treadle.tracing.foreign import as_numpy, as_tensor, is_tensor
+from treadle.tracing.foreign import as_numpy, as_tensor, is_tensor, on_host
+from treadle.tracing.gpu_arrays import GpuArray
 from treadle.transforms import flow
 from treadle.transforms.custom import alike
 from treadle.transforms.halves import standing_alone
@@ -32,6 +33,10 @@ def _runner(graph: Block, options: Options) -> Callable[[Sequence[Any]], list[An
     """A graph as a function from tensors, arrays and numbers to tensors."""
     bare = Traced(Rewriter().graph(graph), [], [], [], [], trees.flatten(None)[1])
     run = Program(bare, options).run
+    if options.backend == "cuda":
+        from treadle.runtime import devices
+
+        return devices.on_tensors(run, bare)
     by_value = [is_passed_by_value(x) for x in graph.inputs]
 
     def passed(x: Any, as_number: bool) -> Any:
@@ -125,6 +130,8 @@ class Treadle(torch.autograd.Function):
             residuals = [ctx.given[k] if x is None else x for k, x in zip(step.places, saved)]
             gradients = step.backward(residuals + cotangents)
         found = {k: x.conj().resolve_conj() for k, x in zip(step.wrt, gradients)}
+        if step.options.backend == "cuda":  # Some inputs may be on the CPU.
+            found = {k: x.to(ctx.given[k].device) for k, x in found.items()}
         return None, *map(found.get, range(len(ctx.given)))
 
 
@@ -139,14 +146,15 @@ def call_recorded(program: Program, options: Options, leaves: list[Any], arrays:
     """Call a program's function on tensors, for autograd. `arrays` has NumPy's view of each."""
     traced = program.traced
     if program not in _functions:
-        _functions[program] = _Function(traced.graph, options)
+        options.check_reach(traced)
+        _functions[program] = _Function(traced.graph, options.chosen_for(traced))
     given = list(program.bind(arrays))
     program.refuse_unsafe_writes(arrays)
     for k, parameter in enumerate(traced.parameters):
         leaf, at = leaves[parameter.leaf], len(traced.axes) + k
         if is_tensor(leaf):  # The backward pass may read an argument as it was before a write.
             given[at] = leaf.clone() if k in traced.written else leaf
-        elif isinstance(given[at], np.ndarray):
+        elif isinstance(given[at], np.ndarray | GpuArray):
             given[at] = given[at].copy()
     with running(traced, leaves):
         results = list(_functions[program](given))
@@ -157,7 +165,7 @@ def call_recorded(program: Program, options: Options, leaves: list[Any], arrays:
 
 def _write(target: Any, array: Any, new: Any) -> None:
     if not is_tensor(target):
-        array[...] = as_numpy(new)
+        array[...] = on_host(new)
     elif (target._base if target._is_view() else target).is_leaf and target.requires_grad:
         target.detach().copy_(new.detach())  # As an optimiser changes a parameter.
     else:

@@ -18,23 +18,24 @@ from numpy._core.umath import _extobj_contextvar
 
 from treadle.errors import UnsupportedError, located
 from treadle.graph.effects import BOUND_HOOKS
-from treadle.runtime import aftermath, devices
+from treadle.runtime import aftermath
 from treadle.runtime.collector import rare_collections
 from treadle.runtime.declared import DeclaredShapes
 from treadle.runtime.locks import alone_with
 from treadle.runtime.program import Options, Program, check_backend
 from treadle.runtime.recompiles import Recompiles
 from treadle.runtime.signature import MISMATCH
-from treadle.runtime.specialise import ByPath, Call, trace_call
+from treadle.runtime.specialise import ByPath, Call, form_of_input, trace_call
 from treadle.tracing import effects, foreign, tensors, trees
 from treadle.tracing.dispatch import Inlined
+from treadle.tracing.gpu_arrays import GpuArray
 from treadle.tracing.outside.script import LOG, Log
 from treadle.tracing.outside.world import Frozen, Habits
 from treadle.tracing.plain import is_disabled
 from treadle.tracing.source.calls import refuse_error_modes
 from treadle.tracing.source.entry import convert
 from treadle.tracing.trace import Trace, active
-from treadle.tracing.tracer import Tracer, form_of
+from treadle.tracing.tracer import Tracer
 
 logger = logging.getLogger("treadle")
 # The most programs that a function may have, for calls in this context. A server sets it.
@@ -78,12 +79,14 @@ class _Cache:
 
 
 def is_dynamic(leaf: Any) -> bool:
-    return form_of(leaf) is not None
+    return form_of_input(leaf) is not None
 
 
 def _leaf_key(leaf: Any) -> Any:
     if isinstance(leaf, _ndarray) and is_dynamic(leaf):
         return leaf.dtype, leaf.ndim, *["tensor"] * isinstance(leaf, foreign.TensorView)
+    if type(leaf) is GpuArray:
+        return leaf.dtype, leaf.ndim, "gpu", leaf.origin.is_torch
     return (int,) if type(leaf) is int and not is_dynamic(leaf) else type(leaf)
 
 
@@ -189,8 +192,6 @@ class Compiled(Inlined):
         token = LOG.set(log := Log())
         try:
             program, found, given = self._find(args, kwargs, log)
-            if self._options.backend == "cuda" and any(map(devices.is_on_device, given)):
-                return devices.call(program, found, given)
             try:
                 return _run(program, found, given)
             except Exception as error:
@@ -232,9 +233,9 @@ class Compiled(Inlined):
             aftermath.as_before(program) as known,
         ):
             # Python that the first run called may have changed what a second would read.
-            second = not outside.reaches_out and self._second_run(
-                program, leaves, structure, log, known
-            )
+            # A second run would store the host's copies of arrays that belong on a GPU.
+            may_repeat = not (outside.reaches_out or (program.on_gpu and outside.changes))
+            second = may_repeat and self._second_run(program, leaves, structure, log, known)
             if not (second and aftermath.make_changes(*second, _originals(*second, given), error)):
                 raise LookupError  # The arrays go back to how the first run left them.
             lost = [] if known else arrays
@@ -290,11 +291,7 @@ class Compiled(Inlined):
     def _find(self, args: Any, kwargs: dict[str, Any], log: Log) -> tuple[Program, Any, list[Any]]:
         """The program for a call, the leaves that it takes, and the arguments' own leaves."""
         given, structure = self._flatten(args, kwargs)
-        on_gpu = self._options.backend == "cuda"
-        leaves = [
-            devices.stand_in(x) if on_gpu and devices.is_on_device(x) else plain_leaf(x)
-            for x in given
-        ]
+        leaves = [plain_leaf(x) for x in given]
         family = self._family(leaves, structure)
         found = self._matching(family.programs, leaves, log)
         if isinstance(found, str):
@@ -475,7 +472,7 @@ def jit(  # type: ignore[misc]
     *,
     shapes: Mapping[str, str] | None = None,
     dynamic: bool = False,
-    backend: str = "cpu",
+    backend: str | None = None,
     optimize: bool = True,
     exact: bool = False,
     fast_math: bool = False,
@@ -493,7 +490,8 @@ def jit(  # type: ignore[misc]
             may change its size without another compile.
         dynamic: Lets every axis change its size without another compile.
         backend: "cpu" makes machine code, and "reference" runs the same operations with NumPy.
-            "cuda" and "cuda-simulator" are for GPUs.
+            "cuda" and "cuda-simulator" are for GPUs. The default is "cuda" if an array is on an
+            NVIDIA GPU, and otherwise "cpu".
         optimize: Whether to look for a cheaper form of the function by algebra.
         exact: Forbids fused multiply-add, and rewrites that change rounding.
         fast_math: Lets elementwise arithmetic be fused and rearranged too.

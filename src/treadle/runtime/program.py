@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from treadle.backends.choice import BACKENDS
 from treadle.backends.executable import Executable
-from treadle.errors import TraceError, located
+from treadle.errors import TraceError, UnsupportedError, located
 from treadle.graph import cost, sizes
 from treadle.graph.analysis import source
 from treadle.graph.draws import can_fail
@@ -20,6 +20,7 @@ from treadle.graph.ir import Block, Value
 from treadle.graph.rounding import Rounding
 from treadle.lazy import lazy
 from treadle.runtime.signature import MISMATCH, Traced
+from treadle.tracing.gpu_arrays import GpuArray
 from treadle.tracing.outside.exports import CALL
 from treadle.tracing.outside.leases import Loan
 from treadle.tracing.tracer import Form
@@ -32,7 +33,7 @@ _WORK_FOR_A_BYTE = 4  # With so much work for each, copying the bytes is a small
 
 @dataclass(frozen=True)
 class Options:
-    backend: str = "cpu"
+    backend: str | None = None
     optimize: bool = True
     exact: bool = False
     fast_math: bool = False
@@ -43,6 +44,15 @@ class Options:
         if self.exact and self.fast_math:
             raise ValueError(located("exact=True forbids what fast_math=True allows; choose one"))
 
+    def chosen_for(self, traced: Traced) -> Options:
+        return self if self.backend else replace(self, backend="cuda" if traced.on_gpu else "cpu")
+
+    def check_reach(self, traced: Traced) -> None:
+        if traced.on_gpu and self.backend not in (None, "cuda"):
+            name = next(x.name for x in traced.parameters if x.on_gpu)
+            problem = f'{name} is on a GPU, where backend="{self.backend}" cannot read it'
+            raise UnsupportedError(located(f"{problem}. Move it, or name no back end."))
+
     @property
     def rounding(self) -> Rounding:
         return (
@@ -50,8 +60,8 @@ class Options:
         )
 
 
-def check_backend(backend: str) -> None:
-    if backend not in BACKENDS:
+def check_backend(backend: str | None) -> None:
+    if backend is not None and backend not in BACKENDS:
         raise ValueError(located(f"backend must be one of {tuple(BACKENDS)}, not {backend!r}"))
 
 
@@ -91,13 +101,16 @@ class Program:
     """One specialisation. `run` takes the graph's arguments; a call takes the caller's leaves."""
 
     def __init__(self, traced: Traced, options: Options) -> None:
-        self.traced, self.options = traced, options
+        self.traced, self.options = traced, options.chosen_for(traced)
+        self.on_gpu = traced.on_gpu
         self.bind = traced.binder()
         self.returned = len(traced.graph.results) - len(traced.written)
         self.gather = traced.outside.gather
         self.second_runs: dict[bool, list[Program]] = {}  # See `aftermath`.
-        self.is_single = traced.structure.is_leaf() and not (
-            traced.static_results or traced.numbers or traced.tensors or traced.assemble
+        self.is_single = (
+            not self.on_gpu
+            and traced.structure.is_leaf()
+            and not (traced.static_results or traced.numbers or traced.tensors or traced.assemble)
         )
         outside = traced.outside
         self.runs_plainly = not (traced.written or outside.reaches_out or outside.generators)
@@ -112,12 +125,18 @@ class Program:
         traced, options = self.traced, self.options
         pairs = enumerate((len(traced.axes) + k for k in traced.written), start=self.returned)
         in_place = {result: k for result, k in pairs if traced.graph.inputs[k].shape}
+        assert options.backend is not None
         return Executable(
             traced.graph, options.backend, options.optimize, options.rounding, in_place
         )
 
     @lazy
     def run(self) -> Callable[..., list[Any]]:
+        if self.on_gpu:
+            from treadle.runtime import devices  # Most processes never need it.
+
+            self.options.check_reach(self.traced)
+            return devices.running(self.executable.run, self.traced)
         return self.executable.run
 
     @lazy
@@ -145,6 +164,8 @@ class Program:
         return self.traced.result(results, given or leaves, finish)
 
     def refuse_unsafe_writes(self, leaves: Sequence[Any]) -> None:
+        if self.on_gpu:
+            leaves = [x.layout if type(x) is GpuArray else x for x in leaves]
         parameters = [x for x in self.traced.parameters if x.form is Form.ARRAY]
         # The script has seen to it that no two are the same, so only views can overlap.
         views = [x for x in parameters if leaves[x.leaf].base is not None]

@@ -37,6 +37,7 @@ class Parameter:
     pinned: Any = None  # For anything else: the one value that it must have.
     order: Order | None = None  # Set if it decides what a write reaches.
     checked: bool = False  # The script has seen to its type and, if that is fixed, its shape.
+    on_gpu: bool = False  # Its leaf is a `GpuArray`.
 
 
 @dataclass(eq=False, repr=False)
@@ -79,6 +80,10 @@ class Traced:
     tensors: frozenset[int] = frozenset()  # The graph's results that are tensors in any call.
     keeps_arrays: bool = False  # It calls `.numpy()`, so its arrays are not to become tensors.
 
+    @property
+    def on_gpu(self) -> bool:
+        return any(parameter.on_gpu for parameter in self.parameters)
+
     def result(self, arrays: Sequence[Any], leaves: Sequence[Any], finish: Any = None) -> Any:
         """What the call returns, given the graph's results. `finish` converts each array."""
         finish = None if self.keeps_arrays else finish
@@ -107,7 +112,7 @@ class Traced:
         scope: dict[str, Any] = {"MISMATCH": MISMATCH, "np": np, "order_of": order_of}
         lines, tests = [], []
         for k, (parameter, x) in enumerate(zip(self.parameters, inputs[count:])):
-            lines.append(f"a{k} = {_passed(x, f'leaves[{parameter.leaf}]', parameter.form)}")
+            lines.append(f"a{k} = {_passed(x, f'leaves[{parameter.leaf}]', parameter)}")
             shape = () if parameter.checked and sizes.static(x.shape) else parameter.shape
             if shape:
                 lines.append("".join(f"n{k}_{a}, " for a in range(x.rank)) + f"= a{k}.shape")
@@ -140,7 +145,10 @@ def is_passed_by_value(x: Value) -> bool:
     return not x.shape and x.dtype in (INT64, FLOAT64)
 
 
-def _passed(x: Value, leaf: str, form: Form) -> str:
+def _passed(x: Value, leaf: str, parameter: Parameter) -> str:
+    form = parameter.form
+    if is_passed_by_value(x) and parameter.on_gpu:
+        return f"{leaf}.number()"
     if is_passed_by_value(x):
         return leaf if form is Form.PYTHON else f"{leaf}.item()"
     return leaf if form is Form.ARRAY else f"np.asarray({leaf})"

@@ -28,6 +28,7 @@ from treadle.runtime.results import conclude
 from treadle.runtime.signature import Parameter, Traced
 from treadle.tracing import foreign, trees
 from treadle.tracing.dispatch import TORCH
+from treadle.tracing.gpu_arrays import GpuArray
 from treadle.tracing.operands import supported
 from treadle.tracing.orders import order_of
 from treadle.tracing.outside import changes, generators
@@ -67,6 +68,10 @@ class ByPath(BaseException):
 
     def __init__(self, positions: set[int]) -> None:
         self.positions = positions
+
+
+def form_of_input(x: Any) -> Form | None:
+    return Form.ARRAY if type(x) is GpuArray else form_of(x)
 
 
 def trace_call(call: Call, habits: Habits, frozen: Frozen | None) -> Traced:
@@ -177,13 +182,13 @@ class Specialiser:
         """The shadows of the leaves. Arrays come first, so that a path finds them declared."""
         world, made = self.world, {}
         for k, ref in enumerate(refs):
-            if (form := form_of(ref.value)) is None:
+            if (form := form_of_input(ref.value)) is None:
                 continue
             if form is Form.ARRAY and self.habits.shares_arguments and world.knows(ref.value):
                 made[k] = world.enter(ref)
                 continue
             made[k] = tracer = self._declare(ref, form, is_argument=True)
-            if isinstance(ref.value, foreign.TensorView):
+            if foreign.stands_for_tensor(ref.value):
                 made[k] = TORCH["given"](tracer, ref)
             if form is Form.ARRAY and self.call.log is not None:
                 world.arrays[tracer.box] = ref
@@ -247,7 +252,7 @@ class Specialiser:
 
     def _declare_outside(self, ref: Ref, box: Box | None = None) -> Tracer:
         """An input for an outside value; or for what is in an array's box after a call."""
-        form = form_of(ref.value)
+        form = form_of_input(ref.value)
         assert form is not None
         is_argument = "(argument " in ref.path and bool(np.ndim(ref.value))
         made = self._declare(ref, form, is_argument, box)
@@ -258,13 +263,16 @@ class Specialiser:
         return made
 
     def _declare(self, ref: Ref, form: Form, is_argument: bool, box: Box | None = None) -> Tracer:
-        array = np.asarray(ref.value)
+        on_gpu = type(ref.value) is GpuArray
+        array = ref.value.layout if on_gpu else np.asarray(ref.value)
+        self.world.gpu = self.world.gpu or (ref if on_gpu else None)
         shape = box.value.shape if box else tuple(self._axes(ref, array.shape, is_argument))
         value = self._input(Value(supported(array.dtype), shape, ref.name), ref)
         if form is not Form.ARRAY:
             self.trace.examples[value] = ref.value
         self.values.append(value)
         self.parameters.append(Parameter(ref.name, -1, form, value.dtype, value.shape))
+        self.parameters[-1].on_gpu = on_gpu
         box = box or Box(value, order=order_of(array))
         box.value, box.serial, box.block = value, -1, open_blocks()[0]
         self.holders[box] = value

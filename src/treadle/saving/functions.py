@@ -67,7 +67,7 @@ def save(path: str | os.PathLike[str], f: Callable[..., Any], /, *args: Any, **k
     container.write(Path(path), function, writer.tensors)
 
 
-def load(path: str | os.PathLike[str], *, backend: str = "cpu") -> SavedFunction:
+def load(path: str | os.PathLike[str], *, backend: str | None = None) -> SavedFunction:
     """The compiled function in a file that `save` wrote. The file is not needed afterwards.
 
     Raises `FormatError` if the file is damaged or comes from a newer release.
@@ -76,7 +76,7 @@ def load(path: str | os.PathLike[str], *, backend: str = "cpu") -> SavedFunction
     return from_bytes(container.read(Path(path)), os.fspath(path), backend)
 
 
-def from_bytes(data: bytes, path: str, backend: str) -> SavedFunction:
+def from_bytes(data: bytes, path: str, backend: str | None) -> SavedFunction:
     """`load`, given the file's contents. Pickles name this function."""
     try:
         function, tensors, checksum = container.parse(data, path)

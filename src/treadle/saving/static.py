@@ -115,7 +115,7 @@ class _Digests:
         elif isinstance(x, enum.Enum):
             yield from (type(x).__module__, type(x).__qualname__, x.name, x.value)
         elif type(x) is np.ndarray or isinstance(x, np.generic) or foreign.is_tensor(x):
-            array = np.asarray(foreign.as_numpy(x) if foreign.is_tensor(x) else x)
+            array = np.asarray(foreign.on_host(x) if foreign.is_tensor(x) else x)
             yield from (array.dtype, array.shape)
             yield array.tolist() if array.dtype.hasobject else array.ravel().view(np.uint8).data
         elif _is_importable(x):

@@ -126,7 +126,13 @@ def _on_arrays(model: Any) -> Any:
 
     @functools.wraps(model.forward)
     def forward(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = trees.tree_map(lambda x: as_tensor(x) if has_rows(x) else x, (args, kwargs))
+        first = next(model.parameters(), None)
+        device = first.device if first is not None and first.is_cuda else None
+
+        def moved(x: Any) -> Any:
+            return x if not has_rows(x) else as_tensor(x).to(device) if device else as_tensor(x)
+
+        args, kwargs = trees.tree_map(moved, (args, kwargs))
         with sys.modules["torch"].no_grad():
             return model(*args, **kwargs)
 

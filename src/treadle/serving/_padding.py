@@ -13,6 +13,7 @@ from treadle.serving._rows import Rows, has_rows
 from treadle.serving._signature import Signature, leaf_paths
 from treadle.tracing import trees
 from treadle.tracing.foreign import is_tensor
+from treadle.tracing.gpu_arrays import is_cupys
 
 # A batch may cost this many times its requests' own positions, and this many more.
 _MOST_WASTE, _FREE_POSITIONS = 4, 4096
@@ -192,6 +193,11 @@ def _extended(leaf: Any, axis: int, size: int, fill: Any) -> Any:
     if leaf.shape[axis] == size:
         return leaf
     shape = (*leaf.shape[:axis], size, *leaf.shape[axis + 1 :])
+    if is_cupys(leaf):
+        with leaf.device:
+            longer = np.full_like(leaf, fill, shape=shape)
+            _narrowed(longer, axis, leaf.shape[axis])[...] = leaf
+        return longer
     longer = leaf.new_full(shape, fill) if is_tensor(leaf) else np.full(shape, fill, leaf.dtype)
     _narrowed(longer, axis, leaf.shape[axis])[...] = leaf
     return longer

@@ -5,7 +5,6 @@ from __future__ import annotations
 import array
 import contextlib
 import copy
-import sys
 from collections.abc import Hashable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -13,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import ShapeError, UnsupportedError, located
+from treadle.serving import _gpus
 from treadle.tracing import trees
 from treadle.tracing.foreign import is_tensor
+from treadle.tracing.gpu_arrays import is_cupys
 
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic)
 _SMALL_BYTES = 1 << 16
@@ -127,7 +128,7 @@ def flatten(value: Any) -> tuple[list[Any], trees.Structure]:
 
 
 def has_rows(leaf: Any) -> bool:
-    return (isinstance(leaf, np.ndarray) or is_tensor(leaf)) and leaf.ndim > 0
+    return (isinstance(leaf, np.ndarray) or is_tensor(leaf) or is_cupys(leaf)) and leaf.ndim > 0
 
 
 def _is_literal(value: Any) -> bool:
@@ -137,6 +138,8 @@ def _is_literal(value: Any) -> bool:
 
 
 def _as_leaf(leaf: Any) -> Any:
+    if is_cupys(leaf):
+        return leaf
     _refuse_own_meaning(leaf)
     if type(leaf) is list:
         # As objects, texts of different lengths have one dtype, and so can share a batch.
@@ -173,7 +176,9 @@ def _copy(leaf: Any) -> Any:
         return leaf.copy()
     if isinstance(leaf, bytearray | array.array):
         return copy.copy(leaf)
-    return leaf.detach().clone() if is_tensor(leaf) else leaf
+    if is_tensor(leaf):
+        return _gpus.copy(leaf) if leaf.is_cuda else leaf.detach().clone()
+    return _gpus.copy(leaf) if is_cupys(leaf) else leaf
 
 
 def _concatenate(column: Sequence[Any]) -> Any:
@@ -181,7 +186,7 @@ def _concatenate(column: Sequence[Any]) -> Any:
     if not has_rows(first):
         return _copy(first)
     if not isinstance(first, np.ndarray):
-        return sys.modules["torch"].cat(list(column))
+        return _gpus.concatenate(column)
     if first.dtype.kind in "biufc" and 0 < first.nbytes <= _SMALL_BYTES and len(column) > 1:
         # NumPy lets go of the GIL for each part, and getting it back costs far more than a copy.
         with contextlib.suppress(TypeError):  # a part is not contiguous
@@ -190,10 +195,10 @@ def _concatenate(column: Sequence[Any]) -> Any:
     return np.concatenate(column)
 
 
-def _kind(leaf: Any) -> tuple[Any, Any]:
-    if has_rows(leaf):
-        return leaf.dtype, leaf.shape[1:]
-    if isinstance(leaf, np.ndarray) or is_tensor(leaf):
-        return leaf.dtype, repr(leaf.item())
+def _kind(leaf: Any) -> tuple[Any, ...]:
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype, leaf.shape[1:] if leaf.ndim else repr(leaf.item())
+    if is_tensor(leaf) or is_cupys(leaf):
+        return leaf.dtype, leaf.shape[1:] if leaf.ndim else repr(leaf.item()), str(leaf.device)
     # `repr` tells apart 0.0 and -0.0, which `==` does not.
     return type(leaf), repr(leaf) if isinstance(leaf, _SCALARS) else id(leaf)

@@ -9,6 +9,7 @@ from typing import Any
 from treadle.errors import ShapeError
 from treadle.runtime.compiled import COMPILE_LIMIT
 from treadle.serving._batches import BatchQueue, RowsRequest
+from treadle.serving._gpus import in_turn
 from treadle.serving._padding import Padding
 from treadle.serving._partition import Partition
 from treadle.serving._rows import Rows
@@ -28,7 +29,8 @@ class Serving(Service[RowsRequest]):
         model: A callable over rows, or a dict from key to such a callable.
         batch_size: The most rows in one call of the model. Larger requests are split.
         batch_timeout: Seconds for which a batch that is not full waits for more rows.
-        partitions: How many batches may run at once, each on its own thread.
+        partitions: How many batches may run at once, each on its own thread. They take the
+            GPUs in turn, if the model has `backend="cuda"` and the requests are on the host.
         pad: Whether to fill every batch up to `batch_size`, by repeating its last row.
         max_queue: How many requests may wait. One more raises `Overloaded`.
         hooks: Names of the model's `td.hook`s whose values go to the callers' streams.
@@ -78,7 +80,7 @@ class Serving(Service[RowsRequest]):
         # One piece more than can run keeps every partition busy with a large request.
         queue = BatchQueue(batch_size, batch_timeout, max_queue, max_buffer, partitions + 1)
         partition = Partition(queue, self._call_model, self._hooks, pad, self._padding)
-        super().__init__(queue, [partition.work] * partitions, preprocess, postprocess)
+        super().__init__(queue, in_turn(partition.work, partitions), preprocess, postprocess)
 
     def stream(
         self, *args: Any, key: Hashable = None, timeout: float | None = None, **kwargs: Any

@@ -17,7 +17,8 @@ from treadle.saving.static import Fixed
 from treadle.serving._rows import flatten
 from treadle.serving._tensors import Refusal, datatype_of, shown
 from treadle.tracing import trees
-from treadle.tracing.foreign import as_numpy, is_tensor
+from treadle.tracing.foreign import is_tensor, on_host
+from treadle.tracing.gpu_arrays import is_cupys
 
 _Kind = inspect.Parameter
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -176,7 +177,7 @@ def is_module(model: object) -> bool:
 
 
 def as_array(leaf: Any) -> NDArray[Any]:
-    return np.asarray(as_numpy(leaf) if is_tensor(leaf) else leaf)
+    return np.asarray(on_host(leaf) if is_tensor(leaf) or is_cupys(leaf) else leaf)
 
 
 def _scalar(array: NDArray[Any]) -> Any:

@@ -29,6 +29,7 @@ from treadle.torch._metadata import (
     SYMBOLIC,
     first,
     inputs_of,
+    is_autocasting,
     name_of,
     shares_memory,
     source_of,
@@ -40,10 +41,10 @@ from treadle.torch._recurrent_shapes import capturing
 from treadle.torch._report import announce, report_on
 from treadle.torch._running import Plan, Settings
 from treadle.torch._weights import (
+    check_devices,
     for_each_instance,
     frozen_copy,
     home_of,
-    require_cpu,
     with_constants,
 )
 
@@ -52,7 +53,7 @@ _DEFAULTS: dict[str, Any] = {
     "fallback": True,
     "min_block_size": 5,
     "torch_executed_ops": (),
-    "backend": "cpu",
+    "backend": None,
     "optimize": True,
     "exact": False,
     "fast_math": False,
@@ -86,7 +87,7 @@ def treadle(
     nodes = inputs_of(module.graph)
     # Under Inductor's `freezing` setting, Dynamo leaves the weights in the module, not in inputs.
     held = {**dict(module.named_parameters()), **dict(module.named_buffers())}
-    require_cpu({node.name: x for node, x in zip(nodes, inputs)} | held)
+    check_devices({node.name: x for node, x in zip(nodes, inputs)} | held)
     examples = [*inputs, *held.values()]
     weights = [k for k in range(len(examples)) if k >= len(nodes) or _is_weight(nodes[k])]
     parameters = [k for k in weights if isinstance(examples[k], torch.nn.Parameter)]
@@ -241,7 +242,7 @@ def _needs_autograd_machinery(module: fx.GraphModule) -> bool:
         if (getattr(target, "__module__", None) or "").startswith(_MACHINERY):
             return True
     given = [x for node in inputs_of(module.graph) for x in _examples(node)]
-    if torch.is_autocast_enabled("cpu") or any(hasattr(x, "__tensor_flatten__") for x in given):
+    if is_autocasting() or any(hasattr(x, "__tensor_flatten__") for x in given):
         return True
     written = [x for x in given if not x.is_inference() and x._version]
     return any(shares_memory(x, [y for y in given if y is not x]) for x in written)

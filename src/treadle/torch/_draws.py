@@ -73,7 +73,9 @@ class _Draw:
         def real(x: Any) -> Any:
             if isinstance(x, torch.Tensor):  # Numbers are drawn in the order of memory.
                 order = memory_order(x) or range(x.ndim)
-                return torch.empty_permuted([real(n) for n in x.shape], list(order), dtype=x.dtype)
+                return torch.empty_permuted(
+                    [real(n) for n in x.shape], list(order), dtype=x.dtype, device=x.device
+                )
             return (
                 int(sympy.sympify(expression(x)).xreplace(symbols))
                 if isinstance(x, SYMBOLIC)

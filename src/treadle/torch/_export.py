@@ -38,7 +38,7 @@ from treadle.torch._observer import Observer
 from treadle.torch._passes import own_copy
 from treadle.torch._places import GLOBAL_HOOKS, Place, Places, is_dense, is_plain
 from treadle.torch._recurrent_shapes import capturing
-from treadle.torch._weights import require_cpu
+from treadle.torch._weights import check_devices
 from treadle.torch._writes import ABSENT, Assignment, Journal, Write
 from treadle.tracing.foreign import as_tensor
 
@@ -114,7 +114,7 @@ class Export:
     def _export(self, module: Any, args: Any, kwargs: Any, shapes: Any) -> ExportedProgram:
         export = functools.partial(torch.export.export, args=args, kwargs=kwargs)
         self._watch(module)
-        require_cpu({place.name: place.value for place in self._tensors()})
+        check_devices({place.name: place.value for place in self._tensors()})
         with _export_settings():
             try:
                 lender = self._lender(module)
@@ -185,7 +185,7 @@ def _examples(args: Any, kwargs: Any) -> tuple[Any, Any]:
         raise TypeError(located("args must be a tuple of example arguments, such as (x,)"))
     args, kwargs = tree_map_only(np.ndarray, lambda x: as_tensor(x.copy()), (tuple(args), kwargs))
     pairs = tree_leaves_with_path((args, kwargs))
-    require_cpu({f"the argument {keystr(path[1:])}": x for path, x in pairs})
+    check_devices({f"the argument {keystr(path[1:])}": x for path, x in pairs})
     return args, kwargs
 
 

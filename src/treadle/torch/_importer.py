@@ -19,7 +19,7 @@ from treadle.graph.build import at_source
 from treadle.graph.dtypes import DType, is_inexact
 from treadle.graph.ir import Value
 from treadle.torch._metadata import SYMBOLIC, dtype_of, example, inputs_of, results_of, written_by
-from treadle.tracing.foreign import as_numpy
+from treadle.tracing.foreign import on_host
 from treadle.tracing.operands import conforming, lift
 from treadle.tracing.source.entry import convert
 from treadle.tracing.tracer import Form, Tracer, wrap
@@ -54,7 +54,7 @@ def as_array(x: Any) -> Any:
 
 def captured(tensor: torch.Tensor) -> Tracer:
     """A constant. The tensor is ours and never changes, so it is not copied again."""
-    array = as_numpy(tensor)
+    array = on_host(tensor)
     assert array is not None
     owner = array
     while isinstance(owner, np.ndarray):

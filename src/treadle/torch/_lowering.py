@@ -47,8 +47,8 @@ def lowered(graph: fx.Graph, torch_executed_ops: Iterable[Any], trains: bool) ->
     for node in graph.nodes:
         node.meta["trains"] = trains
         for x in tensors_in(example(node)):
-            if x.device.type != "cpu":
-                message = f"the tensor {node.name} is on {x.device}; Treadle runs on the CPU only"
+            if x.device.type not in ("cpu", "cuda"):
+                message = f"the tensor {node.name} is on {x.device}, not the CPU or an NVIDIA GPU"
                 raise UnsupportedError(located(message, node.meta["source"]))
     lowering = _Lowering(torch_executed_ops, input_symbols(graph))
     lowering.graph(graph)

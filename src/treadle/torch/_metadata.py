@@ -209,3 +209,7 @@ def computes(node: fx.Node) -> bool:
     """Whether the node is an operator that gives tensors, rather than bookkeeping."""
     is_operator = node.op == "call_function" and node.target is not operator.getitem
     return is_operator and bool(tensors_in(example(node)))
+
+
+def is_autocasting() -> bool:
+    return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")

@@ -21,7 +21,7 @@ from treadle.runtime.compiled import Compiled
 from treadle.runtime.program import Options, check_backend
 from treadle.torch._backend import Dynamo
 from treadle.torch._export import Export
-from treadle.torch._metadata import example, name_of, sizes_of
+from treadle.torch._metadata import example, is_autocasting, name_of, sizes_of
 from treadle.torch._report import Report, announce
 from treadle.torch._version import Choices, Version, as_array, tensor_from
 from treadle.tracing import foreign, tensors
@@ -42,7 +42,7 @@ def compile(
     fallback: bool = False,
     min_block_size: int = 5,
     torch_executed_ops: Iterable[Any] = (),
-    backend: str = "cpu",
+    backend: str | None = None,
     optimize: bool = True,
     exact: bool = False,
     fast_math: bool = False,
@@ -72,7 +72,7 @@ def dry_run(
     torch_executed_ops: Iterable[Any] = (),
     freeze: bool = False,
     fallback: bool = False,
-    backend: str = "cpu",
+    backend: str | None = None,
     optimize: bool = True,
     exact: bool = False,
     fast_math: bool = False,
@@ -275,7 +275,7 @@ class CompiledModule(Compiled):
             self._obstacle = reason
         if trains and version.own_gradients:
             reason = reason or "has a custom backward pass or a hook on a gradient"
-        if torch.is_autocast_enabled("cpu") and not isinstance(self._module, ExportedProgram):
+        if is_autocasting() and not isinstance(self._module, ExportedProgram):
             reason = reason or "is called under autocast"
         if reason:
             return self._through_dynamo(reason, args, kwargs, as_numpy)

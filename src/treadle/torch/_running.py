@@ -27,6 +27,7 @@ from treadle.torch._metadata import (
     memory_order,
     results_of,
     root_of,
+    tensors_in,
     written_in,
 )
 from treadle.torch._partition import Part, partition
@@ -74,7 +75,12 @@ class NativePart:
         self.finishers = [_finisher(*pair) for pair in zip(part.outputs, self.result_orders)]
         written = written_in(part.nodes)
         self.written = [k for k, x in enumerate(self.inputs) if x in written]
-        self.as_arrays = _Viewer([_is_resident(x) for x in self.inputs])
+        self.as_arrays: Callable[[list[Any]], list[Any]] = _Viewer(
+            [_is_resident(x) for x in self.inputs]
+        )
+        if any(x.is_cuda for x in tensors_in(example([*self.inputs, *part.outputs]))):
+            self.as_arrays = list
+            self.finishers = list(map(_on_its_device, part.outputs, self.finishers))
 
         def run(*arguments: Any) -> list[Any]:
             given = list(tensors.plain(arguments))
@@ -145,6 +151,12 @@ def _finisher(node: fx.Node, order: Order) -> Callable[[torch.Tensor], Any]:
         return lambda x: x
     back = _inverse(order)
     return lambda x: x.permute(back)
+
+
+def _on_its_device(node: fx.Node, finish: Callable[[Any], Any]) -> Callable[[torch.Tensor], Any]:
+    """A part runs on a GPU if any of its inputs is there, wherever each result belongs."""
+    like = example(node)
+    return (lambda x: finish(x.to(like.device))) if isinstance(like, torch.Tensor) else finish
 
 
 def _pattern(node: fx.Node) -> str:

@@ -24,7 +24,7 @@ from treadle.torch._passes import copy_of
 from treadle.torch._places import Place
 from treadle.torch._report import announce, report_on
 from treadle.torch._running import Plan, Settings
-from treadle.torch._weights import frozen_copy, require_cpu, with_constants
+from treadle.torch._weights import check_devices, frozen_copy, with_constants
 from treadle.torch._writes import holder_of
 from treadle.tracing import foreign
 from treadle.tracing.operands import describe, lift
@@ -66,7 +66,7 @@ class Version:
         self.takes, self._returns = program.call_spec
         self._graph, weights = graph_of(program)
         inputs = inputs_of(self._graph)
-        require_cpu({inputs[k].name: x for k, x in weights.items()})
+        check_devices({inputs[k].name: x for k, x in weights.items()})
         self.nodes = [node for k, node in enumerate(inputs) if k not in weights]
         self.conditions = Conditions(program, self.nodes, observer.questions)
         # The questions that may turn out to make no difference.
@@ -194,7 +194,7 @@ def _within(places: list[Place], everything: list[Place]) -> set[Place]:
 
 
 def as_array(x: Any) -> Any:
-    return foreign.as_numpy(x)[()] if foreign.is_tensor(x) else x  # type: ignore[index]
+    return foreign.on_host(x)[()] if foreign.is_tensor(x) else x  # type: ignore[index]
 
 
 def _checked(node: fx.Node, x: Any) -> Any:
@@ -212,7 +212,9 @@ def _checked(node: fx.Node, x: Any) -> Any:
     else:
         x = x if isinstance(x, torch.Tensor) else _as_tensor(node, x)
         dtype, shape = like.dtype, tuple(x.shape)  # type: ignore[assignment]
-        require_cpu({node.name: x})
+        check_devices({node.name: x})
+        if x.device != like.device:
+            raise TraceError(located(f"{node.name} was exported on {like.device}, not {x.device}"))
     if x.dtype != dtype:
         raise TraceError(located(f"{node.name} was exported as {dtype}, but is {x.dtype}"))
     fixed = () if is_tracing() else zip(like.shape, x.shape)

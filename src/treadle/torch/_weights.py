@@ -17,11 +17,11 @@ from treadle.torch._passes import copy_of
 _copies: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
 
-def require_cpu(tensors: Mapping[str, Any]) -> None:
+def check_devices(tensors: Mapping[str, Any]) -> None:
     for name, x in tensors.items():
-        if isinstance(x, torch.Tensor) and x.device.type != "cpu":
+        if isinstance(x, torch.Tensor) and x.device.type not in ("cpu", "cuda"):
             raise UnsupportedError(
-                f"{name} is on {x.device}, and Treadle runs on the CPU only. Move it with .cpu()."
+                f"{name} is on {x.device}, not the CPU or an NVIDIA GPU. Move it with .cpu()."
             )
 
 

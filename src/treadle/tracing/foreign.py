@@ -17,6 +17,8 @@ import numpy as np
 
 from treadle.errors import UnsupportedError, located
 from treadle.graph.dtypes import Array, is_supported
+from treadle.tracing import gpu_arrays
+from treadle.tracing.gpu_arrays import GpuArray, is_on_gpu
 
 _BUFFERS = (bytearray, array.array, memoryview, mmap.mmap, ctypes.Array)
 # A subclass of `ndarray` may define these, and still compute as any array does.
@@ -34,12 +36,28 @@ class TrackedView(TensorView):
     """The same, of one that requires a gradient."""
 
 
-def as_argument(x: Any) -> Array | None:
-    """`as_numpy`, with a type that remembers a tensor."""
+def as_argument(x: Any) -> Any:
+    """`in_place`, with a type that remembers a tensor."""
     if not is_tensor(x):
-        return as_numpy(x)
+        return in_place(x)
     refuse_subclass(x, "an argument")
+    if x.is_cuda:
+        return gpu_arrays.view(x)
     return _tensor_as_numpy(x).view(TrackedView if x.requires_grad else TensorView)
+
+
+def in_place(x: Any) -> Any:
+    """`as_numpy`, or a `GpuArray` for an array that is on a GPU."""
+    return gpu_arrays.view(x) if is_on_gpu(x) else as_numpy(x)
+
+
+def on_host(x: Any) -> Array | None:
+    """`as_numpy`, or a copy of an array that is on a GPU."""
+    return np.asarray(gpu_arrays.view(x)) if is_on_gpu(x) else as_numpy(x)
+
+
+def stands_for_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, TensorView) or (type(leaf) is GpuArray and leaf.origin.is_torch)
 
 
 def refuse_subclass(x: Any, name: str) -> None:
@@ -73,7 +91,8 @@ def is_array(x: Any) -> bool:
         return is_supported(x.dtype) and not computes_differently(type(x))
     if type(x) in (int, float, bool, str):
         return False
-    return is_tensor(x) or (_offers(x, "__dlpack__") and not computes_differently(type(x)))
+    is_plain = is_tensor(x) or (_offers(x, "__dlpack__") and not computes_differently(type(x)))
+    return is_plain or is_on_gpu(x)
 
 
 def is_array_like(x: Any) -> bool:
@@ -92,6 +111,8 @@ def as_numpy(x: Any) -> Array | None:
         return _tensor_as_numpy(x)
     if isinstance(x, np.generic | str | bytes | type):
         return None
+    if type(x) is not np.ndarray and is_on_gpu(x):
+        raise UnsupportedError(located("an array is on a GPU, and this needs it on the CPU"))
     if computes_differently(type(x)):
         message = (
             f"a {type(x).__name__} computes differently from an ndarray, and cannot be compiled"
@@ -110,9 +131,8 @@ def as_numpy(x: Any) -> Array | None:
 def _tensor_as_numpy(x: Any) -> Array:
     torch = sys.modules["torch"]
     if not x.is_cpu:
-        message = f"a tensor is on {x.device}, and this runs on the CPU only. Move it with .cpu()"
-        other = ', or pass it as an argument with td.jit(..., backend="cuda")' * x.is_cuda
-        raise UnsupportedError(located(f"{message}{other}."))
+        message = f"a tensor is on {x.device}, and this runs on the CPU only. Move it with .cpu()."
+        raise UnsupportedError(located(message))
     try:
         if x.dtype is torch.bfloat16:
             import ml_dtypes
@@ -130,6 +150,8 @@ def _tensor_as_numpy(x: Any) -> Array:
 def as_tensor(array: Any) -> Any:
     if isinstance(array, (torch := sys.modules["torch"]).Tensor):
         return array
+    if type(array) is not np.ndarray and is_on_gpu(array):
+        return torch.from_dlpack(array)
     if not (array := np.asarray(array)).flags.writeable:  # PyTorch has no read-only tensors.
         array = array.copy()
     if array.dtype.kind == "V":
@@ -142,7 +164,8 @@ def needs_gradient(leaves: Iterable[Any]) -> bool:
     if (torch := sys.modules.get("torch")) is None:
         return False
     return bool(torch.is_grad_enabled()) and any(
-        x.requires_grad if isinstance(x, torch.Tensor) else type(x) is TrackedView for x in leaves
+        x.requires_grad if isinstance(x, (torch.Tensor, GpuArray)) else type(x) is TrackedView
+        for x in leaves
     )
 
 

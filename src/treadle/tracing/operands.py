@@ -82,7 +82,7 @@ def lift(x: Any) -> Tracer:
         return wrap(ops.concat([ops.broadcast(part, (1, *shape)) for part in parts], 0))
     if isinstance(x, Quantized):
         return dequantized(Tracer(Box(ops.constant(x._blocks), CAPTURED)), x._format)
-    array = x if type(x) is np.ndarray else foreign.as_numpy(x)
+    array = x if type(x) is np.ndarray else foreign.on_host(x)
     outside = array is not None
     array = np.asarray(x if array is None else array)
     if array.dtype.kind in "OUS":

@@ -20,13 +20,13 @@ from treadle.graph import build, ops
 from treadle.graph.dtypes import kind
 from treadle.torch._importer import as_array
 from treadle.torch._metadata import SYMBOLIC, operators, torch_dtype
-from treadle.torch._source import numbers
+from treadle.torch._source import devices, numbers
 from treadle.torch._source.examples import tracers_in
 from treadle.torch._source.operators import Rebound, apply
 from treadle.torch._source.session import session
-from treadle.torch._source.tensor import CPU, Size, Tensor, record_like
+from treadle.torch._source.tensor import Size, Tensor, record_like
 from treadle.tracing import orders
-from treadle.tracing.foreign import as_numpy
+from treadle.tracing.foreign import on_host
 from treadle.tracing.operands import lift, python_number
 from treadle.tracing.outside import proxies
 from treadle.tracing.source import builtin, choices, deferred, lists, mixed, sequences
@@ -47,7 +47,7 @@ class Operand(torch.Tensor):
                 cls,
                 [1] * array.ndim,
                 dtype=torch_dtype(array.dtype),
-                device=CPU,
+                device=devices.CPU,
                 dispatch_sizes_strides_policy="sizes",
             )
         made.array = array
@@ -107,7 +107,7 @@ for _names, _answer in {
 def constant(tensor: torch.Tensor) -> Any:
     """A new array with the contents of a tensor that was made while tracing."""
     with torch.utils._python_dispatch._disable_current_modes():
-        return as_array(ops.constant(np.array(as_numpy(tensor))))
+        return as_array(ops.constant(np.array(on_host(tensor))))
 
 
 def _ours(x: Any) -> Any:
@@ -235,6 +235,10 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return _ours(x)
 
     args, kwargs = mapped(theirs, (args, kwargs))
+    if world.gpu is not None:
+        devices.refuse_autocast()
+    if "device" in kwargs:
+        kwargs = kwargs | {"device": devices.for_operands(kwargs["device"])}
     if "requires_grad" in kwargs:  # Such a leaf is the function's own, and nobody can ask for it.
         kwargs = kwargs | {"requires_grad": False}
     with torch._C._InferenceMode(True), _Catching():

@@ -18,6 +18,7 @@ from treadle.torch._converters.arguments import demand
 from treadle.torch._importer import as_array
 from treadle.torch._metadata import dtype_of, torch_dtype
 from treadle.torch._source.calling import call, constant, on_each_path
+from treadle.torch._source.devices import for_operands
 from treadle.torch._source.session import session
 from treadle.torch._source.tensor import Tensor
 from treadle.tracing.operands import PYTHON_TYPES, axis_of, lift
@@ -153,13 +154,13 @@ def _natural_dtype(data: Any) -> torch.dtype:
     return torch_dtype(x.dtype)
 
 
-def _on_cpu(device: Any) -> None:
-    if device is not None and torch.device(device).type != "cpu":
-        raise UnsupportedError(located(f"a tensor cannot be on {device}: only the CPU is compiled"))
+def _check_device(device: Any) -> None:
+    if (told := for_operands(device)) is not None and torch.device(told).type != "cpu":
+        raise UnsupportedError(located(f"a tensor cannot be on {device} in a compiled function"))
 
 
 def tensor(data: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
-    _on_cpu(device)
+    _check_device(device)
     session()
     if not builtin.is_dynamic(data):
         return Tensor(constant(torch.tensor(data, dtype=dtype)))
@@ -189,7 +190,7 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
             return tensor(data, dtype=dtype)
         return data if dtype is None else call(torch.Tensor.to, data, dtype)
 
-    _on_cpu(device)
+    _check_device(device)
     return choices.apply(converted, data)
 
 

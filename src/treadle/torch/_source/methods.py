@@ -17,10 +17,10 @@ import torch
 
 from treadle.errors import UnsupportedError, located
 from treadle.torch._metadata import torch_dtype
-from treadle.torch._source import conversions, gradients, indexing
+from treadle.torch._source import conversions, devices, gradients, indexing
 from treadle.torch._source.calling import call
 from treadle.torch._source.session import session
-from treadle.torch._source.tensor import CPU, Size, Tensor
+from treadle.torch._source.tensor import Size, Tensor
 from treadle.tracing import tensors
 from treadle.tracing.operands import lift
 from treadle.tracing.outside.purity import ARITHMETIC
@@ -110,6 +110,11 @@ def _is_contiguous(self: Tensor, **options: Any) -> Any:
     return call(torch.Tensor.is_contiguous, self, **options)
 
 
+def _to(self: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = devices.for_move(self, args, kwargs)
+    return call(torch.Tensor.to, self, *args, **kwargs)
+
+
 def _set_data(self: Tensor, new: Any) -> None:
     array = lift(new)
     if not (isinstance(array.box, Lens) and array.box.array is self._array and not array.path):
@@ -187,7 +192,13 @@ def _members() -> dict[str, Any]:
     return found | {
         "shape": property(_size),
         "dtype": property(lambda x: torch_dtype(x._array.dtype)),
-        "device": property(lambda x: CPU),
+        "device": property(devices.device_of),
+        "is_cpu": property(lambda x: x.device.type == "cpu"),
+        "is_cuda": property(lambda x: x.device.type == "cuda"),
+        "get_device": lambda x: x.device.index if x.is_cuda else -1,
+        "to": _to,
+        "cpu": lambda x, **k: _to(x, "cpu", **k),
+        "cuda": lambda x, device=None, **k: _to(x, "cuda" if device is None else device, **k),
         "ndim": property(lambda x: x._array.ndim),
         "nbytes": property(lambda x: x._array.nbytes),
         "data": property(lambda x: call(torch.detach, x)),

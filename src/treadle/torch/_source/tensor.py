@@ -14,6 +14,7 @@ import torch
 
 from treadle.errors import TraceError, UnsupportedError, located
 from treadle.torch._metadata import torch_dtype
+from treadle.torch._source.devices import CPU, refuse_autocast
 from treadle.torch._source.session import session
 from treadle.tracing import foreign
 from treadle.tracing.boxes import serials
@@ -21,8 +22,6 @@ from treadle.tracing.outside.script import Ref
 from treadle.tracing.tensors import TracedTensor
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer
-
-CPU = torch.device("cpu")
 
 
 class Tensor(TracedTensor, torch.Tensor):
@@ -67,6 +66,8 @@ def given(array: Tracer, ref: Ref) -> Tensor:
         foreign.refuse_subclass(ref.value, ref.name)
         if ref.value.requires_grad and state.world.declare is None and state.world.frozen is None:
             raise TraceError(located(f"{ref.name} needs a gradient, so it cannot be a constant"))
+    if state.world.gpu is not None:
+        refuse_autocast(in_each_call=True)
     made = Tensor(array)
     vars(made)["_ref"] = state.sources[array.value] = ref
     return made

@@ -72,7 +72,7 @@ def pending(world: World) -> list[Change]:
 
 
 def _write(array: Any, new: Any) -> None:
-    foreign.as_numpy(array)[...] = new  # type: ignore[index]
+    foreign.in_place(array)[...] = new
 
 
 def write(world: World, box: Box) -> Change:

@@ -20,6 +20,7 @@ from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.tracing import foreign, tensors
 from treadle.tracing.boxes import NO, Box, serials
+from treadle.tracing.gpu_arrays import GpuArray, is_on_gpu
 from treadle.tracing.integers import values as ints
 from treadle.tracing.operands import lift, python_number
 from treadle.tracing.outside import namespaces, proxies
@@ -61,12 +62,14 @@ def as_form(array: Any, form: Form, finish: Any = None) -> Any:
         return array.item()
     if finish is not None:
         return finish(array)
+    if type(array) is GpuArray:
+        return array.exported()
     array = _as_array(array)
     return array[()] if form is Form.SCALAR else array
 
 
 def _as_array(x: Any) -> Any:
-    return foreign.as_numpy(x) if type(x) is not np.ndarray and foreign.is_tensor(x) else x
+    return foreign.on_host(x) if type(x) is not np.ndarray and foreign.is_tensor(x) else x
 
 
 def final(x: Any) -> Any:
@@ -384,8 +387,12 @@ class Exporter:
 
         def build(run: Run) -> Any:
             array = base(run)
+            if steps and is_on_gpu(array) and not foreign.is_tensor(array):
+                array = foreign.in_place(array)
             for step in steps:
                 array = step(run, array)
+            if steps and type(array) is GpuArray:
+                return array.exported()
             if read_only and isinstance(array, np.ndarray):
                 array = array.view()
                 array.flags.writeable = False
@@ -406,6 +413,8 @@ class Exporter:
             window = Window(tuple(n(run) for n in shape), tuple(n(run) for n in starts), moves)
             if foreign.is_tensor(array):
                 return foreign.tensor_through(array, window)
+            if type(array) is GpuArray:
+                return array.seen(lambda layout: through(layout, window))
             return through(np.asarray(array), window)
 
         return look

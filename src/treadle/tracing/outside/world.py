@@ -14,12 +14,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from treadle.errors import Source
+from treadle.errors import Source, UnsupportedError, located
 from treadle.graph import sizes
 from treadle.graph.build import open_blocks
 from treadle.graph.dtypes import Array
 from treadle.graph.ir import Block, Effect, Value
-from treadle.tracing import foreign, tensors
+from treadle.tracing import foreign, gpu_arrays, tensors
 from treadle.tracing.boxes import NO, Box
 from treadle.tracing.dispatch import FUNCTIONS, TORCH, Inlined
 from treadle.tracing.operands import dequantized, lift
@@ -105,6 +105,7 @@ class World:
         self.once: set[Block] = set()  # The inner blocks that run exactly once, as under `grad`.
         self.arrays: dict[Box, Ref] = {}  # The caller's arrays, arguments included.
         self.tensors: dict[Box, Ref] = {}  # Those of them that are tensors, as tensors.
+        self.gpu: Ref | None = None  # The first input that is a `GpuArray`.
         self.spelling: dict[Value, Ref] = {}  # The graph's inputs, and its symbols.
         self.stores: list[Any] = []  # What can be changed: see `changes`.
         self.spaces: list[namespaces.Namespace] = []
@@ -258,9 +259,17 @@ class World:
         script, x = self.script, owner.value
         script.describe(owner, "type({0}) is {1}", type(x))
         ref = owner
-        if type(x) is not np.ndarray:
-            ref = script.read("{}({})", owner.name, script.constant(foreign.as_numpy), owner)
+        if type(x) is not np.ndarray:  # Each of these fails for an array that has been moved.
+            read = gpu_arrays.view if gpu_arrays.is_on_gpu(x) else foreign.as_numpy
+            ref = script.read("{}({})", owner.name, script.constant(read), owner)
         array, thawed = ref.value, owner.path in self.habits.thawed
+        if type(array) is gpu_arrays.GpuArray:
+            if self.declare is None and self.frozen is None:
+                raise UnsupportedError(
+                    located(f"{owner.name} is on a GPU, so cannot be a constant")
+                )
+            if self.declare and self.frozen and not thawed and self.gpu is None:
+                self.array_input(ref)  # It is never read, but the call is to run where it is.
         if self.frozen is not None and not thawed:
             script.guard(owner, "{1}() is {0}", anchor := weakref.ref(x))
             self.anchors.append(anchor)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import threading
-import weakref
 from ctypes import c_int, c_int64, c_void_p
 from typing import Any
 
@@ -26,12 +24,14 @@ _GEMM = [
 ]
 SIGNATURES: dict[str, list[Any]] = {
     "cublasCreate_v2": [c_void_p],
-    "cublasDestroy_v2": [c_void_p],
     "cublasSetStream_v2": [c_void_p, c_void_p],
     "cublasSgemmStridedBatched_64": _GEMM,
     "cublasDgemmStridedBatched_64": _GEMM,
 }
-_ALLOCATION_FAILED = 3
+_STATUSES = {
+    1: "NOT_INITIALIZED. The driver may be for an older CUDA than cuBLAS is", 3: "ALLOC_FAILED",
+    7: "INVALID_VALUE", 8: "ARCH_MISMATCH", 13: "EXECUTION_FAILED", 15: "NOT_SUPPORTED",
+}  # fmt: skip
 
 
 @functools.cache
@@ -42,7 +42,7 @@ def _library() -> Any:
         library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
         for name, arguments in SIGNATURES.items():
             getattr(library, name).argtypes = arguments
-    except (ImportError, RuntimeError, AttributeError) as error:
+    except (ImportError, RuntimeError, AttributeError, OSError) as error:
         message = f"a large matrix product needs cuBLAS 12 or later. {how_to_install('cuda')}"
         raise UnsupportedError(located(message)) from error
     return library
@@ -50,30 +50,28 @@ def _library() -> Any:
 
 def _call(name: str, *arguments: Any) -> None:
     if status := getattr(_library(), name)(*arguments):
-        error = MemoryError if status == _ALLOCATION_FAILED else RuntimeError
-        raise error(located(f"{name} failed with status {status}"))
+        reason = _STATUSES.get(status, f"status {status}")
+        error = MemoryError if reason == "ALLOC_FAILED" else RuntimeError
+        raise error(located(f"{name} failed with {reason}"))
 
 
-class _Handle:
+class Handle:
+    """It belongs to the context that is current, and to one stream at a time.
+
+    It is never destroyed, which would need that context and wait for the whole device.
+    """
+
     def __init__(self) -> None:
         self.pointer = c_void_p()
         _call("cublasCreate_v2", ctypes.byref(self.pointer))
-        weakref.finalize(self, _library().cublasDestroy_v2, self.pointer).atexit = False
-
-
-class Blas(threading.local):
-    """For one GPU, whose context must be current. Each thread has a handle of its own."""
-
-    _handle: _Handle | None = None
 
     def multiply(self, x: Gemm, stream: int) -> None:
         """In the default math mode, which keeps all of float32's precision."""
-        self._handle = self._handle or _Handle()
         number = ctypes.c_float if x.itemsize == 4 else ctypes.c_double
-        _call("cublasSetStream_v2", self._handle.pointer, stream)
+        _call("cublasSetStream_v2", self.pointer, stream)
         _call(
             f"cublas{'S' if x.itemsize == 4 else 'D'}gemmStridedBatched_64",
-            *(self._handle.pointer, x.a_is_flipped, x.b_is_flipped, x.m, x.n, x.k),
+            *(self.pointer, x.a_is_flipped, x.b_is_flipped, x.m, x.n, x.k),
             *(ctypes.byref(number(1)), x.a, x.a_stride, x.a_apart, x.b, x.b_stride, x.b_apart),
             *(ctypes.byref(number(0)), x.c, x.c_stride, x.c_apart, x.batch),
         )

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from treadle.backends.artifact import Artifact
 from treadle.backends.cuda.record import Gemm
 from treadle.graph.dtypes import Array, DType
+
+# CUDA's default stream, which PyTorch and CuPy call 0. The bindings can be set to read 0 otherwise.
+LEGACY_STREAM = 1
+# Calls with no array on a GPU run on the one with this number, modulo how many there are, if it is
+# set. A server's partitions set it.
+GPU_TURN: ContextVar[int | None] = ContextVar("gpu_turn", default=None)
 
 
 class Entry(NamedTuple):

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from treadle.backends.cuda import ptx
-from treadle.backends.cuda.host.cublas import Blas
-from treadle.backends.cuda.host.device import DeviceArtifact, Placement
+from treadle.backends.cuda.host import cublas
+from treadle.backends.cuda.host.device import GPU_TURN, DeviceArtifact, Placement
 from treadle.backends.cuda.record import Gemm
 from treadle.errors import UnsupportedError, how_to_install, located
 from treadle.graph.dtypes import Array
@@ -56,7 +56,9 @@ def _call(name: str, *arguments: Any) -> Any:
     status, *results = getattr(_driver(), name)(*arguments)
     if status:
         error = MemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else RuntimeError
-        raise error(located(f"{name} failed with {status.name}"))
+        is_forked = status.name == "CUDA_ERROR_NOT_INITIALIZED"  # `cuInit` has worked before.
+        advice = ". CUDA does not survive a fork: start processes with spawn" * is_forked
+        raise error(located(f"{name} failed with {status.name}{advice}"))
     return results[0] if results else None
 
 
@@ -71,7 +73,7 @@ class _Gpu:
         for feature in ("MEMORY_POOLS_SUPPORTED", "COOPERATIVE_LAUNCH"):
             if not self._attribute(feature):
                 raise UnsupportedError(located(f"GPU {ordinal} lacks {feature}"))
-        self.blas = Blas()
+        self.idle_handles: list[cublas.Handle] = []
         self.processors = self._attribute("MULTIPROCESSOR_COUNT")
         self.context = _call("cuDevicePrimaryCtxRetain", self.device)
         # A pool of our own, since the default one's threshold belongs to the whole process.
@@ -102,7 +104,17 @@ _gpu = functools.cache(_Gpu)
 
 def _current_ordinal() -> int:
     """The device that this thread last chose, through any library; otherwise the first."""
+    if (turn := GPU_TURN.get()) is not None:
+        return turn % int(_call("cuDeviceGetCount"))
     return int(_call("cuCtxGetDevice")) if int(_call("cuCtxGetCurrent")) else 0
+
+
+def ordinal_of(address: int) -> int:
+    """The GPU that some memory belongs to. An empty array has the address 0, and so none."""
+    if not address:
+        return _current_ordinal()
+    attribute = _driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(_call("cuPointerGetAttribute", attribute, address))
 
 
 class _Module:
@@ -123,7 +135,7 @@ class _Module:
             for k, entry in self.entries.items()
             if entry.is_cooperative
         }
-        with _streaming(self, None) as stream:  # It waits at its end, so any other can read them.
+        with _streaming(gpu, None, None) as stream:  # It waits at its end, so any can read them.
             for array in (np.asarray(x, order="C") for x in artifact.constants):
                 self.constants.append(int(_call("cuMemAlloc", max(array.nbytes, 1))))
                 stream.upload(self.constants[-1], array)
@@ -143,19 +155,20 @@ def _unload(gpu: _Gpu, module: Any, constants: list[int]) -> None:
 
 
 class _Stream:
-    def __init__(self, module: _Module, handle: Any) -> None:
-        self.module, self.handle, self.constants = module, handle, module.constants
-        self.owned: set[int] = set()
+    def __init__(self, gpu: _Gpu, handle: Any, module: _Module | None) -> None:
+        self.gpu, self.handle, self.module = gpu, handle, module
+        self.constants = module.constants if module else []
+        self._owned: set[int] = set()
         self._sources: list[Array] = []  # What a copy may still be reading.
+        self._blas: cublas.Handle | None = None
 
     def allocate(self, size: int) -> int:
-        pool = self.module.gpu.pool
-        address = int(_call("cuMemAllocFromPoolAsync", max(size, 1), pool, self.handle))
-        self.owned.add(address)
+        address = int(_call("cuMemAllocFromPoolAsync", max(size, 1), self.gpu.pool, self.handle))
+        self._owned.add(address)
         return address
 
     def free(self, address: int) -> None:
-        self.owned.remove(address)
+        self._owned.remove(address)
         _call("cuMemFreeAsync", address, self.handle)
 
     def copy(self, target: int, source: int, size: int) -> None:
@@ -177,9 +190,15 @@ class _Stream:
         self._sources.clear()
 
     def multiply(self, gemm: Gemm) -> None:
-        self.module.gpu.blas.multiply(gemm, int(self.handle))
+        if self._blas is None:
+            try:
+                self._blas = self.gpu.idle_handles.pop()
+            except IndexError:
+                self._blas = cublas.Handle()
+        self._blas.multiply(gemm, int(self.handle))
 
     def launch(self, kernel: int, blocks: int, arguments: Array) -> None:
+        assert self.module is not None
         function, most = self.module.functions[kernel], self.module.most_blocks.get(kernel)
         # The driver reads each argument through its address, before the call returns.
         places = arguments.ctypes.data + 8 * np.arange(len(arguments), dtype=np.int64)
@@ -190,28 +209,54 @@ class _Stream:
         else:
             _call("cuLaunchCooperativeKernel", function, min(blocks, most), *rest)
 
+    def finish(self) -> None:
+        for address in list(self._owned):
+            self.free(address)
+        self.wait()
+        if self._blas is not None:  # Only now is its workspace free for another stream.
+            self.gpu.idle_handles.append(self._blas)
+
 
 @contextlib.contextmanager
-def _streaming(module: _Module, placement: Placement | None) -> Iterator[_Stream]:
+def _streaming(gpu: _Gpu, placement: Placement | None, module: _Module | None) -> Iterator[_Stream]:
     driver = _driver()
-    # To PyTorch and CuPy, stream 0 is the legacy one. The bindings can be set to read it otherwise.
-    handle = (
-        (placement.stream or driver.CU_STREAM_LEGACY) if placement else driver.CU_STREAM_PER_THREAD
-    )
-    stream = _Stream(module, driver.CUstream(handle))
+    handle = driver.CUstream(placement.stream if placement else driver.CU_STREAM_PER_THREAD)
+    if _call("cuStreamIsCapturing", handle):  # To wait would spoil the capture.
+        raise UnsupportedError(
+            located("a call waits for its kernels, so a CUDA graph cannot hold it")
+        )
+    stream = _Stream(gpu, handle, module)
     try:
         yield stream
     except BaseException:
         with contextlib.suppress(RuntimeError):  # A fault on the device makes every call fail.
-            _finish(stream)
+            stream.finish()
         raise
-    _finish(stream)
+    stream.finish()
 
 
-def _finish(stream: _Stream) -> None:
-    for address in list(stream.owned):
-        stream.free(address)
-    stream.wait()
+@contextlib.contextmanager
+def transfers(placement: Placement) -> Iterator[_Stream]:
+    """A stream for copies alone. Leaving waits for all that is on it."""
+    gpu = _gpu(placement.ordinal)
+    with gpu.current(), _streaming(gpu, placement, None) as stream:
+        yield stream
+
+
+class Allocation:
+    """Memory for a result whose library has no way to ask for some."""
+
+    def __init__(self, ordinal: int, size: int) -> None:
+        with (gpu := _gpu(ordinal)).current():
+            self.address = int(_call("cuMemAlloc", max(size, 1)))
+        weakref.finalize(self, _release, gpu, self.address).atexit = False
+
+
+def _release(gpu: _Gpu, address: int) -> None:
+    """Any stream may still be reading it, and `cuMemFree` does not promise to wait."""
+    with contextlib.suppress(RuntimeError), gpu.current():
+        _call("cuCtxSynchronize")
+        _call("cuMemFree", address)
 
 
 class OnGpus:
@@ -228,5 +273,5 @@ class OnGpus:
             with self._lock:
                 if gpu not in self._modules:
                     self._modules[gpu] = _Module(self._artifact, gpu)
-            with _streaming(self._modules[gpu], placement) as stream:
+            with _streaming(gpu, placement, self._modules[gpu]) as stream:
                 yield stream
