@@ -26,7 +26,7 @@ def assert_product(got, a, b, steps=0):
 def is_read_as_stored(f, *args):
     """Decoding a whole matrix is a kernel with five axes."""
     report = f.explain(*args)
-    return "_strip_" in report.loops and all(k.shape.count(",") < 4 for k in report.kernels)
+    return "_q" in report.loops and all(k.shape.count(",") < 4 for k in report.kernels)
 
 
 @pytest.mark.parametrize("group", [4, 32, 1000])
@@ -78,7 +78,17 @@ def test_any_number_of_rows(bits, group, activations):
     f = td.jit(lambda x: x @ q.T, shapes={"x": "m 139"}, freeze=group == 32)
     for m in (1, 2, 3, 4, 5, 6, 8, 25, 100, 0):
         x = normal(m, 139, seed=m)
-        assert_product(f(x), x, q.T, activations and (127 if bits == 4 else 30_000))
+        assert_product(f(x), x, q.T, activations and 127)
+    assert f.compile_count == 1 and is_read_as_stored(f, x)
+
+
+@pytest.mark.parametrize(("bits", "group", "rows"), [(8, 32, 291), (4, 12, 4200)])
+def test_a_sum_down_its_columns(bits, group, rows):
+    q = td.quantize(normal(rows, 139), bits, group=group, activations=8)
+    f, wide = td.jit(lambda x: x @ q[5:], shapes={"x": f"m {rows - 5}"}), q[5:]
+    for m in (1, 2, 3, 8, 30, 0):
+        x = normal(m, rows - 5, seed=m)
+        assert_product(f(x), x, wide)
     assert f.compile_count == 1 and is_read_as_stored(f, x)
 
 
@@ -149,6 +159,7 @@ def test_a_recurrence_reads_it_as_stored_and_has_a_gradient():
     f = td.jit(run)
     np.testing.assert_allclose(f(xs), wide(xs), rtol=1e-4)
     assert is_read_as_stored(f, xs)
+    assert is_read_as_stored(td.jit(td.grad(run)), xs)
     np.testing.assert_allclose(td.grad(run)(xs), td.grad(wide)(xs), rtol=1e-3, atol=1e-5)
     np.testing.assert_allclose(td.vmap(run)(np.stack([xs, -xs])), [wide(xs), wide(-xs)], rtol=1e-4)
 

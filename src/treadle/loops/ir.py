@@ -23,6 +23,7 @@ class Machine(NamedTuple):
     l1_bytes: int
     l2_bytes: int
     cores: int
+    byte_dots: bool = False  # Whether it adds four products of bytes to each of 16 int32s at once.
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize

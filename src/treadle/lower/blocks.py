@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from treadle.graph import ops
+from treadle.graph import ops, sizes
 from treadle.graph.dtypes import INT64
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.window import Window
@@ -207,9 +207,13 @@ def _product(frame: Frame, node: Node, nest: Nest) -> Product:
     left, right = (Value(node.output.dtype) for _ in range(2))
     across = b.shape[-2] if is_packed else b.strides[-1]  # For the first column of a panel.
     nest.inputs[left] = replace(a, shape=nest.shape, strides=(*a.strides[:-1], 0))
+    down, column = None if is_packed else b.strides[-2], None
+    if node.params.get("turned"):
+        down, across, column = sizes.product(b.shape[-2:]), 0, Value(INT64)
+        nest.inputs[column] = Ref(None, nest.shape, (*[0] * (batch + 1), 1))
     nest.inputs[right] = replace(b, shape=nest.shape, strides=(*b.strides[:batch], 0, across))
-    steps = a.strides[-1], None if is_packed else b.strides[-2]
-    return Product(node.output, left, right, depth, *steps, node.params.get("storage"))
+    storage = node.params.get("storage")
+    return Product(node.output, left, right, depth, a.strides[-1], down, storage, column)
 
 
 def _pieces(frame: Frame, node: Node) -> list[Ref]:

@@ -47,6 +47,9 @@ class Product:
     left_step: Size  # Between the elements of a row.
     right_step: Size | None  # Between those of a column, or None if it is in panels already.
     storage: Storage = None
+    # If the sum runs down a quantized matrix's columns: the key of the column's number.
+    # `right` is then its first panel, and `right_step` is from one panel to the next.
+    column: Value | None = None
 
 
 @dataclass(frozen=True)
@@ -210,14 +213,17 @@ class Nest:
         return long[0] if long else max(axes, key=lambda k: cost.guess(self.shape[k]), default=None)
 
 
-def _infer_product(a: Value, b: Value, *, columns: Size, storage: Storage = None) -> Value:
+def _infer_product(a: Value, b: Value, *, columns: Size, **storing: object) -> Value:
     return Value(a.dtype, (*a.shape[:-1], columns))
 
 
-def _product(a: Array, b: Array, *, columns: int, storage: Storage = None) -> Array:
+def _product(
+    a: Array, b: Array, *, columns: int, storage: Storage = None, turned: bool = False
+) -> Array:
     if isinstance(storage, Format):  # Every matrix of the batch is the same one.
-        whole = storage._replace(rows=b.shape[-3] * PANEL, columns=a.shape[-1])
-        b = decode(b[(0,) * (b.ndim - 3)], **whole._asdict()).T
+        whole = storage._replace(rows=b.shape[-3] * PANEL, columns=storage.groups * storage.group)
+        b = decode(b[(0,) * (b.ndim - 3)], **whole._asdict())
+        b = b if turned else b.T
     elif storage is not None:
         b = b.view(storage).astype(a.dtype)
     if b.ndim > a.ndim:
@@ -226,4 +232,5 @@ def _product(a: Array, b: Array, *, columns: int, storage: Storage = None) -> Ar
 
 
 # A target's own `matmul`. With one more axis, `b` is packed as `[..., panels, k, width]`.
+# A quantized `b` stands for its matrix's transpose, or if `turned` for the matrix.
 PRODUCT = Primitive("product", _infer_product, _product)

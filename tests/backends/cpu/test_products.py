@@ -101,8 +101,8 @@ def test_a_loop_makes_no_copy_of_a_huge_matrix_for_one_row():
 
 @pytest.mark.parametrize("columns", [1, 2, 3, 5])
 def test_a_few_columns_are_dot_products(columns):
-    x, w = normal(columns, 301), normal(50, 301, seed=1)
-    assert "dots_float64" in agrees(lambda x, w: x @ w.T, x, w).explain(x, w).loops
+    x, w = normal(301, columns), normal(50, 301, seed=1)
+    assert "dots_float64" in agrees(lambda x, w: w @ x, x, w).explain(x, w).loops
 
 
 @pytest.mark.parametrize("shape", [(1, 700, 900), (1, 2000, 40), (9, 150, 150)])

@@ -38,9 +38,11 @@ SUM_PIECE = 512  # The length of those.
 PIECE_COLUMNS = 64  # The least that a thread takes over from another,
 PIECE_ROWS = 192  # by columns or by rows.
 PREFETCH_BYTES = 1024  # How far ahead a panel is fetched.
+FETCHING_STRIPS = 4  # How many share the prefetching of a block whose rows are far apart.
+DOTTED_ROWS = 12  # Up to so many rows, dense columns are read where they are.
 STREAMED_ROWS = 8  # No more than the first cache has ways, since they may all share one set.
 
 # Products whose right operand is stored small.
 WIDENING_STRIPS = 2  # For more strips of rows than these, its panels are widened ahead.
-DOTTED_ROWS = 12  # Up to so many rows, its dense columns are read where they are.
-QUANTIZED_PREFETCH_BYTES = 2048
+QUANTIZED_PREFETCH_BYTES = 2048  # How far ahead a quantized panel is fetched,
+TURNED_PREFETCH_BYTES = 256  # and how far if all of them are read side by side.

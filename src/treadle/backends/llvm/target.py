@@ -57,7 +57,9 @@ def describe(triple: str, cpu: str, features: str) -> Target:
     if "+avx2" in present:
         width, registers = (64, 32) if {"+avx512f", "+avx512vl"} <= present else (32, 16)
     caches = system.cache_bytes(1, 32 << 10), system.cache_bytes(2, 512 << 10)
-    return Target(triple, cpu, features, Machine(width, registers, *caches, system.cores()))
+    byte_dots = width == 64 and "+avx512vnni" in present
+    machine = Machine(width, registers, *caches, system.cores(), byte_dots)
+    return Target(triple, cpu, features, machine)
 
 
 @functools.cache

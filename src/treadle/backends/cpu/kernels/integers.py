@@ -1,32 +1,54 @@
 """Multiplying by a quantized matrix in integers, after rounding the left operand group by group.
 
-It is rounded to 16 bits, which is as quick as 8 when the sums of pairs need 32 bits anyway. Only a
-short group of 4-bit codes has sums that fit 16 bits, and so gains from bytes.
+A processor that adds up products of bytes in 32 bits gets bytes. On any other it is rounded to 16
+bits, which is as quick as 8 when the sums of pairs need 32 bits anyway. Only a short group of 4-bit
+codes has sums that fit 16 bits, and so gains from bytes there.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from treadle.backends.cpu import tuning
 from treadle.backends.cpu.kernels import storage, vectors
+from treadle.backends.cpu.kernels.context import CpuContext
+from treadle.backends.cpu.kernels.microkernels import tile_rows
 from treadle.backends.cpu.kernels.storage import from_bfloat16, has_avx2
+from treadle.graph import sizes
 from treadle.graph.dtypes import FLOAT32, INT32, INT64, DType
 from treadle.graph.quantized import INT16, PANEL, Format
+from treadle.graph.window import Window
 from treadle.loops import code
 from treadle.loops.code import Reg
 from treadle.loops.ir import Function, Machine, Type
+from treadle.lower.memory import Ref
 
 _WORD, _FLOATS = Type(INT64), Type(FLOAT32, 1, True)
 _STRIP = (Type(INT32, 1, True), _WORD, Type(INT16, 1, True), _FLOATS, _WORD, _WORD)
 _INT8: DType = np.dtype(np.int8)
+_QUAD_SUMS = "llvm.x86.avx512.vpdpbusd.512"
 _HEAD = 2  # The int32s before a rounded group's codes: its scale, and where a sum of bytes starts.
 
 
+def _uses_quads(machine: Machine, form: Format) -> bool:
+    return machine.byte_dots and form.words % 2 == 0
+
+
 def uses_bytes(machine: Machine, form: Format) -> bool:
-    return has_avx2(machine) and form.bits == 4 and form.group * 8 * 127 < 2**15
+    is_short = has_avx2(machine) and form.bits == 4 and form.group * 8 * 127 < 2**15
+    return is_short or _uses_quads(machine, form)
+
+
+def strip_for(machine: Machine, form: Format) -> Callable[..., Function]:
+    if _uses_quads(machine, form):
+        return quad_strip
+    return byte_strip if uses_bytes(machine, form) else integer_strip
 
 
 def largest_code(form: Format) -> int:
@@ -34,40 +56,94 @@ def largest_code(form: Format) -> int:
     return min(2**15 - 1, (2**31 - 1) // (form.group << form.bits - 1))
 
 
-def rounded_words(form: Format) -> int:
-    """The int32s in a group of the left operand: its head, and one for each pair of codes."""
-    return _HEAD + form.group // 2
+def rounded_words(machine: Machine, form: Format) -> int:
+    """The int32s in a group of the left operand: its head, and one for each two or four codes."""
+    return _HEAD + form.group // (4 if _uses_quads(machine, form) else 2)
 
 
-def rounder(name: str, machine: Machine, form: Format) -> Function:
-    """Rounds dense rows of floats for the strips. A group that is not finite becomes NaN."""
-    lanes = machine.lanes(FLOAT32) if form.group % machine.lanes(FLOAT32) == 0 else 4
-    in_bytes = uses_bytes(machine, form)
+def rounded(context: CpuContext, left: Ref, form: Format, is_wanted: Reg) -> Ref:
+    """A product's left operand for the strips, given as a nest has it: see `Product`."""
+    *batch, rows, _ = left.shape
+    machine, size, words = context.machine, context.size, rounded_words(context.machine, form)
+    room = context.allocate(INT32, (*batch, rows * form.groups + tile_rows(machine), words))
+    result = room = replace(room, shape=left.shape, strides=(*room.strides[:-1], 0))
+    work = sizes.product([*batch, rows, form.groups * form.group * 16])
+    parts = context.parts(work, rows)
+    with ExitStack() as opened:
+        opened.enter_context(code.when(is_wanted))
+        part, count = opened.enter_context(code.task(parts))
+        window = Window.whole(left.shape).slice(len(batch), *context.share(rows, part, count))
+        for n in batch:
+            window = window.pick(0, context.symbol(opened.enter_context(code.loop(0, size(n)))))
+        left, room = left.through(window), room.through(window)
+        context.call(
+            f"round{storage.suffix(form)}",
+            partial(_rounder, machine, form),
+            *(context.address(left), size(left.strides[0]), context.address(room)),
+            *map(size, (rows * words, left.shape[0], form.groups)),
+        )
+    return result
+
+
+def _rounder(machine: Machine, form: Format, name: str) -> Function:
+    """Rounds dense rows of floats for the strips. A group that is not finite becomes NaN.
+
+    The rows of a group are neighbours, so that one pointer serves a strip. The next is `onward`.
+    """
+    lanes = next(n for n in (machine.lanes(FLOAT32), 8, 4) if form.group % n == 0)
+    in_bytes, in_quads = uses_bytes(machine, form), _uses_quads(machine, form)
     limit = 127 if in_bytes else largest_code(form)
-    types = (_FLOATS, _WORD, Type(INT32, 1, True), _WORD, _WORD)
-    with code.function(name, *types) as (made, (a, down, rounded, rows, groups)):
-        with code.loop(0, rows) as r, code.loop(0, groups) as g:
-            source = a + r * down + g * form.group
-            target = rounded + (r * groups + g) * rounded_words(form)
-            most = code.Variable(code.const(0, INT32, lanes))  # By their bits, a NaN is largest.
-            with code.loop(0, form.group, lanes) as k:
-                size = code.bitcast(abs(code.load(source + k, lanes)), INT32)
-                most.set(code.maximum(most.get(), size))
-            largest = code.bitcast(vectors.fold("maximum", most.get(), 1), FLOAT32)
-            scale = code.maximum(2.0**-126, largest / limit + (largest - largest))
-            target[0] = code.bitcast(scale, INT32)
-            inverse, total = 1.0 / scale, code.Variable(code.const(0, INT32, lanes))
-            with code.loop(0, form.group, lanes) as k:
-                codes = code.cast(code.apply("rint", code.load(source + k, lanes) * inverse), INT32)
-                if in_bytes:  # Each pair comes twice, since an int32 is quicker to broadcast.
+    # Each group is a long chain of instructions, so first come the scales of all, then the codes.
+    types = (_FLOATS, _WORD, Type(INT32, 1, True), _WORD, _WORD, _WORD)
+    with code.function(name, *types) as (made, (a, down, rounded, onward, rows, groups)):
+
+        def places(r: Reg, g: Reg) -> tuple[Reg, Reg]:
+            words = rounded_words(machine, form)
+            return a + r * down + g * form.group, rounded + g * onward + r * words
+
+        with code.loop(0, rows) as r:
+            with code.loop(0, groups) as g:
+                source, target = places(r, g)
+                most = code.Variable(code.const(0, INT32, lanes))  # By its bits, NaN is largest.
+                with code.loop(0, form.group, lanes) as k:
+                    size = code.bitcast(abs(code.load(source + k, lanes)), INT32)
+                    most.set(code.maximum(most.get(), size))
+                largest = code.bitcast(vectors.fold("maximum", most.get(), 1), FLOAT32)
+                scale = code.maximum(2.0**-126, largest / limit + (largest - largest))
+                target[0], target[1] = (code.bitcast(x, INT32) for x in (scale, 1.0 / scale))
+            with code.loop(0, groups) as g:
+                source, target = places(r, g)
+                inverse = code.bitcast(target[1], FLOAT32)
+                total = code.Variable(code.const(0, INT32, lanes))
+                with code.loop(0, form.group, lanes) as k:
+                    scaled = code.load(source + k, lanes) * inverse
+                    codes = code.cast(code.apply("rint", scaled), INT32)
                     total.set(total.get() + codes)
-                    pairs = code.pure("bitcast", Type(INT16, lanes // 2), code.cast(codes, _INT8))
-                    codes = code.shuffle(pairs, pairs, [lane // 2 for lane in range(lanes)])
-                code.store(code.pointer_to(target + _HEAD, INT16) + k, code.cast(codes, INT16))
-            if in_bytes:
-                start = code.cast(vectors.fold("add", total.get(), 1) * -8, INT16)
-                code.store(code.pointer_to(target + 1, INT16), code.splat(start, 2))
+                    codes = _as_pairs(codes, form, in_quads) if in_bytes else codes
+                    place = code.pointer_to(target + _HEAD, INT16) + (k >> int(in_quads))
+                    code.store(place, code.cast(codes, INT16))
+                start = vectors.fold("add", total.get(), 1) * -(1 << form.bits - 1)
+                if in_quads:
+                    target[1] = start
+                elif in_bytes:
+                    twice = code.splat(code.cast(start, INT16), 2)
+                    code.store(code.pointer_to(target + 1, INT16), twice)
     return made
+
+
+def _as_pairs(codes: Reg, form: Format, in_quads: bool) -> Reg:
+    """Codes as bytes, two to an int16, in the order that their strip takes them."""
+    pairs = code.pure("bitcast", Type(INT16, codes.lanes // 2), code.cast(codes, _INT8))
+    if not in_quads:  # Each pair comes twice, since an int32 is quicker to broadcast.
+        return code.shuffle(pairs, pairs, [lane // 2 for lane in range(codes.lanes)])
+    if form.bits == 8:
+        return pairs
+    return code.shuffle(pairs, pairs, [k & -4 | (0, 2, 1, 3)[k % 4] for k in range(pairs.lanes)])
+
+
+def _heads(machine: Machine, form: Format, first: Reg, rows: int) -> list[Reg]:
+    """One rounded group of each row. A strip with rows to spare reads whatever comes next."""
+    return [first + r * rounded_words(machine, form) for r in range(rows)]
 
 
 def _pair_sums(machine: Machine, pair: Reg, codes: Reg) -> Reg:
@@ -83,11 +159,10 @@ def _pair_sums(machine: Machine, pair: Reg, codes: Reg) -> Reg:
 def integer_strip(
     machine: Machine, form: Format, rows: int, pitch: int, fuses: bool, name: str
 ) -> Function:
-    """`storage.quantized_strip` for rows that `rounder` has made."""
+    """`storage.quantized_strip` for rows that are `rounded`."""
     pairs = len(form.shifts) // 2  # In a word.
     step = next(n for n in (4, 2, 1) if form.words % n == 0 and (n * pairs * rows <= 12 or n == 1))
-    with code.function(name, *_STRIP) as (made, (a, down, b, c, groups, panels)):
-        lines = [a + code.minimum(down * r, 2**60) for r in range(rows)]
+    with code.function(name, *_STRIP) as (made, (a, onward, b, c, groups, panels)):
         places = list(itertools.product(range(rows), (0, 8)))  # A row, and a half of a panel.
         with code.loop(0, panels) as panel:
             totals = c + panel * PANEL
@@ -95,7 +170,7 @@ def integer_strip(
                 code.store(totals + (r * pitch + half), code.const(0, FLOAT32, 8))
             with code.loop(0, groups) as g:
                 group = b + (panel * groups + g) * ((1 + form.words) * PANEL)
-                first = g * rounded_words(form)
+                heads = _heads(machine, form, a + g * onward, rows)
                 sums = {place: code.Variable(code.const(0, INT32, 8)) for place in places}
                 with code.loop(0, form.words, step) as word:
                     stored = code.pointer_to(group + (word + 1) * PANEL, _INT8)
@@ -105,13 +180,13 @@ def integer_strip(
                         at = stored + k // pairs * 2 * PANEL
                         codes = {h: _codes(form, at + 2 * h, k % pairs) for h in (0, 8)}
                         for r in range(rows):
-                            pair = (lines[r] + (first + word * pairs))[_HEAD + k]
+                            pair = (heads[r] + word * pairs)[_HEAD + k]
                             for half, x in codes.items():
                                 total = sums[r, half]
                                 total.set(total.get() + _pair_sums(machine, pair, x))
                 scales = {half: from_bfloat16(code.load(group + half, 8)) for half in (0, 8)}
                 for r, half in places:
-                    scale = scales[half] * code.bitcast(lines[r][first], FLOAT32)
+                    scale = scales[half] * code.bitcast(heads[r][0], FLOAT32)
                     place, part = totals + (r * pitch + half), sums[r, half].get()
                     part, before = code.cast(part, FLOAT32), code.load(place, 8)
                     code.store(place, vectors.multiply_add(part, scale, before, fuses))
@@ -138,13 +213,12 @@ def byte_strip(
     def spread(word: Reg, kind: Type) -> Reg:
         return code.pure("bitcast", kind, code.splat(word, PANEL // 2))
 
-    with code.function(name, *_STRIP) as (made, (a, down, b, c, groups, panels)):
-        lines = [a + code.minimum(down * r, 2**60) for r in range(rows)]
+    with code.function(name, *_STRIP) as (made, (a, onward, b, c, groups, panels)):
         with code.loop(0, panels) as panel:
-            totals = [code.Variable(code.const(0, FLOAT32, PANEL)) for _ in lines]
+            totals = [code.Variable(code.const(0, FLOAT32, PANEL)) for _ in range(rows)]
             with code.loop(0, groups) as g:
                 group = b + (panel * groups + g) * ((1 + form.words) * PANEL)
-                heads = [line + g * rounded_words(form) for line in lines]
+                heads = _heads(machine, form, a + g * onward, rows)
                 sums = [code.Variable(spread(head[1], pairs)) for head in heads]
                 with code.loop(0, form.words, step) as first:
                     stored = group + (first + 1) * PANEL
@@ -168,3 +242,61 @@ def byte_strip(
             for r, total in enumerate(totals):
                 code.store(c + panel * PANEL + r * pitch, storage.undealt(total.get()))
     return made
+
+
+def quad_strip(
+    machine: Machine, form: Format, rows: int, pitch: int, fuses: bool, name: str
+) -> Function:
+    """`byte_strip` for a processor that adds four products of bytes to each int32.
+
+    Two panels go together if there are enough rows, which halves the loads of their codes. Past the
+    last panel it is repeated, into spare room in the buffer.
+    """
+    together, size = 1 if rows < 4 else 2, (1 + form.words) * PANEL
+    height = rows if rows <= 8 else -(-rows // 2)  # More sums would not stay in registers.
+    step = next(n for n in (8, 4, 2) if form.words % n == 0 and (n * rows <= 16 or n == 2))
+    per_pair = len(form.shifts) // 2  # Quads in two words.
+    places = list(itertools.product(range(height), range(together)))
+
+    def add_group(heads: list[Reg], stored: list[Reg], totals: Reg, ahead: Reg) -> None:
+        parts = {(r, p): code.Variable(code.splat(heads[r][1], PANEL)) for r, p in places}
+        with code.loop(0, form.words // 2, step // 2) as first:
+            for pair in range(step // 2):
+                words = [group + first * (2 * PANEL) + (1 + 2 * pair) * PANEL for group in stored]
+                for place in words:
+                    code.prefetch(place + ahead)
+                for k, codes in enumerate(zip(*(_quads(form, place) for place in words))):
+                    fours = [(x + first * per_pair)[_HEAD + pair * per_pair + k] for x in heads]
+                    for (r, p), part in parts.items():
+                        four = code.pure("bitcast", codes[p].type, code.splat(fours[r], PANEL))
+                        part.set(code.call(_QUAD_SUMS, part.cell.type, part.get(), codes[p], four))
+        scales = [from_bfloat16(code.load(group, PANEL)) for group in stored]
+        for (r, p), part in parts.items():
+            scale, place = code.bitcast(heads[r][0], FLOAT32), totals + (r * pitch + p * PANEL)
+            terms = code.cast(part.get(), FLOAT32), scales[p] * scale, code.load(place, PANEL)
+            code.store(place, vectors.multiply_add(*terms, fuses))
+
+    with code.function(name, *_STRIP) as (made, (a, onward, b, c, groups, panels)):
+        ahead = groups * size * 2 if together > 1 else tuning.QUANTIZED_PREFETCH_BYTES // 2
+        with code.loop(0, panels, together) as panel, code.loop(0, rows, height) as row:
+            chosen = [code.minimum(panel + p, panels - 1) for p in range(together)]
+            totals, lefts = c + panel * PANEL + row * pitch, a + row * rounded_words(machine, form)
+            for r, p in places:
+                code.store(totals + (r * pitch + p * PANEL), code.const(0, FLOAT32, PANEL))
+            with code.loop(0, groups) as g:
+                stored = [b + (p * groups + g) * size for p in chosen]
+                heads = _heads(machine, form, lefts + g * onward, height)
+                add_group(heads, stored, totals, code.integer(ahead))
+    return made
+
+
+def _quads(form: Format, words: Reg) -> list[Reg]:
+    """Two words of each row of a panel as unsigned bytes, four to a row."""
+    both = code.load(words, 2 * PANEL)
+    both = code.shuffle(both, both, [k // 2 + k % 2 * PANEL for k in range(2 * PANEL)])
+    both = code.pure("bitcast", Type(INT32, PANEL), both)
+    if form.bits == 8:
+        found = [both ^ -0x7F7F7F80]  # 0x80808080
+    else:
+        found = [x & 0x0F0F0F0F ^ 0x08080808 for x in (both, both >> 4)]
+    return [code.pure("bitcast", Type(_INT8, 4 * PANEL), x) for x in found]

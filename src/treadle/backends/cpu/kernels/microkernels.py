@@ -6,13 +6,16 @@ for a program, however many products use it.
 
 from __future__ import annotations
 
+import itertools
 from functools import partial
+from typing import NamedTuple
 
 from treadle.backends.cpu import tuning
 from treadle.backends.cpu.kernels import vectors
-from treadle.backends.cpu.kernels.storage import in_memory, in_order, load, load_dealt
-from treadle.backends.cpu.kernels.vectors import multiply_add
-from treadle.graph.dtypes import INT32, INT64, UINT8, DType
+from treadle.backends.cpu.kernels.storage import four_columns, in_memory, in_order, load, load_dealt
+from treadle.backends.cpu.kernels.vectors import multiply_add, row_starts
+from treadle.graph.dtypes import FLOAT32, INT32, INT64, UINT8, DType
+from treadle.graph.quantized import INT16, PANEL, Format
 from treadle.loops import code
 from treadle.loops.code import Reg
 from treadle.loops.ir import Function, Machine, Type
@@ -20,7 +23,7 @@ from treadle.lower.nest import Storage
 
 BLOCK_COLUMNS = 256  # The length of a row in the buffer that a strip's results go to.
 TURNED_COLUMNS = 64
-STEPS = 4  # Rows of a panel in one trip of the innermost loop.
+RATE_BITS = 16
 _WORD = Type(INT64)
 
 
@@ -40,55 +43,69 @@ def tile_rows(machine: Machine) -> int:
     return 12 if machine.vector_bytes == 64 else 6
 
 
-def strip(
-    name: str, machine: Machine, dtype: DType, rows: int, dense: bool, fuses: bool, storage: Storage
-) -> Function:
-    """Multiplies `rows` rows by some panels, with every sum in a register.
+def strip_heights(machine: Machine) -> tuple[int, ...]:
+    """Those that are written for an unknown number of rows. Each serves down to the one before."""
+    return (1, 2, 3, 4, 6, 8, 12) if tile_rows(machine) == 12 else (1, 2, 3, 4, 5, 6)
 
-    A full strip meanwhile prefetches from `ahead`, moving on `leap` bytes for each panel and `pace`
-    for each row of one. It does so every `STEPS` rows, there and `beside` bytes further.
-    Any other strip takes the panels from last to first if `back` is 1.
+
+class Ahead(NamedTuple):
+    """What a strip prefetches for those after it: pieces the size of a panel's row."""
+
+    start: Reg
+    leap: Reg  # In bytes, from one of its panels to the next,
+    pace: Reg  # and from one piece to the next.
+    rate: Reg  # How many pieces for each row of a panel, with `RATE_BITS` after the point.
+
+
+def strip(
+    machine: Machine, dtype: DType, rows: int, dense: bool, fuses: bool, storage: Storage, name: str
+) -> Function:
+    """Multiplies up to `rows` rows by some panels, with every sum in a register.
+
+    A strip that is not full takes the panels from last to first if `back` is 1.
     """
     pointer, width = Type(dtype, 1, True), panel_width(machine, dtype)
-    stored = Type(in_memory(storage, dtype), 1, True)
-    types = (pointer, _WORD, _WORD, stored, pointer, Type(UINT8, 1, True), *[_WORD] * 6)
-    with code.function(name, *types) as (made, given):
-        a, down, along, b, c, ahead, leap, pace, beside, depth, panels, back = given
-        along = code.const(1) if dense else along
+    stored, is_full = Type(in_memory(storage, dtype), 1, True), rows == tile_rows(machine)
+    lines = range(0, width * stored.dtype.itemsize, 64)
+    steps = 4 if is_full and rows < 12 else 1  # Rows of a panel in a trip of the innermost loop.
+    types = (pointer, *[_WORD] * 3, stored, pointer, *[_WORD] * 3, Type(UINT8, 1, True))
+    with code.function(name, *types, *[_WORD] * 3) as (made, given):
+        a, down, along, count, b, c, depth, panels, back = given[:9]
+        ahead, along = Ahead(*given[9:]), code.const(1) if dense else along
         # With few rows, several panels at once give enough independent sums to hide the latency.
         # Past the last panel they repeat it, into spare room in the buffer.
-        together = min(tile_rows(machine) // rows, 4 if rows == 1 else 2)
-        # If LLVM saw the rows to be evenly spaced, it would compute their addresses in the loop.
-        lines = [a + code.minimum(down * r, 2**60) for r in range(rows)]
+        together = min(tile_rows(machine) // rows, 4 if rows == 1 else 2 if rows < 4 else 1)
+        lefts = row_starts(a, down, count, rows)
         with code.loop(0, panels, together) as first:
-            if rows < tile_rows(machine):
+            if not is_full:
                 first = code.select(back.eq(0), first, (panels - 1 & -together) - first)
             zero = code.const(0, dtype, width)
             sums = [[code.Variable(zero) for _ in range(together)] for _ in range(rows)]
             chosen = [code.minimum(first + p, panels - 1) for p in range(together)]
             starts = [b + panel * (depth * width) for panel in chosen]
+            upcoming = ahead.start + first * ahead.leap
 
             def advance(k: Reg, offset: int) -> None:
                 places = [start + k * width + width * offset for start in starts]
                 right = [load_dealt(storage, machine, place, width) for place in places]
-                for line, row in zip(lines, sums):
+                for line, row in zip(lefts, sums):
                     left = (line + k * along)[along * offset]
                     for x, total in zip(right, row):
                         total.set(multiply_add(left, x, total.get(), fuses))
-                for place in places if rows < 4 else ():  # These are bound by reading the panels.
-                    code.prefetch(place + tuning.PREFETCH_BYTES // stored.dtype.itemsize)
+                if rows < 4:  # These are bound by reading their own panels.
+                    for place, byte in itertools.product(places, lines):
+                        code.prefetch(code.pointer_to(place, UINT8) + tuning.PREFETCH_BYTES + byte)
+                elif offset % 2 == 0:
+                    piece = upcoming + ((k + offset) * ahead.rate >> RATE_BITS) * ahead.pace
+                    for byte in lines:
+                        code.prefetch(piece + byte)
 
-            done = code.const(0)
-            if rows == tile_rows(machine):
-                done = depth & -STEPS
-                upcoming = ahead + first * leap
-                with code.loop(0, done, STEPS) as k:
-                    for offset in range(STEPS):
-                        advance(k, offset)
-                    code.prefetch(upcoming + k * pace)
-                    code.prefetch(upcoming + k * pace + beside)
-            with code.loop(done, depth) as k:
-                advance(k, 0)
+            with code.loop(0, depth & -steps, steps) as k:
+                for offset in range(steps):
+                    advance(k, offset)
+            if steps > 1:
+                with code.loop(depth & -steps, depth) as k:
+                    advance(k, 0)
             for r, row in enumerate(sums):
                 for p, total in enumerate(row):
                     place = c + first * width + (p * width + r * BLOCK_COLUMNS)
@@ -105,7 +122,7 @@ def dots(name: str, machine: Machine, dtype: DType, together: int, fuses: bool) 
     pointer, lanes, height = Type(dtype, 1, True), machine.lanes(dtype), tile_rows(machine)
     types = (pointer, _WORD, _WORD, pointer, pointer, _WORD, _WORD)
     with code.function(name, *types) as (made, (a, down, rows, b, c, depth, columns)):
-        lines = [a + down * code.minimum(rows - 1, r) for r in range(height)]
+        lines = row_starts(a, down, rows, height)
         whole = depth & -lanes
         rest = code.ramp(lanes, INT32) < code.cast(depth - whole, INT32)
         with code.loop(0, columns, together) as j:
@@ -176,6 +193,22 @@ def packer(name: str, machine: Machine, dtype: DType, unit: str, storage: Storag
             with code.loop(done, depth) as k:
                 row = code.vector([read(line + k * down, 1) for line in lines])
                 code.store(target + k * width, row)
+    return made
+
+
+def quantized_packer(machine: Machine, form: Format, name: str) -> Function:
+    """`packer` for a quantized matrix's columns from `first` on. Its panels are `down` apart."""
+    width, lanes = panel_width(machine, FLOAT32), machine.lanes(FLOAT32)
+    types = (Type(INT16, 1, True), _WORD, _WORD, Type(FLOAT32, 1, True), _WORD, _WORD)
+    with code.function(name, *types) as (made, (b, down, first, packed, depth, columns)):
+        with code.loop(0, (columns + (width - 1)) & -width, lanes) as j:
+            fours = [first + code.minimum(j + n, columns - 1 & -4) for n in range(0, lanes, 4)]
+            target = packed + (j & -width) * depth + (j & (width - 1))
+            with code.loop(0, depth, lanes) as k:
+                panel = b + k / PANEL * down + (k & (PANEL - 1))
+                decoded = [x for n in fours for x in four_columns(form, panel, n, lanes)]
+                for row_number, x in enumerate(_transposed(decoded)):
+                    code.store(target + k * width + row_number * width, x)
     return made
 
 

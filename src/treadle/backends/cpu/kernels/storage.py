@@ -103,6 +103,17 @@ def _decoded(form: Format, words: Reg, scales: Reg) -> list[Reg]:
     return [code.cast(x, FLOAT32) * scales for x in (*codes, last)]
 
 
+def four_columns(form: Format, panel: Reg, column: Reg, lanes: int) -> list[Reg]:
+    """Some rows of a quantized panel, in the columns from a multiple of 4 on."""
+    number = column / form.group
+    group = panel + number * ((1 + form.words) * PANEL)
+    words = group + (column - number * form.group) * (PANEL // len(form.shifts)) + PANEL
+    code.prefetch(words + tuning.TURNED_PREFETCH_BYTES // 2)
+    scales = from_bfloat16(code.load(group, lanes))
+    loaded = [code.load(words + k * PANEL, lanes) for k in range(4 // len(form.shifts))]
+    return [x for each in loaded for x in _decoded(form, each, scales)]
+
+
 def widener(name: str, machine: Machine, storage: Storage, width: int) -> Function:
     """Copies `columns` of stored panels into panels of float32, which are `width` wide."""
     stored, lanes = Type(in_memory(storage, FLOAT32), 1, True), machine.lanes(FLOAT32)
@@ -127,12 +138,11 @@ def quantized_strip(
     machine: Machine, form: Format, rows: int, pitch: int, fuses: bool, name: str
 ) -> Function:
     """Multiplies dense rows of floats by some quantized panels, into rows `pitch` apart."""
-    types = (_FLOATS, _WORD, Type(INT16, 1, True), _FLOATS, _WORD, _WORD)
-    with code.function(name, *types) as (made, (a, down, b, c, groups, panels)):
-        lines = [a + code.minimum(down * r, 2**60) for r in range(rows)]  # As in `strip`.
-        ways = (
-            2 if rows * PANEL <= 4 * machine.lanes(FLOAT32) else 1
-        )  # Few rows need more sums to hide the latency.
+    types = (_FLOATS, _WORD, _WORD, Type(INT16, 1, True), _FLOATS, _WORD, _WORD)
+    with code.function(name, *types) as (made, (a, down, count, b, c, groups, panels)):
+        lines = vectors.row_starts(a, down, count, rows)
+        # Few rows need more sums to hide the latency.
+        ways = 2 if rows * PANEL <= 4 * machine.lanes(FLOAT32) else 1
         with code.loop(0, panels) as panel:
             zero = code.const(0, FLOAT32, PANEL)
             sums = [[code.Variable(zero) for _ in range(ways)] for _ in lines]
@@ -145,10 +155,7 @@ def quantized_strip(
                     code.prefetch(place + tuning.QUANTIZED_PREFETCH_BYTES // 2)
                     for k, x in enumerate(_decoded(form, code.load(place, PANEL), scales)):
                         for line, row in zip(lines, sums):
-                            left, total = (
-                                (line + first)[k],
-                                row[k % ways],
-                            )
+                            left, total = (line + first)[k], row[k % ways]
                             total.set(vectors.multiply_add(left, x, total.get(), fuses))
             for r, (total, *others) in enumerate(sums):
                 whole = total.get() + others[0].get() if others else total.get()

@@ -3,7 +3,7 @@
 Such a product takes about as long as reading the matrix, so packing it would double the time, and
 going down its columns would defeat the processor's prefetching. Instead it is read in the order of
 memory, a band of rows at a time, and each band is added to sums that stay in the cache.
-A matrix of small elements whose columns are dense is read in that order too, as dot products.
+A matrix whose columns are dense is read in that order too, as dot products.
 """
 
 from __future__ import annotations
@@ -16,11 +16,12 @@ from treadle.backends.cpu import tuning
 from treadle.backends.cpu.kernels import vectors
 from treadle.backends.cpu.kernels.context import CpuContext
 from treadle.backends.cpu.kernels.microkernels import panel_width, tile_rows
-from treadle.backends.cpu.kernels.storage import in_memory, load, suffix
+from treadle.backends.cpu.kernels.storage import four_columns, in_memory, load, suffix
 from treadle.backends.cpu.kernels.vectors import multiply_add
 from treadle.backends.cpu.kernels.walker import Walker
 from treadle.graph import cost, sizes
 from treadle.graph.dtypes import INT32, INT64, DType
+from treadle.graph.quantized import PANEL, Format
 from treadle.graph.sizes import Size
 from treadle.loops import code
 from treadle.loops.code import Reg
@@ -29,6 +30,7 @@ from treadle.lower.memory import Ref
 from treadle.lower.nest import Nest, Product, Storage
 
 COLUMNS = 4096  # Done together, and the least that is worth handing to another thread.
+_DOTTED_COLUMNS = 4  # The most that are done together as dot products.
 _GROUPS = (4, 2, 1)  # The numbers of rows that take a band at once, if the total is not known.
 
 
@@ -38,15 +40,20 @@ def most_rows(machine: Machine, nest: Nest, products: list[Product]) -> int:
     if any(p.right_step is None or nest.inputs[p.right].strides[-1] != 1 for p in others):
         return -1
     if not others:
-        return tuning.DOTTED_ROWS
+        return dotted_rows(machine, min(cost.guess(p.depth) for p in products))
     column = sizes.total(p.depth * p.result.dtype.itemsize for p in products)
     # The further away the matrix is, the more it costs to pack.
     caches = cost.guess(column * nest.shape[-1], tuning.LONG_AXIS) / machine.l2_bytes
     return tile_rows(machine) - 1 if caches <= 1 else 16 if caches <= 32 else 32
 
 
+def dotted_rows(machine: Machine, depth: int) -> int:
+    """Adding up each dot product's lanes costs less than packing, up to so many rows."""
+    return min(depth * 8 // machine.vector_bytes, tuning.DOTTED_ROWS)
+
+
 def _is_dotted(product: Product) -> bool:
-    return product.storage is not None and product.left_step == product.right_step == 1
+    return product.left_step == 1 and (product.right_step == 1 or product.column is not None)
 
 
 def run_streamed(context: CpuContext, nest: Nest, products: list[Product]) -> None:
@@ -55,8 +62,12 @@ def run_streamed(context: CpuContext, nest: Nest, products: list[Product]) -> No
         block = nest.narrowed(1, *stretch)
         inputs = dict(block.inputs)
         for p in products:
-            multiply = _dot if _is_dotted(p) else _multiply
-            inputs[p.result] = multiply(context, p, inputs.pop(p.left), inputs.pop(p.right))
+            left, right = inputs.pop(p.left), inputs.pop(p.right)
+            if _is_dotted(p):
+                first = 0 if p.column is None else inputs.pop(p.column).offset
+                inputs[p.result] = _dot(context, p, left, right, first)
+            else:
+                inputs[p.result] = _multiply(context, p, left, right)
         epilogue = replace(block, inputs=inputs)
         Walker(context, epilogue, epilogue.vector_axis(context.machine)).run()
         for p in products:
@@ -134,65 +145,82 @@ def _adder(
     return made
 
 
-def _dot(context: CpuContext, product: Product, left: Ref, right: Ref) -> Ref:
+def _dot(context: CpuContext, product: Product, left: Ref, right: Ref, first: Size) -> Ref:
+    """`first` is the number of the first column, in a quantized matrix."""
+    assert product.right_step is not None
     dtype, size, (rows, columns) = product.result.dtype, context.size, left.shape
-    room = context.allocate(dtype, left.shape)
+    pitch = columns + _DOTTED_COLUMNS  # The kernel writes past the last row and column.
+    room = context.allocate(dtype, (rows + 3, pitch))
     operands = context.address(left), size(left.strides[0]), context.address(right)
-    counts = map(size, (right.strides[1], rows, product.depth, columns))
+    apart = right.strides[1] if product.column is None else product.right_step
+    counts = map(size, (apart, first, rows, product.depth, columns))
     arguments = (*operands, context.address(room), *counts)
-
-    def multiply(height: int) -> None:
-        build = partial(
-            _dotter, context.machine, dtype, height, context.fuses_sums, product.storage
-        )
-        context.call(f"dot_{height}{suffix(product.storage)}", build, *arguments)
-
     # Three or four rows go together, whichever repeats fewer.
     count = size(rows)
     by_three = (count + 2) / 3 * 3 < (count + 3) / 4 * 4
     chosen = code.select(count < 3, count, code.select(by_three, 3, 4))
     for height in range(1, 5):
         if chosen.constant in (None, height):
+            options = context.machine, dtype, height, context.fuses_sums, product.storage
+            name = f"dot_{dtype.name}_{height}{suffix(product.storage)}"
             with code.when(chosen.eq(height)):
-                multiply(height)
+                context.call(name, partial(_dotter, *options), *arguments)
     context.spend(rows * columns * product.depth, rows * columns * product.depth)
-    return room
+    return replace(room, shape=left.shape)
 
 
 def _dotter(
     machine: Machine, dtype: DType, height: int, fuses: bool, storage: Storage, name: str
 ) -> Function:
-    """`c = a @ b`, for dense rows and columns. At the edges the last of either is repeated."""
+    """`c = a @ b`, for dense rows and columns. At the edges the last of either is repeated.
+
+    The columns are `apart`, or for a quantized matrix its panels are.
+    """
     pointer, word, lanes = Type(dtype, 1, True), Type(INT64), machine.lanes(dtype)
     stored = Type(in_memory(storage, dtype), 1, True)
-    lanes *= 2 if height == 1 else 1  # One row needs more sums to hide the latency.
-    together = 3 if height > 2 else 4  # Columns, whose sums must fit the registers.
-    with code.function(name, pointer, word, stored, pointer, *[word] * 4) as (made, given):
-        a, down, b, c, across, rows, depth, columns = given
-        whole = depth & -lanes
-        rest = code.ramp(lanes, INT32) < code.cast(depth - whole, INT32)
-        with code.loop(0, columns, together) as j, code.loop(0, rows, height) as i:
-            own_rows = [code.minimum(i + r, rows - 1) for r in range(height)]
-            own_columns = [code.minimum(j + p, columns - 1) for p in range(together)]
-            lines = [a + r * down for r in own_rows]
-            starts = [b + p * across for p in own_columns]
-            upcoming = b + (j + 2 * together) * across
-            sums = [[code.Variable(code.const(0, dtype, lanes)) for _ in lines] for _ in starts]
+    together = 3 if height > 2 and machine.vector_registers < 32 else _DOTTED_COLUMNS
+    wide = lanes * (2 if height == 1 else 1)  # One row needs more sums to hide the latency.
+    if isinstance(storage, Format):
+        together, wide = 4, min(wide, PANEL)
+    with code.function(name, pointer, word, stored, pointer, *[word] * 5) as (made, given):
+        a, down, b, c, apart, start, rows, depth, columns = given
+        whole, passes = depth & -wide, (rows + (height - 1)) / height
+        rest = code.ramp(wide, INT32) < code.cast(depth - whole, INT32)
+        # Each pass over these columns prefetches its share of those after the next.
+        pace = (passes + (together - 1)) / code.maximum(passes, 1)
+        with code.loop(0, columns, together) as j, code.loop(0, passes) as turn:
+            i = turn * height
+            lines = vectors.row_starts(a + i * down, down, rows - i, height)
+            starts = vectors.row_starts(b + j * apart, apart, columns - j, together)
+            upcoming = b + (j + 2 * together) * apart + together * apart * turn / passes
+            sums = [[code.Variable(code.const(0, dtype, wide)) for _ in starts] for _ in lines]
+
+            def read(k: Reg, mask: Reg | None) -> list[Reg]:
+                if isinstance(storage, Format):
+                    panel = b + k / PANEL * apart + (k & (PANEL - 1))
+                    return four_columns(storage, panel, start + j, wide)
+                count = -(-together * wide * stored.dtype.itemsize // 64)
+                for line in range(count if mask is None else 0):
+                    code.prefetch(upcoming + k * pace + pace * (line * wide) / count)
+                return [load(storage, machine, column + k, wide, mask) for column in starts]
 
             def advance(k: Reg, mask: Reg | None) -> None:
-                rights = [load(storage, machine, start + k, lanes, mask) for start in starts]
-                for r, line in enumerate(lines):
-                    left = code.load(line + k, lanes, mask)
-                    for right, column in zip(rights, sums):
-                        column[r].set(multiply_add(left, right, column[r].get(), fuses))
+                rights = read(k, mask)
+                for line, row in zip(lines, sums):
+                    left = code.load(line + k, wide, mask)
+                    for right, total in zip(rights, row):
+                        total.set(multiply_add(left, right, total.get(), fuses))
 
-            with code.loop(0, whole, lanes) as k:
+            with code.loop(0, whole, wide) as k:
                 advance(k, None)
-                for line in range(0, together * lanes, 64 // stored.dtype.itemsize):
-                    code.prefetch(upcoming + k * together + line)
-            with code.when(whole < depth):
-                advance(whole, rest)
-            for p, column in zip(own_columns, sums):
-                for r, total in zip(own_rows, column):
-                    c[r * columns + p] = vectors.fold("add", total.get(), 1)
+            if not isinstance(storage, Format):  # That has whole panels.
+                with code.when(whole < depth):
+                    advance(whole, rest)
+            totals = [vectors.fold("add", x.get(), lanes) for row in sums for x in row]
+            folded = [vectors.sums_of(totals[k : k + lanes]) for k in range(0, len(totals), lanes)]
+            for r in range(height):
+                first = r * together
+                low, high = folded[first // lanes], folded[(first + together - 1) // lanes]
+                own = code.shuffle(low, high, range(first % lanes, first % lanes + together))
+                code.store(c + (i + r) * (columns + _DOTTED_COLUMNS) + j, own)
     return made

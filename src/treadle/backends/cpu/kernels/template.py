@@ -10,6 +10,7 @@ block is widened first, so that this is done only once.
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -18,16 +19,23 @@ from typing import NamedTuple
 from treadle.backends.cpu import tuning
 from treadle.backends.cpu.kernels import integers, microkernels, storage, streaming
 from treadle.backends.cpu.kernels.context import CpuContext
-from treadle.backends.cpu.kernels.microkernels import BLOCK_COLUMNS, STEPS, panel_width, tile_rows
+from treadle.backends.cpu.kernels.microkernels import (
+    BLOCK_COLUMNS,
+    RATE_BITS,
+    Ahead,
+    panel_width,
+    tile_rows,
+)
 from treadle.backends.cpu.kernels.walker import Walker
 from treadle.graph import cost, sizes
 from treadle.graph.dtypes import BOOL, INT32, INT64, UINT8
+from treadle.graph.ir import Value
 from treadle.graph.quantized import PANEL, Format
-from treadle.graph.sizes import Size
+from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
 from treadle.loops import code
 from treadle.loops.code import Reg
-from treadle.loops.ir import Function, Machine
+from treadle.loops.ir import Machine
 from treadle.lower.memory import Ref
 from treadle.lower.nest import Nest, Product, Storage
 
@@ -60,7 +68,9 @@ def run_products(
     width = max(width, PANEL * any(isinstance(p.storage, Format) for p in products))
     depth = sizes.total(p.depth for p in products)
     # One row or column takes as long as three, since the other operand still has to be read.
-    work = sizes.product(batch) * (rows + 2) * (columns + 2) * (depth // 2 + nest.operations())
+    # Packed weights that no loop keeps cached take longer still.
+    reading = 4 if trip is None and all(p.right_step is None for p in products) else 2
+    work = sizes.product([*batch, rows + reading, columns + 2, depth // 2 + nest.operations()])
     long = [axis for axis, n in enumerate(batch) if isinstance(n, int) and n >= 4]
     if long or (batch and cost.guess(rows * columns * depth) < tuning.THREAD_WORK * 8):
         axis, grain, least = (long or [0])[0], 1, 1
@@ -68,13 +78,13 @@ def run_products(
         axis, grain, least = len(batch) + 1, width, tuning.PIECE_COLUMNS
     else:
         axis, grain, least = len(batch), tile_rows(context.machine), tuning.PIECE_ROWS
-    if axis > len(batch) and any(_in_bytes(context.machine, p) for p in products):
-        least *= 4  # Each piece also rounds all of the other operand.
     most = streaming.most_rows(context.machine, nest, products)
     if sizes.at_least(most, rows) and axis >= len(batch):
         axis, grain, least = len(batch) + 1, width, streaming.COLUMNS
     parts = context.parts(work, sizes.ceildiv(nest.shape[axis], grain))
     pieces = context.pieces(work, nest.shape[axis] // least, parts)
+    rounded = _round_lefts(context, nest, products)
+    nest = replace(nest, inputs=nest.inputs | dict(rounded.values()))
     with code.task(parts, pieces) as (part, count):
         if parts is not None:
             nest = nest.narrowed(axis, *context.share(nest.shape[axis], part, count, grain))
@@ -87,19 +97,44 @@ def run_products(
                     streaming.run_streamed(context, nest, products)
                 loops.enter_context(code.otherwise())
             if not sizes.at_least(most, rows):
-                _Matrix(context, nest, products, width, columns).run(trip, work)
+                keys = {product: key for product, (key, _) in rounded.items()}
+                _Matrix(context, nest, products, width, (rows, columns), keys).run(trip, work)
+    for _, room in rounded.values():
+        context.release(room.memory)
     return parts is not None
+
+
+def _is_tall(context: CpuContext, rows: Size) -> Reg:
+    return context.size(rows) > tuning.WIDENING_STRIPS * tile_rows(context.machine)
+
+
+def _round_lefts(
+    context: CpuContext, nest: Nest, products: list[Product]
+) -> dict[Product, tuple[Value, Ref]]:
+    """A further input of the nest for each product in integers. Those that can, share one."""
+    made: dict[object, tuple[Value, Ref]] = {}
+    rounded = {}
+    for product in filter(_in_integers, products):
+        left, form = nest.inputs[product.left], product.storage
+        assert isinstance(form, Format)
+        if (key := (left, form._replace(rows=0))) not in made:
+            always = code.const(_in_bytes(context.machine, product), BOOL)
+            is_wanted = code.select(always, always, ~_is_tall(context, nest.shape[-2]))
+            made[key] = Value(INT32), integers.rounded(context, left, form, is_wanted)
+        rounded[product] = made[key]
+    return rounded
 
 
 def _in_integers(product: Product) -> bool:
     form = product.storage
-    return isinstance(form, Format) and form.rounds and integers.largest_code(form) >= 127
+    is_rounded = isinstance(form, Format) and form.rounds and integers.largest_code(form) >= 127
+    return is_rounded and product.column is None
 
 
 def _in_bytes(machine: Machine, product: Product) -> bool:
     """Only this is quicker than floats for any number of rows."""
     form = product.storage
-    return isinstance(form, Format) and form.rounds and integers.uses_bytes(machine, form)
+    return isinstance(form, Format) and _in_integers(product) and integers.uses_bytes(machine, form)
 
 
 def _prefers_columns(machine: Machine, rows: int, columns: int, width: int) -> bool:
@@ -122,14 +157,16 @@ class _Matrix:
         nest: Nest,
         products: list[Product],
         width: int,
-        all_columns: Size,
+        whole: Shape,
+        rounded: dict[Product, Value],
     ) -> None:
-        self.all_columns = all_columns  # Those of every share.
+        self.all_rows, self.all_columns = whole  # Those of every share.
+        self.rounded = rounded
         self.context, self.nest, self.products, self.width = context, nest, products, width
         self.rows, self.columns = nest.shape
         self.strip = tile_rows(context.machine)
         self.block = self._block_columns()
-        self.is_tall = context.size(self.rows) > tuning.WIDENING_STRIPS * self.strip
+        self.is_tall = _is_tall(context, self.all_rows)
 
     def _block_columns(self) -> Size:
         machine = self.context.machine
@@ -161,47 +198,30 @@ class _Matrix:
             for p in self.products
             if p.right_step is not None or self._may_widen(p)
         }
-        rounded = {p: self._rounded(p) for p in self.products if _in_integers(p)}
         with ExitStack() as loops:
             column, across = loops.enter_context(context.cut(self.columns, self.block, backwards))
             block = self.nest.narrowed(1, column, across)
-            packed = [self._packed(p, block.inputs[p.right], rooms.get(p)) for p in self.products]
+            packed = [self._packed(p, block, rooms.get(p)) for p in self.products]
             row, down = loops.enter_context(context.cut(self.rows, self.strip))
             tile = block.narrowed(0, row, down)
             inputs = dict(tile.inputs)
             for product, columns, buffer in zip(self.products, packed, buffers):
                 left, right = inputs.pop(product.left), inputs.pop(product.right)
                 ahead = self._prefetching(product, left, right, row)
-                own = rounded.get(product, left)
-                if product in rounded:
-                    own = own.through(Window.whole(own.shape).slice(0, row, down))
+                own = tile.inputs[self.rounded.get(product, product.left)]
+                inputs.pop(self.rounded.get(product, product.left), None)
                 self._multiply(product, left, own, columns, buffer, ahead, backwards)
                 inputs[product.result] = Ref(buffer, tile.shape, (BLOCK_COLUMNS, 1))
             epilogue = replace(tile, inputs=inputs)
             Walker(context, epilogue, epilogue.vector_axis(context.machine)).run()
             depth = sizes.total(p.depth for p in self.products)
             context.spend(down * across * depth // 2 + epilogue.work(), work)
-        for room in (*rooms.values(), *rounded.values()):
+        for room in rooms.values():
             context.release(room.memory)
 
     def _may_widen(self, product: Product) -> bool:
         is_widened = product.storage is not None and not _in_bytes(self.context.machine, product)
         return is_widened and self.is_tall.constant != 0
-
-    def _rounded(self, product: Product) -> Ref:
-        """The left operand, rounded for a product in integers."""
-        context, form, left = self.context, product.storage, self.nest.inputs[product.left]
-        assert isinstance(form, Format)
-        pitch = form.groups * integers.rounded_words(form)
-        room = context.allocate(INT32, (self.rows, pitch))
-        with code.when(~self.is_tall if self._may_widen(product) else code.const(True, BOOL)):
-            context.call(
-                f"round{storage.suffix(form)}",
-                lambda name: integers.rounder(name, context.machine, form),
-                *(context.address(left), context.size(left.strides[0]), context.address(room)),
-                *map(context.size, (self.rows, form.groups)),
-            )
-        return room
 
     def _most_loose(self, product: Product) -> int:
         """Up to how many columns after the last whole panel are done as dot products."""
@@ -210,10 +230,10 @@ class _Matrix:
         depth = cost.guess(product.depth)
         return microkernels.most_loose(self.context.machine, product.result.dtype, depth)
 
-    def _packed(self, product: Product, right: Ref, room: Ref | None) -> _Columns:
+    def _packed(self, product: Product, block: Nest, room: Ref | None) -> _Columns:
         """A block of columns, after packing them if they were not and that pays."""
         context, dtype, size = self.context, product.result.dtype, self.context.size
-        columns, nothing = size(right.shape[1]), code.const(0)
+        right, columns, nothing = block.inputs[product.right], size(block.shape[1]), code.const(0)
         if room is None:
             return _Columns(context.address(right), columns, nothing)
         if product.right_step is None:
@@ -228,6 +248,12 @@ class _Matrix:
             return _Columns(wide, columns, nothing, stored=stored)
         down, across = size(product.right_step), size(right.strides[1])
         source, target, depth = context.address(right), context.address(room), size(product.depth)
+        if product.column is not None:
+            build = partial(microkernels.quantized_packer, context.machine, product.storage)
+            first = size(block.inputs[product.column].offset)
+            name = f"pack{storage.suffix(product.storage)}"
+            context.call(name, build, source, down, first, target, depth, columns)
+            return _Columns(target, columns, nothing)
         odd, loose = columns & (panel_width(context.machine, dtype) - 1), nothing
         most = self._most_loose(product)
         known = self.all_columns % panel_width(context.machine, dtype)
@@ -247,45 +273,48 @@ class _Matrix:
         )
         return _Columns(target, columns, loose, target)
 
-    def _prefetching(self, product: Product, left: Ref, right: Ref, row: Size) -> list[Reg]:
-        """What a strip should fetch for those after it, as `microkernels.strip` takes it.
+    def _prefetching(self, product: Product, left: Ref, right: Ref, row: Size) -> Ahead:
+        """A strip's share of the next block, if there is one and it has dense rows or columns.
 
-        That is its share of the next block, if there is one and it has dense rows or columns, and
-        otherwise the next strip.
+        A lone strip fetches its own panels instead, and any other the next strip.
         """
-        context, size, itemsize = self.context, self.context.size, product.result.dtype.itemsize
-        panels, depth = size(sizes.ceildiv(left.shape[1], self.width)), size(product.depth)
-
-        def straight(start: Reg, pace: Reg) -> list[Reg]:
-            return [start, depth * pace, pace, pace * (STEPS // 2)]
+        context, size, dtype = self.context, self.context.size, product.result.dtype
+        height, depth, rows = size(left.shape[0]), size(product.depth), size(self.rows)
+        form, width = product.storage, panel_width(context.machine, dtype)
+        panels = size(sizes.ceildiv(left.shape[1], width))
 
         def place(ref: Ref, offset: Size) -> Reg:
             return code.address(context.address(ref) + size(offset))
 
-        pace = (self.strip * itemsize + panels - 1) / panels * int(left.strides[0] == product.depth)
-        ahead = straight(place(left, self.strip * left.strides[0]), pace)
-        strips, number = code.maximum(size(self.rows // self.strip), 1), size(row // self.strip)
-        next_block, wanted = place(right, self.block * right.strides[1]), code.const(False, BOOL)
-        several, share = size(self.all_columns) > size(self.block), ahead
-        form = product.storage
-        itemsize = storage.in_memory(form, product.result.dtype).itemsize
-        if isinstance(form, Format):
-            pace = (strips + self.width * itemsize * (1 + form.words) // form.group) / strips
-            wanted, share = several, straight(next_block + number * depth * panels * pace, pace)
-        elif right.strides[1] == product.depth:
-            pace = (strips + (self.width * itemsize - 1)) / strips
-            wanted, share = several, straight(next_block + number * depth * panels * pace, pace)
-        elif right.strides[1] == 1 and product.right_step is not None:
-            # The last strips take some rows each. A panel's last byte suits any alignment.
-            down, line = size(product.right_step * itemsize), code.const(self.width * itemsize)
-            turn = number - code.maximum(strips - STEPS, 0)
-            start = next_block + turn * (depth / STEPS) * down + (line - 1)
-            wanted, share = (
-                several & (turn >= 0),
-                [start, line, down / STEPS, code.minimum(64 - line, 0)],
-            )
-        start, *rest = (code.select(wanted, *pair) for pair in zip(share, ahead))
-        return [code.pointer_to(start, UINT8), *rest]
+        def either(wanted: Reg, chosen: Ahead, other: Ahead) -> Ahead:
+            return Ahead(*(code.select(wanted, *pair) for pair in zip(chosen, other)))
+
+        pace = (self.strip * dtype.itemsize + panels - 1) / panels
+        pace *= int(left.strides[0] == product.depth)
+        whole = code.const(1 << RATE_BITS)
+        ahead = Ahead(place(left, self.strip * left.strides[0]), depth * pace, pace, whole)
+        line = width * storage.in_memory(form, dtype).itemsize
+        start = place(right, self.block * right.strides[1])
+        is_wanted = size(self.all_columns) > size(self.block)
+        if product.right_step is None or right.strides[1] == product.depth:
+            if isinstance(form, Format):
+                line = -(-line * (1 + form.words) // form.group)
+            leap, pace = depth * line, code.const(line)
+            start += leap * panels * size(row) / code.maximum(rows, 1)
+            share = (height << RATE_BITS) / code.maximum(rows, 1)
+            next_block = Ahead(start, leap * share >> RATE_BITS, pace, share)
+            ahead = either(is_wanted, next_block, ahead)
+            if product.right_step is None:
+                own = Ahead(place(right, 0) + tuning.PREFETCH_BYTES * 2, leap, pace, whole)
+                ahead = either(rows <= self.strip, own, ahead)
+        elif right.strides[1] == 1:
+            # The last strips take some rows each. Of a line that two panels share, the first does.
+            sharing = code.maximum(code.minimum(rows, tuning.FETCHING_STRIPS * self.strip), 1)
+            before, down = size(row) - (rows - sharing), size(product.right_step) * (line // width)
+            start += depth * code.maximum(before, 0) / sharing * down + min(line, 64) - 1
+            next_block = Ahead(start, code.const(line), down, (height << RATE_BITS) / sharing)
+            ahead = either(is_wanted & (before + height > 0), next_block, ahead)
+        return ahead._replace(start=code.pointer_to(ahead.start, UINT8))
 
     def _multiply(
         self,
@@ -294,7 +323,7 @@ class _Matrix:
         rounded: Ref,
         right: _Columns,
         buffer: Reg,
-        ahead: list[Reg],
+        ahead: Ahead,
         backwards: Reg | None,
     ) -> None:
         """`rounded` is the left operand as quantized panels take it."""
@@ -316,27 +345,32 @@ class _Matrix:
             with code.otherwise():
                 multiply(right.stored, product.storage)
 
-    def _heights(self, rows: Size) -> list[int]:
-        """How many rows a strip may have."""
+    def _heights(self, rows: Size) -> Iterator[int]:
+        """Opens a branch for each height of strip that may be wanted for these rows."""
+        heights: Sequence[int] = microkernels.strip_heights(self.context.machine)
         if isinstance(rows, int):
-            return [rows]
-        if isinstance(self.rows, int):
-            return [height for height in (self.strip, self.rows % self.strip) if height]
-        return list(range(self.strip, 0, -1))
+            heights = [rows]
+        elif isinstance(self.rows, int):
+            heights = [height for height in (self.rows % self.strip, self.strip) if height]
+        count = self.context.size(rows)
+        for below, height in zip((0, *heights), heights):
+            with code.when((count > below) & (count <= height)):
+                yield height
 
     def _multiply_quantized(
         self, product: Product, left: Ref, right: _Columns, buffer: Reg
     ) -> None:
         context, form, size = self.context, product.storage, self.context.size
         assert isinstance(form, Format)
-        arguments = [context.address(left), size(left.strides[0]), right.panels, buffer]
+        strip, lines = storage.quantized_strip, [left.strides[0], left.shape[0]]
+        if _in_integers(product):
+            strip = integers.strip_for(context.machine, form)
+            lines = [self.all_rows * integers.rounded_words(context.machine, form)]
+        arguments = [context.address(left), *map(size, lines), right.panels, buffer]
         arguments += [size(form.groups), (right.paneled + (PANEL - 1)) / PANEL]
-        strip = integers.integer_strip if _in_integers(product) else storage.quantized_strip
-        strip = integers.byte_strip if _in_bytes(context.machine, product) else strip
         for height in self._heights(left.shape[0]):
             build = partial(strip, context.machine, form, height, BLOCK_COLUMNS, context.fuses_sums)
-            with code.when(size(left.shape[0]).eq(height)):
-                context.call(f"{strip.__name__}_{height}{storage.suffix(form)}", build, *arguments)
+            context.call(f"{strip.__name__}_{height}{storage.suffix(form)}", build, *arguments)
 
     def _multiply_panels(
         self,
@@ -344,32 +378,23 @@ class _Matrix:
         left: Ref,
         right: _Columns,
         buffer: Reg,
-        ahead: list[Reg],
+        ahead: Ahead,
         backwards: Reg | None,
         stored: Storage,
     ) -> None:
         context, dtype, size = self.context, product.result.dtype, self.context.size
-        rows, dense, heights = left.shape[0], product.left_step == 1, self._heights(left.shape[0])
+        rows, dense = left.shape[0], product.left_step == 1
         width, depth = panel_width(context.machine, dtype), size(product.depth)
         lines = [context.address(left), size(left.strides[0])]
-        arguments = [*lines, size(product.left_step), right.panels, buffer, *ahead]
+        arguments = [*lines, size(product.left_step), size(rows), right.panels, buffer]
         arguments += [depth, (right.paneled + (width - 1)) / width]
-        arguments.append(code.const(0) if backwards is None else code.cast(backwards, INT64))
-
-        def multiply(height: int) -> None:
-            def build(name: str) -> Function:
-                return microkernels.strip(
-                    name, context.machine, dtype, height, dense, context.fuses_sums, stored
-                )
-
-            name = f"product_{dtype.name}_{height}{storage.suffix(stored)}"
-            context.call(name + "_strided" * (not dense), build, *arguments)
-
-        for height in (
-            () if sizes.at_least(self._most_loose(product), self.all_columns) else heights
-        ):
-            with code.when(size(rows).eq(height)):
-                multiply(height)
+        arguments += [code.const(0) if backwards is None else code.cast(backwards, INT64), *ahead]
+        if not sizes.at_least(self._most_loose(product), self.all_columns):
+            for height in self._heights(rows):
+                options = (context.machine, dtype, height, dense, context.fuses_sums, stored)
+                name = f"product_{dtype.name}_{height}{storage.suffix(stored)}"
+                build = partial(microkernels.strip, *options)
+                context.call(name + "_strided" * (not dense), build, *arguments)
         # These come last, since a short strip writes past its panels.
         if right.room is not None and right.loose.constant != 0:
             known, machine = self.all_columns % width, context.machine

@@ -85,3 +85,26 @@ def fold(how: str, x: Reg, lanes: int, fuses: bool = False) -> Reg:
 
 def multiply_add(a: Reg, b: Reg, c: Reg, fuses: bool) -> Reg:
     return code.apply("add", code.apply("mul", a, b, contract=fuses), c, contract=fuses)
+
+
+def row_starts(a: Reg, down: Reg, rows: Reg, height: int) -> list[Reg]:
+    """Past the last of the `rows`, it is repeated.
+
+    If LLVM saw them to be evenly spaced, it would also compute their addresses in the loop.
+    """
+    return [a + down * code.minimum(rows - 1, r) for r in range(height)]
+
+
+def sums_of(rows: list[Reg]) -> Reg:
+    """A vector whose first lanes are the sums of these, which are no more than one has lanes.
+
+    Adding the halves of two at once takes a third of the instructions of folding each alone.
+    """
+    lanes, size = rows[0].lanes, 1
+    while size < lanes:
+        low = [k if k & size == 0 else lanes + k - size for k in range(lanes)]
+        high = [k + size if k & size == 0 else lanes + k for k in range(lanes)]
+        pairs = zip(rows[::2], [*rows[1::2], rows[-1]])
+        rows = [code.shuffle(a, b, low) + code.shuffle(a, b, high) for a, b in pairs]
+        size *= 2
+    return rows[0]

@@ -12,13 +12,14 @@ from typing import cast
 
 from treadle.backends.cpu import constants, tuning
 from treadle.backends.cpu.kernels.microkernels import most_loose, panel_width, tile_rows
-from treadle.backends.cpu.passes.stored import Small, quantized_rows, small
+from treadle.backends.cpu.kernels.streaming import dotted_rows
+from treadle.backends.cpu.passes.stored import Rows, Small, quantized_rows, small
 from treadle.graph import cost, ops, sizes
 from treadle.graph.build import emit
 from treadle.graph.dtypes import FLOAT32, DType
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.layout import FOLD_LIMIT
-from treadle.graph.quantized import DEQUANTIZE, PANEL, Format
+from treadle.graph.quantized import DEQUANTIZE, PANEL
 from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
@@ -77,6 +78,33 @@ def _folded(x: Value, stored: Small | None) -> Value:
     return stored.widened() if stored and _is_constant(stored.elements) else x
 
 
+def _padded(a: Value, before: Size, after: Size) -> Value:
+    """With zeros at the ends of its rows, which are dense."""
+    head, tail = (ops.full((*a.shape[:-1], n), 0, a.dtype) for n in (before, after))
+    a = ops.concat([head, a, tail], a.rank - 1)
+    return a if _strides(a)[-1] == 1 else ops.copy(a)
+
+
+def _in_pieces(a: Value, columns: Size, multiply: Callable[[Value, Size], Value]) -> Value:
+    """A long sum, from the product of each part of `a`'s rows, given where that starts."""
+    k = a.shape[-1]
+
+    def step(index: Size, total: list[Value]) -> list[Value]:
+        start = index * tuning.SUM_PIECE
+        part = ops.narrow(a, a.rank - 1, start, sizes.minimum(tuning.SUM_PIECE, k - start))
+        return [ops.add(total[0], multiply(part, start))]
+
+    zeros = ops.full((*a.shape[:-1], columns), 0, a.dtype)
+    return ops.loop(sizes.ceildiv(k, tuning.SUM_PIECE), [zeros], step)[0]
+
+
+def _by_rows(a: Value, b: Value, multiply: Callable[[Value, Value], Value]) -> Value:
+    def piece(part: Value, start: Size) -> Value:
+        return multiply(part, ops.narrow(b, b.rank - 2, start, part.shape[-1]))
+
+    return _in_pieces(a, b.shape[-1], piece)
+
+
 class _Products(Rewriter):
     def __init__(self, machine: Machine, packs: list[tuple[Value, int]]) -> None:
         super().__init__()
@@ -88,9 +116,9 @@ class _Products(Rewriter):
             reused = [self.changing is not None and x not in self.changing for x in node.inputs]
             a, b = map(self, node.inputs)
             if found := quantized_rows(node.inputs[1], -2):
-                return [self._quantized(a, b.shape[-1], *found)]
+                return [self._quantized(a, b.shape[-1], found)]
             if found := quantized_rows(node.inputs[0], -1):
-                return [_flipped(self._quantized(_flipped(b), a.shape[-2], *found))]
+                return [_flipped(self._quantized(_flipped(b), a.shape[-2], found))]
             return [self._multiply(a, b, *reused)]
         if node.op is DEQUANTIZE and node.op.expand is not None:  # For its other readers, if any.
             return [cast(Value, node.op.expand(self(node.inputs[0]), **node.params))]
@@ -101,14 +129,26 @@ class _Products(Rewriter):
         self.changing = outer
         return outputs
 
-    def _quantized(self, a: Value, columns: Size, blocks: Value, form: Format, first: int) -> Value:
-        """`a` times the transpose of a quantized matrix's rows, from its `first` panel on."""
-        spare = ops.full((*a.shape[:-1], form.groups * form.group - form.columns), 0, a.dtype)
-        a = ops.concat([a, spare], a.rank - 1)
-        a = a if _strides(a)[-1] == 1 else ops.copy(a)
-        panels = ops.narrow(self(blocks), 0, first, sizes.ceildiv(columns, PANEL))
-        panels = ops.broadcast(panels, (*a.shape[:-2], *panels.shape))
-        return emit(PRODUCT, a, panels, columns=columns, storage=form)[0]
+    def _quantized(self, a: Value, columns: Size, rows: Rows) -> Value:
+        """`a` times some rows of a quantized matrix, or their transpose, in whole panels."""
+        form, (first, before) = rows.form, divmod(rows.first, PANEL)
+
+        def multiply(a: Value, start: Size, length: Size, columns: Size) -> Value:
+            panels = ops.narrow(self(rows.blocks), 0, first + start, sizes.ceildiv(length, PANEL))
+            panels = ops.broadcast(panels, (*a.shape[:-2], *panels.shape))
+            return emit(PRODUCT, a, panels, columns=columns, storage=form, turned=rows.is_summed)[0]
+
+        if not rows.is_summed:
+            a = _padded(a, 0, form.groups * form.group - form.columns)
+            whole = multiply(a, 0, before + columns, before + columns)
+            return ops.narrow(whole, a.rank - 1, before, columns)
+        depth = sizes.ceildiv(before + a.shape[-1], PANEL) * PANEL
+        a = _padded(a, before, depth - before - a.shape[-1])
+        if sizes.at_least(tuning.LONGEST_SUM, depth):
+            return multiply(a, 0, depth, columns)
+        return _in_pieces(
+            a, columns, lambda part, start: multiply(part, start // PANEL, part.shape[-1], columns)
+        )
 
     def _multiply(self, a: Value, b: Value, a_reused: bool, b_reused: bool) -> Value:
         left, right = small(a), small(b)
@@ -134,7 +174,7 @@ class _Products(Rewriter):
     def _multiply_small(self, a: Value, b: Small, reused: bool) -> Value:
         stored, k = b.elements, a.shape[-1]
         reused = reused and not self._is_read_in_place(a, stored)
-        is_few = sizes.at_least(tuning.DOTTED_ROWS, a.shape[-2])
+        is_few = sizes.at_least(dotted_rows(self.machine, cost.guess(k)), a.shape[-2])
         if _strides(a)[-1] != 1:
             a = ops.broadcast(ops.copy(_unrepeated(a)), a.shape)
         if (
@@ -142,7 +182,7 @@ class _Products(Rewriter):
             and k > tuning.LONGEST_SUM
             and not (is_few or reused or _is_constant(stored))
         ):
-            return self._in_pieces(a, stored, lambda x, y: self._tiled(x, y, False, b.dtype))
+            return _by_rows(a, stored, lambda x, y: self._tiled(x, y, False, b.dtype))
         return self._tiled(a, stored, reused, b.dtype)
 
     def _multiply_wide(self, a: Value, b: Value, a_reused: bool, b_reused: bool) -> Value:
@@ -174,7 +214,7 @@ class _Products(Rewriter):
             and build is not options[0][1]
             and not sizes.at_least(tuning.SUM_PIECE, k)
         ):
-            return self._in_pieces(a, b, lambda x, y: self._multiply_wide(x, y, False, False))
+            return _by_rows(a, b, lambda x, y: self._multiply_wide(x, y, False, False))
         return build()
 
     def _is_read_in_place(self, a: Value, b: Value) -> bool:
@@ -185,18 +225,6 @@ class _Products(Rewriter):
         size = sizes.product(b.shape[-2:]) * b.dtype.itemsize
         is_few = sizes.at_least(tile_rows(self.machine) - 1, a.shape[-2])
         return is_few and 1 in _strides(b)[-2:] and cost.guess(size) > 32 * self.machine.l2_bytes
-
-    def _in_pieces(self, a: Value, b: Value, multiply: Callable[[Value, Value], Value]) -> Value:
-        k, axis = a.shape[-1], a.rank - 1
-
-        def step(index: Size, total: list[Value]) -> list[Value]:
-            start = index * tuning.SUM_PIECE
-            length = sizes.minimum(tuning.SUM_PIECE, k - start)
-            pieces = ops.narrow(a, axis, start, length), ops.narrow(b, axis - 1, start, length)
-            return [ops.add(total[0], multiply(*pieces))]
-
-        zeros = ops.full((*a.shape[:-1], b.shape[-1]), 0, a.dtype)
-        return ops.loop(sizes.ceildiv(k, tuning.SUM_PIECE), [zeros], step)[0]
 
     def _tiled(self, a: Value, b: Value, reused: bool, storage: DType | None = None) -> Value:
         columns, alone = b.shape[-1], _unrepeated(b)
@@ -241,6 +269,8 @@ class _Products(Rewriter):
         packing = 0 if free else k * vectors * (2 if across == 1 else 4 if down == 1 else 10) + 50
         if not free and across == 1 and m < tile_rows(self.machine):  # See `streaming`.
             packing = min(packing, 4 * k + 50)
+        if not free and down == _strides(a)[-1] == 1 and 1 < m <= dotted_rows(self.machine, k):
+            return (max(m / 2, 0.9) * -(-k // lanes) + 2 * m) * n + 60
         scattered = 0 if _strides(a)[-1] == 1 or m * k < 8192 else 2 * m * k
         multiplying = (max(m / 2, 0.9) * k + 2 * m) * vectors + folding
         return multiplying + scattered + (packing + 60) / sharing

@@ -11,7 +11,8 @@ from treadle.graph import cost, ops
 from treadle.graph.dtypes import FLOAT32, DType
 from treadle.graph.elementwise import SMALL_ARRAY
 from treadle.graph.ir import Value
-from treadle.graph.quantized import DEQUANTIZE, PANEL, Format
+from treadle.graph.quantized import DEQUANTIZE, Format
+from treadle.graph.window import Window
 from treadle.passes.legalize.common import UINT16
 from treadle.passes.legalize.halves import widen
 
@@ -52,16 +53,25 @@ def small(x: Value) -> Small | None:
     return None
 
 
-def quantized_rows(x: Value, summed: int) -> tuple[Value, Format, int] | None:
-    """If an operand is whole rows of a quantized matrix, from the start of a panel, and those run
-    along the `summed` axis (-1 or -2): the blocks, their format and the number of that panel."""
+class Rows(NamedTuple):
+    """Some whole rows of a quantized matrix, as an operand."""
+
+    blocks: Value
+    form: Format
+    first: int
+    is_summed: bool  # Whether the product adds the rows up, instead of summing along each.
+
+
+def quantized_rows(x: Value, summed: int) -> Rows | None:
+    """`summed` is the axis of the operand that its product sums along: -1 or -2."""
     matrix, window = ops.unview(x)
     if (node := matrix.made_by(DEQUANTIZE)) is None:
         return None
     form, (row, column) = Format(**node.params), window.starts
-    steps = ((0, 0),) * (x.rank - 2) + (((1, 0), (0, 1)) if summed == -1 else ((0, 1), (1, 0)))
-    if window.steps != steps or column != 0 or x.shape[summed] != form.columns:
+    if column != 0 or not isinstance(row, int) or not 0 <= row < form.rows:
         return None
-    if not isinstance(row, int) or row % PANEL or not 0 <= row < form.rows:
-        return None
-    return node.inputs[0], form, row // PANEL
+    for along, axes in ((-1, (0, 1)), (-2, (1, 0))):
+        plain = Window.arrange(2, [*[None] * (x.rank - 2), *axes], x.shape)
+        if window.steps == plain.steps and x.shape[along] == form.columns:
+            return Rows(node.inputs[0], form, row, along != summed)
+    return None
