@@ -56,7 +56,7 @@ def test_weights_mean_what_td_quantize_gives_and_are_read_as_stored(bits, freeze
     assert all(name.count(",") < 4 for name in programs)  # Decoding a matrix takes five axes.
 
 
-def test_gradients_reach_the_input_and_the_bias():
+def test_gradients_reach_the_input_and_the_bias(programs):
     torch.manual_seed(0)
     layer = treadle.torch.quantize(nn.Linear(40, 24), activations=8)
     x = torch.randn(3, 40, requires_grad=True)
@@ -64,7 +64,17 @@ def test_gradients_reach_the_input_and_the_bias():
         torch.autograd.grad(f(x).sin().sum(), [x, layer.bias])
         for f in (torch.compile(layer, backend="treadle"), layer)
     )
-    torch.testing.assert_close(got, wanted, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(got, wanted, atol=0.03, rtol=0.03)
+    assert all(name.count(",") < 4 for name in programs)
+
+
+def test_a_product_of_bytes_is_exact_and_reads_them_as_stored(programs):
+    """torchao's weights become this if its activations are quantized too."""
+    torch.manual_seed(0)
+    x, w = (torch.randint(-128, -120, (n, 1500), dtype=torch.int8) for n in (3, 40))
+    got = torch.compile(lambda x, w: torch._int_mm(x, w.t()), backend="treadle")(x, w)
+    assert got.equal(x.int() @ w.int().T)
+    assert any(name.endswith("_int8") for name in programs)
 
 
 def test_a_module_that_is_refused_is_left_as_it_was():

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from treadle.graph import ops
+from treadle.graph.analysis import is_widened
 from treadle.graph.ir import Block, Node, Value, values_in
 from treadle.transforms.editing import Copier
 
 _FREE = (ops.VIEW, ops.RESHAPE, ops.SIZE, ops.IOTA, ops.EMPTY)  # Cheaper to redo than to save.
+
+
+def _is_redone(node: Node, x: Value) -> bool:
+    """Small weights are widened again too, since products read them as they are stored."""
+    return is_widened(x) or (node.op in _FREE and bool(x.shape or node.op is ops.SIZE))
 
 
 def standing_alone(backward: Block) -> tuple[Block, list[Value]]:
@@ -21,7 +27,7 @@ def standing_alone(backward: Block) -> tuple[Block, list[Value]]:
         x = stack.pop()
         if x.data is not None or x in residuals or x.node in redone:
             continue
-        if x.node is not None and x.node.op in _FREE and (x.shape or x.node.op is ops.SIZE):
+        if x.node is not None and _is_redone(x.node, x):
             redone.add(x.node)
             stack += x.node.reads()
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,15 @@ from treadle.tracing.tracer import Tracer, python_int
 from treadle.transforms.custom import stop_gradient
 
 converts("matmul mm.default bmm.default mv dot")(lambda a, b: working(a) @ working(b))
+
+
+@converts("_int_mm.default")
+def _int_mm(a: Any, b: Any) -> Any:
+    """In float32, where `b` is read as it is stored. So many products of bytes add up exactly."""
+    a, b, most = a.astype(np.float32), b.astype(np.float32), 512
+    starts = range(0, max(operator.index(python_int(b.shape[0])), 1), most)
+    parts = [(a[:, k : k + most] @ b[k : k + most]).astype(np.int32) for k in starts]
+    return sum(parts[1:], parts[0])
 
 
 @converts("linear")

@@ -249,6 +249,7 @@ class _Matrix:
         down, across = size(product.right_step), size(right.strides[1])
         source, target, depth = context.address(right), context.address(room), size(product.depth)
         if product.column is not None:
+            assert isinstance(product.storage, Format)
             build = partial(microkernels.quantized_packer, context.machine, product.storage)
             first = size(block.inputs[product.column].offset)
             name = f"pack{storage.suffix(product.storage)}"
