@@ -9,7 +9,7 @@ import numpy as np
 import treadle as td
 from treadle.library.ndarray.attributes import UNSUPPORTED
 from treadle.library.ufuncs import METHODS, Ufunc
-from treadle.tracing.dispatch import FUNCTIONS
+from treadle.tracing.dispatch import FUNCTIONS, MEMBERS
 from treadle.tracing.tracer import Tracer
 
 PAGE = Path(__file__).parent.parent / "docs" / "functions.md"
@@ -88,7 +88,7 @@ def page():
         total=len(functions_of(np)),
         topics="\n".join(f"| {topic} | {listed(names)} |" for topic, names in by_topic.items()),
         ufunc_methods=listed(METHODS),
-        members=paragraph(name for name in members if hasattr(Tracer, name)),
+        members=paragraph(name for name in members if name in {*MEMBERS, *dir(Tracer)}),
         submodules="\n".join(rows),
         own="\n".join(
             f"| `td.{m}` | {listed(getattr(td, m).__all__)} |"

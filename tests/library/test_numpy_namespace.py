@@ -12,6 +12,7 @@ import pytest
 from library.numpy_operands import assert_matches, outcome
 
 import treadle as td
+from treadle.tracing.dispatch import MEMBERS
 from treadle.tracing.tracer import Tracer
 
 LISTING = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "list_functions.py"))
@@ -92,7 +93,7 @@ def test_a_numpy_function_can_be_compiled_by_itself():
 
 
 def test_every_member_of_ndarray_is_there_or_refused():
-    assert [name for name in dir(np.ndarray) if name[0] != "_" and not hasattr(Tracer, name)] == []
+    assert {name for name in dir(np.ndarray) if name[0] != "_"} <= {*MEMBERS, *dir(Tracer)}
 
 
 def test_outside_jit_the_functions_are_numpy():

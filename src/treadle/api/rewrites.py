@@ -22,13 +22,14 @@ from treadle.optimize.patterns import Pattern, Rule
 from treadle.optimize.pipeline import USER_RULES
 from treadle.optimize.region import BUILDABLE, REWRITABLE, Region
 from treadle.tracing.operands import value_of
-from treadle.tracing.trace import Trace, tracing
+from treadle.tracing.outside.world import unwatched_trace
+from treadle.tracing.trace import tracing
 from treadle.tracing.tracer import wrap
 
 
 def _traced(function: Callable[..., Any], values: Sequence[Value]) -> Block | None:
     """A block that computes `function` from these values, unless that returns None."""
-    with tracing(Trace()), building(alone=True) as block:
+    with tracing(unwatched_trace()), building(alone=True) as block:
         result = function(*map(wrap, values))
         if result is None:
             return None

@@ -12,7 +12,7 @@ import numpy as np
 from treadle.errors import UnsupportedError, located
 from treadle.library.memory_order import with_numpys_order
 from treadle.runtime.compiled import always_compiled
-from treadle.tracing.dispatch import FUNCTIONS
+from treadle.tracing.dispatch import FUNCTIONS, MEMBERS
 from treadle.tracing.trace import is_tracing
 from treadle.tracing.tracer import Tracer
 
@@ -76,7 +76,7 @@ def method(*names: str) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         for name in names:
-            setattr(Tracer, name, function)
+            MEMBERS[name] = function
         return function
 
     return register
@@ -85,7 +85,7 @@ def method(*names: str) -> Callable[[F], F]:
 def attribute(
     name: str, getter: Callable[[Any], Any], setter: Callable[[Any, Any], None] | None = None
 ) -> None:
-    setattr(Tracer, name, property(getter, setter))
+    MEMBERS[name] = property(getter, setter)
 
 
 def unsupported(what: str, error: type[UnsupportedError] = UnsupportedError) -> NoReturn:

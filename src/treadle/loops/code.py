@@ -101,7 +101,9 @@ def const(number: Any, dtype: DType = INT64, lanes: int = 1) -> Reg:
     """A constant; a tuple gives one number for each lane."""
     if type(number) is not tuple:
         number = float(number) if dtype.kind == "f" else int(number)
-    key = (dtype, lanes, repr(number), number != number and np.signbit(number))
+    key: tuple[Any, ...] = (dtype, lanes, number)
+    if type(number) is not int:  # Zeros and NaNs have signs.
+        key = (dtype, lanes, repr(number), number != number and np.signbit(number))
     if key not in _state.constants:
         _state.constants[key] = Reg(Type(dtype, lanes), number)
     return _state.constants[key]
@@ -121,11 +123,12 @@ def splat(x: Reg, lanes: int) -> Reg:
 
 
 def _alike(operands: Sequence[Operand], lanes: int = 1) -> list[Reg]:
-    given = [x for x in operands if isinstance(x, Reg)]
-    dtype = given[0].dtype if given else INT64
-    for x in given:
-        assert x.dtype == dtype, [str(x.type) for x in given]
-        lanes = max(lanes, x.lanes)
+    dtype = None
+    for x in operands:
+        if isinstance(x, Reg):
+            assert dtype is None or x.dtype == dtype, (dtype, x.dtype)
+            dtype, lanes = x.dtype, x.lanes if x.lanes > lanes else lanes
+    dtype = INT64 if dtype is None else dtype
     return [splat(x, lanes) if isinstance(x, Reg) else const(x, dtype, lanes) for x in operands]
 
 

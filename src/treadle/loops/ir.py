@@ -44,18 +44,11 @@ class Type(NamedTuple):
 class Register:
     """An instruction's result, a parameter, or a constant: one number, or one for each lane."""
 
-    __slots__ = ("constant", "type")
+    __slots__ = ("constant", "dtype", "lanes", "type")
 
     def __init__(self, type: Type, constant: Any = None) -> None:
         self.type, self.constant = type, constant
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
-    def lanes(self) -> int:
-        return self.type.lanes
+        self.dtype, self.lanes, _ = type
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -98,31 +91,40 @@ def free_registers(instruction: Instruction) -> list[Register]:
     return list(found)
 
 
+class _Names(dict[Register, str]):
+    count = 0
+
+    def __missing__(self, x: Register) -> str:
+        self[x] = name = f"%{self.count}" if x.constant is None else str(x.constant)
+        self.count += x.constant is None
+        return name
+
+
 def format_function(function: Function) -> str:
-    names: dict[Register, str] = {}
-    shown = functools.cache(str)
+    name, shown = _Names().__getitem__, functools.cache(str)
+    parameters = ", ".join(f"{name(x)}: {x.type}" for x in function.parameters)
+    lines = [f"{function.name}({parameters}):"]
 
-    def name(x: Register) -> str:
-        if x.constant is not None:
-            return str(x.constant)
-        return names.get(x) or names.setdefault(x, f"%{len(names)}")
-
-    def lines(body: list[Instruction], indent: str) -> Iterator[str]:
+    def add(body: list[Instruction], indent: str) -> None:
         for each in body:
-            made = each.result
-            result = "" if made is None else f"{name(made)}: {shown(made.type)} = "
-            detail = "" if each.detail is None else f"[{each.detail}]"
-            bound = f" as {', '.join(map(name, each.binds))}" if each.binds else ""
-            head = f"{result}{each.op}{detail} {', '.join(map(name, each.args))}".rstrip() + bound
+            made, line = each.result, each.op
+            if made is not None:
+                line = f"{name(made)}: {shown(made.type)} = {line}"
+            if each.detail is not None:
+                line += f"[{each.detail}]"
+            if each.args:
+                line += " " + ", ".join(map(name, each.args))
+            if each.binds:
+                line += " as " + ", ".join(map(name, each.binds))
+            if not each.bodies:
+                lines.append(indent + line)
             for k, inner in enumerate(each.bodies):
                 if inner or not k:
-                    yield f"{indent}{'else' if k else head}:"
-                    yield from lines(inner, indent + "  ")
-            if not each.bodies:
-                yield indent + head
+                    lines.append(f"{indent}{'else' if k else line}:")
+                    add(inner, indent + "  ")
 
-    parameters = ", ".join(f"{name(x)}: {x.type}" for x in function.parameters)
-    return "\n".join([f"{function.name}({parameters}):", *lines(function.body, "  ")])
+    add(function.body, "  ")
+    return "\n".join(lines)
 
 
 def verify_function(function: Function) -> None:

@@ -15,7 +15,8 @@ from treadle.graph.sizes import Size
 from treadle.torch._importer import Importer, as_array
 from treadle.torch._metadata import SYMBOLIC, dtype_of, example, hint, used_results
 from treadle.torch._symbols import Symbols, expression
-from treadle.tracing.trace import Trace, tracing
+from treadle.tracing.outside.world import unwatched_trace
+from treadle.tracing.trace import tracing
 from treadle.tracing.tracer import Form, wrap
 
 
@@ -39,7 +40,7 @@ def signature_of(node: fx.Node) -> Any:
 
 def objection(node: fx.Node) -> str | None:
     """Why the converter that the node has been given cannot import it, if it cannot."""
-    trace, symbols = Trace(), dict[Any, Value]()
+    trace, symbols = unwatched_trace(), dict[Any, Value]()
 
     def size(n: Any) -> Size:
         if isinstance(term := expression(n), int):

@@ -48,7 +48,7 @@ class Alias(NamedTuple):
 
 
 class Part(NamedTuple):
-    """If `holds`, a box is what `path` shows of one of the caller's arrays. See `source.parts`."""
+    """If `holds`, a box is what `path` shows of another. See `source.parts`."""
 
     holds: Value
     whole: Box
@@ -139,6 +139,15 @@ class Box:
         """The aliases that have not gone out of scope."""
         blocks = open_blocks() if self.aliases else []
         return {box: alias for box, alias in self.aliases.items() if box.block in blocks}
+
+    def twins(self) -> dict[Box, Value]:
+        """The boxes that may be the very same array, each with whether it is."""
+        return {
+            other: alias.same
+            for other, alias in self.linked().items()
+            if alias.whole and alias.same is not NO
+            if (other.value.dtype, other.value.rank) == (self.value.dtype, self.value.rank)
+        }
 
     def recovered(self) -> tuple[Value, Value]:
         """The contents after any writes under another name, and whether they could be found."""

@@ -1,4 +1,4 @@
-"""What tracing knows of the layers above it: a table that they fill, and a class to extend."""
+"""What tracing knows of the layers above it: tables that they fill, and a class to extend."""
 
 from __future__ import annotations
 
@@ -54,6 +54,9 @@ class _Table(dict[Any, Callable[..., Any]]):
 
 # NumPy's and SciPy's functions and ufuncs, each with the version to call while tracing.
 FUNCTIONS = _Table()
+
+# An array's methods, operators and properties, by name. A tracer looks its own up here.
+MEMBERS: dict[str, Any] = {}
 
 
 # What a traced method gives to leave the call to the library itself.

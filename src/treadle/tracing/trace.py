@@ -22,7 +22,6 @@ from treadle.graph.interpret import interpret
 from treadle.graph.ir import Effect, Node, Value, values_in
 from treadle.graph.rewrite import LateExpander, Rewriter, expand_composites, prune
 from treadle.graph.sizes import Expr, Size
-from treadle.lazy import lazy
 
 if TYPE_CHECKING:
     from treadle.tracing.outside.world import World
@@ -41,6 +40,8 @@ class Again(BaseException):
 
 
 class Trace:
+    world: World  # What is outside the function. Whoever starts a trace sets it.
+
     def __init__(self) -> None:
         self.examples: dict[Value, Any] = {}  # Of sizes, numbers, and the arrays from outside.
         self.guards: list[Guard] = []
@@ -62,13 +63,6 @@ class Trace:
         self.fallbacks = 0  # See `source.branches.with_fallback`.
         self.is_wrong = False  # An earlier trace met an error of type or shape, as Python would.
         self.asked: list[Size] = []  # The sizes whose examples have been looked at.
-
-    @lazy
-    def world(self) -> World:
-        """What is outside the function. Whoever traces a call sets it; this one is for the rest."""
-        from treadle.tracing.outside.world import World  # Its shadows are made of tracers.
-
-        return World.unwatched()
 
     def resolve(self, size: Size) -> Size:
         return sizes.substitute(size, self.equal)

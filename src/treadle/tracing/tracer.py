@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from treadle.graph.window import Window
 from treadle.tracing import foreign, orders
 from treadle.tracing.boxes import READ_ONLY
 from treadle.tracing.boxes import Box as Box
+from treadle.tracing.dispatch import MEMBERS
 from treadle.tracing.trace import active, current
 
 
@@ -52,6 +53,17 @@ def fits_word(signed: bool) -> str:
 
 class UnknownValue(TraceError):
     """Python needs the contents of a value that exists only at run time."""
+
+
+def _operators(names: str) -> list[Any]:
+    def operator(name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: MEMBERS[name](*args, **kwargs)
+
+    return [operator(f"__{name}__") for name in names.split()]
+
+
+def _assignable(name: str) -> Any:
+    return property(lambda x: MEMBERS[name].fget(x), lambda x, new: MEMBERS[name].fset(x, new))
 
 
 class Tracer:
@@ -99,10 +111,6 @@ class Tracer:
     @property
     def ndim(self) -> int:
         return len(self.dims)
-
-    @property
-    def shape(self) -> tuple[Any, ...]:
-        return tuple(map(python_int, self.dims))
 
     @property
     def size(self) -> Any:
@@ -250,11 +258,31 @@ class Tracer:
             return f"<traced {type(self.dtype.type().item()).__name__}>"
         return f"<traced {Value(self.dtype, self.dims)!r}>"
 
-    if TYPE_CHECKING:
+    def __getattr__(self, name: str) -> Any:
+        if name not in MEMBERS:
+            raise AttributeError(f"'Tracer' object has no attribute {name!r}", name=name, obj=self)
+        return MEMBERS[name].__get__(self)
 
-        def __getattr__(self, name: str) -> Any: ...
-        def __getitem__(self, index: Any) -> Any: ...
-        def __setitem__(self, index: Any, value: Any) -> None: ...
+    # Python and NumPy look for these on the class, so `__getattr__` cannot supply them.
+    __array_function__, __array_ufunc__, __copy__ = _operators("array_function array_ufunc copy")
+    __getitem__, __setitem__, __divmod__, __rdivmod__ = _operators("getitem setitem divmod rdivmod")
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = _operators("eq ne lt le gt ge")
+    __neg__, __pos__, __abs__, __invert__ = _operators("neg pos abs invert")
+    __add__, __radd__, __iadd__ = _operators("add radd iadd")
+    __sub__, __rsub__, __isub__ = _operators("sub rsub isub")
+    __mul__, __rmul__, __imul__ = _operators("mul rmul imul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("truediv rtruediv itruediv")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floordiv rfloordiv ifloordiv")
+    __mod__, __rmod__, __imod__ = _operators("mod rmod imod")
+    __pow__, __rpow__, __ipow__ = _operators("pow rpow ipow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul rmatmul imatmul")
+    __and__, __rand__, __iand__ = _operators("and rand iand")
+    __or__, __ror__, __ior__ = _operators("or ror ior")
+    __xor__, __rxor__, __ixor__ = _operators("xor rxor ixor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("lshift rlshift ilshift")
+    __rshift__, __rrshift__, __irshift__ = _operators("rshift rrshift irshift")
+    shape: tuple[Any, ...] = _assignable("shape")
+    flat, real, imag = map(_assignable, ["flat", "real", "imag"])
 
 
 class Lens(Box):

@@ -12,6 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import optree
 
+from treadle.tracing.dispatch import FUNCTIONS
+from treadle.tracing.tracer import Tracer
+
 Structure: TypeAlias = optree.PyTreeSpec
 
 _NAMESPACE = "treadle"
@@ -52,10 +55,8 @@ def _picked(forms: tuple[int, ...], children: Any) -> Any:
     tag, *options = children
     if isinstance(tag, _Position):
         return options[forms.index(max(forms))]
-    if hasattr(type(tag), "box"):  # A saved function is being traced.
-        from treadle.tracing.source.choices import one_of
-
-        return one_of(tag, options, forms)
+    if isinstance(tag, Tracer):  # A saved function is being traced.
+        return FUNCTIONS[Alternatives](tag, options, forms)
     form, option = forms[int(tag)], options[int(tag)]
     if form == 0:
         return option.item()

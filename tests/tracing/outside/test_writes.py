@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -573,3 +574,58 @@ def test_a_view_that_a_branch_chose_comes_back_as_a_view():
             after.append([*x, *y])
         assert after[0] == after[1]
     assert compiled.compile_count == 1
+
+
+def skip_leading(x, box):
+    while len(x) > 1 and x[0] < 3:
+        x = x[1:]
+    return x
+
+
+def thin_out(x, box):
+    rows = x.reshape(-1, 2)
+    for _ in range(int(x[1])):
+        rows = rows[::-2]
+    return rows[:, 1], rows
+
+
+def best_row(x, box):
+    rows = x.reshape(-1, 2)
+    box.best = rows[0]
+    for row in rows:
+        if row[1] % 7 > box.best[1] % 7:
+            box.best = row
+    return box.best[::-1]
+
+
+def new_buffer(x, box):
+    head = x[:2]
+    if x[1] > 0:
+        box.best = x * 2
+        head = box.best[1:3]
+    return head, box.best
+
+
+def local_and_rest(x, box):
+    rest = whole = x + 1
+    while rest[0] < 3:
+        rest = rest[2:]
+    return whole, rest
+
+
+@pytest.mark.parametrize("function", [skip_leading, thin_out, best_row, new_buffer, local_and_rest])
+def test_a_view_that_a_loop_or_branch_made_shares_its_memory(function):
+    def seen(f, x):
+        box = types.SimpleNamespace(best=np.zeros(len(x)))
+        result = f(x, box)
+        arrays = [x, box.best, *(result if isinstance(result, tuple) else [result])]
+        states = [[a.tolist() for a in arrays]]
+        for array in arrays:
+            array += 100
+            states.append([a.tolist() for a in arrays])
+        return states
+
+    compiled = td.jit(function)
+    for start, n in [(0, 12), (1, 16), (5, 12), (-1, 8)]:
+        x = np.arange(n, dtype=float) + start
+        assert seen(compiled, x.copy()) == seen(function, x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from typing import Any
 
@@ -33,12 +34,14 @@ _COLUMN = {"f": 0, "i": 1, "u": 2, "b": 2}
 _BYTE: DType = np.dtype(np.uint8)
 
 
+@functools.cache
 def scalar_name(dtype: DType) -> str:
     if dtype.kind == "f":
         return "float" if dtype.itemsize == 4 else "double"
     return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
 
 
+@functools.cache
 def type_name(kind: Type | None) -> str:
     if kind is None or kind.pointer:
         return "void" if kind is None else "ptr"
@@ -46,6 +49,7 @@ def type_name(kind: Type | None) -> str:
     return name if kind.lanes == 1 else f"<{kind.lanes} x {name}>"
 
 
+@functools.cache
 def in_memory(kind: Type) -> Type:
     """A bool takes a byte."""
     return Type(_BYTE if kind.dtype == BOOL else kind.dtype, kind.lanes)
@@ -89,8 +93,8 @@ class Writer:
 
     def put(self, text: str) -> str:
         """Append an instruction that has a result, and return the result's name."""
-        name = self.fresh()
-        self.lines.append(f"  {name} = {text}")
+        self.count += 1
+        self.lines.append(f"  {(name := f'%v{self.count}')} = {text}")
         return name
 
     def name(self, x: Register) -> str:

@@ -334,11 +334,10 @@ class Exporter:
 
     def finish(self) -> list[Value]:
         """Decide what each array shares its memory with. Returns all that the run must give."""
-        bases: dict[Box, Builder] = {}
+        bases: dict[Box, Builder | None] = {}
+        self._ask_for_parts()
         for box, views in self.views.items():
-            has_twin = any(other in self.views for other in _twins(box))
-            base = self._memory(box, has_twin or len(set(map(id, views))) > 1, bases)
-            bases |= {} if base is None else {box: base}
+            base = self._memory(box, bases)
             self.shares |= base is not None or len(views) > 1
             for x in views:
                 if id(x) not in self._arrays:
@@ -349,19 +348,35 @@ class Exporter:
         k = self.value(x.value)
         return lambda run: as_form(run.arrays[k], Form.ARRAY, run.finish)
 
-    def _memory(self, box: Box, several: bool, bases: dict[Box, Builder]) -> Builder | None:
+    def _ask_for_parts(self) -> None:
+        """Trace again, following views, if an array may overlap one that the caller will have."""
+        habits, had = self.world.habits, self.views.keys() | self.world.arrays.keys()
+        for box in () if habits.follows_views else self.views.keys() - self.world.arrays.keys():
+            for other, alias in box.linked().items():
+                if other in had and not alias.whole and alias.same is not NO:
+                    habits.follows_views = True
+                    raise Again
+
+    def _memory(self, box: Box, bases: dict[Box, Builder | None]) -> Builder | None:
         """What makes all of a box, unless its one view may as well be an array of its own."""
-        arrays = self.world.arrays
-        if box in arrays:
-            return self.outside(arrays[box])
+        if box not in bases:
+            bases[box] = None  # Two boxes may each be a part of the other.
+            theirs = self.world.arrays.get(box)
+            bases[box] = self._linked(box, bases) if theirs is None else self.outside(theirs)
+        return bases[box]
+
+    def _linked(self, box: Box, bases: dict[Box, Builder | None]) -> Builder | None:
+        arrays, twins = self.world.arrays, box.twins()
         links = [
-            (self.value(same), bases.get(other) or self.outside(arrays[other]))
-            for other, same in _twins(box).items()
-            if other in arrays or other in bases
+            (self.value(same), base)
+            for other, same in twins.items()
+            if (base := self._memory(other, bases) if other in arrays else bases.get(other))
         ]
-        for part in box.parts:
-            seen = self._along(self.outside(arrays[part.whole]), part.path)
-            links.append((self.value(part.holds), seen))
+        for holds, whole, path in box.parts:
+            if (whole in arrays or whole in self.views) and (base := self._memory(whole, bases)):
+                links.append((self.value(holds), self._along(base, path)))
+        several = len(set(map(id, self.views[box]))) > 1 or not self.views.keys().isdisjoint(twins)
+        several |= any(part.whole is box for other in self.views for part in other.parts)
         if not links and not several:
             return None
         fresh, key = self._copy(Tracer(box)), ("memory", box)
@@ -418,16 +433,6 @@ class Exporter:
             return through(np.asarray(array), window)
 
         return look
-
-
-def _twins(box: Box) -> dict[Box, Value]:
-    """The boxes that may be the very same array, each with whether it is."""
-    return {
-        other: alias.same
-        for other, alias in box.linked().items()
-        if alias.whole and alias.same is not NO
-        if (other.value.dtype, other.value.rank) == (box.value.dtype, box.value.rank)
-    }
 
 
 def _references(x: Any) -> list[Any]:

@@ -28,7 +28,7 @@ from treadle.tracing.outside.generators import Generators
 from treadle.tracing.outside.script import Log, Ref, Script
 from treadle.tracing.quantized import Quantized
 from treadle.tracing.source import origins, state
-from treadle.tracing.trace import Again, current
+from treadle.tracing.trace import Again, Trace, current
 from treadle.tracing.tracer import Tracer, fits_word, form_of
 
 _IMMUTABLE = (
@@ -59,6 +59,7 @@ class Habits:
     fixed_because: str = ""  # Why the outside values are constants, if they are.
     draws_early: bool = False  # The same for draws. See `generators`.
     draws_in_turn: bool = False  # It has a draw that the script cannot make.
+    follows_views: bool = False  # A view from a loop or branch leaves it. See `source.parts`.
     shares_arguments: bool = False  # One array has come as two arguments, and been written.
 
     def is_steady(self, place: Any, value: Any) -> bool:
@@ -126,11 +127,6 @@ class World:
         self._shadows: dict[int, tuple[Ref, Any]] = {}  # By the outside object's id.
         self._refs: dict[int, tuple[Ref, Any]] = {}  # By the shadow's.
         self._remotes: dict[int, proxies.Remote] = {}
-
-    @staticmethod
-    def unwatched() -> World:
-        """For a trace whose graph is used at once."""
-        return World(Script(None, (), Log()), Habits())
 
     def has_done_something(self) -> bool:
         """Whether the code traced so far has an effect, or may fail."""
@@ -401,6 +397,13 @@ class World:
             if len(refs) > 1 and (cls in kinds or self.compares_identity):
                 ids = ", ".join(f"id({ref.code})" for ref in refs)
                 self.script.test(f"len({{{ids}}}) == {len(refs)}", "which objects are the same")
+
+
+def unwatched_trace() -> Trace:
+    """One whose graph is used at once, so that nothing outside needs a guard."""
+    trace = Trace()
+    trace.world = World(Script(None, (), Log()), Habits())
+    return trace
 
 
 @dataclass(eq=False, repr=False)

@@ -18,6 +18,8 @@ from treadle.tracing.boxes import NO
 from treadle.tracing.operands import lift, python_number, result_type, value_of
 from treadle.tracing.source.state import NOTHING, UNBOUND, Marker
 from treadle.tracing.tensors import TracedTensor
+from treadle.tracing import trees
+from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.trace import current, is_tracing
 from treadle.tracing.tracer import Form, Tracer, wrap
 
@@ -327,3 +329,6 @@ def _define_protocols() -> None:
 
 
 _define_protocols()
+
+
+FUNCTIONS[trees.Alternatives] = one_of

@@ -55,7 +55,8 @@ def _convert(code: CodeType, module: dict[str, Any]) -> CodeType | None:
     if code.co_flags & inspect.CO_GENERATOR:
         node.body = generator_body(node, first, code.co_freevars)
     else:
-        looped = with_looped_form(node, code.co_name, first, code.co_freevars)
+        may_recur = code.co_name in (*_names_in(code), *code.co_freevars)
+        looped = with_looped_form(node, code.co_name, first, code.co_freevars) if may_recur else []
         node.body = Statements(first).function(node, code.co_freevars, looped)
     return _renamed(_compile(node, code), code, code.co_qualname)
 
@@ -128,7 +129,7 @@ def _definition(code: CodeType, module: dict[str, Any]) -> ast.FunctionDef | Non
             again = _compile(node, code)
         except SyntaxError:
             continue
-        if list(_essence(again)) == list(_essence(code)):
+        if _bytecode(again) == _bytecode(code) or list(_essence(again)) == list(_essence(code)):
             return node
     return None
 
@@ -136,6 +137,13 @@ def _definition(code: CodeType, module: dict[str, Any]) -> ast.FunctionDef | Non
 def _names_in(code: CodeType) -> set[str]:
     inner = (_names_in(x) for x in code.co_consts if isinstance(x, CodeType))
     return set(code.co_names).union(*inner)
+
+
+def _bytecode(code: CodeType) -> list[Any]:
+    """It is much quicker to compare than `_essence`, and mostly enough."""
+    constants = [_bytecode(x) if isinstance(x, CodeType) else repr(x) for x in code.co_consts]
+    names = code.co_names, code.co_varnames, code.co_cellvars, code.co_freevars
+    return [code.co_code, code.co_argcount + code.co_kwonlyargcount, names, constants]
 
 
 def _essence(code: CodeType) -> Iterator[Any]:

@@ -19,6 +19,7 @@ from treadle.tracing.source import mixed, parts, state
 from treadle.tracing.source.jumps import RESULT
 from treadle.tracing.source.layouts import Layout, Packed, Region
 from treadle.tracing.source.state import NOTHING, UNBOUND, Snapshot, Unmergeable
+from treadle.tracing.trace import current
 
 # Computing these needlessly costs less than a branch, and they cannot fail or poison a gradient.
 _CHEAP = {ops.SIZE, ops.add, ops.sub, ops.neg, ops.absolute, ops.cast, ops.select, ops.invert}
@@ -66,7 +67,8 @@ class Merge:
         self.layouts: dict[int, Layout] = {}  # By place.
         self.boxes: dict[Box, None] = {}  # Older arrays that are written to.
         # Run-time facts about an array that is passed by value: one of its flags, or that it is
-        # the same memory as another such array or as an older box (and if so, all of it).
+        # the same memory as another such array or as an older box (and if so, all of it or
+        # which part).
         self.flags: dict[tuple[Any, Any], bool] = {}
         self._shared: set[Any] = set()
         self._dropped: set[int] = set()
@@ -114,7 +116,7 @@ class Merge:
                     self.boxes[box] = None
                     self.region.version += 1
         for outcome, (packed, flags) in zip(outcomes, packs):
-            packed.values += [flags.get(key, NO) for key in self.flags]
+            packed.values += [flags.get(key) or _blank(key[1]) for key in self.flags]
             packed.values += [outcome.written.get(box, box.value) for box in self.boxes]
         return [packed for packed, _ in packs]
 
@@ -196,7 +198,7 @@ class Merge:
         found: dict[Any, Value] = {}
 
         def note(key: tuple[Any, Any], value: Value, whole: bool = True) -> None:
-            if value is not NO:
+            if value is not NO or isinstance(key[1], parts.Fact):
                 found[key] = value
                 if self.flags.get(key) not in (whole, False):
                     self.flags[key] = whole
@@ -216,15 +218,20 @@ class Merge:
             for other, y in packed.arrays[:k]:
                 if link := links.get(y.box.owner):
                     note((option, other), link.same, link.whole and x.is_whole and y.is_whole)
+            if current().world.habits.follows_views:
+                for fact, value in parts.facts(x, self.region.serial, packed.arrays).items():
+                    note((option, fact), value)
         return found
 
-    def unpack(self, values: Sequence[Value]) -> dict[Any, Box]:
-        """Give every place and box its merged value. Returns the new arrays' boxes, by option."""
+    def unpack(self, values: Sequence[Value]) -> None:
+        """Give every place and box its merged value."""
         left, made = iter(values), Packed()
         for key, layout in self.layouts.items():
             state.fill(self.snapshot.places[key][0], layout.unpack(left, made))
         boxes: dict[Any, Box] = {option: x.box for option, x in made.arrays}
-        for ((option, other), whole), value in zip(self.flags.items(), left):
+        flags = dict(zip(self.flags, left))
+        parts.restore({k: x for k, x in flags.items() if isinstance(k[1], parts.Fact)}, boxes)
+        for ((option, other), whole), value in zip(self.flags.items(), flags.values()):
             if option not in boxes or value is NO:
                 continue
             if isinstance(other, str):
@@ -234,12 +241,10 @@ class Merge:
         for box, value in zip(self.boxes, left):
             box.set(value)
         state.context().shared.update((id(x), x) for o, x in made.containers if o in self._shared)
-        return boxes
 
-    def finish(self, values: Sequence[Value]) -> dict[Any, Box]:
-        boxes = self.unpack(values)
+    def finish(self, values: Sequence[Value]) -> None:
+        self.unpack(values)
         self.snapshot.apply(dict.fromkeys(self._dropped, UNBOUND))
-        return boxes
 
     def branch(self, index: Value, outcomes: Sequence[Outcome]) -> None:
         """Add the branch that gives `outcomes[index]`, and go on with what it leaves."""
@@ -248,18 +253,17 @@ class Merge:
         live = [packed.values for packed, outcome in zip(packs, outcomes) if not outcome.fails]
         for block, packed in zip(blocks, packs):
             block.results = list(packed.values)
-        count = len(packs[0].values)
-        arrays = [
-            [] if outcome.fails else packed.arrays for packed, outcome in zip(packs, outcomes)
-        ]
-        sent = parts.send(blocks, arrays)
         outputs = _selected(index, blocks) or ops.cond_of(index, blocks)
         for k, given in enumerate(zip(*live)):
             is_older = given[0].key < self.region.symbol or given[0].data is not None
             if len(set(given)) == 1 and is_older and given[0].shape == outputs[k].shape:
                 outputs[k] = given[0]
         if live:
-            parts.receive(sent, iter(outputs[count:]), self.finish(outputs[:count]))
+            self.finish(outputs)
+
+
+def _blank(subject: Any) -> Value:
+    return subject.blank if isinstance(subject, parts.Fact) else NO
 
 
 def _is_plain(x: Any) -> bool:

@@ -21,6 +21,7 @@ from treadle.graph.dtypes import INT64, DType, kind
 from treadle.graph.ir import Block, Effect, Node, Value
 from treadle.graph.rewrite import Rewriter
 from treadle.tracing.boxes import NO, YES, Box, journal
+from treadle.tracing.dispatch import MEMBERS
 from treadle.tracing.operands import is_python_number, lift, python_number
 from treadle.tracing.source import choices
 from treadle.tracing.source.state import NOTHING
@@ -67,9 +68,9 @@ class Mixed(choices.Choice):
         return widest(self)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not is_tracing() or not hasattr(Tracer, name):
+        if name.startswith("_") or not is_tracing() or name not in {*MEMBERS, *vars(Tracer)}:
             raise AttributeError(f"a number has no attribute {name!r}")
-        if not callable(getattr(Tracer, name)):
+        if not callable(MEMBERS.get(name) or getattr(Tracer, name)):
             return choices.apply(lambda x: getattr(lift(x), name), self)
 
         def method(x: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,70 +1,89 @@
-"""Remembering which part of one of the caller's arrays the result of a branch is.
+"""Remembering which part of another array the result of a loop or branch is.
 
-A branch gives its arrays by value. If one is a view of an argument and is then returned, the caller
-must get that view. So its window comes out of the branch too, which is dead code in any other case.
+Those give their arrays by value. If one is a view and then leaves the function, the caller must get
+that view. So the sizes of its path come out too, once a trace has shown that they are needed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from treadle.graph import ops
-from treadle.graph.build import resuming
-from treadle.graph.ir import Block, Value
+from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.tracing.boxes import NO, YES, Box, Part
-from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer
+
+_LONGEST_PATH = 5  # A loop that reshapes and slices in turn would lengthen one for ever.
+
+
+class Fact(NamedTuple):
+    """One number about an array that may be a view: the first says if it is, the rest are sizes."""
+
+    whole: Any  # An older box, or the key of another array that is passed by value.
+    ranks: tuple[tuple[int, ...], ...]  # Of each step of the path, and of what a window looks at.
+    position: int
+
+    @property
+    def blank(self) -> Value:
+        return ops.size_value(0) if self.position else NO
+
+
+def _joined(first: Sequence[Any], second: Sequence[Any]) -> tuple[Any, ...]:
+    if first and second and isinstance(first[-1], Window) and isinstance(second[0], Window):
+        return (*first[:-1], first[-1].then(second[0]), *second[1:])
+    return (*first, *second)
 
 
 def _parts(x: Tracer) -> list[Part]:
-    box, theirs = x.box, current().world.arrays
-    if box is not box.owner:
+    box = x.box
+    if box is not box.owner or x.copied is not None:
         return []
-    found = [Part(YES, box, ())] if box in theirs else list(box.parts)
-    found += [
-        Part(alias.same, other, ())
-        for other, alias in box.linked().items()
-        if other in theirs and alias.whole and alias.same is not NO
-        if (other.value.dtype, other.value.rank) == (x.dtype, box.value.rank)
-    ]
-    return [part._replace(path=path) for part in found if (path := (*part.path, *x.path))]
+    found = [Part(YES, box, ()), *box.parts]
+    found += [Part(same, other, ()) for other, same in box.twins().items()]
+    found = [part._replace(path=_joined(part.path, x.path)) for part in found]
+    return [part for part in found if 0 < len(part.path) <= _LONGEST_PATH]
 
 
-def _mapped(path: Sequence[Any], change: Callable[[Size], Size]) -> tuple[Any, ...]:
-    def size(n: Size) -> Size:
-        return n if isinstance(n, int) else change(n)
-
-    return tuple(x.map(size) if isinstance(x, Window) else tuple(map(size, x)) for x in path)
+def _sizes(step: Any) -> list[Size]:
+    return step.sizes() if isinstance(step, Window) else list(step)
 
 
-def send(
-    blocks: Sequence[Block], arrays: Sequence[list[tuple[Any, Tracer]]]
-) -> list[tuple[Any, Part]]:
-    """Add to the branches' results what says where each one's arrays lie. Each has a key."""
-    sent = []
-    for block, own in zip(blocks, arrays):
-        values: list[Value] = []
-
-        def note(n: Size, values: list[Value] = values) -> Size:
-            values.append(ops.size_value(n))
-            return n
-
-        with resuming(block):
-            for key, x in own:
-                for part in _parts(x):
-                    values.append(part.holds)
-                    _mapped(part.path, note)
-                    sent.append((key, part))
-        for each in blocks:
-            each.results += [x if each is block else ops.constant(0, x.dtype) for x in values]
-    return sent
+def facts(x: Tracer, serial: int, arrays: Sequence[tuple[Any, Tracer]]) -> dict[Fact, Value]:
+    """Where `x` lies in boxes older than `serial`, and in the `arrays` that are passed with it."""
+    found: dict[Fact, Value] = {}
+    for holds, whole, path in _parts(x):
+        ranks = tuple(
+            (len(step.shape), len(step.starts)) if isinstance(step, Window) else (len(step),)
+            for step in path
+        )
+        values = [holds, *(ops.size_value(n) for step in path for n in _sizes(step))]
+        passed = [key for key, y in arrays if y.box is whole and y.is_whole]
+        for key in [whole] if whole.serial < serial else passed[:1]:
+            for position, value in enumerate(values):
+                fact = Fact(key, ranks, position)
+                found[fact] = ops.select(holds, value, found[fact]) if fact in found else value
+    return found
 
 
-def receive(sent: list[tuple[Any, Part]], values: Iterator[Value], boxes: dict[Any, Box]) -> None:
-    for key, part in sent:
-        holds, path = next(values), _mapped(part.path, lambda _: ops.as_size(next(values)))
-        if key in boxes:
-            boxes[key].parts += (Part(holds, part.whole, path),)
+def _step(ranks: tuple[int, ...], sizes: Iterator[Size]) -> Any:
+    def take(count: int) -> tuple[Size, ...]:
+        return tuple(next(sizes) for _ in range(count))
+
+    shape = take(ranks[0])
+    if len(ranks) == 1:
+        return shape
+    return Window(shape, take(ranks[1]), tuple(take(ranks[1]) for _ in shape))
+
+
+def restore(known: Mapping[tuple[Any, Fact], Value], boxes: Mapping[Any, Box]) -> None:
+    """Give the new boxes their parts. Each fact comes with its array's key, in `facts`' order."""
+    groups: dict[Any, list[Value]] = {}
+    for (key, fact), value in known.items():
+        groups.setdefault((key, fact.whole, fact.ranks), []).append(value)
+    for (key, whole, ranks), (holds, *values) in groups.items():
+        if key in boxes and holds is not NO and isinstance(box := boxes.get(whole, whole), Box):
+            sizes = map(ops.as_size, values)
+            boxes[key].parts += (Part(holds, box, tuple(_step(x, sizes) for x in ranks)),)
