@@ -285,3 +285,32 @@ def reads_the_error(x):
 def test_what_cannot_be_caught_is_never_hidden(function, error, reason):
     with pytest.raises(error, match=reason):
         td.jit(function)(X)
+
+
+def test_an_exception_keeps_its_cause():
+    def look(x, k):
+        try:
+            if x[0] < 0:
+                raise KeyError("negative")
+            if x[0] > 5:
+                raise LookupError(x[0])
+            return x[k]
+        except LookupError as error:
+            raise ValueError(f"no item {k}") from error
+
+    def fixed(x, k):
+        if x[0] != 1:
+            raise ValueError("not one") from OSError(2, "gone")
+        return x[k]
+
+    def outcome(function, *args):
+        try:
+            return function(*args)
+        except ValueError as error:
+            cause = error.__cause__
+            return error.args, type(cause), type(cause) is IndexError or cause.args
+
+    for function in (look, fixed):
+        compiled = td.jit(function)
+        for args in [(np.array([first, 2.0]), k) for first, k in [(1, 1), (-1, 0), (7, 0), (2, 9)]]:
+            assert outcome(compiled, *args) == outcome(function, *args)

@@ -14,12 +14,12 @@ from treadle.errors import TraceError, located
 from treadle.graph import ops
 from treadle.graph.dtypes import BOOL, INT64, DType
 from treadle.graph.ir import Value
+from treadle.tracing import trees
 from treadle.tracing.boxes import NO
+from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import lift, python_number, result_type, value_of
 from treadle.tracing.source.state import NOTHING, UNBOUND, Marker
 from treadle.tracing.tensors import TracedTensor
-from treadle.tracing import trees
-from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.trace import current, is_tracing
 from treadle.tracing.tracer import Form, Tracer, wrap
 

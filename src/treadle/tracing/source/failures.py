@@ -6,6 +6,7 @@ check that always fails there, and nothing after it in the block is traced.
 
 from __future__ import annotations
 
+import itertools
 import sys
 import traceback
 import types
@@ -26,7 +27,7 @@ from treadle.tracing.operands import PYTHON_TYPES
 from treadle.tracing.outside.exports import postpone
 from treadle.tracing.source import choices, deferred, state
 from treadle.tracing.source.compiling import BLOCK
-from treadle.tracing.trace import Again
+from treadle.tracing.trace import Again, current
 from treadle.tracing.tracer import Form, Tracer, UnknownValue, wrap
 
 # What Python's numbers and containers raise, given the wrong values.
@@ -131,9 +132,13 @@ def _raise(error: Any) -> None:
     raise raised(error)
 
 
+class _OneOf(Exception):
+    """A cause that is one of several. Its argument is the choice."""
+
+
 def cause(error: Any) -> Any:
-    """The `error` of `raise ... from error`. One that only the run knows is left out."""
-    return None if isinstance(error, Pending | choices.Choice) else error
+    """The `error` of `raise ... from error`."""
+    return _OneOf(error) if isinstance(error, choices.Choice) else error
 
 
 def is_the_programs(error: BaseException) -> bool:
@@ -141,6 +146,29 @@ def is_the_programs(error: BaseException) -> bool:
 
 
 def _failure(error: BaseException) -> tuple[ops.Failure, list[Value]]:
+    """How the run makes an exception, and the values that it needs to."""
+    failure, details = _without_cause(error)
+    # A saved or exported function has only a class and a message for each failure.
+    if (reason := error.__cause__) is None or current().world.declare is None:
+        return failure, details
+    tag, options = choices.parts(reason.args[0]) if type(reason) is _OneOf else (NO, [reason])
+    parts = [(failure, details), *(None if x is None else _failure(x) for x in options)]
+    starts = list(itertools.accumulate((len(part[1]) if part else 0 for part in parts), initial=1))
+
+    def make(k: int, values: Any) -> BaseException | None:
+        given = list(map(np.asarray, values[starts[k] : starts[k + 1]]))
+        return (part := parts[k]) and replace(part[0], verbatim=True).exception(given, None)
+
+    def chained(*values: Any) -> BaseException:
+        made: Any = make(0, values)
+        made.__cause__ = make(1 + int(values[0]), values)
+        return made  # type: ignore[no-any-return]
+
+    values = [tag, *(x for part in parts if part for x in part[1])]
+    return ops.Failure(_Maker(class_of(failure), chained), None), values
+
+
+def _without_cause(error: BaseException) -> tuple[ops.Failure, list[Value]]:
     if isinstance(error, Pending):
         return error.failure, error.details
     cls, args, fields = type(error), error.args, dict(vars(error))
@@ -208,7 +236,7 @@ def defer_misuse(error: Exception) -> None:
             if code.co_qualname.endswith(BLOCK) and calls and calls[-1][:2] == place:
                 calls.pop()
             calls.append((*place, line))
-    failure, _ = _failure(error)
+    failure, _ = _without_cause(error)
 
     def again() -> BaseException:
         entry = None
