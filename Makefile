@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test-gpu test-cuda fuzz-cuda demo test test-library test-torch docs lint format ulps fuzz fuzz-ints fuzz-types fuzz-flow fuzz-state fuzz-views fuzz-parsers bench \
+.PHONY: test-gpu test-cuda fuzz-cuda demo test test-library test-torch docs lint format ulps fuzz fuzz-ints fuzz-types fuzz-flow fuzz-state fuzz-views fuzz-grids fuzz-parsers bench \
 	site serve-site test-derivatives corpus bench-serving torch-libraries torch-operators torch-models bytecode clean
 
 demo: .venv/core
@@ -94,6 +94,10 @@ fuzz-ints: .venv/dev
 # Random chains of views and copies, many more than `make test` tries.
 fuzz-views: .venv/dev
 	TREADLE_FUZZ_CASES=20000 $(BIN)/pytest tests/tracing/source/test_random_views.py
+
+# Random stencils, masked loops and loops over columns, against NumPy.
+fuzz-grids: .venv/dev
+	PYTHONPATH=tests $(BIN)/python -m fuzz.grids $(or $(ARGS),100 1000)
 
 # Damaged HTTP bodies and saved files, many more than `make test` tries.
 fuzz-parsers: .venv/dev

@@ -15,7 +15,7 @@ from treadle.backends.cpu.kernels.template import run_products
 from treadle.backends.cpu.kernels.trips import run_trips
 from treadle.backends.cpu.passes.products import choose_products
 from treadle.backends.cpu.passes.routines import Routines
-from treadle.backends.cpu.passes.tiles import CacheTiles
+from treadle.backends.cpu.passes.tiles import CacheTiles, stencil_room
 from treadle.backends.llvm.module import Module
 from treadle.graph.dtypes import INT64
 from treadle.graph.ir import Block, Value
@@ -35,7 +35,10 @@ from treadle.passes.forwarding import forward_stores
 from treadle.passes.hoist import hoist
 from treadle.passes.idioms import narrow_positions
 from treadle.passes.legalize import legalize
+from treadle.passes.masks import spread_masks
+from treadle.passes.settling import settle_elements
 from treadle.passes.small import keep_small
+from treadle.passes.stencils import alternate_sweeps, tile_stencils
 from treadle.passes.tiling import tile
 from treadle.passes.vectorise import vectorise
 from treadle.passes.views import resolve_views, snapshot_views
@@ -94,12 +97,16 @@ def transform(
     graph: Block, machine: Machine, rounding: Rounding, packs: list[tuple[Value, int]]
 ) -> Block:
     passes: dict[str, Callable[[Block], Block]] = {
+        "spread_masks": spread_masks,
         "expand": Routines().graph,
         "keep_small": keep_small,
         "legalize": legalize,
         "hoist": hoist,
         "hoist_checks": hoist_checks,
         "vectorise": lambda g: vectorise(g, rounding),
+        "settle_elements": lambda g: settle_elements(g, tuning.SETTLING * machine.lanes(INT64)),
+        "tile_stencils": lambda g: tile_stencils(g, stencil_room(machine)),
+        "alternate_sweeps": alternate_sweeps,
         "tile": lambda g: tile(g, CacheTiles(machine)),
         "batch_products": batch_products,
         "hoist_again": hoist,

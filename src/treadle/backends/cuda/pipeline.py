@@ -33,6 +33,7 @@ from treadle.passes.epilogues import fuse_epilogues
 from treadle.passes.hoist import hoist
 from treadle.passes.idioms import narrow_positions
 from treadle.passes.legalize import legalize
+from treadle.passes.masks import spread_masks
 from treadle.passes.small import keep_small
 from treadle.passes.tiling import tile
 from treadle.passes.vectorise import vectorise
@@ -89,6 +90,7 @@ def _transform(job: Job, notes: list[Note], avoided: set[Node] | None) -> Block:
         return call_host(graph, notes, avoided or set())
 
     passes: dict[str, Callable[[Block], Block]] = {
+        "spread_masks": spread_masks,
         "expand": LateExpander().graph,
         "keep_small": lambda g: keep_small(g, products=False),
         "legalize": legalize,

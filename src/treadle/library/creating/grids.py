@@ -9,6 +9,7 @@ import numpy as np
 
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, FLOAT64, INT64, kind
+from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.library.arguments import (
     as_array,
@@ -142,7 +143,7 @@ def ix_(*args: Any) -> Any:
     return tuple(grids)
 
 
-def coordinates(flat: Any, shape: Sequence[Size]) -> tuple[Any, ...]:
+def coordinates(flat: Value, shape: Sequence[Size]) -> list[Value]:
     """The index on each axis of positions in row-major order, which are in range."""
     found = []
     for length in reversed(shape[1:]):
@@ -150,7 +151,7 @@ def coordinates(flat: Any, shape: Sequence[Size]) -> tuple[Any, ...]:
         quotient = ops.floordiv(flat, divisor)
         found.append(ops.sub(flat, ops.mul(quotient, divisor)))
         flat = quotient
-    return tuple(wrap(x) for x in [flat, *reversed(found)][: len(shape)])
+    return [flat, *reversed(found)][: len(shape)]
 
 
 @implements(np.unravel_index)
@@ -161,7 +162,7 @@ def unravel_index(indices: Any, shape: Any, order: str = "C") -> Any:
     count = sizes.product(dims)
     inside = ops.bit_and(ops.le(0, flat), ops.lt(flat, ops.size_value(count)))
     require(inside, ValueError, "an index is out of bounds for an array of size {}", count)
-    return coordinates(flat, dims)[::way]
+    return tuple(map(wrap, coordinates(flat, dims)))[::way]
 
 
 @implements(np.ravel_multi_index)

@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, INT64, kind
-from treadle.graph.ir import Value
+from treadle.graph.ir import Primitive, Value
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
 from treadle.library.arguments import as_integers, as_vector, common_type, flat, one_of, refuse
@@ -23,22 +23,46 @@ from treadle.tracing.operands import conform, lift, require, value_of
 from treadle.tracing.tracer import wrap
 
 
-def true_positions(mask: Value) -> Value:
-    """Where a vector of bools is true."""
-    if (known := ops.known(mask)) is not None:
-        return ops.constant(np.flatnonzero(known))
-    (length,) = mask.shape
+def _listed(mask: Value, *, count: Size) -> list[Value]:
+    flags = flat(mask)
 
     def step(index: Size, state: list[Value]) -> list[Value]:
         # Every position is written and only the true ones are kept, so there is no branch.
-        found, count = state
-        place = Window.whole(found.shape).pick(0, ops.as_size(count))
+        found, kept = state
+        place = Window.whole(found.shape).pick(0, ops.as_size(kept))
         found = ops.update(found, ops.size_value(index), place)
-        return [found, ops.add(count, ops.cast(ops.pick(mask, 0, index), dtype=INT64))]
+        return [found, ops.add(kept, ops.cast(ops.pick(flags, 0, index), dtype=INT64))]
 
-    start = [ops.empty([length], INT64), ops.size_value(0)]
-    found, count = ops.loop(length, start, step, hints=ops.Hints(scalar=True))
-    return ops.narrow(found, 0, 0, sizes.positive(ops.as_size(count)))
+    start = [ops.empty(flags.shape, INT64), ops.size_value(0)]
+    found, _ = ops.loop(flags.shape[0], start, step, hints=ops.Hints(scalar=True))
+    return coordinates(ops.narrow(found, 0, 0, count), mask.shape)
+
+
+# The index on each axis of a mask's true places, of which there are `count`. See `passes/masks.py`.
+NONZERO = Primitive(
+    "nonzero",
+    lambda mask, *, count: [Value(INT64, (count,)) for _ in mask.shape],
+    simplify=lambda mask, *, count: _known_places(mask) if isinstance(count, int) else None,
+    expand=_listed,
+    late=True,
+)
+
+
+def _known_places(mask: Value) -> list[Value] | None:
+    known = ops.known(mask)
+    return None if known is None else list(map(ops.constant, np.nonzero(known)))
+
+
+def _true_places(mask: Value) -> list[Value]:
+    if (known := _known_places(mask)) is not None:
+        return known
+    count = ops.reduce(ops.cast(mask, dtype=INT64), "add")
+    return ops.emit(NONZERO, mask, count=sizes.positive(ops.as_size(count)))
+
+
+def true_positions(mask: Value) -> Value:
+    """Where a vector of bools is true."""
+    return _true_places(mask)[0]
 
 
 @method("nonzero")
@@ -47,7 +71,7 @@ def nonzero(a: Any) -> Any:
     mask = value_of(a, BOOL)
     if not mask.rank:
         refuse("nonzero needs an array with at least one axis")
-    return coordinates(true_positions(flat(mask)), mask.shape)
+    return tuple(map(wrap, _true_places(mask)))
 
 
 @implements(np.flatnonzero)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle.graph import ops
+from treadle.graph.dtypes import BOOL
 from treadle.loops import code, scalar
 from treadle.loops.code import Reg
 
@@ -71,6 +72,8 @@ def neutral(how: str, x: Reg, lanes: int) -> Reg:
 
 def fold(how: str, x: Reg, lanes: int, fuses: bool = False) -> Reg:
     """Combine the lanes of `x` pairwise, or pad them, until there are `lanes`: a power of two."""
+    if (how, x.dtype, lanes) == ("bit_or", BOOL, 1):
+        return code.any_lane(x)
     padded = max(lanes, 1 << (x.lanes - 1).bit_length())
     if x.lanes == 1 and padded > 1:
         x = code.vector([x] + [neutral(how, x, 1)] * (padded - 1))

@@ -9,7 +9,13 @@ from treadle.graph import cost, ops, sizes
 from treadle.graph.ir import Node
 from treadle.loops.ir import Machine
 from treadle.passes.channels import Channels, bytes_of, find_channels
+from treadle.passes.stencils import Room
 from treadle.passes.tiling import Seed, first_axis
+
+
+def stencil_room(machine: Machine) -> Room:
+    least, tile = (int(x * machine.l2_bytes) for x in (tuning.STENCIL_GRID, tuning.STENCIL_TILE))
+    return Room(least, tile, tuning.STENCIL_ROW_BYTES)
 
 
 @dataclass
