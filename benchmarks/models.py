@@ -1,4 +1,4 @@
-"""Time pretrained models under `torch.compile(backend="treadle")` beside its peers."""
+"""Time pretrained models under `torch.compile(backend="treadle")` and `td.jit`, beside peers."""
 
 import resource
 
@@ -54,9 +54,23 @@ def with_torch(**options):
     return engine
 
 
+def with_jit(**options):
+    def engine(module, example):
+        import torch
+
+        import treadle as td
+
+        call = td.jit(module, **options)
+        return lambda x: call(torch.from_numpy(x)).numpy()
+
+    return engine
+
+
 ENGINES = {
     "treadle": with_torch(backend="treadle"),
     "treadle-frozen": with_torch(backend="treadle", options={"freeze": True}),
+    "treadle-jit": with_jit(),
+    "treadle-jit-frozen": with_jit(freeze=True),
     "torch": with_torch(),
     "dynamo": with_torch(backend="eager"),  # What `torch.compile` costs before any back end.
     "inductor": with_torch(backend="inductor"),

@@ -37,7 +37,8 @@ def vouch(constant: Value, origin: str) -> None:
 
 
 class Fingerprint:
-    def __init__(self, graph: Block) -> None:
+    def __init__(self, graph: Block, names: bool = True) -> None:
+        self._names = names  # Whether the values' names count. They show in listings.
         self.objects: list[Any] = []  # What passes through, without repeats.
         self.positions: dict[int, int] = {}  # In `objects`, by the id of each or of its equal.
         self.arrays: list[Array] = []  # The large constants.
@@ -68,13 +69,12 @@ class Fingerprint:
     def _declare(self, values: list[Value]) -> None:
         for x in values:
             self._numbers.setdefault(x, len(self._numbers))
-        param = self._param
-        self._words.append(
-            [
-                (self._numbers[x], x.name, x.dtype.str, param(x.shape), param(x.low), param(x.high))
-                for x in values
-            ]
-        )
+        param, names = self._param, [x.name for x in values if self._names]
+        types = [
+            (self._numbers[x], x.dtype.str, param(x.shape), param(x.low), param(x.high))
+            for x in values
+        ]
+        self._words.append((names, types))
 
     def _value(self, x: Value) -> int:
         if x not in self._numbers:

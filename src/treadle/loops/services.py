@@ -45,10 +45,19 @@ def swap(first: int, second: int) -> None:
 
 def call_python(site: int, words: Sequence[Reg]) -> None:
     """Call the program's handler with a site's number and some int64 words or pointers."""
+    code.instruction("python", None, _stored(words), detail=site)
+
+
+def call_subgraph(name: str, words: Sequence[Reg], table: Reg) -> None:
+    """Call a function that takes the thread's state, the address of some words, and `table`."""
+    code.instruction("subgraph", None, _stored(words), table, detail=name)
+
+
+def _stored(words: Sequence[Reg]) -> Reg:
     block = code.local(INT64, len(words))
     for k, word in enumerate(words):
         block[k] = code.address(word) if word.type.pointer else word
-    code.instruction("python", None, block, detail=site)
+    return block
 
 
 def spend(work: Operand) -> None:

@@ -19,6 +19,7 @@ from treadle.lower.frame import Frame
 from treadle.lower.fusion import Plan, Step, pointwise
 from treadle.lower.memory import Ref, dense_strides
 from treadle.lower.nest import PRODUCT, Nest, Output, Product
+from treadle.lower.subgraphs import SUBGRAPH
 
 
 class Lowering:
@@ -64,6 +65,9 @@ class Lowering:
             self._lapack(frame, node)
         elif op is ops.ROUTINE:
             self._routine(frame, node)
+        elif op is SUBGRAPH:
+            for value, ref in zip(node.outputs, context.call_subgraph(node, frame)):
+                _bind(frame, value, ref)
         elif op is ops.DRAW:
             write_draw(frame, node)
         elif op is ops.RESHAPE:

@@ -157,6 +157,13 @@ class Context(ABC):
             memory.slot = None
 
     @contextmanager
+    def own_slots(self) -> Iterator[None]:
+        """The enclosed code shares no slot with the rest, so it can run at any point of that."""
+        outer, self._free_slots = self._free_slots, []
+        yield
+        self._free_slots = outer
+
+    @contextmanager
     def kernel(
         self, kind: str, shape: Shape, nodes: list[Node], boundary: str
     ) -> Iterator[KernelReport]:
@@ -185,6 +192,10 @@ class Context(ABC):
     def branching(self, cond: Node) -> AbstractContextManager[None]:
         """Encloses the choice between branches, and the branches."""
         return nullcontext()
+
+    def call_subgraph(self, node: Node, frame: Frame) -> list[Ref]:
+        """Write a call, and return where its results are. For a target that makes subgraphs."""
+        raise NotImplementedError
 
     # What each target does in its own way.
 

@@ -18,6 +18,7 @@ from treadle.graph.build import building
 from treadle.graph.ir import Block, values_in
 from treadle.graph.rewrite import Rewriter
 from treadle.lazy import lazy
+from treadle.runtime.collector import rare_collections
 from treadle.runtime.program import Options, Program, running
 from treadle.runtime.signature import Traced, is_passed_by_value
 from treadle.tracing import trees
@@ -31,8 +32,9 @@ from treadle.transforms.reverse import Pullback
 
 def _runner(graph: Block, options: Options) -> Callable[[Sequence[Any]], list[Any]]:
     """A graph as a function from tensors, arrays and numbers to tensors."""
-    bare = Traced(Rewriter().graph(graph), [], [], [], [], trees.flatten(None)[1])
-    run = Program(bare, options).run
+    with rare_collections():
+        bare = Traced(Rewriter().graph(graph), [], [], [], [], trees.flatten(None)[1])
+        run = Program(bare, options).run
     if options.backend == "cuda":
         from treadle.runtime import devices
 
@@ -56,12 +58,17 @@ class _Step:
         self.wrt = [k for k in wrt if graph.inputs[k] in active]
         self.tracked = [k for k, x in enumerate(graph.results) if x in active]
         forward, backward = self._halves()
-        closed, residuals = standing_alone(backward)
+        self._backward, residuals = standing_alone(backward)
         made = [x for x in residuals if x not in forward.inputs]
         # Where each residual is among the forward program's inputs, and then its extra results.
         self.places = [(forward.inputs + made).index(x) for x in residuals]
         saving = Block(forward.inputs, forward.nodes, forward.results + made)
-        self.forward, self.backward = _runner(saving, options), _runner(closed, options)
+        self.forward = _runner(saving, options)
+
+    @lazy
+    def backward(self) -> Callable[[Sequence[Any]], list[Any]]:
+        """Many a call is recorded only because nobody turned gradients off."""
+        return _runner(self._backward, self.options)
 
     def _halves(self) -> tuple[Block, Block]:
         """The forward block, and the backward one, which reads values of the first."""
@@ -96,7 +103,8 @@ class _Function:
     def __call__(self, given: Sequence[Any]) -> Sequence[Any]:
         wrt = tuple(k for k, x in enumerate(given) if is_tensor(x) and x.requires_grad)
         if wrt not in self.steps:
-            self.steps[wrt] = _Step(self.graph, wrt, self.options)
+            with rare_collections():
+                self.steps[wrt] = _Step(self.graph, wrt, self.options)
         # Autograd would walk on through an input that nothing depends on, whose graph may be gone.
         if idle := set(wrt).difference(self.steps[wrt].wrt):
             given = [x.detach() if k in idle else x for k, x in enumerate(given)]

@@ -8,17 +8,19 @@ from dataclasses import dataclass, replace
 
 from treadle.backends.artifact import Artifact, Job, listings, operands, results_of, site_of
 from treadle.backends.cpu import constants, tuning
+from treadle.backends.cpu.kernels.calls import call_subgraph
 from treadle.backends.cpu.kernels.context import CpuContext
 from treadle.backends.cpu.kernels.nests import run_nest
 from treadle.backends.cpu.kernels.prefetch import upcoming
 from treadle.backends.cpu.kernels.template import run_products
 from treadle.backends.cpu.kernels.trips import run_trips
 from treadle.backends.cpu.passes.products import choose_products
+from treadle.backends.cpu.passes.repeats import share_repeats
 from treadle.backends.cpu.passes.routines import Routines
 from treadle.backends.cpu.passes.tiles import CacheTiles, stencil_room
 from treadle.backends.llvm.module import Module
 from treadle.graph.dtypes import INT64
-from treadle.graph.ir import Block, Value
+from treadle.graph.ir import Block, Node, Value
 from treadle.graph.rounding import Rounding
 from treadle.graph.verify import verify
 from treadle.loops import code
@@ -27,6 +29,7 @@ from treadle.loops.ir import Function, Machine, Type, format_function, verify_fu
 from treadle.lower.abi import write_main
 from treadle.lower.control import LoopWriter
 from treadle.lower.frame import Frame
+from treadle.lower.memory import Ref
 from treadle.lower.nest import Nest, Product
 from treadle.passes.bounds import hoist_checks
 from treadle.passes.chunks import batch_products
@@ -88,6 +91,9 @@ class _Processor(CpuContext):
     def run_trips(self, loop: LoopWriter, independent: bool) -> None:
         run_trips(self, loop, independent)
 
+    def call_subgraph(self, node: Node, frame: Frame) -> list[Ref]:
+        return call_subgraph(self, node, frame)
+
 
 def checking() -> bool:
     return os.environ.get("TREADLE_VERIFY", "0") != "0"
@@ -96,11 +102,21 @@ def checking() -> bool:
 def transform(
     graph: Block, machine: Machine, rounding: Rounding, packs: list[tuple[Value, int]]
 ) -> Block:
+    settings = machine, rounding, packs
     passes: dict[str, Callable[[Block], Block]] = {
         "spread_masks": spread_masks,
         "expand": Routines().graph,
         "keep_small": keep_small,
         "legalize": legalize,
+        "share_repeats": lambda g: share_repeats(g, lambda body: _shaped(body, *settings)),
+    }
+    return _shaped(_through(passes, graph), *settings)
+
+
+def _shaped(
+    graph: Block, machine: Machine, rounding: Rounding, packs: list[tuple[Value, int]]
+) -> Block:
+    passes: dict[str, Callable[[Block], Block]] = {
         "hoist": hoist,
         "hoist_checks": hoist_checks,
         "vectorise": lambda g: vectorise(g, rounding),
@@ -118,6 +134,10 @@ def transform(
         "forward_stores": forward_stores,
         "snapshot_views": snapshot_views,
     }
+    return _through(passes, graph)
+
+
+def _through(passes: dict[str, Callable[[Block], Block]], graph: Block) -> Block:
     for name, run in passes.items():
         before, graph = graph, run(graph)
         if graph is not before and checking():

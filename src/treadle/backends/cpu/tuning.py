@@ -17,6 +17,10 @@ TINY_NODES = 10  # A body of at most this many scalar nodes is unrolled,
 UNROLL = 4  # this many times.
 LONG_BODY = 40  # In a loop of more steps than this, each kernel is a function of its own.
 
+# Subgraphs
+LONG_GRAPH = 200  # Repeats are looked for in a block of so many nodes.
+SHORTEST_SUBGRAPH = 12  # In nodes that compute.
+
 # Kernels
 BAND_ROWS = 16  # About as many streams as the processor prefetches.
 BAND_COLUMNS = 64  # Of a band, where strides would waste cache lines.

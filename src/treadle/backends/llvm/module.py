@@ -194,6 +194,9 @@ class Body(Writer):
         arguments = [("ptr", "%state"), ("i64", str(site)), *self.pairs(words)]
         self.pass_on(self.call("treadle_python", "i64", *arguments))
 
+    def _subgraph(self, _: None, name: str, *arguments: Register) -> None:
+        self.pass_on(self.call(name, "i64", ("ptr", "%state"), *self.pairs(*arguments)))
+
     def _spend(self, _: None, __: None, work: Register) -> None:
         fuel = self.word(state.FUEL)
         left = self.put(f"sub i64 {self.put(f'load i64, ptr {fuel}')}, {self.name(work)}")

@@ -74,6 +74,10 @@ def callee(function: Any, discarded: bool = False) -> Callable[..., Any]:
     if isinstance(function, Proxy):
         if (draw := draws.compiled(function)) is not None:
             return draw
+        ref = proxies.remote(function).ref
+        if type(ref.value) is types.FunctionType and origins.is_users_function(ref.value):
+            # Its package has been adopted since it was read.
+            return current().world.function(ref)  # type: ignore[no-any-return]
         own = proxies.member_of(function.__class__, "__call__")
         is_users = type(own) is types.FunctionType and origins.is_users_function(own)
         return function if is_users or own is None else _library(function, discarded)

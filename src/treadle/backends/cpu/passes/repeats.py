@@ -1,0 +1,216 @@
+"""A run of nodes that repeats on other operands, as a model's layers do, becomes one subgraph.
+
+The later passes, lowering and LLVM then work on one layer, however deep the model is.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.backends.cpu import tuning
+from treadle.backends.fingerprint import Fingerprint, Opaque
+from treadle.graph import cost, ops
+from treadle.graph.analysis import overwritten
+from treadle.graph.dtypes import INT64
+from treadle.graph.ir import Block, Effect, Node, Value, values_in
+from treadle.graph.rewrite import Rewriter
+from treadle.lower.fusion import is_virtual
+from treadle.lower.subgraphs import SUBGRAPH, Subgraph
+
+_PERIODS_TRIED = 4
+
+
+def _is_free(node: Node | None) -> bool:
+    """Whether a node computes nothing, so that each subgraph that reads it may have its own."""
+    return node is not None and (is_virtual(node) or node.op is ops.SIZE)
+
+
+def _outline(node: Node) -> Any:
+    """What is quickly seen to be alike in a node and its repeats."""
+    if node.effect is Effect.CALLS:
+        return node
+    shapes = [tuple(n if isinstance(n, int) else None for n in x.shape) for x in node.outputs]
+    bases = (view.inputs[0] if (view := x.made_by(ops.VIEW)) else x for x in node.inputs)
+    return node.op, node.source, *shapes, *(x for x in bases if x.data is not None)
+
+
+def _runs(outlines: Any, offset: int = 0) -> Iterator[tuple[int, int, int]]:
+    """The start, the end and the period of each stretch in which some numbers repeat."""
+    order = np.argsort(outlines, kind="stable")
+    gaps = np.diff(order)[np.diff(outlines[order]) == 0]
+    length, start, period = 0, 0, 0
+    common = collections.Counter(gaps[gaps >= tuning.SHORTEST_SUBGRAPH].tolist())
+    for gap, _ in common.most_common(_PERIODS_TRIED):
+        breaks = np.flatnonzero(np.r_[True, outlines[gap:] != outlines[:-gap], True])
+        k = np.argmax(spans := np.diff(breaks) - 1)
+        if spans[k] // gap * gap > length // max(period, 1) * period:
+            length, start, period = int(spans[k]), int(breaks[k]), gap
+    if period:
+        end = start + length + period
+        yield from _runs(outlines[:start], offset)
+        yield offset + start, offset + end, period
+        yield from _runs(outlines[end:], offset + end)
+
+
+class _Steps:
+    """The nodes of a block that compute something, and who reads what each one gives."""
+
+    def __init__(self, block: Block) -> None:
+        self.nodes = [node for node in block.nodes if not _is_free(node)]
+        self.readers: dict[Value, list[int]] = collections.defaultdict(list)
+        self._behind: dict[Value, list[Value]] = {}
+        symbols = values_in(n for x in block.results for n in x.shape)
+        for k, reads in enumerate([*(x.reads() for x in self.nodes), block.results + symbols]):
+            for base in {base for x in reads for base in self.behind(x)}:
+                self.readers[base].append(k)
+
+    def behind(self, x: Value) -> list[Value]:
+        """What reading a value reads, past the free nodes."""
+        if x.node is None or not _is_free(x.node):
+            return [x]
+        if x not in self._behind:
+            self._behind[x] = [base for y in x.node.reads() for base in self.behind(y)]
+        return self._behind[x]
+
+    def _is_stored_anyway(self, x: Value) -> bool:
+        readers = [self.nodes[k] for k in self.readers[x] if k < len(self.nodes)]
+        return len(readers) > 1 or not all(r.op.elementwise and x in r.inputs for r in readers)
+
+    def best_cut(self, start: int, period: int) -> int:
+        """Where, from `start` on, a repeat should begin, so that the least fusion is lost."""
+        changes = [0] * (2 * period + 1)
+        for k, node in enumerate(self.nodes[start : start + 2 * period]):
+            for x in node.outputs:
+                if near := [r - start for r in self.readers[x] if r - start <= k + period]:
+                    weight = cost.elements(x) * (1 if self._is_stored_anyway(x) else 3)
+                    changes[k + 1] += weight
+                    changes[min(max(near) + 1, 2 * period)] -= weight
+        crossing = list(itertools.accumulate(changes))[period : 2 * period]
+        return start + crossing.index(min(crossing))
+
+    def outputs(self, starts: Sequence[int], period: int) -> list[tuple[int, int]]:
+        """The places, in a repeat, of the values that are read after any one of the repeats."""
+        found = {
+            (k, j)
+            for start in starts
+            for k, node in enumerate(self.nodes[start : start + period])
+            for j, x in enumerate(node.outputs)
+            if self.readers[x] and self.readers[x][-1] >= start + period
+        }
+        return sorted(found)
+
+
+def _closed(nodes: list[Node], results: list[Value]) -> Block:
+    """Some nodes as a block whose inputs are all that they read from elsewhere."""
+    block = Block([], [], results)
+    seen = {x for node in nodes for x in node.outputs}
+
+    def need(x: Value) -> None:
+        if x in seen or x.data is not None:
+            return
+        seen.add(x)
+        if x.node is not None and _is_free(x.node):
+            add(x.node)
+        else:
+            for symbol in values_in([*x.shape, x.low or 0, x.high or 0]):
+                need(symbol)
+            block.inputs.append(x)
+
+    def add(node: Node) -> None:
+        for x in node.reads():
+            need(x)
+        block.nodes.append(node)
+
+    for node in nodes:
+        add(node)
+    return block
+
+
+def _can_be_called(block: Block) -> bool:
+    """Not if the caller would lose a size, or a write in place would become a copy."""
+    inputs = set(block.inputs)
+    if any((x.dtype, x.shape) == (INT64, ()) for x in block.results):
+        return False
+    written = (ops.unview(x)[0] for node in block.nodes for x in overwritten(node))
+    sized = inputs.issuperset(values_in(n for x in block.results for n in x.shape))
+    return sized and inputs.isdisjoint(written)
+
+
+def _multipliers(block: Block) -> set[Value]:
+    return {ops.unview(node.inputs[1])[0] for node in block.walk() if node.op is ops.MATMUL}
+
+
+def _is_worth_it(repeats: list[Block]) -> bool:
+    """Without products a run may be one kernel, and a weight that they share is packed once."""
+    if len(repeats) < 2 or not (first := _multipliers(repeats[0])):
+        return False
+    return all(x.data is not None for x in first & _multipliers(repeats[1]))
+
+
+def _calls(steps: _Steps, make: Callable[[Block], Subgraph]) -> dict[Node, Node]:
+    """The call that takes the place of each node that moves into a subgraph."""
+    numbers: dict[Any, int] = {}
+    outlines = np.array([numbers.setdefault(_outline(x), len(numbers)) for x in steps.nodes])
+    found: dict[Node, Node] = {}
+    for first, end, period in _runs(outlines):
+        starts = range(steps.best_cut(first, period), end - period + 1, period)
+        places, groups = steps.outputs(starts, period), collections.defaultdict(list)
+        for start in starts:
+            nodes = steps.nodes[start : start + period]
+            block = _closed(nodes, [nodes[k].outputs[j] for k, j in places])
+            with contextlib.suppress(Opaque):
+                if _can_be_called(block):
+                    seen = Fingerprint(block, names=False)
+                    groups[seen.digest, *seen.objects].append(block)
+        for repeats in filter(_is_worth_it, groups.values()):
+            subgraph = make(Rewriter().graph(repeats[0]))
+            for block in repeats:
+                params = {"subgraph": subgraph, "shapes": tuple(x.shape for x in block.results)}
+                call = Node(SUBGRAPH, tuple(block.inputs), params, block.results, None)
+                found.update({node: call for node in block.nodes if not _is_free(node)})
+    return found
+
+
+def _outside_loops(block: Block) -> Iterator[Block]:
+    """In a loop, a subgraph would hide the work that can be done once for all trips."""
+    yield block
+    for node in block.nodes:
+        for branch in node.blocks if node.op is ops.COND else ():
+            yield from _outside_loops(branch)
+
+
+class _Caller(Rewriter):
+    def __init__(self, calls: dict[Node, Node]) -> None:
+        super().__init__()
+        self.calls, self.made, self.gone = calls, set[Node](), set[Value]()
+
+    def run(self, nodes: Any) -> None:
+        super().run(self._remaining(nodes))
+
+    def _remaining(self, nodes: Sequence[Node]) -> Iterator[Node]:
+        for node in nodes:
+            if (call := self.calls.get(node)) is not None:
+                self.gone.update(set(node.outputs).difference(call.outputs))
+                if call not in self.made:
+                    self.made.add(call)
+                    yield call
+            elif _is_free(node) and not self.gone.isdisjoint(node.reads()):
+                self.gone.update(node.outputs)
+            else:
+                yield node
+
+
+def share_repeats(graph: Block, finish: Callable[[Block], Block]) -> Block:
+    """`finish` applies the passes that follow this one to a subgraph's graph."""
+    calls: dict[Node, Node] = {}
+    names = (f"subgraph{k}" for k in itertools.count())
+    for block in _outside_loops(graph):
+        if len(block.nodes) >= tuning.LONG_GRAPH:
+            calls |= _calls(_Steps(block), lambda body: Subgraph(next(names), finish(body)))
+    return _Caller(calls).graph(graph) if calls else graph
