@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from treadle.graph import ops
+from treadle.graph.analysis import is_widened
 from treadle.graph.build import at_source, building
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.rewrite import Rewriter, prune
@@ -198,7 +199,12 @@ class _Reverser:
 
         Weights are taken to be finite: a pass over them would cost as much as a thin product.
         """
-        is_weight = x in self.invariant or ops.unview(x)[0] in self.inputs
+        base = ops.unview(x)[0]
+        if base.node is not None and is_widened(base):
+            base = ops.unview(base.node.inputs[0])[0]
+            if base.dtype.kind in "iu":  # Such as quantized blocks.
+                return x
+        is_weight = x in self.invariant or base in self.inputs
         if is_weight or node.output in self.nan_exposed or is_finite_constant(x):
             return x
         used = ops.reduce(ops.ne(ct, 0), "bit_or", [axis])
