@@ -1,8 +1,11 @@
 """Time a new process's first answer, with an empty disk cache and then with a warm one.
 
+It also times the import, and compiles of longer and deeper functions.
+
 python benchmarks/starting.py [--minilm]
 """
 
+import linecache
 import os
 import subprocess
 import sys
@@ -64,6 +67,23 @@ def cold_and_warm(case):
         return in_own_process(folder), min(in_own_process(folder) for _ in range(2))
 
 
+def import_time(module):
+    script = f"import numpy, time; t = time.time(); import {module}; print(time.time() - t)"
+    return min(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(3))
+
+
+def compile_time(depth, statements):
+    lines = ["def f(x):", " s = 0.0"]
+    lines += [" " * (k + 1) + f"for i{k} in range(len(x)):" for k in range(depth)]
+    lines += [" " * (depth + 1) + f"s = s * 0.5 + x[i{k % depth}] * {k}" for k in range(statements)]
+    text, file, space = "\n".join([*lines, " return s\n"]), f"<{depth} {statements}>", {}
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    exec(compile(text, file, "exec"), space)
+    start = time.perf_counter()
+    td.jit(space["f"])(np.ones(1))
+    return time.perf_counter() - start
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         cases = {"saved, 40 layers": f"{folder}/network"}
@@ -74,6 +94,13 @@ def main():
         for name, case in (cases | {name: name for name in WORKLOADS}).items():
             cold, warm = cold_and_warm(case)
             print(f"{name:20} {cold * 1e3:8.0f} {warm * 1e3:8.0f} {cold / warm:6.1f}", flush=True)
+        for module in ("treadle", "jax"):
+            print(f"import {module:13} {import_time(module) * 1e3:8.0f}")
+        os.environ["TREADLE_CACHE_DIR"] = folder
+        compile_time(1, 1)
+        for depth, statements in [(4, 1), (8, 1), (12, 1), (16, 1), (1, 100), (1, 200), (1, 400)]:
+            seconds = compile_time(depth, statements)
+            print(f"{depth:2} loops deep, {statements:3} statements {seconds * 1e3:8.0f}")
 
 
 if __name__ == "__main__":

@@ -235,3 +235,15 @@ def test_a_primitive_from_elsewhere_is_never_taken_on_trust(folder, optimised):
 
 def _applying(op):
     return lambda x: wrap(ops.emit(op, x.value)[0])
+
+
+@pytest.mark.parametrize("times", [(10**9 + 1, 10**9 + 2), (10**9, 10**9)])
+def test_an_edit_to_treadles_source_is_seen_whatever_the_file_times(times, tmp_path, monkeypatch):
+    monkeypatch.setattr(keeping, "_ROOT", str(tmp_path))
+    (file := tmp_path / "inner" / "module.py").parent.mkdir()
+    digests = set()
+    for text, time in zip(["x = 1", "x = 2"], times):
+        file.write_text(text)
+        os.utime(file, ns=(time, time))
+        digests |= {keeping.own_source.__wrapped__() for _ in range(2)}
+    assert len(digests - {None}) == 2

@@ -58,7 +58,7 @@ def _convert(code: CodeType, module: dict[str, Any]) -> CodeType | None:
         may_recur = code.co_name in (*_names_in(code), *code.co_freevars)
         looped = with_looped_form(node, code.co_name, first, code.co_freevars) if may_recur else []
         node.body = Statements(first).function(node, code.co_freevars, looped)
-    return _renamed(_compile(node, code), code, code.co_qualname)
+    return _renamed(_compile(ast.fix_missing_locations(node), code), code, code.co_qualname)
 
 
 @functools.lru_cache(maxsize=32)
@@ -169,8 +169,9 @@ def _compile(node: ast.FunctionDef, like: CodeType) -> CodeType:
     if classes:  # Private names are mangled with the class's name, less its leading underscores.
         inner = ast.parse(f"class ___{classes[-1]}: pass").body[0]
         inner.body = [node]
-    outer = define("outer", parameters([RUNTIME, *like.co_freevars]), [inner])
+    outer = define("outer", parameters([RUNTIME, *like.co_freevars]), [])
     module = ast.fix_missing_locations(ast.Module([outer], []))
+    outer.body = [inner]
     flags = like.co_flags & __future__.annotations.compiler_flag
     with warnings.catch_warnings(action="ignore"):
         code: CodeType = compile(module, like.co_filename, "exec", flags, dont_inherit=True)

@@ -15,9 +15,12 @@ def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
         node = stack.pop()
         yield node
         if not isinstance(node, SCOPES):
-            inner = ast.iter_child_nodes(node)
-            private = node.target if isinstance(node, ast.comprehension) else None
-            stack += (child for child in inner if child is not private)
+            # `ast.iter_child_nodes` takes three times as long, and conversion walks a lot.
+            for name in ("iter", "ifs") if type(node) is ast.comprehension else node._fields:
+                if isinstance(child := getattr(node, name, None), ast.AST):
+                    stack.append(child)
+                elif type(child) is list:
+                    stack += [x for x in child if isinstance(x, ast.AST)]
 
 
 def bound_names(nodes: Iterable[ast.AST]) -> set[str]:
