@@ -75,7 +75,7 @@ def masked(rng):
     if "[:, 0]" in test:
         head = [x.replace("m = g", "m = g[:, 0]") for x in head]
     body = [f"m = m & ({x[8:]})" if x.startswith("m = m & ") else x for x in body]
-    return [*head, *("    " + x for x in body), "return u * 1, v[v > 0].sum()"], shape
+    return [*head, *("    " + x for x in body), "return u * 1, v[v > 0].sum(), t"], shape
 
 
 def columns(rng):

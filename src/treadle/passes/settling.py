@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from treadle.graph import ops, sizes
-from treadle.graph.analysis import blocks_of
 from treadle.graph.build import building
-from treadle.graph.dtypes import BOOL
+from treadle.graph.dtypes import BOOL, INT64
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Shape, Size
@@ -47,7 +46,7 @@ class _Assuming(Rewriter):
         return list(map(self.known, node.outputs, super().node(node)))
 
     def arrays(self, body: Block, state: Sequence[Value]) -> list[Value]:
-        """After a trip from these arrays, whatever its index and its other carries are."""
+        """Those after a trip from these, whatever its index and its other carries are."""
         left = iter(state)
         inputs = [self.known(x, next(left)) if x.shape else Value(x.dtype) for x in body.inputs]
         return [x for x in self.inline(body, inputs) if x.shape]
@@ -59,8 +58,10 @@ def _settles(body: Block, found: _Settling) -> bool:
     with building(alone=True):
         facts: dict[Value, Value] = {}
         idle = [_Assuming({found.mask: found.idle} | x, facts).arrays(body, state) for x in polls]
-        later = [_Assuming(x, facts).arrays(body, idle[0]) for x in polls]
-    return all(arrays == idle[0] for arrays in idle + later)
+        copies = [_Assuming(x, facts) for x in polls]
+        later = [copy.arrays(body, idle[0]) for copy in copies]
+    stays_idle = all(ops.uniform(copy(found.mask)) == found.idle for copy in copies)
+    return stays_idle and all(arrays == idle[0] for arrays in idle + later)
 
 
 def _guesses(carry: Value, result: Value) -> Iterator[tuple[Value, bool]]:
@@ -88,14 +89,14 @@ def _is_elementwise(node: Node, shape: Shape) -> bool:
     return fits and all(x.shape in ((), shape) for x in node.outputs)
 
 
-def _settling(loop: Node, read: set[Value], tile: int) -> _Settling | None:
+def _settling(loop: Node, tile: int) -> _Settling | None:
     body = loop.blocks[0]
     shapes = {x.shape for x in body.inputs if x.shape}
     if len(shapes) != 1 or loop.effect or len(body.results) > len(loop.inputs):
         return None
-    (shape,), scalars = shapes, [x for x in loop.outputs if not x.shape]
+    (shape,) = shapes
     is_small = sizes.at_least(tile, sizes.product(shape)) or sizes.at_least(3, loop.params["count"])
-    if is_small or loop.params["reverse"] or ops.varying_sizes(body) or read.intersection(scalars):
+    if is_small or loop.params["reverse"] or ops.varying_sizes(body):
         return None
     others = list(islice((node for node in body.walk() if not _is_elementwise(node, shape)), 2))
     if not others:
@@ -127,6 +128,20 @@ class _Tile(Rewriter):
         return super().node(node)
 
 
+class _Scalars(Rewriter):
+    """Copies the loop for the sake of its scalars, given for how many trips anything is busy."""
+
+    def __init__(self, outer: Rewriter, found: _Settling, index: Value, trips: Value) -> None:
+        super().__init__(outer.replaced)
+        self.found, self.index, self.trips = found, index, trips
+
+    def node(self, node: Node) -> Sequence[Value]:
+        if node is not self.found.poll:
+            return super().node(node)
+        is_busy = ops.lt(self(self.index), self.trips)
+        return [ops.invert(is_busy) if self.found.idle else is_busy]
+
+
 class _Elements(Rewriter):
     def __init__(self, loops: dict[Node, _Settling], length: int) -> None:
         super().__init__()
@@ -136,7 +151,7 @@ class _Elements(Rewriter):
         if (found := self.loops.get(node)) is None:
             return super().node(node)
         body, length, exits = node.blocks[0], self.length, node.params["exits"]
-        shape = self.shape(found.mask.shape)
+        shape, count = self.shape(found.mask.shape), self.size(node.params["count"])
         total, arrays = sizes.product(shape), [*node.inputs, *body.captures()]
         flat = {x: ops.reshape(self(x), [total]) for x in arrays if x.shape}
 
@@ -148,21 +163,23 @@ class _Elements(Rewriter):
 
             def trip(index: Size, state: list[Value]) -> list[Value]:
                 copy = _Tile(replaced, found, length)
-                results = copy.inline(body, [ops.size_value(index), *state[not exits :]])
+                results = copy.inline(body, [ops.size_value(index), *state[not exits : -1]])
                 busy = ops.invert(copy(found.mask)) if found.idle else copy(found.mask)
                 more = ops.reduce(busy, "bit_or")
-                return [ops.bit_and(more, results[0]) if exits else more, *results[exits:]]
+                flag = ops.bit_and(more, results[0]) if exits else more
+                return [flag, *results[exits:], ops.add(state[-1], ops.cast(more, dtype=INT64))]
 
             first = [ops.constant(True)] * (not exits) + [replaced.get(x, x) for x in node.inputs]
-            last = ops.loop(self.size(node.params["count"]), first, trip, exits=True)
-            return [ops.copy(x) for x in last if x.shape]
+            last = ops.loop(count, [*first, ops.size_value(0)], trip, exits=True)
+            return [ops.copy(x) for x in last if x.shape] + last[-2:-1]
 
         def whole(tiles: Value) -> Value:
             padded = ops.reshape(tiles, [sizes.product(tiles.shape)])
             return ops.reshape(ops.narrow(padded, 0, 0, total), shape)
 
-        stacked = iter(ops.loop(sizes.ceildiv(total, length), [], tile))
-        return [whole(next(stacked)) if x.shape else ops.empty((), x.dtype) for x in node.outputs]
+        *stacked, busy_trips = ops.loop(sizes.ceildiv(total, length), [], tile)
+        others = _Scalars(self, found, body.inputs[0], ops.reduce(busy_trips, "maximum")).node(node)
+        return [whole(stacked.pop(0)) if x.shape else x for x in others]
 
 
 def _taken(whole: Value, places: Value) -> Value:
@@ -177,9 +194,5 @@ def _selects(body: Block) -> bool:
 def settle_elements(graph: Block, length: int) -> Block:
     """`length` is that of a tile."""
     masked = [node for node in graph.walk() if node.op is ops.LOOP and _selects(node.blocks[0])]
-    if not masked:
-        return graph
-    read = {x for node in graph.walk() for x in node.reads()}
-    read.update(x for block in blocks_of(graph) for x in block.results)
-    found = {loop: how for loop in masked if (how := _settling(loop, read, length))}
+    found = {loop: how for loop in masked if (how := _settling(loop, length))}
     return _Elements(found, length).graph(graph) if found else graph

@@ -80,3 +80,19 @@ def test_each_tile_of_a_masked_loop_stops_when_it_has_settled():
     x = np.abs(normal(7, 99)) * 100
     assert depth(schedule_of(agrees(halved, x), x).graph) == 2
     agrees(counted, x)
+
+
+def test_a_loop_over_columns_is_taken_whole():
+    def substitute(lower, b):
+        x = np.empty_like(b)
+        for i in range(b.shape[0]):
+            for j in range(b.shape[1]):
+                x[i, j] = b[i, j] - np.dot(lower[i, :i], x[:i, j])
+        return x
+
+    lower, b = normal(20, 20) / 9, normal(20, 37, seed=1)
+    compiled = agrees(substitute, lower, b)
+    assert depth(schedule_of(compiled, lower, b).graph) == 1
+    assert compiled(lower[:3], b[:, :0]).shape == (20, 0)
+    with pytest.raises(IndexError):
+        compiled(lower[:3], b)

@@ -33,6 +33,7 @@ from treadle.lower.memory import Ref
 from treadle.lower.nest import Nest, Product
 from treadle.passes.bounds import hoist_checks
 from treadle.passes.chunks import batch_products
+from treadle.passes.columns import widen_columns
 from treadle.passes.epilogues import fuse_epilogues
 from treadle.passes.forwarding import forward_stores
 from treadle.passes.hoist import hoist
@@ -119,6 +120,7 @@ def _shaped(
     passes: dict[str, Callable[[Block], Block]] = {
         "hoist": hoist,
         "hoist_checks": hoist_checks,
+        "widen_columns": widen_columns,
         "vectorise": lambda g: vectorise(g, rounding),
         "settle_elements": lambda g: settle_elements(g, tuning.SETTLING * machine.lanes(INT64)),
         "tile_stencils": lambda g: tile_stencils(g, stencil_room(machine)),
