@@ -1,8 +1,11 @@
 """A call of `treadle.torch.compile`'s result means what the module's own call means now."""
 
 import copy
+import datetime
 import logging
+import os
 import random
+import sysconfig
 import time
 import types
 
@@ -245,6 +248,14 @@ def test_a_module_with_an_effect_says_so_and_cannot_be_saved(x, tmp_path):
         td.save(tmp_path / "clock", fast, x)
 
 
+@pytest.mark.parametrize("reading", ["time.time()", "datetime.datetime.now().microsecond"])
+def test_a_clock_in_an_installed_package_counts(x, reading):
+    space = {"__name__": "some_package.layers", "time": time, "datetime": datetime}
+    file = os.path.join(sysconfig.get_path("purelib"), "some_package", "layers.py")
+    exec(compile(f"def layer(x): return x + {reading}", file, "exec"), space)
+    assert "layers.py" in compiled(lambda x: space["layer"](x), x).report.through_dynamo
+
+
 def test_a_log_call_counts_only_while_its_level_is_on(x, caplog):
     logger = logging.getLogger("model")
 
@@ -392,3 +403,20 @@ def test_a_module_inside_a_compiled_function_is_live(x):
     model[1].negative_slope = 0.5
     parameters = list(model.parameters())
     close(gradients(outer, [x], parameters), gradients(lambda x: model(x) + 1, [x], parameters))
+
+
+def test_a_failed_factorisation_is_pytorchs_error():
+    def with_jitter(a):
+        try:
+            return torch.linalg.cholesky(a)
+        except torch.linalg.LinAlgError:
+            return torch.linalg.cholesky(a + 2 * torch.eye(2))
+
+    fast = td.jit(with_jitter)
+    for a in (torch.eye(2), -torch.eye(2)):
+        close(fast(a), with_jitter(a))
+    for error in (torch.linalg.LinAlgError, np.linalg.LinAlgError):
+        with pytest.raises(error):
+            fast(-3 * torch.eye(2))
+        with pytest.raises(error):
+            compiled(lambda a: torch.linalg.inv(a), torch.eye(2))(torch.zeros(2, 2))

@@ -196,6 +196,8 @@ class Compiled(Inlined):
                 return _run(program, found, given)
             except Exception as error:
                 self._after_failure(program, args, kwargs, log, error)
+                if any(map(foreign.is_tensor, (*given, *found))):
+                    foreign.make_torchs(error)
                 raise
         except BaseException as error:
             log.close(error)

@@ -18,8 +18,9 @@ from treadle.graph import ops
 from treadle.graph.build import at_source
 from treadle.graph.dtypes import DType, is_inexact
 from treadle.graph.ir import Value
+from treadle.library.linalg import matrices
 from treadle.torch._metadata import SYMBOLIC, dtype_of, example, inputs_of, results_of, written_by
-from treadle.tracing.foreign import on_host
+from treadle.tracing.foreign import on_host, torch_linalg_error
 from treadle.tracing.operands import conforming, lift
 from treadle.tracing.source.entry import convert
 from treadle.tracing.tracer import Form, Tracer, wrap
@@ -95,11 +96,12 @@ class Importer:
                 return values[x] if shared else as_array(values[x])
 
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), read)
-        token = _node.set(node)
+        token, error = _node.set(node), matrices.ERROR.set(torch_linalg_error())
         try:
             result = function(*args, **kwargs)
         finally:
             _node.reset(token)
+            matrices.ERROR.reset(error)
         return self.fitted(result, example(node), is_view, node.meta.get("no_grad", False))
 
     def fitted(self, x: Any, like: Any, view: bool = False, no_grad: bool = False) -> Any:

@@ -33,6 +33,13 @@ _PURE = """
     collections_abc contextvars statistics
 """
 _IMPURE = {"print", "input", "open", "manual_seed", "seed", "set_rng_state", "save", "load"}
+# In installed packages only these count, since most calls there belong to the export itself.
+_CHANGING = {
+    "time": ("time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns"),
+    "builtins": ("print", "input", "now", "utcnow", "today"),
+    "posix": ("urandom",),
+    "nt": ("urandom",),
+}
 _OWN_GRADIENTS = {"register_hook", "retain_grad", "setup_input_hook"}
 _GRAD_MODE = {"is_grad_enabled", "is_inference_mode_enabled", "requires_grad"}
 _SYMBOLS = ("torch.fx.experimental.sym_node", "torch.fx.experimental.symbolic_shapes", "torch")
@@ -91,9 +98,12 @@ class Observer:
                     self._meet(frame)
                 if caller is not None and users.get(id(caller.f_code)) and not users[id(code)]:
                     self._on_call(frame, caller)
-            elif event == "c_call" and users.get(id(frame.f_code)):
+            elif event == "c_call":
                 owner = callee.__module__ or type(callee.__self__).__module__
-                self._judge(owner, callee.__name__, frame)
+                if users.get(id(frame.f_code)):
+                    self._judge(owner, callee.__name__, frame)
+                elif callee.__name__ in _CHANGING.get(owner, ()) and _is_a_librarys_own(frame):
+                    self._note(callee.__name__, frame)
 
         def answer(question: SymNode, *where: Any) -> Any:
             if question.hint is not None and _is_asked_by_module(sys._getframe(1)):
@@ -172,8 +182,26 @@ class Observer:
         is_pure = package_of(module).lstrip("_") in _PURE.split() or module.startswith(
             "namedtuple_"
         )
-        if not self.effect and (name in _IMPURE or not is_pure):
+        if name in _IMPURE or not is_pure:
+            self._note(name, caller)
+
+    def _note(self, name: str, caller: FrameType) -> None:
+        if not self.effect:
             self.effect = f"calls {name} at {Source(caller.f_code.co_filename, caller.f_lineno)}"
+
+
+def _is_a_librarys_own(frame: FrameType) -> bool:
+    """Whether an installed package runs this as a part of the module, and not of an import."""
+    package = package_of(_module_of(frame))
+    if package in sys.stdlib_module_names or package in _PURE.split():
+        return False
+    return not any(outer.f_code.co_name == "<module>" for outer in _called_by_export(frame))
+
+
+def _called_by_export(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None and not _module_of(frame).startswith("treadle.torch._export"):
+        yield frame
+        frame = frame.f_back
 
 
 def _is_asked_by_module(asker: FrameType) -> bool:

@@ -116,6 +116,13 @@ class NativePart:
         return [_returned(values[x]) for x in self.part.outputs]
 
     def __call__(self, values: dict[fx.Node, Any]) -> None:
+        try:
+            self._run(values)
+        except np.linalg.LinAlgError as error:
+            foreign.make_torchs(error)
+            raise
+
+    def _run(self, values: dict[fx.Node, Any]) -> None:
         given = self._arguments(values)
         if foreign.needs_gradient(given):
             program, arrays = self.traced._program_for(*given)

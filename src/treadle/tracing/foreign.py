@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import array
 import ctypes
+import functools
 import inspect
 import mmap
 import sys
@@ -157,6 +158,23 @@ def as_tensor(array: Any) -> Any:
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+@functools.cache
+def torch_linalg_error() -> type[Exception]:
+    """A handler of either library's `LinAlgError` catches it."""
+
+    class LinAlgError(np.linalg.LinAlgError, sys.modules["torch"].linalg.LinAlgError):  # type: ignore[misc]
+        def __reduce__(self) -> Any:
+            return np.linalg.LinAlgError, self.args, vars(self)
+
+    return LinAlgError
+
+
+def make_torchs(error: Exception) -> None:
+    """Give an error from a call on tensors the class that PyTorch's users catch."""
+    if type(error) is np.linalg.LinAlgError:
+        error.__class__ = torch_linalg_error()  # type: ignore[assignment]
 
 
 def needs_gradient(leaves: Iterable[Any]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 
 from numpy.linalg import LinAlgError
 
@@ -13,6 +14,9 @@ from treadle.graph.formula import Term
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
+
+# What a matrix that cannot be factored raises, for a `try` to see. PyTorch has a class of its own.
+ERROR: ContextVar[type[Exception]] = ContextVar("error", default=LinAlgError)
 
 
 def _offsets(rows: Size, columns: Size) -> Term:
@@ -69,7 +73,7 @@ def all_finite(a: Term) -> Term:
 
 def demand(holds: Term, message: str) -> None:
     """Raise `LinAlgError` unless every element of `holds` is true."""
-    ops.check(ops.reduce(holds.value, "bit_and"), ops.Failure(LinAlgError, message))
+    ops.check(ops.reduce(holds.value, "bit_and"), ops.Failure(ERROR.get(), message))
 
 
 def branch(
