@@ -1,5 +1,7 @@
 """Each way of dividing work among threads, and each reason for the host to take part."""
 
+from types import SimpleNamespace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,8 +11,9 @@ from helpers import raises_at
 from support import assert_same, normal
 
 import treadle as td
-from treadle.backends.cuda import barriers
+from treadle.backends.cuda import barriers, counting
 from treadle.backends.cuda.host import calls
+from treadle.graph import ops
 
 
 @pytest.fixture
@@ -179,6 +182,43 @@ def test_a_slice_whose_length_comes_from_data_stays_in_the_kernel(services):
 
     agrees(pooled, normal(50), np.array([3, 0, 99, -4]), dynamic=True)
     assert services.count("wait") == 1
+
+
+def halve(x):
+    found = []
+    while x.sum() > 1:
+        x = np.sin(x) / 4 + x / 2
+        found.append(x * x)
+    return np.array(found), x
+
+
+def test_a_while_that_keeps_something_from_each_trip_is_counted_first(services):
+    def total(x):
+        return halve(x)[0].sum()
+
+    compiled, slope = agrees(halve, np.ones(50)), td.grad(td.jit(total, backend=BACKEND))
+    for function, plain in (
+        (compiled, halve),
+        (slope, td.grad(td.jit(total, backend="reference"))),
+    ):
+        counts = []
+        for x in (np.full(50, 0.1), np.full(50, 1e6)):
+            services.clear()
+            assert_same(function(x), plain(x))
+            counts.append(len(services))
+        assert counts[0] == counts[1]
+    assert "runs twice" in str(compiled.explain(x))
+
+
+@pytest.mark.parametrize("start", [0.2, 50.0])
+def test_the_host_takes_over_if_the_second_run_ends_elsewhere(start, monkeypatch, tmp_path):
+    def loop(count, init, step, exits=False, **options):
+        init = [ops.full(x.shape, start, x.dtype) if exits and x.shape else x for x in init]
+        return ops.loop(count, init, step, exits=exits, **options)
+
+    monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(counting, "ops", SimpleNamespace(**vars(ops) | {"loop": loop}))
+    agrees(halve, np.ones(9))
 
 
 def test_the_host_controls_a_loop_that_calls_python_or_grows_an_array():

@@ -101,7 +101,7 @@ def _lgamma(x: Array) -> list[Array]:
 
 
 class NeedsHost(Exception):
-    """A branch was taken that the program was compiled without."""
+    """What the program was compiled in the hope of has not held, such as a branch being rare."""
 
 
 def avoidable(graph: Block) -> set[Node]:
@@ -113,7 +113,7 @@ def avoidable(graph: Block) -> set[Node]:
     if any(node.effect is Effect.CALLS for node in graph.nodes):
         return set()
     branches = (block for node in graph.walk() if node.op is ops.COND for block in node.blocks)
-    return {node for block in branches for node in block.walk() if _is_for_host(node)}
+    return {node for block in branches for node in block.walk() if is_for_host(node)}
 
 
 class _HostCalls(Rewriter):
@@ -122,7 +122,7 @@ class _HostCalls(Rewriter):
         self.notes, self.avoided = notes, avoided
 
     def node(self, node: Node) -> Sequence[Value]:
-        if not _is_for_host(node):
+        if not is_for_host(node):
             return super().node(node)
         params = node.params
         name = f"LAPACK's {params['routine']}" if node.op is ops.LAPACK else node.op.name
@@ -142,11 +142,11 @@ class _HostCalls(Rewriter):
         return ops.callback(target, inputs, results)
 
 
-def _is_for_host(node: Node) -> bool:
+def is_for_host(node: Node) -> bool:
     return node.op in (ops.LAPACK, ops.DRAW) or node.op.name == "lgamma"
 
 
 def call_host(graph: Block, notes: list[Note], avoided: set[Node]) -> Block:
     """What the device has no code for becomes a call to Python, or else raises `NeedsHost`."""
-    has_any = any(map(_is_for_host, graph.walk()))
+    has_any = any(map(is_for_host, graph.walk()))
     return _HostCalls(notes, avoided).graph(graph) if has_any else graph

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from treadle.backends.artifact import Job
 from treadle.backends.cpu.pipeline import checking
 from treadle.backends.cuda import routines
+from treadle.backends.cuda.counting import count_first
 from treadle.backends.cuda.instructions import WORDS, Scope
 from treadle.backends.cuda.kernels.context import GpuContext
 from treadle.backends.cuda.kernels.large_products import run_by_cublas
@@ -16,7 +17,8 @@ from treadle.backends.cuda.kernels.nests import run_nest
 from treadle.backends.cuda.kernels.products import run_products
 from treadle.backends.cuda.kernels.trips import run_trips, whole
 from treadle.backends.cuda.launches import Launch, Partition
-from treadle.backends.cuda.passes import TeamTiles, avoidable, call_host, choose_products
+from treadle.backends.cuda.passes import NeedsHost, TeamTiles, avoidable, call_host, choose_products
+from treadle.graph import ops
 from treadle.graph.ir import Block, Node
 from treadle.graph.rewrite import LateExpander
 from treadle.graph.verify import verify
@@ -81,23 +83,18 @@ def _report(name: str, launch: Launch) -> KernelReport:
     )
 
 
-def _transform(job: Job, notes: list[Note], avoided: set[Node] | None) -> Block:
-    """`avoided` gets the nodes that are left out in the hope that they are never reached."""
-
-    def leave_to_host(graph: Block) -> Block:
-        if avoided is not None:
-            avoided.update(avoidable(graph))
-        return call_host(graph, notes, avoided or set())
-
+def _transform(job: Job, notes: list[Note], hopeful: bool) -> Block:
+    """A `hopeful` program keeps the host out of more loops, but may raise `NeedsHost`."""
     passes: dict[str, Callable[[Block], Block]] = {
         "spread_masks": spread_masks,
         "expand": LateExpander().graph,
         "keep_small": lambda g: keep_small(g, products=False),
         "legalize": legalize,
         "hoist": hoist,
+        "count_first": lambda g: count_first(g, notes) if hopeful else g,
         "hoist_checks": hoist_checks,
         "vectorise": lambda g: vectorise(g, job.rounding),
-        "call_host": leave_to_host,
+        "call_host": lambda g: call_host(g, notes, avoidable(g) if hopeful else set()),
         "tile": lambda g: tile(g, TeamTiles()),
         "hoist_again": hoist,
         "fuse_epilogues": fuse_epilogues,
@@ -116,8 +113,7 @@ def _transform(job: Job, notes: list[Note], avoided: set[Node] | None) -> Block:
 
 def schedule(job: Job, hopeful: bool) -> Schedule:
     notes: list[Note] = []
-    avoided: set[Node] = set()
-    graph = _transform(job, notes, avoided if hopeful else None)
+    graph = _transform(job, notes, hopeful)
     with code.function("main", WORDS, WORDS, WORDS) as (main, (_, arguments, table)):
         numbers = {x for x, before in zip(graph.inputs, job.graph.inputs) if is_number(before)}
         has_products = any(node.op is PRODUCT for node in graph.walk())
@@ -130,4 +126,5 @@ def schedule(job: Job, hopeful: bool) -> Schedule:
     if checking():
         for function in (main, *kernels, *helpers):
             verify_function(function)
-    return Schedule(main, partition, helpers, context, bool(avoided))
+    checks = (node.params["failure"] for node in graph.walk() if node.op is ops.CHECK)
+    return Schedule(main, partition, helpers, context, any(x.error is NeedsHost for x in checks))
