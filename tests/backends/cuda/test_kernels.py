@@ -163,6 +163,19 @@ def test_the_launches_of_a_recurrence_do_not_depend_on_its_length(
     assert spilled_bytes(report.ptx, tmp_path) == 0
 
 
+def test_sequences_are_parted_only_if_they_then_run_at_once():
+    def wide(xs, w):
+        return td.scan(lambda h, x: (td.tanh(h @ w + x), None), xs[0], xs)[0]
+
+    def teams(function, *args):
+        report = td.jit(function, backend=BACKEND).explain(*(np.ones(x) for x in args))
+        return [k.shape for k in report.kernels if k.kind == "loop"]
+
+    assert teams(wide, (9, 32, 64), (64, 64)) == ["[32]"]
+    assert teams(wide, (9, 32, 512), (512, 512)) == ["[xs.0]"]
+    assert teams(smooth, (9, 4, 500)) == ["[500]"]
+
+
 def test_branches_whiles_and_items_need_no_trip_to_the_host(services):
     def settle(x):
         if x.sum().item() > 0:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Container, Iterable
 
 from treadle.backends.cuda import record, tuning
+from treadle.backends.cuda.instructions import Scope
 from treadle.graph import cost, ops, sizes
 from treadle.graph.independence import why_not_parallel
 from treadle.graph.ir import Block, Node, Value
@@ -39,6 +40,12 @@ def width(block: Block) -> int:
         shape = node.output.shape if depth else domain(node) or ()
         widest = max(widest, inner, typical((*shape, *depth)))
     return widest
+
+
+def scope_for(width: int, teams: int = 1) -> Scope:
+    """The team for steps of some width, if there are so many teams at once."""
+    limits = tuning.WIDEST_AMONG_MANY if teams >= tuning.MANY else tuning.WIDEST_ALONE
+    return Scope(sum(width > limit for limit in limits))
 
 
 def most(size: Size, known: Container[object]) -> Size | None:

@@ -10,7 +10,8 @@ import numpy as np
 
 from treadle import system
 from treadle.backends.cuda import tuning
-from treadle.backends.cuda.extents import typical, width
+from treadle.backends.cuda.extents import scope_for, typical, width
+from treadle.backends.cuda.instructions import Scope
 from treadle.graph import ops
 from treadle.graph.build import constant, emit
 from treadle.graph.dtypes import BOOL, Array, DType
@@ -41,13 +42,17 @@ class TeamTiles:
         step = width(loop.blocks[0])
         if step <= tuning.WIDEST_ALONE[0] or not why_not_parallel(loop):
             return None
+        fit = []
         for found in find_channels(loop):
             count = typical([found.length])
             # Each tile stacks a partial result for whatever combines channels, so few are better.
             tile = max(tuning.BLOCK * count // step, 1) if None in found.axes else 1
-            if tile < count and (count >= 16 or step // count <= tuning.WIDEST_ALONE[2]):
-                return found, tile
-        return None
+            # Tiles that each needed the whole grid would run one after another.
+            if tile < count and scope_for(step * tile // count, count // tile) < Scope.GRID:
+                if count >= tuning.MANY and None not in found.axes:
+                    return found, tile
+                fit.append((found, tile))
+        return fit[0] if fit else None
 
 
 class _Products(Rewriter):

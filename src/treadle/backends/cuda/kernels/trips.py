@@ -17,11 +17,6 @@ from treadle.lower.context import Note
 from treadle.lower.control import LoopWriter
 
 
-def _scope_for(width: int, teams: int = 1) -> Scope:
-    limits = tuning.WIDEST_AMONG_MANY if teams >= tuning.MANY else tuning.WIDEST_ALONE
-    return Scope(sum(width > limit for limit in limits))
-
-
 def _stays_on_host(context: GpuContext, node: Node) -> bool:
     if reason := extents.why_not_in_kernel(node, context.scalars):
         what = "loop" if node.op is ops.LOOP else "branch"
@@ -48,7 +43,7 @@ def whole(context: GpuContext, node: Node) -> Iterator[None]:
         copied = [extents.typical(x.shape) for x in node.outputs if node.op is ops.COND]
         width = max([*map(extents.width, node.blocks), *copied])
         wanted = min(width // 4, tuning.DEVICE_THREADS)
-        with _reported(context, node), context.launch(_scope_for(width), wanted):
+        with _reported(context, node), context.launch(extents.scope_for(width), wanted):
             yield
 
 
@@ -63,7 +58,7 @@ def _reported(context: GpuContext, node: Node) -> Iterator[None]:
 
 def run_trips(context: GpuContext, loop: LoopWriter, independent: bool) -> None:
     node, outer, trips = loop.node, context.team, extents.typical([loop.count])
-    scope = _scope_for(extents.width(loop.body), trips) if independent and trips > 1 else Scope.GRID
+    scope = extents.scope_for(extents.width(loop.body), trips) if independent and trips > 1 else Scope.GRID
     if outer is not None and scope < outer.scope and not node.effect:
         # A team that failed would leave the others waiting at the next barrier.
         _at_once(context, loop, outer, scope)
