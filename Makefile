@@ -31,9 +31,9 @@ test-torch-%:
 test-derivatives: .venv/dev
 	TREADLE_TEST_ALL=1 $(BIN)/pytest -n auto tests/transforms/test_special_points.py
 
-# On a machine with an NVIDIA GPU, and PyTorch's CUDA build: the simulator's tests, on the device.
+# On a machine with an NVIDIA GPU and a driver for CUDA 13: the back end's tests, on the device.
 # `make test-gpu UNDER="compute-sanitizer --tool racecheck --error-exitcode 1"` checks them too.
-test-gpu: .venv/dev
+test-gpu: .venv/gpu
 	TREADLE_TEST_GPU=1 TREADLE_TEST_ALL=1 $(UNDER) $(BIN)/pytest tests/backends/cuda $(ARGS)
 
 # With no GPU: every workload, gradient and example in the simulator, and through ptxas.
@@ -112,7 +112,7 @@ corpus: .venv/corpus
 # `make bench SUITE=gradients ARGS="--rounds 3"` runs benchmarks/gradients.py.
 SUITE ?= run
 
-bench: .venv/bench bytecode
+bench: .venv/$(if $(filter gpu,$(SUITE)),gpu,bench) bytecode
 	$(BIN)/python benchmarks/$(SUITE).py $(ARGS)
 
 # The peers pin their own dependencies, so they get an environment of their own.
@@ -150,6 +150,6 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e .
 	touch $@
 
-.venv/dev .venv/bench .venv/corpus .venv/site .venv/torch-libraries: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
+.venv/dev .venv/bench .venv/gpu .venv/corpus .venv/site .venv/torch-libraries: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
 	touch $@

@@ -2,7 +2,7 @@
 
     make bench SUITE=gpu [ARGS="gru softmax"]
 
-It needs the CUDA builds of PyTorch and JAX. Each figure is the median of a warm call, with its
+A name such as `gru_x256` runs so many sequences at once. Each figure is the median of a warm call, with its
 inputs on the device, until its results are ready. `--device cpu` only tries the script: Treadle
 then runs in its simulator, at tiny sizes.
 """
@@ -11,14 +11,17 @@ import argparse
 import os
 import statistics
 import time
+import traceback
 from types import SimpleNamespace
 
 import numpy as np
 import torch
+import optree
 from array_api_compat import torch as torch_namespace
 from engines import python_loops
 from gradients import NAMES, loss_of
-from workloads import WORKLOADS, normal
+from workloads import WORKLOADS as SINGLE
+from workloads import normal
 
 import treadle as td
 
@@ -28,12 +31,36 @@ SIZES = {"softmax": 65536, "layer_norm": 65536, "geglu": 32768, "swiglu_ffn": 81
 SIZES |= {"attention": 2048, "matmul": 16384}
 
 
+def batched(workload, count):
+    """The same recurrence on many sequences, which lie along axis 1 as cuDNN has them."""
+
+    def many(ops):
+        def scan(step, start, xs):
+            start = optree.tree_map(lambda x: ops.xp.broadcast_to(x, (count, *x.shape)) * 1, start)
+            return ops.scan(ops.vmap(step), start, xs)
+
+        def inputs(length):
+            scales = np.linspace(0.5, 1, count).tolist()
+            return [np.stack([x * scale for scale in scales], 1) for x in make(length)]
+
+        run, make, size = workload(SimpleNamespace(**vars(ops) | {"scan": scan}))
+        return run, inputs, size
+
+    many.__name__ = workload.__name__
+    return many
+
+
+BATCHES = {"gru": 256, "selective_scan": 8, "kalman": 128}
+WORKLOADS = SINGLE | {f"{name}_x{n}": batched(SINGLE[name], n) for name, n in BATCHES.items()}
+
+
 def on(device, arrays):
     return [torch.from_numpy(x).to(device) for x in arrays]
 
 
 def treadle(workload, gradient, inputs, device):
     ops = SimpleNamespace(xp=td, array=np.asarray, scan=td.scan, while_loop=td.while_loop)
+    ops.vmap = td.vmap
     plain = workload(ops)[0]
     function = td.grad(loss_of(workload, ops)) if gradient else lambda xs: plain(*xs)
     backend = "cuda" if device == "cuda" else "cuda-simulator"
@@ -50,6 +77,7 @@ def eager(workload, gradient, inputs, device, prepare=lambda function: function)
 
     xp = SimpleNamespace(**vars(torch_namespace) | {"zeros": zeros, "eye": eye})
     ops = python_loops(xp, lambda x: torch.from_numpy(x).to(device))
+    ops.vmap = torch.vmap
     scan = ops.scan  # Inductor compiles the step: unrolling a whole loop would take hours.
     ops.scan = lambda step, *args, **options: scan(prepare(step), *args, **options)
     given = [x.requires_grad_(gradient) for x in on(device, inputs)]
@@ -62,6 +90,7 @@ def eager(workload, gradient, inputs, device, prepare=lambda function: function)
 
 
 def inductor(workload, gradient, inputs, device):
+    torch._dynamo.reset()  # Past eight versions of one step, Dynamo would leave it to eager.
     return eager(workload, gradient, inputs, device, torch.compile)
 
 
@@ -72,6 +101,7 @@ def jax(workload, gradient, inputs, device):
     jax.config.update("jax_default_matmul_precision", "highest")
     jnp, lax = jax.numpy, jax.lax
     ops = SimpleNamespace(xp=jnp, array=jnp.asarray, scan=lax.scan, while_loop=lax.while_loop)
+    ops.vmap = jax.vmap
     plain = workload(ops)[0]
     compiled = jax.jit(jax.grad(loss_of(workload, ops)) if gradient else lambda xs: plain(*xs))
     given = [jax.device_put(x, jax.devices(device)[0]) for x in inputs]
@@ -116,11 +146,16 @@ def row(name, gradient, engines, device):
     inputs = make(SIZES.get(name, size) if device == "cuda" else 4)
     want = flat(eager(workload, gradient, inputs, device)())
     for engine in engines:
-        call = ENGINES[engine](workload, gradient, inputs, device)
+        try:
+            call = ENGINES[engine](workload, gradient, inputs, device)
+            got = call and flat(call())
+        except Exception:  # One engine's failure must not cost the rest of the table.
+            traceback.print_exc()
+            yield "failed"
+            continue
         if call is None:
             yield "-"
             continue
-        got = flat(call())
         is_right = engine == "cudnn" or np.linalg.norm(got - want) < 1e-3 * np.linalg.norm(want)
         yield f"{milliseconds(call, device):.3f}" if is_right else "wrong"
 
@@ -138,7 +173,7 @@ def main():
     )
     print("| ms |", " | ".join(options.engines), "|\n|---|" + "---:|" * len(options.engines))
     for name in options.names:
-        for gradient in [False, True][: 1 + (name in NAMES)]:
+        for gradient in [False, True][: 1 + (WORKLOADS[name].__name__ in [*NAMES, "lstm"])]:
             cells = row(name, gradient, options.engines, options.device)
             print(f"| {name}{', gradient' * gradient} |", " | ".join(cells), "|", flush=True)
 

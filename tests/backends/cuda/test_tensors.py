@@ -166,3 +166,33 @@ def test_an_exported_module(freeze):
     with torch.no_grad():
         compiled = treadle.torch.compile(model.cuda(), (x := cuda(3, 4),), freeze=freeze)
         assert_alike([compiled(x)], [model(x)])
+
+
+LAYERS = {
+    "lstm": (lambda nn: nn.LSTM(4, 3, 2), (5, 2, 4)),
+    "gru": (lambda nn: nn.GRU(4, 3, bidirectional=True), (5, 2, 4)),
+    "attention": (
+        lambda nn: nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True),
+        (2, 5, 8),
+    ),
+    "image": (
+        lambda nn: nn.Sequential(
+            nn.Conv2d(2, 3, 3, bias=False), nn.BatchNorm2d(3), nn.MaxPool2d(2)
+        ),
+        (2, 2, 6, 6),
+    ),
+}
+
+
+@slow
+@pytest.mark.parametrize("name", LAYERS)
+def test_pytorchs_own_layers_train(name):
+    def outcome(y, layer):
+        y = y[0] if type(y) is tuple else y
+        return y, *torch.autograd.grad(y.sin().sum(), list(layer.parameters()))
+
+    make, shape = LAYERS[name]
+    theirs = copy.deepcopy(ours := make(torch.nn)).double()
+    got = outcome(td.jit(ours.cuda())(x := cuda(*shape)), ours)
+    want = outcome(theirs(x.cpu().double()), theirs)
+    assert_alike(got, [y.float().cuda() for y in want])
