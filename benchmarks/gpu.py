@@ -2,9 +2,9 @@
 
     make bench SUITE=gpu [ARGS="gru softmax"]
 
-A name such as `gru_x256` runs so many sequences at once. Each figure is the median of a warm call, with its
-inputs on the device, until its results are ready. `--device cpu` only tries the script: Treadle
-then runs in its simulator, at tiny sizes.
+A name such as `gru_x256` runs so many sequences at once. Each figure is the median of a warm call,
+with its inputs on the device, until its results are ready. `--device cpu` only tries the script:
+Treadle then runs in its simulator, at tiny sizes.
 """
 
 import argparse
@@ -15,8 +15,8 @@ import traceback
 from types import SimpleNamespace
 
 import numpy as np
-import torch
 import optree
+import torch
 from array_api_compat import torch as torch_namespace
 from engines import python_loops
 from gradients import NAMES, loss_of

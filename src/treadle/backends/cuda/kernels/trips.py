@@ -58,7 +58,11 @@ def _reported(context: GpuContext, node: Node) -> Iterator[None]:
 
 def run_trips(context: GpuContext, loop: LoopWriter, independent: bool) -> None:
     node, outer, trips = loop.node, context.team, extents.typical([loop.count])
-    scope = extents.scope_for(extents.width(loop.body), trips) if independent and trips > 1 else Scope.GRID
+    scope = (
+        extents.scope_for(extents.width(loop.body), trips)
+        if independent and trips > 1
+        else Scope.GRID
+    )
     if outer is not None and scope < outer.scope and not node.effect:
         # A team that failed would leave the others waiting at the next barrier.
         _at_once(context, loop, outer, scope)
