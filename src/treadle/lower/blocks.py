@@ -161,7 +161,8 @@ def _gather_nest(frame: Frame, step: Step) -> tuple[Nest, list[Product], dict[Va
     # Updates choose first, since they alone have to copy if their memory goes to another.
     for node in step.nodes:
         if node.op in (ops.UPDATE, ops.SCATTER):
-            results[node.output] = frame.take(node.inputs[0], node.output)
+            filling = results.get(node.inputs[0])
+            results[node.output] = filling or frame.take(node.inputs[0], node.output)
     for node in step.nodes:
         value = node.output
         nest.inputs.update({x: frame.ref(x) for x in pointwise(node) if x not in computed})

@@ -19,6 +19,7 @@ from treadle.lower.nest import PRODUCT
 
 _MOST_MEMBERS = 200  # Beyond these, registers and compile time run out.
 _MOST_SIBLINGS = 6
+_MOST_PIECES = 8
 _LOOK_BACK = 8
 
 
@@ -71,6 +72,7 @@ def _arrays_behind(node: Node, depth: int) -> set[Value]:
 class Plan:
     def __init__(self, block: Block) -> None:
         self.block = block
+        self._own = set(block.nodes)
         self.stored: set[Value] = set()
         self.step_of: dict[Node, Step] = {}
         self._steps: list[Step] = []  # The last first, while planning.
@@ -129,8 +131,10 @@ class Plan:
             self._read(step, node.inputs[0], False)
             if base is node.inputs[0] and base.shape:
                 step.reads[base].pop()
+        # Where a kernel writes several windows of an array, it may read none of the old one.
+        is_first = node.op is ops.UPDATE and any(reader is step for reader, _ in readers)
         for target in overwritten(node):
-            self._writers[target] = step, node.params.get("window")
+            self._writers[target] = step, None if is_first else node.params.get("window")
 
     def _host(
         self,
@@ -140,6 +144,8 @@ class Plan:
         operands: list[tuple[Value, bool]],
     ) -> tuple[Step | None, str]:
         """An existing kernel that the node can join, or else the reason why there is none."""
+        if (host := self._filler(node, shape, readers, operands)) is not None:
+            return host, ""
         is_sink = node.op in (ops.REDUCE, ops.UPDATE, ops.SCATTER)
         latest = max((s.position + (is_sink or not direct) for s, direct in readers), default=1)
         reason = "its result is needed whole, or at other indices"
@@ -165,6 +171,33 @@ class Plan:
                 host.roots += 1
                 return host, ""
         return None, reason
+
+    def _filler(
+        self,
+        node: Node,
+        shape: Shape,
+        readers: list[tuple[Step, bool]],
+        operands: list[tuple[Value, bool]],
+    ) -> Step | None:
+        """The kernel that goes on to fill other parts of a new array, as of a stack."""
+        if node.op is not ops.UPDATE or len(readers) != 1 or node.inputs[1].made_by(ops.LOOP):
+            return None
+        step, _ = readers[0]
+        if self._obstacle(node, shape, step) or step.has(PRODUCT, ops.SCATTER):
+            return None
+        read = {under(x)[0] for x, _ in operands}
+        if node.inputs[0] in read or node.inputs[0] in step.reads or step.reads.get(node.output):
+            return None
+        chain, later = [node], {x.inputs[0]: x for x in step.nodes if x.op is ops.UPDATE}
+        while chain[-1].output in later:
+            chain.append(later[chain[-1].output])
+        first, window = node.inputs[0], node.params["window"]
+        while (earlier := first.made_by(ops.UPDATE)) and first.shape and earlier in self._own:
+            first = earlier.inputs[0]
+        is_apart = all(window.avoids(x.params["window"]) for x in chain[1:])
+        is_plain = all(x.params["how"] == "set" for x in chain) and 1 < len(chain) <= _MOST_PIECES
+        is_free = first.made_by(ops.EMPTY) and read.isdisjoint(self._writers)
+        return step if is_apart and is_plain and is_free else None
 
     def _takes_sibling(self, step: Step, node: Node) -> bool:
         if step.roots >= _MOST_SIBLINGS or step.has(PRODUCT, ops.SCATTER):

@@ -165,12 +165,28 @@ class Nest:
         floats = [x.dtype for x in values if x.dtype.kind == "f"]
         return max(floats or [x.dtype for x in values], key=lambda dtype: dtype.itemsize)
 
+    def interleaved(self, axis: int) -> list[list[Output]]:
+        """The groups of stores that fill each other's gaps along an axis, in order of memory."""
+        groups = []
+        for first in self.stores if len(self.stores) > 1 else ():
+            if (stride := first.ref.strides[axis]) in range(2, len(self.stores) + 1):
+                alike = {
+                    x.ref.offset - first.ref.offset: x
+                    for x in self.stores
+                    if x.ref.pointer is first.ref.pointer
+                    and (x.how, x.ref.strides) == ("set", first.ref.strides)
+                }
+                if alike.keys() == set(range(cost.guess(stride))):
+                    groups.append([alike[k] for k in range(len(alike))])
+        return groups
+
     def strides_along(self, axis: int) -> list[tuple[Size | None, bool]]:
         """The stride of every memory access along an axis, and whether it is a write."""
         refs = [*self.inputs.values(), *(ref for refs in self.pieces.values() for ref in refs)]
         found: list[tuple[Size | None, bool]]
         found = [(ref.strides[axis], False) for ref in refs if ref.in_memory]
-        found += [(output.ref.strides[axis], True) for output in self.stores]
+        together = {id(output) for group in self.interleaved(axis) for output in group}
+        found += [(1 if id(x) in together else x.ref.strides[axis], True) for x in self.stores]
         for node in self.members:
             if node.op is ops.GATHER:
                 table = self.tables[node.inputs[0]]
@@ -190,7 +206,8 @@ class Nest:
             lanes = min(length, width)
             each = float(operations)
             for stride, is_write in self.strides_along(axis):
-                each += 0 if stride in (0, 1) else 1 if stride == -1 else lanes * (1.5 + is_write)
+                shuffled = 1 if is_dense_enough(stride, is_write) else lanes * (1.5 + is_write)
+                each += 0 if stride in (0, 1) else shuffled
             each = each * -(-length // width) / length
             if axis in self.reduced:
                 each += 6 * len(self.reductions) / cost.guess(self.reduced_count() + 1)
@@ -211,6 +228,11 @@ class Nest:
         axes = kept if kept or self.in_order else sorted(self.reduced)
         long = [k for k in axes if cost.guess(self.shape[k]) >= 8]
         return long[0] if long else max(axes, key=lambda k: cost.guess(self.shape[k]), default=None)
+
+
+def is_dense_enough(stride: Size | None, is_write: bool) -> bool:
+    """Whether an access takes whole vectors, and at most a shuffle."""
+    return stride in (0, 1, -1) or (stride == 2 and not is_write)
 
 
 def _infer_product(a: Value, b: Value, *, columns: Size, **storing: object) -> Value:

@@ -138,3 +138,36 @@ def test_indexed_writes_of_whole_rows(backend, dtype):
     rows = np.array([[0, 4, 0], [-1, 2, 0]])
     for got, want in zip(td.jit(write, backend=backend)(x, rows, new), write(x, rows, new)):
         np.testing.assert_allclose(got, want, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_short_rows_are_folded_together(dynamic):
+    def totals(x, n):
+        return (x * x).sum(1), x[:, :5].max(1), n.reshape(len(n), 2, 16).min(2).T * 2
+
+    x = normal(203, 32, dtype=np.float32)
+    agrees(
+        totals, x, (x * 99).astype(np.int64), shapes={"x": "n 32", "n": "n 32"} if dynamic else None
+    )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_pieces_of_a_stack_are_written_by_one_kernel(dynamic):
+    def pieces(z, t):
+        return z * z + 1, np.stack([t * 2, t[::-1] + 1, t - 1], -1)
+
+    z, t = normal(77) + 1j * normal(77, seed=1), normal(90, dtype=np.float32)
+    assert len(agrees(pieces, z, t, dynamic=dynamic).explain(z, t).kernels) == 2
+
+
+def test_pieces_that_overwrite_what_the_next_one_reads():
+    def fill(x):
+        out = np.empty((3, 50))
+        out[2] = x
+        old = out[2, ::-1].copy()
+        out[0] = x + 1
+        out[1] = old * 3
+        out[2] = old * 2
+        return out
+
+    agrees(fill, normal(50))

@@ -23,6 +23,7 @@ SHORTEST_SUBGRAPH = 12  # In nodes that compute.
 
 # Kernels
 BAND_ROWS = 16  # About as many streams as the processor prefetches.
+SHORT_ROW = 4  # Totals of rows of up to so many vectors are folded several rows at a time.
 BAND_COLUMNS = 64  # Of a band, where strides would waste cache lines.
 PREFETCHED_BYTES = range(1 << 10, 1 << 16)  # The sizes of tile that are worth prefetching.
 TURNED_ROWS = 32  # Of a tile that is transposed in registers.

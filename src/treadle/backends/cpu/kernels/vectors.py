@@ -20,6 +20,9 @@ def load(pointer: Reg, stride: Reg, lanes: int, mask: Reg | None) -> Reg:
         return code.gather(pointer, code.ramp(lanes) * stride, mask)
     if stride.constant == -1:
         return _reversed(code.load(pointer + (1 - lanes), lanes))
+    if stride.constant == 2:  # The second vector ends with the last element, and not after it.
+        low, high = code.load(pointer, lanes), code.load(pointer + (lanes - 1), lanes)
+        return code.shuffle(low, high, [k + (k >= lanes) for k in range(0, 2 * lanes, 2)])
     return code.vector([pointer[stride * lane] for lane in range(lanes)])
 
 
@@ -84,6 +87,18 @@ def fold(how: str, x: Reg, lanes: int, fuses: bool = False) -> Reg:
         low, high = (code.shuffle(x, x, range(k, k + half)) for k in (0, half))
         x = scalar.compute(how, low, high, fuses=fuses)
     return x
+
+
+def fold_each(how: str, rows: Sequence[Reg]) -> Reg:
+    """One lane for each row, as `fold` would give it. There are as many rows as lanes."""
+    lanes = half = len(rows)
+    while half := half // 2:
+        low = [k for k in range(2 * lanes) if not k & half]
+        rows = [
+            scalar.compute(how, *(code.shuffle(a, b, [k + x for k in low]) for x in (0, half)))
+            for a, b in zip(rows[0::2], rows[1::2])
+        ]
+    return rows[0]
 
 
 def multiply_add(a: Reg, b: Reg, c: Reg, fuses: bool) -> Reg:

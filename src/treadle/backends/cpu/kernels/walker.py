@@ -7,21 +7,22 @@ otherwise a loop of masked ones.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from treadle.backends.cpu import tuning
 from treadle.backends.cpu.kernels import vectors
 from treadle.backends.cpu.kernels.context import CpuContext
 from treadle.graph import cost, ops, sizes
-from treadle.graph.dtypes import FLOAT32, FLOAT64, INT32, DType
+from treadle.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
 from treadle.graph.ir import Node, Value
 from treadle.graph.sizes import Size
 from treadle.loops import code, scalar
 from treadle.loops.code import Reg
 from treadle.lower.memory import Ref
-from treadle.lower.nest import Nest, Output
+from treadle.lower.nest import Nest, Output, is_dense_enough
 from treadle.passes import idioms
 
 UNROLLED_OPERATIONS = 400  # A nest that takes no more than this becomes straight-line code.
@@ -37,6 +38,7 @@ class _Point:
     mask: Reg | None = None
     interior: bool = False  # Whether every lane is in the main piece of each concatenation.
     sums: list[code.Variable] = field(default_factory=list)
+    unfolded: Sequence[Reg] = ()  # Where each total goes as a vector, to be folded with others.
 
     def at(self, axis: int, index: Reg) -> _Point:
         return replace(self, indices=self.indices | {axis: index}, values=dict(self.values))
@@ -53,6 +55,7 @@ class Walker:
         self.kept = len(axes) - len(nest.reduced)
         self.order = axes
         self.operations = nest.operations()
+        self.interleaved = [] if vector is None else nest.interleaved(vector)
         self.wide = self.width * self._copies()
 
     def _copies(self) -> int:
@@ -60,7 +63,7 @@ class Walker:
         nest, registers = self.nest, self.context.machine.vector_registers
         if self.vector is None:
             return 1
-        if any(stride not in (0, 1, -1) for stride, _ in nest.strides_along(self.vector)):
+        if not all(is_dense_enough(*access) for access in nest.strides_along(self.vector)):
             self.width = min(self.width, 8)
             return 1
         if self.operations <= 12:
@@ -69,7 +72,7 @@ class Walker:
             is_chained = self.vector not in nest.reduced and sums == [nest.element_type()]
             is_known = isinstance(nest.shape[self.vector], int)
             return registers // 2 if is_chained and is_known else 4
-        return 2 if self.operations <= 120 else 1
+        return registers // 8 if self.operations <= 120 else 1
 
     def _sum_type(self, output: Output) -> DType:
         """A long float32 sum is accumulated in float64."""
@@ -92,9 +95,44 @@ class Walker:
         elif self._is_small(depth):
             for index in range(cost.guess(self.nest.shape[axis])):
                 self._walk(depth + 1, point.at(axis, code.const(index)))
+        elif depth + 1 == self.kept and self._has_short_rows(axis):
+            self._short_rows(depth, axis, point)
         else:
             with self._loop(axis, code.const(0), self.context.size(self.nest.shape[axis])) as i:
                 self._walk(depth + 1, point.at(axis, i))
+
+    def _total_lanes(self) -> int:
+        """Of a total that is taken along the vector axis."""
+        assert self.vector is not None
+        longest = sizes.upper_bound(self.nest.shape[self.vector]) or self.width
+        return min(self.width, 1 << (longest - 1).bit_length())
+
+    def _has_short_rows(self, axis: int) -> bool:
+        """Whether folding each row's vector into one number would be much of the work."""
+        nest = self.nest
+        if self.vector not in nest.reduced or any(x.value.dtype == BOOL for x in nest.reductions):
+            return False
+        is_short = sizes.at_least(tuning.SHORT_ROW * self.width, nest.reduced_count())
+        is_many = 4 <= self._total_lanes() <= cost.guess(nest.shape[axis])
+        return is_short and is_many and not nest.continues
+
+    def _short_rows(self, depth: int, axis: int, point: _Point) -> None:
+        """As many rows at a time as a vector has lanes, whose totals are folded all together."""
+        nest, lanes = self.nest, self._total_lanes()
+        buffers = [code.local(self._sum_type(output), lanes * lanes) for output in nest.reductions]
+        length, is_whole = self.context.size(nest.shape[axis]), nest.shape[axis] % lanes == 0
+        with self._loop(axis, code.const(0), length, lanes) as first:
+            count = code.const(lanes) if is_whole else code.minimum(length - first, lanes)
+            with code.loop(0, count) as row:
+                unfolded = [buffer + row * lanes for buffer in buffers]
+                self._walk(depth + 1, replace(point.at(axis, first + row), unfolded=unfolded))
+            mask = None if is_whole else code.ramp(lanes, INT32) < code.cast(count, INT32)
+            for output, buffer in zip(nest.reductions, buffers):
+                rows = [code.load(buffer + k * lanes, lanes) for k in range(lanes)]
+                assert output.ref.pointer is not None
+                pointer = output.ref.pointer + self._offset(output.ref, point.at(axis, first))
+                totals = code.cast(vectors.fold_each(output.how, rows), pointer.dtype)
+                vectors.store(pointer, self.context.size(output.ref.strides[axis]), totals, mask)
 
     def _loop(self, axis: int, start: Reg, stop: Reg, step: int = 1) -> AbstractContextManager[Reg]:
         shape, inner = self.nest.shape, self.order[self.order.index(axis) + 1 :]
@@ -278,7 +316,15 @@ class Walker:
             if ref.pointer is not None and self._stride(ref).constant == 1:
                 for lane in range(0, point.lanes, 64 // ref.pointer.dtype.itemsize):
                     code.prefetch(ref.pointer + self._offset(ref, point) + lane)
-        for output in (*self.nest.stores, *self.nest.scatters):
+        groups = self.interleaved if point.mask is None else []
+        for group in groups:
+            first = group[0].ref
+            assert first.pointer is not None
+            values = [code.cast(point.values[x.value], first.pointer.dtype) for x in group]
+            pointer = first.pointer + self._offset(first, point)
+            vectors.store_interleaved(pointer, [code.splat(x, point.lanes) for x in values])
+        alone = [x for x in self.nest.stores if not any(x is y for own in groups for y in own)]
+        for output in (*alone, *self.nest.scatters):
             assert output.ref.pointer is not None
             value = code.cast(point.values[output.value], output.ref.pointer.dtype)
             value = code.splat(value, point.lanes)
@@ -304,10 +350,8 @@ class Walker:
 
     def _reduce(self, depth: int, point: _Point) -> None:
         """Run the reduced axes with the totals in registers, and then store those."""
-        lanes, across = point.lanes, self.vector in self.nest.reduced
-        if across and self.vector is not None:
-            longest = sizes.upper_bound(self.nest.shape[self.vector]) or self.width
-            lanes = min(self.width, 1 << (longest - 1).bit_length())
+        across = self.vector in self.nest.reduced
+        lanes = self._total_lanes() if across else point.lanes
         sums = []
         for output in self.nest.reductions:
             dtype = self._sum_type(output)
@@ -315,7 +359,9 @@ class Walker:
                 code.Variable(code.const(ops.identity(output.how, dtype)[()], dtype, lanes))
             )
         self._walk(depth, replace(point, values=dict(point.values), sums=sums))
-        for output, total in zip(self.nest.reductions, sums):
+        for place, total in zip(point.unfolded, sums):
+            code.store(place, total.get())
+        for output, total in zip(self.nest.reductions, () if point.unfolded else sums):
             assert output.ref.pointer is not None
             result = vectors.fold(output.how, total.get(), 1) if across else total.get()
             pointer = output.ref.pointer + self._offset(output.ref, point)
