@@ -9,6 +9,7 @@ import scipy.special
 from harness import mapped
 
 from treadle.loops.math import FUNCTIONS, evaluate
+from treadle.loops.math.floats import fusing
 
 BINARY = ("atan2", "power", "hypot", "fmod")
 NAMES = [name for name in FUNCTIONS if name not in ("lgamma", "fmod")]
@@ -22,8 +23,9 @@ _OTHER_NAMES = {
 
 
 @functools.cache
-def native(name, dtype, lanes=None):
-    return mapped(functools.partial(evaluate, name), dtype, 1 + (name in BINARY), lanes)
+def native(name, dtype, lanes=None, has_fma=True):
+    with fusing(has_fma):
+        return mapped(functools.partial(evaluate, name), dtype, 1 + (name in BINARY), lanes)
 
 
 def plain(name, *args):
@@ -42,11 +44,11 @@ def truth(name, *args):
         return np.array([str(getattr(mpmath, name)(x)) for x in args[0].clip(-30, 30)], "g")
 
 
-def errors(name, *args):
+def errors(name, *args, has_fma=True):
     """Each result's distance from the truth, in ulps. Infinity counts as the next float."""
     info = np.finfo(args[0].dtype)
     with np.errstate(all="ignore"):
-        got, wanted = native(name, info.dtype)(*args), truth(name, *args)
+        got, wanted = native(name, info.dtype, None, has_fma)(*args), truth(name, *args)
         if name == "sigmoid":
             wanted[np.isinf(np.exp(-args[0]))] = 0
         edge = np.ldexp(wanted.dtype.type(1), info.maxexp)
@@ -105,13 +107,14 @@ def main():
     parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--stride", type=int, default=1, help="try every n-th float32")
     parser.add_argument("--samples", type=int, default=2**24, help="random arguments to try")
+    parser.add_argument("--no-fma", action="store_true", help="as on an old x86 processor")
     options, overall = parser.parse_args(), 0
     for name in options.names:
         print(f"{name:16}", end="")
         for dtype in (np.float32, np.float64):
             worst, where = 0, ""
             for args in _batches(name, dtype, options):
-                found = errors(name, *args)
+                found = errors(name, *args, has_fma=not options.no_fma)
                 if found.max() > worst:
                     worst, where = found.max(), " ".join(str(x[found.argmax()]) for x in args)
             print(f"{dtype.__name__} {worst:5.2f} at {where:30}", end="", flush=True)

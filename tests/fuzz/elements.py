@@ -1,6 +1,18 @@
-"""Random loops over single elements, which the scheduler treats with passes of their own."""
+"""Random loops over single elements, which the scheduler treats with passes of their own.
 
+They are part of `python -m fuzz`. `python -m fuzz.elements FIRST COUNT` tries them alone, each on
+arrays of many lengths, where they also fail.
+"""
+
+import itertools
+import linecache
+import random
+import sys
+
+import numpy as np
 from fuzz.statements import Statement, templates
+
+import treadle as td
 
 LONGEST = 24
 
@@ -17,21 +29,22 @@ VALUES = """
 TESTS = """
     {e} > {number} | {e} < {e} | {e} < {c} | {i} > {small} | {i} - {j} >= 0 | {i} % 2 == 0
     {i} + 1 < len({r}) | 0 <= {i} - {j} + {small} < len({r}) | {i} > 0 and {e} > {number}
-    {k} < len({r})
+    {k} < len({r}) | {e} > {number} | {e} < {e} | {i} == 0 | {j} - 1 - {i} < 0 | {j} >= {k}
 """
 ACTIONS = """
     {w}[{p}] = {value} | {w}[{p}] = {value} | {w}[{p}] += {value} | {w}[{i}] = {value}
     {w}[{i}] = {w}[{i} - 1] - {value} | {w}[{i}], {w}[{p}] = {w}[{p}], {w}[{i}]
-    {w}[{p}] = {number}
+    {w}[{p}] = {number} | {w}[{j}] += {value} | {w}[{j}] = {value} | {w}[{small}] -= {value}
     {c} += {value} | {c} -= {value} | {c} = max({c}, {e}) | {k} += 1 | {k} -= 1 | {k} += 2
 """
 RANGES = """
     len({r}) | len({r}) | 1, len({r}) | 2, len({r}) - 1 | {small}, len({r}) // 2 | 0, len({r}), 2
     len({r}) - 2, -1, -1 | len({r}) - 1, 0, -3 | min(len({r}), len({w})) | 9
 """
-INNER_RANGES = (
-    "{i} | {i} + 1, len({r}) | {i}, len({r}), {i} % 3 + 1 | {i}, 0, -1 | 3 | len({r}) // 4"
-)
+INNER_RANGES = """
+    {i} | {i} + 1, len({r}) | {i}, len({r}), {i} % 3 + 1 | {i}, 0, -1 | 3 | len({r}) // 4
+    len({r}) | len({r}) - 9
+"""
 # A `while`: where its index starts, the test that is sure to end it, and its step.
 WHILES = """
     {small}; {t} < len({r}); += 1 | 1; {t} + 1 < len({r}); += 2 | len({r}) - 2; {t} >= 0; -= 1
@@ -110,3 +123,50 @@ def element_loop(rng, counter, sources):
     writer |= {"c": f"c{next(counter)}", "k": f"k{next(counter)}"}
     made += [Statement(writer.fill(text)) for text in ("{c} = {w}.sum(dtype={w}.dtype)", "{k} = 1")]
     return [*made, *writer.loop(), Statement(writer.fill("{w}[0] += {k}"))]
+
+
+def outcome(function, a, b):
+    try:
+        with np.errstate(all="ignore"):
+            return function(a.copy(), b.copy())
+    except IndexError:
+        return None
+
+
+def fault(seed):
+    """The source of a program that differs from plain Python, if this one does."""
+    rng, data = random.Random(seed), np.random.default_rng(seed)
+    pairs = [(n, n if n % 3 else int(data.integers(LONGEST))) for n in range(LONGEST + 1)]
+    inputs = [[data.integers(-6, 7, n) / 2 for n in pair] for pair in pairs]
+    for _ in range(30):
+        made = element_loop(rng, itertools.count(), ["a", "b"])
+        names = [str(x).split()[0] for x in made if str(x)[0] in "wck" and " = " in str(x)[:6]]
+        body = "".join(map(str, made)) + f"return {', '.join(f'np.asarray({x})' for x in names)}"
+        text = "def f(a, b):\n    " + body.replace("\n", "\n    ") + "\n"
+        name = f"<elements {seed}>"
+        linecache.cache[name] = len(text), None, text.splitlines(True), name
+        exec(compile(text, name, "exec"), scope := {"np": np})
+        try:
+            wanted = [outcome(scope["f"], *pair) for pair in inputs]
+        except (ArithmeticError, ValueError):
+            continue
+        if sum(x is not None for x in wanted) > len(wanted) // 2:
+            break
+    else:
+        return None
+    compiled = td.jit(scope["f"], dynamic=True)
+    for pair, want in zip(inputs, wanted):
+        try:
+            got = outcome(compiled, *pair)
+            assert (got is None) == (want is None), "only one raises IndexError"
+            for x, y in zip(got or (), want or ()):
+                np.testing.assert_allclose(x, y, 1e-4, 1e-4)
+        except Exception as error:
+            return f"{text}# seed {seed}, lengths {len(pair[0])}, {len(pair[1])}: {error!r}"
+    return None
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[1:])
+    faults = [print(found) for seed in range(first, first + count) if (found := fault(seed))]
+    sys.exit(f"{len(faults)} faults" if faults else 0)

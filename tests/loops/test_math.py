@@ -39,6 +39,13 @@ def test_errors_are_within_four_ulp(name, dtype):
 
 
 @both_types
+@pytest.mark.parametrize("name", ["exp", "sigmoid", "tanh", "log", "sin", "power", "erf", "cbrt"])
+def test_without_fused_multiply_add_too(name, dtype):
+    args = [np.concatenate(x) for x in zip(corners(name, dtype), arguments(name, dtype, 8000))]
+    assert errors(name, *args, has_fma=False).max() <= 4
+
+
+@both_types
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_special_values_are_numpys(name, dtype):
     args = corners(name, dtype)

@@ -22,7 +22,7 @@ FOREVER = 2**62  # The count of a loop that only its exit test ends.
 class Hints(NamedTuple):
     """How a loop's author would like it run. None of these changes what it computes."""
 
-    unroll: int = 1  # Copies of the body in each trip of the machine's loop.
+    unroll: int = 1  # Copies of the body in a trip of the machine's loop. With 0, none is added.
     checkpoint: bool = False  # The gradient recomputes, to hold O(sqrt(trips)) memory.
     tiles: bool = False  # The trips are meant to be independent; say why if they are not.
     scalar: bool = False  # Its steps are scalar code: `vmap` runs it once for each row.

@@ -30,6 +30,15 @@ def why_not_parallel(loop: Node) -> str:
     return ""
 
 
+def is_updated_in_turn(body: Block, k: int) -> bool:
+    """Whether a loop changes its carry `k` through windows, with one version alive at a time."""
+    carry, result = body.inputs[1 + k], body.results[k]
+    chain = _trace(body, carry, [])
+    if chain is None or [ops.unview(x)[0] in chain for x in body.results].count(True) != 1:
+        return False
+    return _is_one_line(body, carry, result, chain)
+
+
 def _trace(block: Block, array: Value, windows: list[Window]) -> set[Value] | None:
     """The versions of an array in a block, noting each window on one. None if it is used whole."""
     versions = {array}

@@ -24,6 +24,7 @@ class Machine(NamedTuple):
     l2_bytes: int
     cores: int
     byte_dots: bool = False  # Whether it adds four products of bytes to each of 16 int32s at once.
+    has_fma: bool = True
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize

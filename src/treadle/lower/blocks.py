@@ -14,7 +14,7 @@ from treadle.loops.code import Reg
 from treadle.lower import control
 from treadle.lower.checks import write_check
 from treadle.lower.context import Context
-from treadle.lower.draws import is_left_to_c, write_draw
+from treadle.lower.draws import write_draw
 from treadle.lower.frame import Frame
 from treadle.lower.fusion import Plan, Step, pointwise
 from treadle.lower.memory import Ref, dense_strides
@@ -79,8 +79,6 @@ class Lowering:
         context = self.context
         if node.op is ops.SIZE:
             return context.size(node.params["size"])
-        if is_left_to_c(frame, node):
-            return code.libm(node.op.name, context.scalar(node.inputs[0]))
         if node.op.elementwise:
             operands = map(context.scalar, node.inputs)
             return scalar.compute(node.op.name, *operands, fuses=context.fuses_all, **node.params)

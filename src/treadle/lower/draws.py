@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from treadle.graph import draws, ops, sizes
-from treadle.graph.dtypes import FLOAT64, INT64
+from treadle.graph import draws, sizes
+from treadle.graph.dtypes import INT64
 from treadle.graph.ir import Node
 from treadle.loops import code, services
 from treadle.loops.code import Reg
@@ -39,13 +39,6 @@ def write_draw(frame: Frame, node: Node) -> None:
             with code.loop(first, end) as k:
                 target[k] = call(*(x[k] if x.type.pointer else x for x in given))
     frame.bind(value, place)
-
-
-def is_left_to_c(frame: Frame, node: Node) -> bool:
-    """Whether a scalar is best computed by the C library, whose tables give an answer sooner than
-    our polynomials do. Between draws the registers are lost to calls anyway."""
-    is_tabled = node.op in (ops.exp, ops.log) and node.output.dtype == FLOAT64
-    return is_tabled and any(x.op is ops.DRAW for x in frame.plan.block.nodes)
 
 
 def _caller(context: Context, node: Node) -> Callable[..., Reg]:

@@ -68,6 +68,7 @@ class Nest:
     continues: bool = False  # Whether reductions combine with what their refs already hold.
     scatters: list[Output] = field(default_factory=list)
     is_copy: bool = False  # It only moves an array, on the way to the step's own work.
+    is_short: bool = False  # Its axes are, so unrolling would not pay.
     upcoming: list[Ref] = field(default_factory=list)  # Memory to prefetch on the way.
     overlapping: bool = False  # Whether a store may reach one element from two indices.
     in_order: bool = False  # Whether reductions must take their elements one after another.

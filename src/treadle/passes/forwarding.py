@@ -13,7 +13,7 @@ from treadle.graph.build import emit
 from treadle.graph.ir import Block, Node, Value, values_in
 from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Shape, Size
-from treadle.graph.window import Window
+from treadle.passes.elements import element_or_zero, place_of, tokens
 
 _FARTHEST = 4
 
@@ -26,16 +26,6 @@ class _Recurrence:
     reads: dict[Node, int]  # How many trips ago each was written.
 
 
-def _tokens(node: Node) -> list[Value]:
-    """The zeros that tie an access to its bounds checks."""
-    return [x for x in values_in(node.params["window"].starts) if (x.low, x.high) == (0, 0)]
-
-
-def _place(node: Node) -> Shape:
-    zeros: dict[Value, Size] = dict.fromkeys(_tokens(node), 0)
-    return tuple(sizes.substitute(start, zeros) for start in node.params["window"].starts)
-
-
 def _recurrences(loop: Node) -> list[_Recurrence]:
     body, found = loop.blocks[0], []
     index, carries = body.inputs[0], body.inputs[1:]
@@ -44,7 +34,7 @@ def _recurrences(loop: Node) -> list[_Recurrence]:
         write = body.results[k].made_by(ops.UPDATE)
         if not write or write.inputs[0] is not carry or write.inputs[1].shape:
             continue
-        place = _place(write)
+        place = place_of(write)
         moves = [sizes.split(start, index)[0] for start in place]
         if write.params["how"] != "set" or not local.isdisjoint(values_in((*place, *carry.shape))):
             continue
@@ -58,21 +48,11 @@ def _recurrences(loop: Node) -> list[_Recurrence]:
         }
         views = (n for n in body.nodes if n.op is ops.VIEW and n.inputs[0] is carry)
         reads = {
-            n: earlier[_place(n)] for n in views if not n.output.shape and _place(n) in earlier
+            n: earlier[place_of(n)] for n in views if not n.output.shape and place_of(n) in earlier
         }
         if reads:
             found.append(_Recurrence(k, write, place, reads))
     return found
-
-
-def _element_or_zero(array: Value, place: Shape) -> Value:
-    inside = ops.constant(True)
-    for start, length in zip(map(ops.size_value, place), map(ops.size_value, array.shape)):
-        inside = ops.bit_and(inside, ops.bit_and(ops.le(0, start), ops.lt(start, length)))
-    element = Window((), place, ())
-    return ops.cond(
-        inside, [lambda: [ops.constant(0, array.dtype)], lambda: [ops.view(array, element)]]
-    )[0]
 
 
 class _Forwarder(Rewriter):
@@ -93,7 +73,7 @@ class _Forwarder(Rewriter):
         kept = [(r, ago) for r in found for ago in range(1, max(r.reads.values()) + 1)]
         for recurrence, ago in kept:
             place = [sizes.substitute(n, {body.inputs[0]: -ago}) for n in recurrence.place]
-            init.append(_element_or_zero(init[recurrence.carry], self.shape(tuple(place))))
+            init.append(element_or_zero(init[recurrence.carry], self.shape(tuple(place))))
         own = len(node.inputs)
 
         def step(index: Size, state: list[Value]) -> list[Value]:
@@ -101,7 +81,7 @@ class _Forwarder(Rewriter):
             for k, (recurrence, ago) in enumerate(kept, start=own):
                 reads = [read for read, distance in recurrence.reads.items() if distance == ago]
                 self.registers |= dict.fromkeys(reads, state[k])
-                self.checks.update(x.made_by(ops.REQUIRE) for read in reads for x in _tokens(read))
+                self.checks.update(x.made_by(ops.REQUIRE) for read in reads for x in tokens(read))
             results = self.inline(body, [ops.size_value(index), *state[:own]])
             for k, (recurrence, ago) in enumerate(kept, start=own):
                 following.append(self(recurrence.write.inputs[1]) if ago == 1 else state[k - 1])

@@ -10,7 +10,7 @@ from treadle.graph.ir import Block, Node, Value
 from treadle.graph.rewrite import Rewriter
 
 
-def _is_safe_anywhere(node: Node) -> bool:
+def is_safe_anywhere(node: Node) -> bool:
     """Whether a node ends and stays in bounds, even where the loop would not have run."""
     if node.op in (ops.GATHER, ops.SCATTER, ops.LAPACK) or node.blocks:
         return False
@@ -24,7 +24,7 @@ def invariants(body: Block, surely_runs: bool) -> list[Node]:
     changing, found = set(body.inputs), []
     for node in body.nodes:
         movable = not node.effect and changing.isdisjoint(node.reads())
-        if movable and (surely_runs or _is_safe_anywhere(node)):
+        if movable and (surely_runs or is_safe_anywhere(node)):
             found.append(node)
         else:
             changing.update(node.outputs)

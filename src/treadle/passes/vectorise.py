@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import reduce
 
 from treadle.graph import cost, ops, sizes
 from treadle.graph.analysis import readers_in
@@ -20,7 +20,7 @@ from treadle.graph.slicing import is_affine, over_trips
 from treadle.graph.window import Window
 
 _STRETCH = 1 << 22
-_START_WORK = 256  # What it costs to start a kernel whose length is not known, and to end it.
+_START_WORK = 128  # What it costs to start a kernel whose length is not known, and to end it.
 
 
 class _Loop:
@@ -113,19 +113,16 @@ class _Loop:
             whole = over_trips(window, self.index, 0, self.node.params["count"])
             return whole.map(outer.size).slice(0, done, count)
 
+        reordered: dict[Node, Value] = {}  # Sums of floats, with their terms.
         for node in self.body.nodes:
             base = node.inputs and made.get(node.inputs[0], outer(node.inputs[0]))
             if node in self.totals:
-                first = next(made[x] for x in node.inputs if x in self.carries)
-                how = "add" if node.op is ops.sub else node.op.name
                 terms = wide(self.totals[node])
                 if terms.made_by(ops.mul) and self.rounding < Rounding.FAST:
                     terms = ops.copy(terms)  # The loop rounds each product, as a sum need not.
-                result = emit(node.op, first, ops.reduce(terms, how))[0]
-                if how == "add" and first.dtype.kind == "f" and self.rounding < Rounding.FAST:
-                    again = partial(self._in_order, node, outer, init, done, terms)
-                    is_finite = ops.lt(ops.absolute(result), math.inf)
-                    (result,) = ops.cond(is_finite, [again, partial(list, [result])])
+                result = ops.reduce(terms, "add" if node.op is ops.sub else node.op.name)
+                is_sum = node.op in (ops.add, ops.sub) and terms.dtype.kind == "f"
+                reordered |= {node: terms} if is_sum and self.rounding < Rounding.FAST else {}
             elif node.op is ops.SIZE:
                 size = node.params["size"]
                 step, start = (ops.size_value(outer.size(n)) for n in sizes.split(size, self.index))
@@ -138,6 +135,16 @@ class _Loop:
             else:
                 result = emit(node.op, *map(wide, node.inputs), **node.params)[0]
             made[node.output] = result
+        for node in self.totals:  # Only now, so that the reductions can share a kernel.
+            first = next(made[x] for x in node.inputs if x in self.carries)
+            (made[node.output],) = emit(node.op, first, made[node.output])
+
+        def again() -> list[Value]:
+            return [self._in_order(n, outer, init, done, x)[0] for n, x in reordered.items()]
+
+        if sums := [made[node.output] for node in reordered]:
+            is_finite = reduce(ops.bit_and, (ops.lt(ops.absolute(x), math.inf) for x in sums))
+            made.update(zip((n.output for n in reordered), ops.cond(is_finite, [again, sums.copy])))
         return [wide(x) for x in self.body.results]
 
     def _in_order(
@@ -160,6 +167,10 @@ class _Loop:
         return ops.loop(terms.shape[0], [init[place]], step)
 
 
+def can_vectorise(loop: Node, rounding: Rounding) -> bool:
+    return _Loop(loop, rounding).fits()
+
+
 class _Vectoriser(Rewriter):
     def __init__(self, rounding: Rounding) -> None:
         super().__init__()
@@ -175,10 +186,9 @@ class _Vectoriser(Rewriter):
             return outputs
         count = self.size(node.params["count"])
         if self.depth and not isinstance(count, int):  # A filter's few taps, say, at every sample.
-            pays = ops.lt(_START_WORK // cost.guess(cost.work(loop.body)), ops.size_value(count))
-            return ops.cond(
-                pays, [lambda: Rewriter.node(self, node), lambda: loop.widened(self, count)]
-            )
+            most = max(_START_WORK // cost.guess(cost.work(loop.body)), 1)
+            arms = [lambda: self._short(node, count, most), lambda: loop.widened(self, count)]
+            return ops.cond(ops.lt(most, ops.size_value(count)), arms)
 
         def no_trips() -> list[Value]:
             stacked = node.outputs[len(node.inputs) :]
@@ -187,6 +197,13 @@ class _Vectoriser(Rewriter):
         # An element that every trip would read need not exist if there is no trip.
         runs = ops.lt(0, ops.size_value(count))
         return ops.cond(runs, [no_trips, lambda: loop.widened(self, count)])
+
+    def _short(self, node: Node, count: Size, most: int) -> Sequence[Value]:
+        """The loop as it is, for a count that is known to be at most `most`."""
+        if len(node.outputs) > len(node.inputs):  # The count is in the shapes of what it stacks.
+            return Rewriter.node(self, node)
+        params = self.params(node) | {"count": sizes.minimum(count, most)}
+        return emit(ops.LOOP, *map(self, node.inputs), **params)
 
 
 def vectorise(graph: Block, rounding: Rounding) -> Block:

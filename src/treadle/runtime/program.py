@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +19,7 @@ from treadle.graph.draws import can_fail
 from treadle.graph.ir import Block, Value
 from treadle.graph.rounding import Rounding
 from treadle.lazy import lazy
+from treadle.passes.ranges import safe_gaps
 from treadle.runtime.signature import MISMATCH, Traced
 from treadle.tracing.gpu_arrays import GpuArray
 from treadle.tracing.outside.exports import CALL
@@ -192,10 +193,32 @@ class Program:
         work = cost.settled(cost.work(self.executable.graph), names.__contains__)
         return eval(f"lambda given: {sizes.show(work, names.__getitem__) or 0}")  # type: ignore[no-any-return]
 
+    @lazy
+    def _cannot_fail(self) -> Callable[[Sequence[Any]], bool]:
+        """Whether a run's sizes and integers show that all its checks will pass."""
+        graph = self.executable.graph
+        if (gaps := safe_gaps(graph)) is None:
+            return lambda given: False
+        names = {x: f"int(given[{k}])" for k, x in enumerate(graph.inputs)}
+        tests = (
+            " or ".join(f"{sizes.show(n, names.__getitem__) or 0} >= 0" for n in options)
+            for options in ([gap.size, *(-n for n in gap.counts)] for gap in gaps)
+        )
+        holds = eval(f"lambda given: ({') and ('.join(tests) or True})")
+
+        def cannot_fail(given: Sequence[Any]) -> bool:
+            with suppress(ZeroDivisionError):
+                return bool(holds(given))
+            return False
+
+        return cannot_fail
+
     def _copies(self, arrays: list[Any], arguments: Sequence[Any]) -> list[tuple[Any, Any]] | None:
-        """None if they would make a small change to a large array slow."""
+        """None if they would make a small change to a large array slow, or cannot be needed."""
         size = sum([array.nbytes for array in arrays])
         if size > _SMALL_BYTES and size * _WORK_FOR_A_BYTE > self._work(arguments):
+            return None
+        if size > _SMALL_BYTES and self._cannot_fail(arguments):
             return None
         return [(array, array.copy()) for array in arrays]
 

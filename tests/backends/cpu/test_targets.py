@@ -70,3 +70,9 @@ def test_small_weights_suit_them(name, monkeypatch):
     assert re.search(
         MULTIPLY_ADD[name], codegen.assembly(Module(plan.functions, chosen).text, chosen)
     )
+
+
+def test_math_functions_call_no_fma_where_the_processor_has_none():
+    old = target.describe("x86_64-unknown-linux-gnu", "x86-64", "")
+    compiled = td.jit(lambda x: (np.exp(x), np.log(x), np.tanh(x), np.sin(x), x**x))
+    assert "fma" not in Module(schedule_of(compiled, normal(99), target=old).functions, old).text

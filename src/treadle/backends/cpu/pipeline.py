@@ -12,6 +12,7 @@ from treadle.backends.cpu.kernels.calls import call_subgraph
 from treadle.backends.cpu.kernels.context import CpuContext
 from treadle.backends.cpu.kernels.nests import run_nest
 from treadle.backends.cpu.kernels.prefetch import upcoming
+from treadle.backends.cpu.kernels.short import run_by_length, short_axes
 from treadle.backends.cpu.kernels.template import run_products
 from treadle.backends.cpu.kernels.trips import run_trips
 from treadle.backends.cpu.passes.products import choose_products
@@ -26,6 +27,7 @@ from treadle.graph.verify import verify
 from treadle.loops import code
 from treadle.loops.code import Reg
 from treadle.loops.ir import Function, Machine, Type, format_function, verify_function
+from treadle.loops.math.floats import fusing
 from treadle.lower.abi import write_main
 from treadle.lower.control import LoopWriter
 from treadle.lower.frame import Frame
@@ -34,12 +36,14 @@ from treadle.lower.nest import Nest, Product
 from treadle.passes.bounds import hoist_checks
 from treadle.passes.chunks import batch_products
 from treadle.passes.columns import widen_columns
+from treadle.passes.elements import keep_elements
 from treadle.passes.epilogues import fuse_epilogues
 from treadle.passes.forwarding import forward_stores
 from treadle.passes.hoist import hoist
 from treadle.passes.idioms import narrow_positions
 from treadle.passes.legalize import legalize
 from treadle.passes.masks import spread_masks
+from treadle.passes.selects import choose_values
 from treadle.passes.settling import settle_elements
 from treadle.passes.small import keep_small
 from treadle.passes.stencils import alternate_sweeps, tile_stencils
@@ -84,6 +88,8 @@ class _Processor(CpuContext):
             nest = replace(nest, upcoming=upcoming(frame, self.machine))
         # LLVM is slow on long functions, but in a short loop a call would be felt.
         outline = not frame.in_loop or len(frame.plan.steps) > tuning.LONG_BODY
+        if not outline and (short := short_axes(nest := nest.merged())):
+            return run_by_length(self, nest, short)
         return run_nest(self, nest, outline=outline and bool(nest.shape))
 
     def run_products(self, nest: Nest, products: list[Product], trip: Reg | None) -> bool:
@@ -104,6 +110,7 @@ def transform(
     graph: Block, machine: Machine, rounding: Rounding, packs: list[tuple[Value, int]]
 ) -> Block:
     settings = machine, rounding, packs
+    inside: set[Node] = set()
     passes: dict[str, Callable[[Block], Block]] = {
         "spread_masks": spread_masks,
         "expand": Routines().graph,
@@ -121,6 +128,9 @@ def _shaped(
         "hoist": hoist,
         "hoist_checks": hoist_checks,
         "widen_columns": widen_columns,
+        "hoist_checks": lambda g: hoist_checks(g, inside),
+        "choose_values": lambda g: choose_values(g, inside, rounding),
+        "keep_elements": keep_elements,
         "vectorise": lambda g: vectorise(g, rounding),
         "settle_elements": lambda g: settle_elements(g, tuning.SETTLING * machine.lanes(INT64)),
         "tile_stencils": lambda g: tile_stencils(g, stencil_room(machine)),
@@ -152,7 +162,8 @@ def schedule(job: Job, machine: Machine, guarded: bool = False) -> Schedule:
     graph = transform(job.graph, machine, job.rounding, packs)
     with code.function("main", _WORDS, _WORDS, _WORDS) as (main, (_, arguments, table)):
         context = _Processor(job.rounding, table, guarded=guarded, machine=machine)
-        write_main(context, graph, job.graph, arguments, job.in_place, job.timed)
+        with fusing(machine.has_fma):
+            write_main(context, graph, job.graph, arguments, job.in_place, job.timed)
     functions = [main, *context.functions.values()]
     if checking():
         for function in functions:

@@ -22,6 +22,8 @@ LONG_GRAPH = 200  # Repeats are looked for in a block of so many nodes.
 SHORTEST_SUBGRAPH = 12  # In nodes that compute.
 
 # Kernels
+SHORT_AXES = 512, 64  # In a loop, one axis or two of up to this length get a plain loop in place,
+SHORT_OPERATIONS = 48  # if an index takes no more than this.
 BAND_ROWS = 16  # About as many streams as the processor prefetches.
 SHORT_ROW = 4  # Totals of rows of up to so many vectors are folded several rows at a time.
 BAND_COLUMNS = 64  # Of a band, where strides would waste cache lines.

@@ -12,7 +12,7 @@ from functools import partial
 from treadle.loops import code
 from treadle.loops.code import Reg
 from treadle.loops.math import error_function, exponentials, logarithms, powers, trigonometry
-from treadle.loops.math.floats import from_c_library
+from treadle.loops.math.floats import HAS_FMA, from_c_library, fusing
 
 FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "exp": exponentials.exp,
@@ -45,6 +45,8 @@ FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "lgamma": partial(from_c_library, "lgamma"),
     "fmod": partial(from_c_library, "fmod"),
 }
+# These rest on the exact error of a product. Without fused multiply-add they are the C library's.
+_NEED_FMA = {"power": "pow", **{name: name for name in ("sin", "cos", "tan", "erfc")}}
 
 
 def evaluate(name: str, *operands: Reg) -> Reg:
@@ -54,4 +56,6 @@ def evaluate(name: str, *operands: Reg) -> Reg:
     known to be at most zero or NaN.
     """
     lanes = max(x.lanes for x in operands)
-    return FUNCTIONS[name](*(code.splat(x, lanes) for x in operands))
+    is_own = HAS_FMA.get() or name not in _NEED_FMA
+    function = FUNCTIONS[name] if is_own else partial(from_c_library, _NEED_FMA[name])
+    return function(*(code.splat(x, lanes) for x in operands))

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from treadle.loops import code
-from treadle.loops.code import Reg, fma, select
+from treadle.loops.code import Reg, select
 from treadle.loops.math.exponentials import exp_of_sum
-from treadle.loops.math.floats import Format, clamp, exact_product, odd_series, polynomial
+from treadle.loops.math.floats import Format, clamp, exact_product, fma, odd_series, polynomial
 
 
 def erf(x: Reg) -> Reg:

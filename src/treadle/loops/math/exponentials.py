@@ -1,17 +1,22 @@
-"""Exponentials and hyperbolic functions. All split x as `n ln(2) + r`, and none has a branch."""
+"""Exponentials and hyperbolic functions. All split x as `n ln(2) + r`."""
 
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 
-from treadle.loops.code import Reg, fma, maximum, minimum, select
+from treadle.loops import code
+from treadle.loops.code import Reg, maximum, minimum, select
 from treadle.loops.math.floats import (
+    HAS_FMA,
     LN2,
     Format,
     clamp,
     even_series,
     exact_sum,
     flip_sign,
+    fma,
+    in_pairs,
     odd_series,
     polynomial,
 )
@@ -28,13 +33,17 @@ def _nearest(x: Reg, scale: float, offset: int) -> tuple[Reg, Reg]:
 
 
 def _remainder(x: Reg, n: Reg) -> Reg:
-    high, low = Format(x).pieces(-LN2)
+    f = Format(x)
+    high, low = f.pieces(-LN2)
+    if not HAS_FMA.get():  # With fewer bits, its product with n is exact.
+        high = math.ldexp(round(math.ldexp(high, f.fraction_bits - 11)), 11 - f.fraction_bits)
+        low = float(-LN2 - Fraction(high))
     return fma(n, low, fma(n, high, x))
 
 
 def _near_one(r: Reg, name: str, scale: float) -> Reg:
     """`scale * (1 + r P(r))`. The scale, a power of two, goes into the coefficients."""
-    return polynomial(r, [scale * c for c in (1, *Format(r).polynomials[name])])
+    return fma(r, in_pairs(r, [scale * c for c in Format(r).polynomials[name]]), scale)
 
 
 class _FullRange:
@@ -55,7 +64,28 @@ class _FullRange:
         return scaled * self.f.power_of_two(half) * self.f.power_of_two(word - half)
 
 
+def _exp_alone(x: Reg) -> Reg:
+    """The same bits as in a vector, sooner: a single number is likely a link of a chain.
+
+    The ends of the range are dealt with out of line, and 2^n goes into the last step.
+    """
+    f, span = Format(x), _FullRange(Format(x))
+    is_far, shift = abs(x) > f.pick(50, 550), f.pick(80, 800)
+    near, bias = code.Variable(x), code.Variable(code.const(f.bias, f.unsigned))
+    with code.when(is_far, rare=True):
+        near.set(clamp(x, span.lowest * _LN2, span.highest * _LN2))
+        bias.set(select(x < 0, bias.get() + shift, f.bias - shift))
+    n, word = _nearest(near.get(), 1 / _LN2, 0)
+    r, power = _remainder(near.get(), n), f.power_of_two(word + bias.get())
+    result = code.Variable(fma(r * power, in_pairs(r, f.polynomials["exp"]), power))
+    with code.when(is_far, rare=True):
+        result.set(result.get() * select(x < 0, f.constant(2.0**-shift), 2.0**shift))
+    return result.get()
+
+
 def exp(x: Reg) -> Reg:
+    if x.lanes == 1:
+        return _exp_alone(x)
     span = _FullRange(Format(x))
     x = clamp(x, span.lowest * _LN2, span.highest * _LN2)
     n, word = _nearest(x, 1 / _LN2, span.offset)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from fractions import Fraction
 from typing import TypeVar
 
@@ -10,13 +12,29 @@ import numpy as np
 
 from treadle.graph.dtypes import DType
 from treadle.loops import code
-from treadle.loops.code import Operand, Reg, fma
+from treadle.loops.code import Operand, Reg
 from treadle.loops.math import coefficients
 
 T = TypeVar("T")
 
 LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680009")
 PI = Fraction("3.141592653589793238462643383279502884197169399375105820974944592")
+HAS_FMA = ContextVar("has_fma", default=True)
+
+
+@contextmanager
+def fusing(has_fma: bool) -> Iterator[None]:
+    """Meanwhile, write the functions for a processor with or without fused multiply-add."""
+    token = HAS_FMA.set(has_fma)
+    try:
+        yield
+    finally:
+        HAS_FMA.reset(token)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Reg:
+    """`a * b + c`. It is rounded twice on a processor where once would take a slow call."""
+    return code.fma(a, b, c) if HAS_FMA.get() else code.apply("mul", a, b) + c
 
 
 class Format:
@@ -66,8 +84,18 @@ def polynomial(x: Reg, terms: Sequence[float]) -> Reg:
     return _horner(x, terms)
 
 
-def _horner(x: Reg, terms: Sequence[float]) -> Reg:
-    total = code.const(terms[-1], x.dtype)
+def in_pairs(x: Reg, terms: Sequence[float]) -> Reg:
+    """The same by Estrin's scheme, which takes one more product and much less time to its end."""
+    if len(terms) <= 6:
+        return _horner(x, terms)
+    square = x * x
+    pairs = [_horner(x, terms[k : k + 2]) for k in range(0, len(terms), 2)]
+    fours = [_horner(square, pairs[k : k + 2]) for k in range(0, len(pairs), 2)]
+    return _horner(square * square, fours)
+
+
+def _horner(x: Reg, terms: Sequence[Operand]) -> Reg:
+    total = terms[-1] if isinstance(terms[-1], Reg) else code.const(terms[-1], x.dtype)
     for term in reversed(terms[:-1]):
         total = fma(total, x, term)
     return total
@@ -105,7 +133,7 @@ def exact_sum(large: Operand, small: Reg) -> tuple[Reg, Reg]:
 def exact_product(a: Reg, b: Operand) -> tuple[Reg, Reg]:
     """The rounded product, and what it lost."""
     product = a * b
-    return product, fma(a, b, -product)
+    return product, code.fma(a, b, -product)
 
 
 def unless_rare(rare: Reg, usual: Sequence[Reg], mend: Callable[[], Sequence[Reg]]) -> list[Reg]:

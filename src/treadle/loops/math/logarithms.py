@@ -10,7 +10,7 @@ import math
 from fractions import Fraction
 
 from treadle.loops import code
-from treadle.loops.code import Reg, fma, select
+from treadle.loops.code import Reg, select
 from treadle.loops.math.floats import (
     LN2,
     Format,
@@ -18,6 +18,7 @@ from treadle.loops.math.floats import (
     exact_product,
     exact_sum,
     flip_sign,
+    fma,
     polynomial,
     unless_rare,
 )

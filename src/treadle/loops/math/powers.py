@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from treadle.loops import code
-from treadle.loops.code import Reg, fma, select
+from treadle.loops.code import Reg, select
 from treadle.loops.math.exponentials import exp_of_sum
-from treadle.loops.math.floats import Format, exact_product, flip_sign, unless_rare
+from treadle.loops.math.floats import Format, exact_product, flip_sign, fma, unless_rare
 from treadle.loops.math.logarithms import log_as_sum
 
 

@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable
 
 from treadle.loops import code
-from treadle.loops.code import Reg, fma, select
+from treadle.loops.code import Reg, select
 from treadle.loops.math.floats import (
     PI,
     Format,
     even_series,
     flip_sign,
+    fma,
     from_c_library,
     odd_series,
     polynomial,

@@ -95,6 +95,8 @@ class Carried:
         self.any_large |= is_large(x)
         self.any_count |= x.range.high in Range(COUNT, COUNT + _STEP) and x.example is None
         self.any_count |= x.range not in SIGNED and has_example(x) and x.is_linear
+        # A counter that a branch sets back to an argument is still a counter.
+        self.any_count |= not self.looping and x.op != "constant" and has_example(x) and x.is_linear
         self.any_below |= not x.unsigned and x.range.low < SIGNED.low and x.op != "float"
         self.is_checked |= self.looping and self.inside is not None and self.inside.checked
         bounds = x.range & SIGNED if x.checked and not is_large(x) else x.range

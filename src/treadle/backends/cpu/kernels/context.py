@@ -44,9 +44,12 @@ class CpuContext(Context):
         """Into how many pieces to cut each thread's part, so that the threads end together."""
         if parts is None or cost.is_at_most(work, 4 * tuning.PIECE_WORK) or sizes.at_least(3, most):
             return code.const(1)
-        amount = self.size(cost.settled(work, self.scalars.__contains__)) / tuning.PIECE_WORK
-        each = code.minimum(amount, self.size(most)) / parts
-        return code.maximum(code.minimum(each, tuning.MOST_PIECES), 1)
+        pieces = code.Variable(code.const(1))
+        with code.when(parts > 1):
+            amount = self.size(cost.settled(work, self.scalars.__contains__)) / tuning.PIECE_WORK
+            each = code.minimum(amount, self.size(most)) / parts
+            pieces.set(code.maximum(code.minimum(each, tuning.MOST_PIECES), 1))
+        return pieces.get()
 
     @contextmanager
     def cut(
@@ -102,6 +105,9 @@ class CpuContext(Context):
     def share(self, length: Size, part: Reg, parts: Reg, grain: int = 1) -> tuple[Size, Size]:
         """The start and length of one part of `range(length)`, cut at multiples of `grain`."""
         grains, total = self.size(sizes.ceildiv(length, grain)), self.size(length)
-        start, stop = ((grains * k + (parts - 1)) / parts * grain for k in (part, part + 1))
-        start = code.minimum(start, total)
-        return self.symbol(start, 0), self.symbol(code.minimum(stop, total) - start, 0, length)
+        ends = code.Variable(code.const(0)), code.Variable(total)
+        with code.when(parts > 1):  # A division takes as long as a short kernel.
+            for end, k in zip(ends, (part, part + 1)):
+                end.set(code.minimum((grains * k + (parts - 1)) / parts * grain, total))
+        start, stop = (end.get() for end in ends)
+        return self.symbol(start, 0), self.symbol(stop - start, 0, length)

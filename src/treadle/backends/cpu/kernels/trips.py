@@ -13,13 +13,15 @@ from treadle.loops import code, services
 from treadle.loops.code import Reg
 from treadle.lower.control import LoopWriter
 
+_FOR_CHECKS = (ops.SIZE, ops.lt, ops.le, ops.bit_and, ops.select, ops.invert)
+
 
 def run_trips(context: CpuContext, loop: LoopWriter, independent: bool) -> None:
     work = cost.work(loop.body)
     parts = context.parts(work * loop.count, loop.count) if independent else None
     if parts is None:
         _trips(context, loop, 0, loop.count)
-    elif _is_tiny(loop):  # A short run of these takes less time than sharing it out.
+    elif _is_tiny(loop) and not loop.node.effect:  # A short run of these takes less time than sharing it out.
         with code.when(parts.eq(1)):
             _trips(context, loop, 0, loop.count)
         with code.otherwise():
@@ -37,16 +39,21 @@ def _shared_trips(context: CpuContext, loop: LoopWriter, parts: Reg, work: sizes
 
 def _is_tiny(loop: LoopWriter) -> bool:
     """Whether a trip is so few scalar instructions that counting it costs as much again."""
-    nodes = list(islice(loop.body.walk(), tuning.TINY_NODES + 1))
-    if len(nodes) > tuning.TINY_NODES or loop.node.effect is not Effect.NONE:
+    nodes = list(islice(loop.body.walk(), 4 * tuning.TINY_NODES))
+    checks = sum(node.op in (ops.CHECK, ops.REQUIRE) for node in nodes)
+    # The comparisons behind a check become one, and a size becomes part of an address.
+    steps = [node for node in nodes if not (checks and node.op in _FOR_CHECKS)]
+    if len(steps) > tuning.TINY_NODES + checks or len(nodes) == 4 * tuning.TINY_NODES:
         return False
-    return all(map(is_scalar, nodes)) and all(
-        not x.shape for x in loop.body.results[len(loop.carries) :]
-    )
+    if loop.node.effect is Effect.CALLS or checks > 1 or not loop.node.params["hints"].unroll:
+        return False
+    stacked = loop.body.results[len(loop.carries) :]
+    is_light = all(cost.guess(cost.own_work(node)) <= tuning.TINY_NODES for node in nodes)
+    return is_light and all(map(is_scalar, nodes)) and not any(x.shape for x in stacked)
 
 
 def _trips(context: CpuContext, loop: LoopWriter, start: sizes.Size, count: sizes.Size) -> None:
-    """The loop itloop. A quick body runs in stretches, to look for Ctrl-C only between them."""
+    """The loop itself. A quick body runs in stretches, to look for Ctrl-C only between them."""
     work = cost.settled(cost.work(loop.body), context.scalars.__contains__)
     first, stop = context.size(start), context.size(start + count)
     if cost.is_at_most(work * count, services.POLL_WORK // 16):
@@ -60,6 +67,9 @@ def _trips(context: CpuContext, loop: LoopWriter, start: sizes.Size, count: size
             loop.test()
         return
     each = code.maximum(context.size(min(work, 2**40) if isinstance(work, int) else work), 8)
+    if loop.frame.in_loop and not isinstance(work, int):  # It is likely short, and often begun.
+        _stretch(context, loop, first, stop, each)
+        return
     stretch = code.maximum(services.POLL_WORK / each, 1)
     with code.loop(first, stop, stretch) as begin:
         loop.test()
@@ -72,20 +82,29 @@ def _trips(context: CpuContext, loop: LoopWriter, start: sizes.Size, count: size
             services.spend(taken * each)
 
 
-def _stretch(context: CpuContext, loop: LoopWriter, first: Reg, stop: Reg) -> None:
-    """Some of the trips."""
-    unroll = max(loop.node.params["hints"].unroll, tuning.UNROLL * _is_tiny(loop))
-    if loop.trips is not None:
-        stop = code.select(loop.variables[0].get(), stop, first)
-    if loop.done is not None and _is_tiny(loop):
-        # LLVM would test the count in every copy of a body that has a way out.
-        with code.loop(first, stop - (tuning.UNROLL - 1), tuning.UNROLL) as trip:
-            for k in range(tuning.UNROLL):
-                loop.trip(trip + k)
-                loop.test()
-        first, unroll = loop.done.get(), 1
-        stop = code.select(loop.variables[0].get(), stop, first)
-    with code.loop(first, stop, unroll=unroll) as trip:
-        last = context.size(loop.count - 1)
-        loop.trip(last - trip if loop.node.params["reverse"] else trip)
+def _stretch(
+    context: CpuContext, loop: LoopWriter, first: Reg, stop: Reg, spent: Reg | None = None
+) -> None:
+    """Some of the trips, each of which may count as so much work `spent`."""
+
+    def run(trip: Reg) -> None:
+        loop.trip(context.size(loop.count - 1) - trip if loop.node.params["reverse"] else trip)
+        if spent is not None:
+            services.spend(spent)
         loop.test()
+
+    def unless_ended() -> Reg:
+        return stop if loop.done is None else code.select(loop.variables[0].get(), stop, first)
+
+    is_short = not isinstance(loop.count, int) and sizes.at_least(4 * tuning.UNROLL, loop.count)
+    copies = tuning.UNROLL if _is_tiny(loop) and not is_short else 1
+    stop = unless_ended()
+    if copies > 1 and (loop.done is not None or loop.node.effect):
+        # LLVM would test the count in every copy of a body that has a way out.
+        with code.loop(first, stop - (copies - 1), copies) as trip:
+            for k in range(copies):
+                run(trip + k)
+        first = first + (code.maximum(stop - first, 0) & -copies)
+        stop, copies = unless_ended(), 1
+    with code.loop(first, stop, unroll=max(loop.node.params["hints"].unroll, copies)) as trip:
+        run(trip)

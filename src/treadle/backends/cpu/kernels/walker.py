@@ -66,6 +66,8 @@ class Walker:
         if not all(is_dense_enough(*access) for access in nest.strides_along(self.vector)):
             self.width = min(self.width, 8)
             return 1
+        if nest.is_short:
+            return 1
         if self.operations <= 12:
             # Down the columns of a reduction, each vector is a chain of dependent additions.
             sums = [self._sum_type(output) for output in nest.reductions]
