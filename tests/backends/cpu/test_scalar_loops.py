@@ -287,3 +287,110 @@ def test_an_index_that_wraps_around_is_still_checked(function):
     assert compiled(np.ones(1)) == 1
     with pytest.raises((IndexError, OverflowError)):
         compiled(np.ones(60_000))
+
+
+def outcome(run, *args):
+    args = [x.copy() if isinstance(x, np.ndarray) else x for x in args]
+    try:
+        return run(*args), args
+    except IndexError:
+        return "IndexError"
+
+
+def any_order(weights, x, y, p, q):
+    for t in range(len(x)):
+        place, y[t] = 0, 0.0
+        for j in range(p):
+            y[t] += weights[place] * (x[t - 1 - j] if t - 1 - j >= 0 else 0.5)
+            place += 1
+        for j in range(q):
+            if t - 1 - j < 0:
+                y[t] -= weights[place]
+            else:
+                y[t] += weights[place] * y[t - 1 - j]
+            place += 1
+        if y[t] > 4:
+            break
+
+
+def moving_mean(weights, x, y, p, q):
+    total, count = np.float64(0), 0
+    for t in range(len(x)):
+        if t >= p and x[t - p] > -0.5:
+            total, count = total - x[t - p], count - 1
+        if x[t] > -0.5:
+            total, count = total + x[t], count + 1
+        y[t] = total / count if count > q and count else np.nan
+
+
+def two_sums(weights, x, y, p, q):
+    """Neither loop may store an element that it has not reached."""
+    for j in range(q):
+        y[p] += x[j]
+    for j in range(q - 1):
+        y[p] -= weights[j] * y[j]
+
+
+def rare_terms(weights, x, y, p, q):
+    total = 0.0
+    for t in range(q, len(x)):
+        if x[t] > 1:
+            total += np.sqrt(x[t]) / y[t + p]
+        elif x[t] < 0:
+            y[t] = 1 / x[t]
+    return total, isinstance(total, np.floating)
+
+
+@pytest.mark.parametrize("function", [any_order, moving_mean, two_sums, rare_terms])
+def test_nests_guards_and_totals(function):
+    compiled, rng = td.jit(function, dynamic=True), np.random.default_rng(0)
+    for _ in range(200):
+        n, p, q = (int(k) for k in rng.integers([0, -2, -1], [40, 12, 12]))
+        lengths = max(p + q + int(rng.integers(-1, 4)), 0), n, max(n + int(rng.integers(-1, 9)), 0)
+        args = *(0.3 * rng.standard_normal(k) * (1 + 3 * (k == n)) for k in lengths), p, q
+        assert_same(outcome(compiled, *args), outcome(function, *args))
+
+
+def test_a_branch_does_not_keep_a_loop_from_vectors():
+    def distance(x, y):
+        total = 0.0
+        for i in range(len(x)):
+            if abs(x[i]) > 0.5:
+                total += abs(x[i] - y[i]) / x[i] ** 2
+        return total
+
+    x, y = normal(99), normal(99, seed=1)
+    kernels = agrees(distance, x, y).explain(x, y).kernels
+    assert any("div" in kernel.operations and kernel.vector_axis == 0 for kernel in kernels)
+
+
+def test_slices_that_look_elements_up():
+    def totals(ends, items, counts, prices):
+        out = np.zeros((2, len(ends) - 1))
+        for k in range(len(ends) - 1):
+            low, high = ends[k], ends[k + 1]
+            chosen = prices[items[low:high]]
+            out[:, k] = (counts[low:high] * chosen).sum(), (chosen > 0).sum()
+        return out
+
+    compiled, rng = td.jit(totals, dynamic=True), np.random.default_rng(0)
+    for _ in range(200):
+        ends = rng.integers(-10, 90, 6) if rng.random() < 0.5 else rng.integers(9, size=9).cumsum()
+        items = rng.integers(-20, 20 + (rng.random() < 0.3), 70).astype(np.int32)
+        args = ends, items, rng.standard_normal(70), rng.standard_normal(20)
+        assert_same(outcome(compiled, *args), outcome(totals, *args))
+
+
+def test_a_large_array_is_left_as_python_leaves_it():
+    def smooth(out, x, stop):
+        for _ in range(30):
+            for i in range(stop):
+                out[i] += np.sin(x[i - 1] if i > 0 else 0.0)
+
+    compiled, x = td.jit(smooth), normal(10_000)
+    ours, theirs = np.zeros(9_000), np.zeros(9_000)
+    for run, out in [(compiled, ours), (smooth, theirs)]:
+        run(out, x, 100)
+        with pytest.raises(IndexError):
+            run(out, x, 9_001)
+    assert_same(ours, theirs)

@@ -21,7 +21,8 @@ def run_trips(context: CpuContext, loop: LoopWriter, independent: bool) -> None:
     parts = context.parts(work * loop.count, loop.count) if independent else None
     if parts is None:
         _trips(context, loop, 0, loop.count)
-    elif _is_tiny(loop) and not loop.node.effect:  # A short run of these takes less time than sharing it out.
+    elif _is_tiny(loop) and not loop.node.effect:
+        # A short run of these takes less time than sharing it out.
         with code.when(parts.eq(1)):
             _trips(context, loop, 0, loop.count)
         with code.otherwise():
