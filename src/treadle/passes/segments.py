@@ -166,7 +166,7 @@ class _ByElement(Rewriter):
 
     def _element(self, vector: Value, k: Size, made: dict[Value, Value]) -> Value:
         if vector not in made:
-            with at_source(vector.node and vector.node.source):
+            with at_source(vector.node.source if vector.node else None):
                 made[vector] = self._compute(vector, k, made)
         return made[vector]
 

@@ -111,7 +111,6 @@ def transform(
     graph: Block, machine: Machine, rounding: Rounding, packs: list[tuple[Value, int]]
 ) -> Block:
     settings = machine, rounding, packs
-    inside: set[Node] = set()
     passes: dict[str, Callable[[Block], Block]] = {
         "spread_masks": spread_masks,
         "expand": Routines().graph,
@@ -125,12 +124,12 @@ def transform(
 def _shaped(
     graph: Block, machine: Machine, rounding: Rounding, packs: list[tuple[Value, int]]
 ) -> Block:
+    inside: set[Node] = set()
     passes: dict[str, Callable[[Block], Block]] = {
         "hoist": hoist,
-        "hoist_checks": hoist_checks,
-        "widen_columns": widen_columns,
         "hoist_checks": lambda g: hoist_checks(g, inside),
         "choose_values": lambda g: choose_values(g, inside, rounding),
+        "widen_columns": widen_columns,
         "keep_elements": keep_elements,
         "vectorise": lambda g: vectorise(g, rounding),
         "settle_elements": lambda g: settle_elements(g, tuning.SETTLING * machine.lanes(INT64)),
