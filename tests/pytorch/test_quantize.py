@@ -91,7 +91,7 @@ def test_bfloat16_weights_are_read_as_stored(freeze, programs):
     with torch.no_grad():
         compiled = treadle.torch.compile(layer, (x,), freeze=freeze)
         torch.testing.assert_close(compiled(x), layer(x))
-    assert any(name.endswith("_bfloat16") for name in programs)
+    assert any(name.endswith(("_bfloat16", "_pairs")) for name in programs)
 
 
 def test_td_jit_takes_a_quantized_module(programs):

@@ -23,6 +23,7 @@ class Machine(NamedTuple):
     l1_bytes: int
     l2_bytes: int
     cores: int
+    pair_dots: bool = False  # Whether it multiplies bfloat16s twice as fast as float32s.
     byte_dots: bool = False  # Whether it adds four products of bytes to each of 16 int32s at once.
     has_fma: bool = True
 

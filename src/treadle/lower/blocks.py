@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import INT64
+from treadle.graph.dtypes import FLOAT32, INT64
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.window import Window
 from treadle.loops import code, scalar, services
@@ -202,8 +202,13 @@ def _gather_nest(frame: Frame, step: Step) -> tuple[Nest, list[Product], dict[Va
 
 def _product(frame: Frame, node: Node, nest: Nest) -> Product:
     a, b = map(frame.in_memory, node.inputs)
+    is_packed, paired = len(b.shape) > len(a.shape), node.params.get("paired", False)
+    if paired:
+        a = _in_pairs(frame, node.inputs[0], a)
+        if not is_packed:
+            b = _in_pairs(frame, node.inputs[1], b)
+            b = replace(b, strides=(*b.strides[:-2], *b.strides[:-3:-1]))
     depth, batch = a.shape[-1], len(a.shape) - 2
-    is_packed = len(b.shape) > len(a.shape)
     panels = replace(b, shape=b.shape[batch:], strides=b.strides[batch:])
     if is_packed and not panels.is_dense:
         b = frame.in_memory(node.inputs[1], dense=True)
@@ -211,12 +216,23 @@ def _product(frame: Frame, node: Node, nest: Nest) -> Product:
     across = b.shape[-2] if is_packed else b.strides[-1]  # For the first column of a panel.
     nest.inputs[left] = replace(a, shape=nest.shape, strides=(*a.strides[:-1], 0))
     down, column = None if is_packed else b.strides[-2], None
-    if node.params.get("turned"):
-        down, across, column = sizes.product(b.shape[-2:]), 0, Value(INT64)
-        nest.inputs[column] = Ref(None, nest.shape, (*[0] * (batch + 1), 1))
+    turned, upper = (node.params.get(flag, False) for flag in ("turned", "upper"))
+    if turned:
+        down, across = sizes.product(b.shape[-2:]), 0
+    if turned or upper:
+        nest.inputs[column := Value(INT64)] = Ref(None, nest.shape, (*[0] * (batch + 1), 1))
     nest.inputs[right] = replace(b, shape=nest.shape, strides=(*b.strides[:batch], 0, across))
-    storage = node.params.get("storage")
-    return Product(node.output, left, right, depth, a.strides[-1], down, storage, column)
+    manner = node.params.get("storage"), column, turned, upper, paired
+    return Product(node.output, left, right, depth, a.strides[-1], down, *manner)
+
+
+def _in_pairs(frame: Frame, x: Value, ref: Ref) -> Ref:
+    """Rows of halves as rows of half as many floats."""
+    if ref.strides[-1] != 1 or any(stride % 2 != 0 for stride in ref.strides[:-1]):
+        ref = frame.in_memory(x, dense=True)
+    pointer = code.pointer_to(frame.context.address(ref), FLOAT32)
+    strides = (*(stride // 2 for stride in ref.strides[:-1]), 1)
+    return Ref(pointer, (*ref.shape[:-1], ref.shape[-1] // 2), strides, 0, ref.memory)
 
 
 def _pieces(frame: Frame, node: Node) -> list[Ref]:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from treadle.graph import cost, ops, sizes
-from treadle.graph.dtypes import Array, DType
+from treadle.graph.dtypes import FLOAT32, Array, DType
 from treadle.graph.ir import Node, Primitive, Value
 from treadle.graph.quantized import PANEL, Format, decode
 from treadle.graph.sizes import Shape, Size
@@ -47,9 +47,12 @@ class Product:
     left_step: Size  # Between the elements of a row.
     right_step: Size | None  # Between those of a column, or None if it is in panels already.
     storage: Storage = None
-    # If the sum runs down a quantized matrix's columns: the key of the column's number.
-    # `right` is then its first panel, and `right_step` is from one panel to the next.
-    column: Value | None = None
+    column: Value | None = None  # The key of the column's number, for either of the next two.
+    # Whether the sum runs down a quantized matrix's columns. `right` is then its first panel, and
+    # `right_step` is from one panel to the next.
+    turned: bool = False
+    upper: bool = False  # Whether only the diagonal and what is above it are wanted.
+    paired: bool = False  # Whether each element of both operands is two bfloat16s along the sum.
 
 
 @dataclass(frozen=True)
@@ -237,16 +240,19 @@ def is_dense_enough(stride: Size | None, is_write: bool) -> bool:
 
 
 def _infer_product(a: Value, b: Value, *, columns: Size, **storing: object) -> Value:
-    return Value(a.dtype, (*a.shape[:-1], columns))
+    return Value(FLOAT32 if storing.get("paired") else a.dtype, (*a.shape[:-1], columns))
 
 
-def _product(
-    a: Array, b: Array, *, columns: int, storage: Storage = None, turned: bool = False
-) -> Array:
+def _product(a: Array, b: Array, *, columns: int, storage: Storage = None, **flags: bool) -> Array:
+    if flags.get("paired"):
+        b = b.mT.reshape(*a.shape[:-2], -1, b.shape[-2]) if b.ndim > a.ndim else b
+        bits = (np.ascontiguousarray(x).view(np.uint16) for x in (a, b))
+        a, b = ((x.astype(np.uint32) << 16).view(FLOAT32) for x in bits)
+        b = b.mT
     if isinstance(storage, Format):  # Every matrix of the batch is the same one.
         whole = storage._replace(rows=b.shape[-3] * PANEL, columns=storage.groups * storage.group)
         b = decode(b[(0,) * (b.ndim - 3)], **whole._asdict())
-        b = b if turned else b.T
+        b = b if flags.get("turned") else b.T
     elif storage is not None:
         b = b.view(storage).astype(a.dtype)
     if b.ndim > a.ndim:
@@ -255,5 +261,7 @@ def _product(
 
 
 # A target's own `matmul`. With one more axis, `b` is packed as `[..., panels, k, width]`.
+# With `upper`, the result is unspecified below its diagonal.
 # A quantized `b` stands for its matrix's transpose, or if `turned` for the matrix.
+# If `paired`, `a` and the transpose of `b` are given, as the bits of bfloat16s, or `b` is packed.
 PRODUCT = Primitive("product", _infer_product, _product)

@@ -2,9 +2,12 @@ import itertools
 
 import numpy as np
 import pytest
-from support import agrees, assert_same, normal
+from support import agrees, assert_same, normal, schedule_of
 
 import treadle as td
+from treadle.backends.cpu import backend
+from treadle.backends.llvm import target
+from treadle.graph.independence import why_not_parallel
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -131,3 +134,46 @@ def test_a_few_rows_take_the_panels_both_ways_in_a_loop(rows, columns):
         wanted.append(np.tanh((h + x) @ w))
         h = wanted[-1][:, :16]
     np.testing.assert_allclose(td.jit(run)(xs, w), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("shape", [(150, 301), (4200, 100), (2, 110, 130)])
+def test_a_symmetric_product_is_one_triangle(shape, dynamic):
+    x = normal(*shape)
+    compiled = agrees(lambda x: x.mT @ x + 1, x, dynamic=dynamic)
+    assert any("select" in kernel.operations for kernel in compiled.explain(x).kernels)
+    for n in (0, 1, 5, 37) if dynamic else ():
+        assert_same(compiled(x[..., :n]), x[..., :n].mT @ x[..., :n] + 1)
+
+
+def _residual(a, v, y):
+    r = np.tanh(a @ v) - y
+    return (r * r).sum(), r @ a, r
+
+
+def _normalised(a, v, y):
+    r = a @ v
+    return a.T @ (r / abs(r).max())
+
+
+TWO_PRODUCTS = {
+    _residual: True,
+    lambda a, v, y: (a.T @ y, a @ v): True,
+    lambda a, v, y: a[1:].T @ (a[1:] @ np.stack([v, -v], 1) * y[1:, None]): True,
+    _normalised: False,
+    lambda a, v, y: a @ (a.T @ y): False,
+}
+
+
+@pytest.mark.parametrize("f", TWO_PRODUCTS)
+def test_two_products_with_a_large_matrix_take_its_rows_together(f, monkeypatch):
+    small = target.host()._replace(
+        machine=target.host().machine._replace(l2_bytes=1 << 14, cores=2)
+    )
+    monkeypatch.setattr(backend, "host", lambda: small)
+    a, v, y = normal(403, 70), normal(70, seed=1), normal(403, seed=2)
+    compiled = agrees(f, a, v, y, shapes={"a": "n 70", "y": "n"})
+    assert_same(compiled(a[:2], v, y[:2]), f(a[:2], v, y[:2]))
+    graph = schedule_of(compiled, a, v, y, target=small).graph
+    loops = [node for node in graph.nodes if node.op.name == "loop"]
+    assert [why_not_parallel(loop) for loop in loops].count("") == TWO_PRODUCTS[f]

@@ -9,6 +9,7 @@ from ml_dtypes import bfloat16
 from support import agrees
 
 import treadle as td
+from treadle.backends.llvm.target import host
 
 DTYPES = [bfloat16, np.float16, np.int8]
 
@@ -85,6 +86,28 @@ def test_a_product_of_halves_is_rounded_once(freeze):
     wanted = x.astype(np.float64) @ w.T.astype(np.float64)
     np.testing.assert_allclose(f(x), wanted, rtol=5e-4, atol=1e-3)
     assert stored_as(f, x) == [np.float16]
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("tiny", ["neither", "row", "weight"])
+def test_a_product_of_bfloat16s_keeps_its_subnormals(freeze, tiny):
+    """Some processors multiply these in pairs, with an instruction that flushes them."""
+    w = weights((290, 134), bfloat16)
+    if tiny == "weight":
+        w[289], w[289, 133] = 0, 2.0**-130
+
+    def product(x):
+        return td.astype(x, np.float32)[:, 2:] @ td.astype(w, np.float32).T
+
+    f = td.jit(product, freeze=freeze, shapes={"x": "m 136"})
+    for m in (40, 1, 7, 17):
+        x = rows(m, 136).astype(bfloat16)
+        if tiny == "row":
+            x[-1], x[-1, 135] = 0, 2.0**-130
+        got, wanted = f(x), x[:, 2:].astype(np.float64) @ w.T.astype(np.float64)
+        assert_product(got, x[:, 2:], w.T)
+        np.testing.assert_allclose(got[abs(wanted) < 1e-30], wanted[abs(wanted) < 1e-30], 0, 1e-45)
+    assert host().machine.pair_dots == ("_pairs" in f.explain(x).loops) or tiny == "weight"
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -15,6 +15,7 @@ from treadle.backends.cpu.kernels.prefetch import upcoming
 from treadle.backends.cpu.kernels.short import run_by_length, short_axes
 from treadle.backends.cpu.kernels.template import run_products
 from treadle.backends.cpu.kernels.trips import run_trips
+from treadle.backends.cpu.passes.one_pass import share_passes
 from treadle.backends.cpu.passes.products import choose_products
 from treadle.backends.cpu.passes.repeats import share_repeats
 from treadle.backends.cpu.passes.routines import Routines
@@ -137,6 +138,7 @@ def _shaped(
         "alternate_sweeps": alternate_sweeps,
         "tile": lambda g: tile(g, CacheTiles(machine)),
         "batch_products": batch_products,
+        "share_passes": lambda g: share_passes(g, machine),
         "hoist_again": hoist,
         "fuse_epilogues": fuse_epilogues,
         "resolve_views": resolve_views,

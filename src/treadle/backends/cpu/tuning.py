@@ -49,7 +49,12 @@ SUM_PIECE = 512  # The length of those.
 PIECE_COLUMNS = 64  # The least that a thread takes over from another,
 PIECE_ROWS = 192  # by columns or by rows.
 PREFETCH_BYTES = 1024  # How far ahead a panel is fetched.
-FETCHING_STRIPS = 4  # How many share the prefetching of a block whose rows are far apart.
+FETCHING_STRIPS = 32  # How many share the prefetching of the next block,
+FETCHING_ROWS_STRIPS = 4  # and how many if its rows are far apart, and so stay less long.
+BLOCK_BYTES = 256 << 10  # Of a block of panels, if that is a quarter to a half of the second cache.
+THIN_VECTORS = 8  # A product with no more than these takes as long as reading its matrix.
+TRIANGLE_VECTORS = 12  # A symmetric product that is this many vectors wide and deep is halved.
+UNCOPIED_COLUMNS = 256  # For more, a left operand is first given dense rows.
 DOTTED_ROWS = 12  # Up to so many rows, dense columns are read where they are.
 STREAMED_ROWS = 8  # No more than the first cache has ways, since they may all share one set.
 

@@ -206,6 +206,13 @@ class Writer:
         made = self.put(f"bitcast {self.typed(bits)} to {half}")
         return self.put(f"fpext {half} {made} to {type_name(kind)}")
 
+    def _add_pair_products(self, kind: Type, _: None, total: Register, *pairs: Register) -> str:
+        """Each lane of the two operands holds two bfloat16s. Only for a machine's `pair_dots`."""
+        halves = "<32 x bfloat>"
+        operands = [(halves, self.put(f"bitcast {self.typed(x)} to {halves}")) for x in pairs]
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        return self.call(name, type_name(kind), *self.pairs(total), *operands)
+
     def _pointer(self, kind: Type, _: None, x: Register) -> str:
         return self.name(x) if x.type.pointer else self.put(f"inttoptr {self.typed(x)} to ptr")
 

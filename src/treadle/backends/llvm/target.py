@@ -57,9 +57,10 @@ def describe(triple: str, cpu: str, features: str) -> Target:
     if "+avx2" in present:
         width, registers = (64, 32) if {"+avx512f", "+avx512vl"} <= present else (32, 16)
     caches = system.cache_bytes(1, 32 << 10), system.cache_bytes(2, 512 << 10)
+    pair_dots = width == 64 and "+avx512bf16" in present and cpu.startswith("znver")
     byte_dots = width == 64 and "+avx512vnni" in present
     has_fma = "+fma" in present or not triple.startswith("x86")
-    machine = Machine(width, registers, *caches, system.cores(), byte_dots, has_fma)
+    machine = Machine(width, registers, *caches, system.cores(), pair_dots, byte_dots, has_fma)
     return Target(triple, cpu, features, machine)
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from treadle.backends.cpu import tuning
 from treadle.backends.cpu.kernels import vectors
 from treadle.backends.cpu.kernels.storage import four_columns, in_memory, in_order, load, load_dealt
-from treadle.backends.cpu.kernels.vectors import multiply_add, row_starts
+from treadle.backends.cpu.kernels.vectors import MultiplyAdd, multiply_add, row_starts
 from treadle.graph.dtypes import FLOAT32, INT32, INT64, UINT8, DType
 from treadle.graph.quantized import INT16, PANEL, Format
 from treadle.loops import code
@@ -58,20 +58,28 @@ class Ahead(NamedTuple):
 
 
 def strip(
-    machine: Machine, dtype: DType, rows: int, dense: bool, fuses: bool, storage: Storage, name: str
+    machine: Machine,
+    dtype: DType,
+    rows: int,
+    unit: str,
+    add: MultiplyAdd,
+    storage: Storage,
+    name: str,
 ) -> Function:
     """Multiplies up to `rows` rows by some panels, with every sum in a register.
 
-    A strip that is not full takes the panels from last to first if `back` is 1.
+    `unit` says which stride of the left operand is 1: "across" a row, "down" a column, or neither.
+    Only exactly so many rows may be "down". A strip that is not full takes the panels from last to
+    first if `back` is 1.
     """
     pointer, width = Type(dtype, 1, True), panel_width(machine, dtype)
     stored, is_full = Type(in_memory(storage, dtype), 1, True), rows == tile_rows(machine)
     lines = range(0, width * stored.dtype.itemsize, 64)
-    steps = 4 if is_full and rows < 12 else 1  # Rows of a panel in a trip of the innermost loop.
+    steps = 24 // rows if is_full else 1  # Rows of a panel in a trip of the innermost loop.
     types = (pointer, *[_WORD] * 3, stored, pointer, *[_WORD] * 3, Type(UINT8, 1, True))
     with code.function(name, *types, *[_WORD] * 3) as (made, given):
         a, down, along, count, b, c, depth, panels, back = given[:9]
-        ahead, along = Ahead(*given[9:]), code.const(1) if dense else along
+        ahead, along = Ahead(*given[9:]), code.const(1) if unit == "across" else along
         # With few rows, several panels at once give enough independent sums to hide the latency.
         # Past the last panel they repeat it, into spare room in the buffer.
         together = min(tile_rows(machine) // rows, 4 if rows == 1 else 2 if rows < 4 else 1)
@@ -88,17 +96,20 @@ def strip(
             def advance(k: Reg, offset: int) -> None:
                 places = [start + k * width + width * offset for start in starts]
                 right = [load_dealt(storage, machine, place, width) for place in places]
-                for line, row in zip(lefts, sums):
-                    left = (line + k * along)[along * offset]
+                for r, row in enumerate(sums):
+                    if unit == "down":
+                        left = (a + (k + offset) * along)[r]
+                    else:
+                        left = (lefts[r] + k * along)[along * offset]
                     for x, total in zip(right, row):
-                        total.set(multiply_add(left, x, total.get(), fuses))
+                        total.set(add(left, x, total.get()))
                 if rows < 4:  # These are bound by reading their own panels.
                     for place, byte in itertools.product(places, lines):
                         code.prefetch(code.pointer_to(place, UINT8) + tuning.PREFETCH_BYTES + byte)
-                elif offset % 2 == 0:
-                    piece = upcoming + ((k + offset) * ahead.rate >> RATE_BITS) * ahead.pace
+                elif offset % max(steps // 2, 1) == 0:
+                    piece = upcoming + (k * ahead.rate >> RATE_BITS) * ahead.pace
                     for byte in lines:
-                        code.prefetch(piece + byte)
+                        code.prefetch(piece + ahead.pace * int(offset > 0) + byte)
 
             with code.loop(0, depth & -steps, steps) as k:
                 for offset in range(steps):

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 
 from treadle.backends.cpu import tuning
-from treadle.backends.cpu.kernels import vectors
+from treadle.backends.cpu.kernels import pairs, vectors
 from treadle.backends.cpu.kernels.context import CpuContext
 from treadle.backends.cpu.kernels.microkernels import panel_width, tile_rows
 from treadle.backends.cpu.kernels.storage import four_columns, in_memory, load, suffix
@@ -53,7 +53,7 @@ def dotted_rows(machine: Machine, depth: int) -> int:
 
 
 def _is_dotted(product: Product) -> bool:
-    return product.left_step == 1 and (product.right_step == 1 or product.column is not None)
+    return product.left_step == 1 and (product.right_step == 1 or product.turned)
 
 
 def run_streamed(context: CpuContext, nest: Nest, products: list[Product]) -> None:
@@ -152,17 +152,24 @@ def _dot(context: CpuContext, product: Product, left: Ref, right: Ref, first: Si
     pitch = columns + _DOTTED_COLUMNS  # The kernel writes past the last row and column.
     room = context.allocate(dtype, (rows + 3, pitch))
     operands = context.address(left), size(left.strides[0]), context.address(right)
-    apart = right.strides[1] if product.column is None else product.right_step
+    apart = product.right_step if product.turned else right.strides[1]
     counts = map(size, (apart, first, rows, product.depth, columns))
     arguments = (*operands, context.address(room), *counts)
+    add = pairs.multiply_add_widened if product.paired else multiply_add
     # Three or four rows go together, whichever repeats fewer.
     count = size(rows)
     by_three = (count + 2) / 3 * 3 < (count + 3) / 4 * 4
     chosen = code.select(count < 3, count, code.select(by_three, 3, 4))
     for height in range(1, 5):
         if chosen.constant in (None, height):
-            options = context.machine, dtype, height, context.fuses_sums, product.storage
-            name = f"dot_{dtype.name}_{height}{suffix(product.storage)}"
+            options = (
+                context.machine,
+                dtype,
+                height,
+                partial(add, fuses=context.fuses_sums),
+                product.storage,
+            )
+            name = f"dot_{dtype.name}_{height}{suffix(product.storage)}" + "_pairs" * product.paired
             with code.when(chosen.eq(height)):
                 context.call(name, partial(_dotter, *options), *arguments)
     context.spend(rows * columns * product.depth, rows * columns * product.depth)
@@ -170,7 +177,12 @@ def _dot(context: CpuContext, product: Product, left: Ref, right: Ref, first: Si
 
 
 def _dotter(
-    machine: Machine, dtype: DType, height: int, fuses: bool, storage: Storage, name: str
+    machine: Machine,
+    dtype: DType,
+    height: int,
+    add: vectors.MultiplyAdd,
+    storage: Storage,
+    name: str,
 ) -> Function:
     """`c = a @ b`, for dense rows and columns. At the edges the last of either is repeated.
 
@@ -209,7 +221,7 @@ def _dotter(
                 for line, row in zip(lines, sums):
                     left = code.load(line + k, wide, mask)
                     for right, total in zip(rights, row):
-                        total.set(multiply_add(left, right, total.get(), fuses))
+                        total.set(add(left, right, total.get()))
 
             with code.loop(0, whole, wide) as k:
                 advance(k, None)

@@ -17,7 +17,7 @@ from functools import partial
 from typing import NamedTuple
 
 from treadle.backends.cpu import tuning
-from treadle.backends.cpu.kernels import integers, microkernels, storage, streaming
+from treadle.backends.cpu.kernels import integers, microkernels, pairs, storage, streaming
 from treadle.backends.cpu.kernels.context import CpuContext
 from treadle.backends.cpu.kernels.microkernels import (
     BLOCK_COLUMNS,
@@ -26,9 +26,10 @@ from treadle.backends.cpu.kernels.microkernels import (
     panel_width,
     tile_rows,
 )
+from treadle.backends.cpu.kernels.vectors import MultiplyAdd, multiply_add
 from treadle.backends.cpu.kernels.walker import Walker
 from treadle.graph import cost, sizes
-from treadle.graph.dtypes import BOOL, INT32, INT64, UINT8
+from treadle.graph.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8
 from treadle.graph.ir import Value
 from treadle.graph.quantized import PANEL, Format
 from treadle.graph.sizes import Shape, Size
@@ -48,6 +49,7 @@ class _Columns(NamedTuple):
     loose: Reg
     room: Reg | None = None  # Where both kinds are packed.
     stored: Reg | None = None  # The panels as they are stored, which few rows read instead.
+    has_tiny: Reg | None = None  # For pairs that are not constants: see `pairs.py`.
 
 
 def run_products(
@@ -71,10 +73,13 @@ def run_products(
     # Packed weights that no loop keeps cached take longer still.
     reading = 4 if trip is None and all(p.right_step is None for p in products) else 2
     work = sizes.product([*batch, rows + reading, columns + 2, depth // 2 + nest.operations()])
+    is_upper = all(p.upper for p in products)
     long = [axis for axis, n in enumerate(batch) if isinstance(n, int) and n >= 4]
     if long or (batch and cost.guess(rows * columns * depth) < tuning.THREAD_WORK * 8):
         axis, grain, least = (long or [0])[0], 1, 1
-    elif _prefers_columns(context.machine, cost.guess(rows), cost.guess(columns), width):
+    elif is_upper or _prefers_columns(
+        context.machine, cost.guess(rows), cost.guess(columns), width
+    ):
         axis, grain, least = len(batch) + 1, width, tuning.PIECE_COLUMNS
     else:
         axis, grain, least = len(batch), tile_rows(context.machine), tuning.PIECE_ROWS
@@ -86,7 +91,9 @@ def run_products(
     rounded = _round_lefts(context, nest, products)
     nest = replace(nest, inputs=nest.inputs | dict(rounded.values()))
     with code.task(parts, pieces) as (part, count):
-        if parts is not None:
+        if parts is not None and is_upper and axis > len(batch):
+            nest = nest.narrowed(axis, *_equal_area(context, columns, part, count, grain))
+        elif parts is not None:
             nest = nest.narrowed(axis, *context.share(nest.shape[axis], part, count, grain))
         with ExitStack() as loops:
             for n in nest.shape[:-2]:
@@ -102,6 +109,19 @@ def run_products(
     for _, room in rounded.values():
         context.release(room.memory)
     return parts is not None
+
+
+def _equal_area(
+    context: CpuContext, columns: Size, part: Reg, parts: Reg, grain: int
+) -> tuple[Size, Size]:
+    """`context.share` for the columns of a triangle."""
+
+    def edge(k: Reg) -> Reg:
+        share = code.apply("sqrt", code.cast(k, FLOAT64) / code.cast(parts, FLOAT64))
+        grains = code.cast(context.size(sizes.ceildiv(columns, grain)), FLOAT64)
+        return code.minimum(code.cast(grains * share + 0.5, INT64) * grain, context.size(columns))
+
+    return context.symbol(edge(part), 0), context.symbol(edge(part + 1) - edge(part), 0, columns)
 
 
 def _is_tall(context: CpuContext, rows: Size) -> Reg:
@@ -128,7 +148,7 @@ def _round_lefts(
 def _in_integers(product: Product) -> bool:
     form = product.storage
     is_rounded = isinstance(form, Format) and form.rounds and integers.largest_code(form) >= 127
-    return is_rounded and product.column is None
+    return is_rounded and not product.turned
 
 
 def _in_bytes(machine: Machine, product: Product) -> bool:
@@ -174,13 +194,15 @@ class _Matrix:
             p.depth * (1 if _in_bytes(machine, p) else p.result.dtype.itemsize)
             for p in self.products
         )
-        panels = (machine.l2_bytes // 2 // self.width) // sizes.maximum(column, 1)
+        room = min(max(tuning.BLOCK_BYTES, machine.l2_bytes // 4), machine.l2_bytes // 2)
+        panels = (room // self.width) // sizes.maximum(column, 1)
         if isinstance(panels, int) and panels > 4:
             panels -= panels % 4
         size, most = self.context.size, BLOCK_COLUMNS // self.width
         # With few rows a block is soon done, so a small one lets fetching the next overlap with it.
         count = code.minimum(size(panels), size(self.rows // 16 * 2))
-        least = code.select(size(self.rows) < self.strip, 4, 2)  # A short strip takes 4 at once.
+        # A short strip takes four panels at once.
+        least = code.select(size(self.rows) < self.strip, 4, 1 if self.strip > 6 else 2)
         count = code.minimum(code.maximum(count, least), most)
         if all(p.right_step is None for p in self.products):  # One strip reads nothing twice.
             count = code.select(size(self.rows) <= self.strip, most, count)
@@ -203,6 +225,9 @@ class _Matrix:
             block = self.nest.narrowed(1, column, across)
             packed = [self._packed(p, block, rooms.get(p)) for p in self.products]
             row, down = loops.enter_context(context.cut(self.rows, self.strip))
+            if all(p.upper for p in self.products) and (number := self.products[0].column):
+                end = context.size(block.inputs[number].offset + across)
+                loops.enter_context(code.when(context.size(row) < end))
             tile = block.narrowed(0, row, down)
             inputs = dict(tile.inputs)
             for product, columns, buffer in zip(self.products, packed, buffers):
@@ -225,7 +250,8 @@ class _Matrix:
 
     def _most_loose(self, product: Product) -> int:
         """Up to how many columns after the last whole panel are done as dot products."""
-        if product.left_step != 1 or product.right_step is None or product.storage is not None:
+        is_plain = product.storage is None and not product.paired
+        if product.left_step != 1 or product.right_step is None or not is_plain:
             return 0
         depth = cost.guess(product.depth)
         return microkernels.most_loose(self.context.machine, product.result.dtype, depth)
@@ -248,8 +274,8 @@ class _Matrix:
             return _Columns(wide, columns, nothing, stored=stored)
         down, across = size(product.right_step), size(right.strides[1])
         source, target, depth = context.address(right), context.address(room), size(product.depth)
-        if product.column is not None:
-            assert isinstance(product.storage, Format)
+        if product.turned:
+            assert isinstance(product.storage, Format) and product.column is not None
             build = partial(microkernels.quantized_packer, context.machine, product.storage)
             first = size(block.inputs[product.column].offset)
             name = f"pack{storage.suffix(product.storage)}"
@@ -272,7 +298,14 @@ class _Matrix:
             lambda name: microkernels.packer(name, context.machine, dtype, unit, product.storage),
             *(source, down, across, target, depth, columns),
         )
-        return _Columns(target, columns, loose, target)
+        if not product.paired:
+            return _Columns(target, columns, loose, target)
+        length = ((columns + (self.width - 1)) & -self.width) * depth
+        found = self._has_tiny(target, nothing, code.const(1), length)
+        return _Columns(target, columns, loose, has_tiny=found)
+
+    def _has_tiny(self, *rows: Reg) -> Reg:
+        return self.context.call("find_tiny", pairs.tiny_finder, *rows).ne(0)
 
     def _prefetching(self, product: Product, left: Ref, right: Ref, row: Size) -> Ahead:
         """A strip's share of the next block, if there is one and it has dense rows or columns.
@@ -297,24 +330,26 @@ class _Matrix:
         line = width * storage.in_memory(form, dtype).itemsize
         start = place(right, self.block * right.strides[1])
         is_wanted = size(self.all_columns) > size(self.block)
-        if product.right_step is None or right.strides[1] == product.depth:
+        # The last strips take some rows of each panel.
+        is_whole = product.right_step is None or right.strides[1] == product.depth
+        strips = tuning.FETCHING_STRIPS if is_whole else tuning.FETCHING_ROWS_STRIPS
+        sharing = code.maximum(code.minimum(rows, strips * self.strip), 1)
+        before, share = size(row) - (rows - sharing), (height << RATE_BITS) / sharing
+        is_wanted, before = is_wanted & (before + height > 0), code.maximum(before, 0)
+        if is_whole:
             if isinstance(form, Format):
                 line = -(-line * (1 + form.words) // form.group)
             leap, pace = depth * line, code.const(line)
-            start += leap * panels * size(row) / code.maximum(rows, 1)
-            share = (height << RATE_BITS) / code.maximum(rows, 1)
-            next_block = Ahead(start, leap * share >> RATE_BITS, pace, share)
-            ahead = either(is_wanted, next_block, ahead)
+            start += leap * panels * before / sharing
+            ahead = either(is_wanted, Ahead(start, leap * share >> RATE_BITS, pace, share), ahead)
             if product.right_step is None:
                 own = Ahead(place(right, 0) + tuning.PREFETCH_BYTES * 2, leap, pace, whole)
                 ahead = either(rows <= self.strip, own, ahead)
-        elif right.strides[1] == 1:
-            # The last strips take some rows each. Of a line that two panels share, the first does.
-            sharing = code.maximum(code.minimum(rows, tuning.FETCHING_STRIPS * self.strip), 1)
-            before, down = size(row) - (rows - sharing), size(product.right_step) * (line // width)
-            start += depth * code.maximum(before, 0) / sharing * down + min(line, 64) - 1
-            next_block = Ahead(start, code.const(line), down, (height << RATE_BITS) / sharing)
-            ahead = either(is_wanted & (before + height > 0), next_block, ahead)
+        elif right.strides[1] == 1 and product.right_step is not None:
+            # Of a line that two panels share, the first fetches it.
+            down = size(product.right_step) * (line // width)
+            start += depth * before / sharing * down + min(line, 64) - 1
+            ahead = either(is_wanted, Ahead(start, code.const(line), down, share), ahead)
         return ahead._replace(start=code.pointer_to(ahead.start, UINT8))
 
     def _multiply(
@@ -384,18 +419,35 @@ class _Matrix:
         stored: Storage,
     ) -> None:
         context, dtype, size = self.context, product.result.dtype, self.context.size
-        rows, dense = left.shape[0], product.left_step == 1
+        rows, usual = left.shape[0], "across" if product.left_step == 1 else "neither"
         width, depth = panel_width(context.machine, dtype), size(product.depth)
         lines = [context.address(left), size(left.strides[0])]
         arguments = [*lines, size(product.left_step), size(rows), right.panels, buffer]
         arguments += [depth, (right.paneled + (width - 1)) / width]
         arguments += [code.const(0) if backwards is None else code.cast(backwards, INT64), *ahead]
-        if not sizes.at_least(self._most_loose(product), self.all_columns):
+
+        def multiply(height: int, add: MultiplyAdd, kind: str, unit: str = usual) -> None:
+            build = partial(microkernels.strip, context.machine, dtype, height, unit, add, stored)
+            name = f"product_{dtype.name}_{height}{kind}" + f"_{unit}" * (unit != "across")
+            context.call(name, build, *arguments)
+
+        if product.paired:
+            found = self._has_tiny(*lines, size(rows), depth)
+            with code.when(found if right.has_tiny is None else found | right.has_tiny, rare=True):
+                widened = partial(pairs.multiply_add_widened, fuses=context.fuses_sums)
+                multiply(self.strip, widened, "_tiny_pairs")
+            with code.otherwise():
+                for height in self._heights(rows):
+                    multiply(height, pairs.multiply_add, "_pairs")
+        elif not sizes.at_least(self._most_loose(product), self.all_columns):
+            plain = partial(multiply_add, fuses=context.fuses_sums)
             for height in self._heights(rows):
-                options = (context.machine, dtype, height, dense, context.fuses_sums, stored)
-                name = f"product_{dtype.name}_{height}{storage.suffix(stored)}"
-                build = partial(microkernels.strip, *options)
-                context.call(name + "_strided" * (not dense), build, *arguments)
+                with ExitStack() as branches:
+                    if height == self.strip and usual != "across" and left.strides[0] == 1:
+                        with code.when(size(rows).eq(height)):
+                            multiply(height, plain, storage.suffix(stored), "down")
+                        branches.enter_context(code.otherwise())
+                    multiply(height, plain, storage.suffix(stored))
         # These come last, since a short strip writes past its panels.
         if right.room is not None and right.loose.constant != 0:
             known, machine = self.all_columns % width, context.machine

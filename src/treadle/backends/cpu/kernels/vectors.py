@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from treadle.graph import ops
 from treadle.graph.dtypes import BOOL
 from treadle.loops import code, scalar
 from treadle.loops.code import Reg
+
+MultiplyAdd: TypeAlias = Callable[[Reg, Reg, Reg], Reg]
 
 
 def load(pointer: Reg, stride: Reg, lanes: int, mask: Reg | None) -> Reg:

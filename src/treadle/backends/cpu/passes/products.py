@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 from treadle.backends.cpu import constants, tuning
+from treadle.backends.cpu.kernels import pairs
 from treadle.backends.cpu.kernels.microkernels import most_loose, panel_width, tile_rows
 from treadle.backends.cpu.kernels.streaming import dotted_rows
 from treadle.backends.cpu.passes.stored import Rows, Small, quantized_rows, small
@@ -85,24 +86,42 @@ def _padded(a: Value, before: Size, after: Size) -> Value:
     return a if _strides(a)[-1] == 1 else ops.copy(a)
 
 
-def _in_pieces(a: Value, columns: Size, multiply: Callable[[Value, Size], Value]) -> Value:
-    """A long sum, from the product of each part of `a`'s rows, given where that starts."""
-    k = a.shape[-1]
+def _in_pieces(
+    a: Value, columns: Size, multiply: Callable[[Value, Size], Value], machine: Machine
+) -> Value:
+    """A long sum, from the product of each part of `a`'s rows, given where that starts.
 
-    def step(index: Size, total: list[Value]) -> list[Value]:
-        start = index * tuning.SUM_PIECE
-        part = ops.narrow(a, a.rank - 1, start, sizes.minimum(tuning.SUM_PIECE, k - start))
-        return [ops.add(total[0], multiply(part, start))]
+    If the result is small, threads share the pieces instead of each piece.
+    """
+    k, shape = a.shape[-1], (*a.shape[:-1], columns)
 
-    zeros = ops.full((*a.shape[:-1], columns), 0, a.dtype)
-    return ops.loop(sizes.ceildiv(k, tuning.SUM_PIECE), [zeros], step)[0]
+    def total(first: Size, length: Size) -> Value:
+        def step(index: Size, totals: list[Value]) -> list[Value]:
+            start = index * tuning.SUM_PIECE
+            count = sizes.minimum(tuning.SUM_PIECE, length - start)
+            part = ops.narrow(a, a.rank - 1, first + start, count)
+            return [ops.add(totals[0], multiply(part, first + start))]
+
+        zeros = ops.full(shape, 0, a.dtype)
+        return ops.loop(sizes.ceildiv(length, tuning.SUM_PIECE), [zeros], step)[0]
+
+    is_small = sizes.at_least(machine.l2_bytes // 2, sizes.product(shape) * a.dtype.itemsize)
+    if not (is_small and isinstance(k, int) and k >= 8 * machine.cores * tuning.SUM_PIECE):
+        return total(0, k)
+    span = -(-k // (4 * machine.cores * PANEL)) * PANEL
+    (spans,) = ops.loop(
+        -(-k // span), [], lambda i, _: [total(i * span, sizes.minimum(span, k - i * span))]
+    )
+    return ops.reduce(spans, "add", [0])
 
 
-def _by_rows(a: Value, b: Value, multiply: Callable[[Value, Value], Value]) -> Value:
+def _by_rows(
+    a: Value, b: Value, multiply: Callable[[Value, Value], Value], machine: Machine
+) -> Value:
     def piece(part: Value, start: Size) -> Value:
         return multiply(part, ops.narrow(b, b.rank - 2, start, part.shape[-1]))
 
-    return _in_pieces(a, b.shape[-1], piece)
+    return _in_pieces(a, b.shape[-1], piece, machine)
 
 
 class _Products(Rewriter):
@@ -119,6 +138,8 @@ class _Products(Rewriter):
                 return [self._quantized(a, b.shape[-1], found)]
             if found := quantized_rows(node.inputs[0], -1):
                 return [_flipped(self._quantized(_flipped(b), a.shape[-2], found))]
+            if self._is_worth_halving(a, b) and not any(reused):
+                return [self._symmetric(a)]
             return [self._multiply(a, b, *reused)]
         if node.op is DEQUANTIZE and node.op.expand is not None:  # For its other readers, if any.
             return [cast(Value, node.op.expand(self(node.inputs[0]), **node.params))]
@@ -128,6 +149,27 @@ class _Products(Rewriter):
         outputs = super().node(node)
         self.changing = outer
         return outputs
+
+    def _is_worth_halving(self, a: Value, b: Value) -> bool:
+        """In a loop, an axis of unknown length is more likely to be short."""
+        unknown = tuning.LONG_AXIS if self.changing is None else 1
+        shortest = min(cost.guess(n, unknown) for n in a.shape[-2:])
+        is_large = shortest >= tuning.TRIANGLE_VECTORS * self.machine.lanes(a.dtype)
+        return a.dtype.kind == "f" and is_large and _flipped(a) is b
+
+    def _symmetric(self, a: Value) -> Value:
+        """`a` times its own transpose: one triangle, and then that mirrored."""
+
+        def triangle(part: Value, start: Size = 0) -> Value:
+            is_often_read = _strides(part)[-1] != 1 and cost.guess(n) > tuning.UNCOPIED_COLUMNS
+            left = ops.copy(part) if is_often_read else part
+            return emit(PRODUCT, left, _flipped(part), columns=n, upper=True)[0]
+
+        n, k = a.shape[-2:]
+        is_short = sizes.at_least(tuning.LONGEST_SUM, k)
+        upper = triangle(a) if is_short else _in_pieces(a, n, triangle, self.machine)
+        rows, columns = (ops.iota(upper.shape, axis) for axis in (a.rank - 2, a.rank - 1))
+        return ops.select(ops.le(rows, columns), upper, _flipped(upper))
 
     def _quantized(self, a: Value, columns: Size, rows: Rows) -> Value:
         """`a` times some rows of a quantized matrix, or their transpose, in whole panels."""
@@ -147,13 +189,18 @@ class _Products(Rewriter):
         if sizes.at_least(tuning.LONGEST_SUM, depth):
             return multiply(a, 0, depth, columns)
         return _in_pieces(
-            a, columns, lambda part, start: multiply(part, start // PANEL, part.shape[-1], columns)
+            a,
+            columns,
+            lambda part, start: multiply(part, start // PANEL, part.shape[-1], columns),
+            self.machine,
         )
 
     def _multiply(self, a: Value, b: Value, a_reused: bool, b_reused: bool) -> Value:
         left, right = small(a), small(b)
         if left is None and right is None:
             return self._multiply_wide(a, b, a_reused, b_reused)
+        if left and right and (product := self._paired(left, right, b_reused)):
+            return product
         # The weights are what is constant, or else what is reused, or else what is larger.
         a_rank, b_rank = (
             (
@@ -171,6 +218,27 @@ class _Products(Rewriter):
             return _flipped(self._multiply_small(_flipped(_folded(b, right)), turned, a_reused))
         return self._multiply_wide(_folded(a, left), _folded(b, right), a_reused, b_reused)
 
+    def _paired(self, left: Small, right: Small, reused: bool) -> Value | None:
+        """The product of two bfloat16 matrices in pairs, if that can be had and is quicker."""
+        a, b, width = left.elements, right.elements, panel_width(self.machine, FLOAT32)
+        (m, k), n = a.shape[-2:], b.shape[-1]
+        if not (self.machine.pair_dots and left.dtype.name == right.dtype.name == "bfloat16"):
+            return None
+        if k % 2 != 0 or _strides(a)[-1] != 1 or _is_constant(a) or cost.guess(n) < width:
+            return None
+        if (matrix := _unrepeated(b).data) is not None:
+            if not matrix.mT.flags.c_contiguous or pairs.has_tiny(matrix):
+                return None
+            alone = ops.constant(matrix.mT.view(FLOAT32).mT)
+            self.packs.append((alone, width))
+            packed = constants.pack(alone, width)
+            b = ops.broadcast(packed, (*a.shape[:-2], *packed.shape[-3:]))
+        elif reused or _strides(b)[-2] != 1 or sizes.at_least(3, m):
+            return None
+        else:
+            b = _flipped(b)
+        return emit(PRODUCT, a, b, columns=n, paired=True)[0]
+
     def _multiply_small(self, a: Value, b: Small, reused: bool) -> Value:
         stored, k = b.elements, a.shape[-1]
         reused = reused and not self._is_read_in_place(a, stored)
@@ -182,7 +250,7 @@ class _Products(Rewriter):
             and k > tuning.LONGEST_SUM
             and not (is_few or reused or _is_constant(stored))
         ):
-            return _by_rows(a, stored, lambda x, y: self._tiled(x, y, False, b.dtype))
+            return _by_rows(a, stored, lambda x, y: self._tiled(x, y, False, b.dtype), self.machine)
         return self._tiled(a, stored, reused, b.dtype)
 
     def _multiply_wide(self, a: Value, b: Value, a_reused: bool, b_reused: bool) -> Value:
@@ -214,7 +282,9 @@ class _Products(Rewriter):
             and build is not options[0][1]
             and not sizes.at_least(tuning.SUM_PIECE, k)
         ):
-            return _by_rows(a, b, lambda x, y: self._multiply_wide(x, y, False, False))
+            return _by_rows(
+                a, b, lambda x, y: self._multiply_wide(x, y, False, False), self.machine
+            )
         return build()
 
     def _is_read_in_place(self, a: Value, b: Value) -> bool:
@@ -228,7 +298,8 @@ class _Products(Rewriter):
 
     def _tiled(self, a: Value, b: Value, reused: bool, storage: DType | None = None) -> Value:
         columns, alone = b.shape[-1], _unrepeated(b)
-        if _strides(a)[-1] != 1 and cost.guess(columns) > 256:  # It is read for every block.
+        is_dotted = not reused and alone.data is None and self._is_dotted(a, b)
+        if _strides(a)[-1] != 1 and (is_dotted or cost.guess(columns) > tuning.UNCOPIED_COLUMNS):
             a = ops.broadcast(ops.copy(_unrepeated(a)), a.shape)
         if reused or alone.data is not None:
             width = panel_width(self.machine, a.dtype)
@@ -239,6 +310,11 @@ class _Products(Rewriter):
         return emit(
             PRODUCT, a, b, columns=columns, **{"storage": storage} if storage is not None else {}
         )[0]
+
+    def _is_dotted(self, a: Value, b: Value) -> bool:
+        """Whether the rows are few enough for dot products with `b` where it is."""
+        m, k, _ = self._sizes(a, b)
+        return _strides(b)[-2] == 1 and m <= dotted_rows(self.machine, k)
 
     def _reduction(self, a: Value, b: Value) -> Value:
         *batch, m, k = a.shape
@@ -269,8 +345,9 @@ class _Products(Rewriter):
         packing = 0 if free else k * vectors * (2 if across == 1 else 4 if down == 1 else 10) + 50
         if not free and across == 1 and m < tile_rows(self.machine):  # See `streaming`.
             packing = min(packing, 4 * k + 50)
-        if not free and down == _strides(a)[-1] == 1 and 1 < m <= dotted_rows(self.machine, k):
-            return (max(m / 2, 0.9) * -(-k // lanes) + 2 * m) * n + 60
+        if not free and m > 1 and self._is_dotted(a, b):
+            copying = 0 if _strides(a)[-1] == 1 or a_reused else m * k + 50
+            return (0.75 * -(-k // lanes) + 4) * m * n + 60 + copying
         scattered = 0 if _strides(a)[-1] == 1 or m * k < 8192 else 2 * m * k
         multiplying = (max(m / 2, 0.9) * k + 2 * m) * vectors + folding
         return multiplying + scattered + (packing + 60) / sharing
