@@ -44,7 +44,15 @@ def stencil(rng):
             ]
         lines += [f"{shift(target, both)} {rng.choice(['=', '-='])} {blend('ww', second)}"]
         ending = ["[@0] = t", "[@-1] = $[@-2]", "[@:2] *= 0.5", "[@0] = g[@1] + $[@2]"]
-        ending += ["[@0] = $[@-1]", " += 0.01 * t * g", "[@7] = 1", "", "", ""]
+        ending += [
+            "[@0] = $[@-1]",
+            " += 0.01 * t * g",
+            "[@7] = 1",
+            "[@0] = np.arange(40)[t]",
+            "",
+            "",
+            "",
+        ]
         if text := rng.choice(ending):
             lines += [target + text.replace("@", ends).replace("$", target)]
     if rng.random() < 0.5:
@@ -88,6 +96,8 @@ def columns(rng):
         "u[i, j] = v[:, j - 1].sum() / 9",
         "v[i, j] = u[:, i].sum() / 9",
         "v[j, i] = u[:, j] @ v[:, 0] / 99",
+        "u[i, j] -= u[i, :i] @ u[:i, j] / 99",
+        "u[:, j] = g @ v[:, j] / 9 + u[:, j] @ g / 9",
         "u[i, 0] += v[:, j].sum() / 99",
         "s = v[i, j]; for k in range(i): s -= g[i, k] * u[k, j] / 9; u[i, j] = s",
         "pass; for k in range(len(u)): v[i, j] += g[k, i] * u[k, j] / 9; pass",

@@ -11,7 +11,7 @@ checks, and the comparisons in its own condition, are sure to hold, and then it 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -28,6 +28,8 @@ _SELDOM = ops.Hints(unroll=0)
 _MOST_NODES = 600
 _MOST_TRIPS = 2**40
 _FIRST_TRIPS = 16  # A test that changes its answer by then is about the start of the loop.
+
+Wanted = Callable[[Node], bool]
 
 
 def _is_while(loop: Node) -> bool:
@@ -195,7 +197,7 @@ def _is_size(value: Value) -> bool:
     return value.dtype == INT64 and not value.shape
 
 
-def _assumptions(node: Node) -> _Assumptions | None:
+def _assumptions(node: Node, wanted: Wanted | None = None) -> _Assumptions | None:
     if node.op is not ops.LOOP or sizes.at_least(3, count := node.params["count"]):
         return None
     inner = list(node.blocks[0].walk())
@@ -203,11 +205,15 @@ def _assumptions(node: Node) -> _Assumptions | None:
     if (sizes.at_least(count, _MOST_TRIPS) and not splits) or len(inner) > _MOST_NODES:
         return None
     loops = [x for x in inner if x.op is ops.LOOP]
-    if not all(x.op is ops.LOOP or is_scalar(x) for x in inner):
+    has_arrays = not all(x.op is ops.LOOP or is_scalar(x) for x in inner)
+    if has_arrays and not (node.effect and wanted and wanted(node)):
         return None
     if any(ops.varying_sizes(x.blocks[0]) for x in (node, *loops)):
         return None
     found = _Assumptions(node)
+    if has_arrays:
+        left = (x for x in inner if x.op is ops.COND or (x.effect and not x.blocks))
+        return found if all(x in found.decided for x in left) else None
     if loops:
         return found if found.walks_inner else None
     gains = found.is_counted() or any(x.output.dtype == INT64 for x in found.decided)
@@ -286,12 +292,14 @@ class _Unchecked(_Copier):
 
 
 class _Unchecker(_Copier):
-    def __init__(self, inside: set[Node], done: Sequence[Node] = ()) -> None:
+    def __init__(
+        self, inside: set[Node], done: Sequence[Node] = (), wanted: Wanted | None = None
+    ) -> None:
         super().__init__(inside)
-        self.done = done
+        self.done, self.wanted = done, wanted
 
     def node(self, node: Node) -> Sequence[Value]:
-        if node in self.done or (found := _assumptions(node)) is None:
+        if node in self.done or (found := _assumptions(node, self.wanted)) is None:
             return super().node(node)
         init = [self(x) for x in node.inputs]
         if _is_while(node):
@@ -354,8 +362,13 @@ class _Unchecker(_Copier):
         return after
 
 
-def hoist_checks(graph: Block, inside: set[Node] | None = None) -> Block:
-    """`inside` gets the accesses that stay in their arrays whether or not their branch is taken."""
-    if not any(map(_assumptions, graph.walk())):
+def hoist_checks(
+    graph: Block, inside: set[Node] | None = None, wanted: Wanted | None = None
+) -> Block:
+    """`inside` gets the accesses that stay in their arrays whether or not their branch is taken.
+
+    A loop over arrays spends little on checks, so it is copied only if `wanted` without them.
+    """
+    if not any(_assumptions(node, wanted) for node in graph.walk()):
         return graph
-    return _Unchecker(set() if inside is None else inside).graph(graph)
+    return _Unchecker(set() if inside is None else inside, wanted=wanted).graph(graph)

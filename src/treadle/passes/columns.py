@@ -45,6 +45,7 @@ class _Columns:
 
     index: Value
     roots: dict[Value, Value]  # The carry that each version of an array comes from.
+    unchecked: bool = False  # Whether to take the checks to have gone.
     wide: set[Value] = field(default_factory=set)
     local: list[Value] = field(default_factory=list)  # Integers that may differ within a trip.
     zeros: dict[Value, Size] = field(default_factory=dict)  # From checks.
@@ -69,16 +70,23 @@ class _Columns:
         if node.effect:  # Had it failed on the first trip, the other columns would be as they were.
             self.zeros[node.output] = 0
             is_first = not any(is_write for *_, is_write in self.accesses)
-            return is_first and not any(x is self.index or x in self.wide for x in reads)
+            is_steady = not any(x is self.index or x in self.wide for x in reads)
+            return self.unchecked or (is_first and is_steady)
         self.local += [x for x in node.outputs if x.dtype == INT64 and not x.shape]
         root = self.roots.get(node.inputs[0]) if node.inputs else None
         if root is None and not any(x is self.index or x in self.wide for x in reads):
             return True
+        if node.op is not ops.UPDATE and any(x.rank - x.shape.count(1) > 1 for x in node.outputs):
+            return False  # A matrix for every trip might not fit in memory.
         if node.op in (ops.VIEW, ops.UPDATE):
             return self._follow_access(node, root)
         self.wide.update(node.outputs)
         if node.op is ops.SIZE:
             return self._is_affine(node.params["size"])
+        if node.op is ops.MATMUL:  # Only vectors may be wide, whose trips then make a matrix.
+            sides = zip(node.inputs, node.output.shape)
+            is_thin = all(n == 1 for x, n in sides if x in self.wide)
+            return root is None and node.output.rank == 2 and is_thin
         return root is None and (node.op.elementwise or node.op is ops.REDUCE)
 
     def _follow_access(self, node: Node, root: Value | None) -> bool:
@@ -97,8 +105,12 @@ class _Columns:
 
     def _follow_loop(self, loop: Node) -> bool:
         body, params = loop.blocks[0], loop.params
-        is_plain = not (params["exits"] or loop.effect or ops.varying_sizes(body))
-        if not is_plain or len(body.results) > len(loop.inputs):
+        is_plain = not (params["exits"] or ops.varying_sizes(body))
+        if (
+            not is_plain
+            or (loop.effect and not self.unchecked)
+            or len(body.results) > len(loop.inputs)
+        ):
             return False
         for first, carry, output in zip(loop.inputs, body.inputs[1:], loop.outputs):
             if first in self.roots:
@@ -138,16 +150,20 @@ class _Columns:
         )
 
 
-def _columns(loop: Node) -> _Columns | None:
+def _columns(loop: Node, unchecked: bool = False) -> _Columns | None:
     body, params = loop.blocks[0], loop.params
     index, *carries = body.inputs
     if params["exits"] or loop.effect is Effect.CALLS or not all(x.shape for x in carries):
         return None
     if len(body.nodes) > _MOST_NODES or _gain(body, index) <= 0:
         return None
-    found = _Columns(index, {x: x for x in carries})
+    found = _Columns(index, {x: x for x in carries}, unchecked)
     fits = not sizes.at_least(_FEWEST - 1, params["count"]) and found.follow(body)
     return found if fits and found.hands_on(body) and found.are_apart() else None
+
+
+def widens_without_checks(loop: Node) -> bool:
+    return _columns(loop, unchecked=True) is not None and _columns(loop) is None
 
 
 class _Widener(Rewriter):
@@ -171,6 +187,16 @@ class _Widener(Rewriter):
         shape = (*self.shape(window.shape), self.count)
         return Window(shape, starts + (0,) * is_wide, (*steps, moves + (1,) * is_wide))
 
+    def _product(self, a: Value, b: Value) -> Value:
+        shape = (*self.shape((a.shape[0], b.shape[1])), self.count)
+        if shape[:2] == (1, 1):
+            terms = ops.mul(ops.pick(self.wide(a), 0, 0), ops.pick(self.wide(b), 1, 0))
+            return ops.broadcast(ops.reduce(terms, "add", [0]), shape)
+        if b in self.found.wide:
+            return ops.broadcast(ops.matmul(self(a), ops.pick(self(b), 1, 0)), shape, [0, 2])
+        turned = ops.transpose(self(b), [1, 0])
+        return ops.broadcast(ops.matmul(turned, ops.pick(self(a), 0, 0)), shape)
+
     def node(self, node: Node) -> Sequence[Value]:
         found, params = self.found, node.params
         if node.op is ops.LOOP:
@@ -187,6 +213,8 @@ class _Widener(Rewriter):
         if node.op is ops.SIZE:
             rate, start = map(ops.size_value, self.shape(sizes.split(params["size"], found.index)))
             return [ops.add(ops.mul(self(found.index), rate), start)]
+        if node.op is ops.MATMUL:
+            return [self._product(*node.inputs)]
         if node.op not in (ops.VIEW, ops.UPDATE):
             return emit(node.op, *map(self.wide, node.inputs), **params)
         base = self(node.inputs[0])

@@ -29,7 +29,7 @@ _USEFUL = 0.7  # The least part of a tile's work that is not overlap.
 class Room(NamedTuple):
     """The sizes, in bytes, by which a target wants stencils tiled."""
 
-    least: int  # Smaller grids stay in a cache as they are.
+    least: int  # For all of a stencil's arrays. Any less stays in the last cache as it is.
     tile: int  # For all of a tile's arrays.
     row: int  # The least that is read at a stretch.
 
@@ -42,8 +42,8 @@ class _Cut(NamedTuple):
 
 
 def _lengths(shape: Shape) -> list[int]:
-    """A grid of unknown size is taken to have a million points, unless it has only one axis."""
-    return [cost.guess(n, 1024 if len(shape) < 3 else 100) for n in shape]
+    """A grid of unknown size is taken to have four million points, unless it has only one axis."""
+    return [cost.guess(n, 2048 if len(shape) < 3 else 160) for n in shape]
 
 
 def _bytes(x: Value) -> int:
@@ -114,10 +114,11 @@ class _Stencil:
                     continue
                 if ends is None:
                     break
-                extra = sum(ends) + max(axis.lengths(axis.kinds)) - min(axis.lengths(self.outputs))
-                if (tile := extent - extra) < (2 * REACH if axis.has_ends() else 1):
+                least = min(axis.lengths(self.outputs))
+                extras = [sum(ends) + n - least for n in axis.lengths(self.held)]
+                if (tile := extent - max(extras)) < (2 * REACH if axis.has_ends() else 1):
                     break
-                useful *= tile / extent
+                useful *= tile / (tile + max(sum(extras) / len(extras), 0))
                 cuts.append(_Cut(axis, -(-length // -(-length // tile)), *ends))
             else:
                 if cuts and useful > most and self._is_cut_whole(cuts):
@@ -177,21 +178,32 @@ def _sweeps(loop: Node, room: Room) -> tuple[_Stencil, list[_Cut], int] | None:
     """A loop's body as a stencil, with its tiles and the steps that each takes."""
     body, params = loop.blocks[0], loop.params
     state = body.inputs[1:]
-    if loop.effect or params["exits"] or params["reverse"] or len(body.results) != len(state):
+    if params["exits"] or params["reverse"] or len(body.results) != len(state):
         return None
-    if sum(map(_bytes, state)) < room.least or len(body.nodes) > _MOST_NODES:
+    if 4 * sum(map(_bytes, state)) < room.least or len(body.nodes) > _MOST_NODES:
         return None
     if not all(x.shape and sizes.static(x.shape) for x in state) or not (shifted := _shifted(body)):
         return None
     rank = state[0].rank
     bases = {ops.unview(x)[0] for x in body.captures()}
-    held = [*state, *shifted, *(x for x in bases if x.rank == rank)]
+    held = [*state, *(x for x in bases if x.rank == rank)]
+    # A state that is updated from its own neighbours needs a second array.
+    held += [x for x in shifted if x.node and x.node.op.elementwise] or state[:1] * (
+        len(state) == 1
+    )
+    if sum(map(_bytes, held)) < room.least:
+        return None
     stencil = _Stencil(state[0].shape, body.nodes, body.results, held, state)
     count = cost.guess(params["count"])
     for steps in (-(-count // -(-count // most)) for most in _STEPS if count >= _STEPS[-1]):
         if cuts := stencil.cuts(room, steps):
             return stencil, cuts, steps
     return None
+
+
+def is_blocked_in_time(loop: Node, room: Room) -> bool:
+    """Or would be, without its checks."""
+    return _sweeps(loop, room) is not None
 
 
 def _group(
@@ -237,7 +249,7 @@ class _Plan(NamedTuple):
 def _chain(block: Block, nodes: list[Node], room: Room) -> _Plan | None:
     """The first stencil of stencils among some of a block's nodes that is worth tiling."""
     rest = Block([], nodes, block.results)
-    shifted = [x for x in _shifted(rest) if x.node in nodes and _bytes(x) >= room.least]
+    shifted = [x for x in _shifted(rest) if x.node in nodes and 8 * _bytes(x) >= room.least]
     readers, tried = readers_in(rest) if shifted else {}, set[Node]()
     for seed in (x.node for x in shifted if x.node and x.node.op.elementwise):
         if seed in tried:
@@ -251,7 +263,7 @@ def _chain(block: Block, nodes: list[Node], room: Room) -> _Plan | None:
         if len(saved) <= len(fused) or not outputs:
             continue
         stencil = _Stencil(seed.output.shape, members, outputs, [*saved, seed.output, outputs[0]])
-        if cuts := stencil.cuts(room):
+        if sum(map(_bytes, stencil.held)) >= room.least and (cuts := stencil.cuts(room)):
             late, before, after = {x.output for x in members}, [], []
             for node in nodes[:end]:
                 if node not in inside and late.isdisjoint(node.reads()):
@@ -285,7 +297,7 @@ class _Tiler(Rewriter):
         self.replaced.update(zip(stencil.outputs, made))
 
     def node(self, node: Node) -> Sequence[Value]:
-        if node.op is not ops.LOOP or (found := _sweeps(node, self.room)) is None:
+        if node.op is not ops.LOOP or node.effect or (found := _sweeps(node, self.room)) is None:
             return super().node(node)
         (stencil, cuts, steps), count = found, self.size(node.params["count"])
         axes = [cut.axis.axis for cut in cuts]
@@ -306,7 +318,7 @@ class _Tiler(Rewriter):
 
 
 def tile_stencils(graph: Block, room: Room) -> Block:
-    loops = (node for node in graph.walk() if node.op is ops.LOOP)
+    loops = (node for node in graph.walk() if node.op is ops.LOOP and not node.effect)
     has_chains = any(_chain(block, block.nodes, room) for block in blocks_of(graph))
     if has_chains or any(_sweeps(loop, room) for loop in loops):
         return _Tiler(room).graph(graph)

@@ -25,7 +25,7 @@ def test_a_stencil_of_a_stencil_is_tiled(dynamic):
         v = u[2:, 1:-1] + u[:-2, 1:-1] - u[1:-1, 2:]
         return v[1:, 1:] - v[:-1, :-1]
 
-    compiled = agrees(twice, x := normal(1100, 1000), dynamic=dynamic)
+    compiled = agrees(twice, x := normal(1400, 1000), dynamic=dynamic)
     assert depth(schedule_of(compiled, x).graph) > 0
     for shape in [(3, 9), (4, 4), (2, 0), (5, 3000)] * dynamic:
         np.testing.assert_array_equal(compiled(x := normal(*shape)), twice(x))
@@ -38,7 +38,7 @@ def test_sweeps_are_blocked_in_time_unless_they_wrap_around(source, loops):
             u[1:-1] = 0.5 * (u[2:] + u[:-2])
             u[0], u[-1] = t, source(u)
 
-    compiled = agrees(sweeps, x := normal(1_200_000), tolerance=0)
+    compiled = agrees(sweeps, x := normal(2_000_000), tolerance=0)
     assert depth(schedule_of(compiled, x).graph) == loops
 
 

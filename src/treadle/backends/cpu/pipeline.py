@@ -36,7 +36,7 @@ from treadle.lower.memory import Ref
 from treadle.lower.nest import Nest, Product
 from treadle.passes.bounds import hoist_checks
 from treadle.passes.chunks import batch_products
-from treadle.passes.columns import widen_columns
+from treadle.passes.columns import widen_columns, widens_without_checks
 from treadle.passes.elements import keep_elements
 from treadle.passes.epilogues import fuse_epilogues
 from treadle.passes.forwarding import forward_stores
@@ -48,7 +48,7 @@ from treadle.passes.segments import shorten_segments
 from treadle.passes.selects import choose_values
 from treadle.passes.settling import settle_elements
 from treadle.passes.small import keep_small
-from treadle.passes.stencils import alternate_sweeps, tile_stencils
+from treadle.passes.stencils import alternate_sweeps, is_blocked_in_time, tile_stencils
 from treadle.passes.tiling import tile
 from treadle.passes.vectorise import vectorise
 from treadle.passes.views import resolve_views, snapshot_views
@@ -126,15 +126,20 @@ def _shaped(
     graph: Block, machine: Machine, rounding: Rounding, packs: list[tuple[Value, int]]
 ) -> Block:
     inside: set[Node] = set()
+    room = stencil_room(machine)
+
+    def is_wanted(loop: Node) -> bool:
+        return widens_without_checks(loop) or is_blocked_in_time(loop, room)
+
     passes: dict[str, Callable[[Block], Block]] = {
         "hoist": hoist,
-        "hoist_checks": lambda g: hoist_checks(g, inside),
+        "hoist_checks": lambda g: hoist_checks(g, inside, is_wanted),
         "choose_values": lambda g: choose_values(g, inside, rounding),
         "widen_columns": widen_columns,
         "keep_elements": keep_elements,
         "vectorise": lambda g: vectorise(g, rounding),
         "settle_elements": lambda g: settle_elements(g, tuning.SETTLING * machine.lanes(INT64)),
-        "tile_stencils": lambda g: tile_stencils(g, stencil_room(machine)),
+        "tile_stencils": lambda g: tile_stencils(g, room),
         "alternate_sweeps": alternate_sweeps,
         "tile": lambda g: tile(g, CacheTiles(machine)),
         "batch_products": batch_products,

@@ -37,8 +37,7 @@ LONG_AXIS = 1024  # For the caches, an axis of unknown length is taken to be thi
 ROW_TILE_BYTES = 8192  # Of a tile of rows, as of a softmax.
 PRODUCT_TILE_ROWS = 48  # Of a tile that holds a product, as in attention.
 SETTLING = 4  # The vectors of float64 that go through a masked loop together.
-STENCIL_GRID = 2  # A grid is tiled if it is this many times as large as the second cache.
-STENCIL_TILE = 0.5  # The part of that cache which a tile takes.
+STENCIL_BYTES = 30 << 20  # A smaller stencil runs as quickly from the last cache as in tiles.
 STENCIL_ROW_BYTES = 2048  # The least that a tile reads at a stretch.
 NARROWEST_BYTES = 256  # Threads that write closer together than this fight over cache lines.
 

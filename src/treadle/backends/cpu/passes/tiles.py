@@ -14,8 +14,7 @@ from treadle.passes.tiling import Seed, first_axis
 
 
 def stencil_room(machine: Machine) -> Room:
-    least, tile = (int(x * machine.l2_bytes) for x in (tuning.STENCIL_GRID, tuning.STENCIL_TILE))
-    return Room(least, tile, tuning.STENCIL_ROW_BYTES)
+    return Room(tuning.STENCIL_BYTES, machine.l2_bytes // 2, tuning.STENCIL_ROW_BYTES)
 
 
 @dataclass
