@@ -4,13 +4,17 @@ import linecache
 import os
 import pickle
 import random
+import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 from fuzz.statements import templates
 
 import treadle as td
+from treadle.graph.draws import OWN_FUNCTIONS, numpy_routine
+from treadle.tracing.draws import distributions
 
 # `x` is a float from 0.2 to 2.6, `n` an int from 0 to 8, and `v` three floats, all from data.
 NUMPY = templates("""
@@ -122,3 +126,31 @@ def test_a_method_draws_as_in_python(make, call, backend):
     with warnings.catch_warnings(action="ignore"):
         got = list(_outcomes(td.jit(function, backend=backend), make(7)))
         _compare(got, list(_outcomes(function, make(7))), 1e-12 * (call in CLOSE))
+
+
+# Each takes every branch of its algorithm, in so many draws. A rare one may change with NumPy.
+LONG = templates("""
+    binomial([[9], [70], [500], [10**5]], [0, 0.02, 0.45, 0.9, 1], (20_000, 4, 5))
+    multinomial(900, [0.3, 0, 0.4, 0.3, 0, 0], 20_000) | multinomial(2, [0.5, 0.3, 0.1, 0.1], 99)
+    poisson([0.5, 40], (5000, 2)) | geometric([0.01, 0.6], (5000, 2))
+""")
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
+@pytest.mark.parametrize("call", LONG)
+def test_many_counts_are_numpys(make, call):
+    function, given = _function(call), (np.ones(2), np.ones(2), 0, 0, 0)
+    ours, theirs = make(3), make(3)
+    _compare(td.jit(function)(ours, *given)[0], function(theirs, *given)[0], 0)
+    assert ours.random() == theirs.random()
+
+
+def test_numpy_exports_every_routine_that_a_draw_calls():
+    """What it exports differs between releases, and between Linux and Windows."""
+    text = "".join(path.read_text() for path in Path(distributions.__file__).parent.glob("*.py"))
+    names = set(re.findall(r'\b(?:draw|routine)\("(\w+)"', text)) - {"read", "write"}
+    assert {"beta", "interval", "geometric_search"} <= names
+    for name in ("normal", "exponential", "gamma", "uniform"):
+        names |= {f"standard_{name}", f"standard_{name}_f"}
+    names |= {"standard_normal_fill", "standard_exponential_fill"}
+    assert all(numpy_routine(f"random_{name}") for name in names - OWN_FUNCTIONS.keys())

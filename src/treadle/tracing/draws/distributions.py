@@ -105,7 +105,10 @@ def _distribution(**limits: Limit) -> Callable[[Method], Method]:
                 if name in limits:
                     check(limits[name].holds(given[name]), limits[name].complaint.format(name))
             shape = _shape(size, given.values())
-            return _given(function(Draw(source, shape), **given), size, shape)
+            result = function(Draw(source, shape), **given)
+            if result.dtype == INT64 != source.integer and (shape or size is not None):
+                result = result.astype(source.integer)
+            return _given(result, size, shape)
 
         SHARED[function.__name__] = method
         return method
@@ -332,7 +335,8 @@ def integers(
     endpoint: bool = False,
 ) -> Any:
     low, high = (0, low) if high is None else (low, high)
-    is_python, dtype = dtype is int or dtype is bool, np.dtype(dtype)
+    is_python, dtype = dtype is int or dtype is bool, source.integer if dtype is int else dtype
+    dtype = np.dtype(dtype)
     if kind(dtype) not in "biu":
         raise TypeError(located(f"Unsupported dtype {dtype!r} for integers"))
     wide = UINT64 if dtype == UINT64 else INT64

@@ -119,11 +119,74 @@ def rayleigh(source: Source, scale: Any) -> Any:
 def binomial(source: Source, p: Any, n: Any) -> Any:
     """Unlike `Generator`'s, it draws even where the result is sure."""
     rarer = p if p <= 0.5 else 1 - p
-    if rarer * n <= 30:
-        count = source.routine("binomial_inversion", n, rarer, dtype=INT64)
-    else:
-        count = source.routine("binomial_btpe", n, rarer, dtype=INT64)
+    count = _few_successes(source, n, rarer) if rarer * n <= 30 else _successes(source, n, rarer)
     return count if p <= 0.5 else n - count
+
+
+def _few_successes(source: Source, n: Any, p: Any) -> Any:
+    """By inversion. Far out in the tail it starts again."""
+    q, mean = 1 - p, n * p
+    of_none, most = c_math("exp", n * c_math("log", q)), min(n, mean + 10 * np.sqrt(mean * q + 1))
+    count, chance, left = n * 0, of_none, source.unit()
+    while left > chance:
+        count += 1
+        if count > most:
+            count, chance, left = n * 0, of_none, source.unit()
+        else:
+            left, chance = left - chance, (n - count + 1) * p * chance / (count * q)
+    return count
+
+
+def _successes(source: Source, n: Any, p: Any) -> Any:
+    """Kachitvichyanukul and Schmeiser's method, whose hat is a triangle, two parallelograms and
+    two exponential tails. NumPy 2.5 corrected it for `Generator` alone."""
+    q, peak = 1 - p, n * p + p
+    mode, radius = np.floor(peak), np.floor(2.195 * np.sqrt(n * p * q) - 4.6 * q) + 0.5
+    low, high, height = mode + 0.5 - radius, mode + 0.5 + radius, 0.134 + 20.5 / (15.3 + mode)
+    rise, fall = (peak - low) / (peak - low * p), (high - peak) / (high * q)
+    rise, fall = rise * (1 + rise / 2), fall * (1 + fall / 2)
+    body = radius * (1 + 2 * height)
+    with_left = body + height / rise
+    while True:
+        u, v = source.unit() * (with_left + height / fall), source.unit()
+        if u <= radius:
+            return np.floor(mode + 0.5 - radius * v + u).astype(np.int64)
+        if u <= body:
+            x = low + (u - radius) / height
+            v = v * height + 1 - abs(mode - x + 0.5) / radius
+        elif u <= with_left:
+            x, v = low + c_math("log", v) / rise, v * (u - body) * rise
+        else:
+            x, v = high - c_math("log", v) / fall, v * (u - with_left) * fall
+        x = np.floor(x)
+        if (v <= 1 if u <= body else 0 <= x <= n) and _is_under(v, x, mode, n, p):
+            return x.astype(np.int64)
+
+
+def _is_under(v: Any, x: Any, mode: Any, n: Any, p: Any) -> Any:
+    """Whether `v` is at most the chance of `x` successes over that of the mode."""
+    q, distance = 1 - p, abs(x - mode)
+    variance = n * p * q
+    if not 20 < distance < variance / 2 - 1:
+        odds, ratio = p / q, np.float64(1)
+        for k in range(int(min(x, mode)) + 1, int(max(x, mode)) + 1):
+            step = odds * (n + 1) / k - odds
+            ratio = ratio * step if x > mode else ratio / step
+        return v <= ratio
+    cubic = distance * (distance / 3 + 0.625) + 1 / 6
+    slack, guess = distance / variance * (cubic / variance + 0.5), -(distance**2) / (2 * variance)
+    if not guess - slack <= (level := c_math("log", v)) <= guess + slack:
+        return level < guess
+    a, b, c, d = mode + 1, n + 1 - mode, x + 1, n - x + 1
+    bound = (mode + 0.5) * c_math("log", a / c) + (n - mode + 0.5) * c_math("log", b / d)
+    bound += (x - mode) * c_math("log", d * p / (c * q))
+    return level <= bound + _stirling(a) + _stirling(b) + _stirling(c) + _stirling(d)
+
+
+def _stirling(x: Any) -> Any:
+    """The series' first number should be 13860, but the draws are frozen."""
+    square = x * x
+    return (13680 - (462 - (132 - (99 - 140 / square) / square) / square) / square) / x / 166320
 
 
 def negative_binomial(source: Source, n: Any, p: Any) -> Any:

@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from treadle.graph.dtypes import INT64
-from treadle.tracing.draws import distributions
+from treadle.tracing.draws import distributions, legacy
 from treadle.tracing.draws.distributions import CHANCE, NOT_NEGATIVE, check, floats
 from treadle.tracing.draws.source import Source
 from treadle.tracing.operands import shape_of
+
+# Whether `RandomState.multinomial` uses that class's own binomials, and not `Generator`'s.
+_IS_FROZEN = np.lib.NumpyVersion(np.__version__) >= "2.5.0.dev0"
 
 
 def _sizes(size: Any) -> tuple[Any, ...]:
@@ -52,7 +55,7 @@ def shuffle(source: Source, x: Any, axis: int = 0) -> None:
 
 def permutation(source: Source, x: Any, axis: int = 0) -> Any:
     is_length = isinstance(x, int | np.integer)
-    order = np.arange(x if is_length else np.shape(x)[axis])
+    order = np.arange(x if is_length else np.shape(x)[axis], dtype=source.integer)
     _swap_down(order, 1, source.masked)
     return order if is_length else np.take(np.asarray(x), order, axis)
 
@@ -97,7 +100,7 @@ def choice(
     else:
         check(count <= total, "Cannot take a larger sample than population when replace is False")
         picks = _distinct(source, total, count, p, shuffle).reshape(shape)
-    picks = int(picks) if size is None else np.asarray(picks)
+    picks = int(picks) if size is None else np.asarray(picks, source.integer)
     return picks if is_length else items[picks] if is_words else np.take(items, picks, axis)
 
 
@@ -186,6 +189,10 @@ def multivariate_normal(
     return mean + noise @ (axes * np.sqrt(abs(spreads))).T
 
 
+def _binomial(source: Source, p: Any, n: Any) -> Any:
+    return source.routine("binomial", p, n, dtype=INT64)
+
+
 def multinomial(source: Source, n: Any, pvals: Any, size: Any = None) -> Any:
     pvals, n = floats(pvals), np.asarray(n).astype(np.int64)
     check(CHANCE.holds(pvals), "pvals < 0, pvals > 1 or pvals contains NaNs")
@@ -194,12 +201,15 @@ def multinomial(source: Source, n: Any, pvals: Any, size: Any = None) -> Any:
     shape = np.broadcast_shapes(n.shape, pvals.shape[:-1]) if size is None else _sizes(size)
     kinds, trials = pvals.shape[-1], np.broadcast_to(n, shape).ravel()
     rows = np.broadcast_to(pvals, (*shape, kinds)).reshape(len(trials), kinds)
-    counts = np.zeros(rows.shape, np.int64)
+    counts = np.zeros(rows.shape, source.integer)
+    successes = legacy.binomial if source.is_legacy and _IS_FROZEN else _binomial
     for row in range(len(rows)):
         left, chance = trials[row], np.float64(1)
         for k in range(kinds - 1):
-            counts[row, k] = source.routine("binomial", rows[row, k] / chance, left, dtype=INT64)
+            counts[row, k] = successes(source, rows[row, k] / chance, left)
             left, chance = left - counts[row, k], chance - rows[row, k]
+            if left <= 0:
+                break
         counts[row, -1] = left
     return counts.reshape(*shape, kinds)
 

@@ -32,6 +32,8 @@ class Source:
 
     def __init__(self, lent: generators.Lent, is_legacy: bool) -> None:
         self._lent, self.is_legacy = lent, is_legacy
+        # Of an array of counts. `RandomState` has C's `long`, which is 32 bits on Windows.
+        self.integer = np.dtype("long") if is_legacy else INT64
 
     def routine(self, name: str, *operands: Any, dtype: DType = FLOAT64, shape: Shape = ()) -> Any:
         """One of the C routines that NumPy exports."""
