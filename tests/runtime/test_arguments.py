@@ -69,6 +69,21 @@ def test_dlpack_and_buffer_objects_mix_with_arrays():
     equal(got, 4 * x)
 
 
+@pytest.mark.parametrize("is_old", [False, True])
+def test_bfloat16_through_dlpack_alone(is_old):
+    import torch
+
+    tensor = torch.tensor([[1.5, -2.0], [3e20, 0.25]], dtype=torch.bfloat16).T
+    offered = OnlyDLPack(tensor)
+    if is_old:
+        offered.__dlpack__ = lambda stream=None: tensor.__dlpack__()
+    got = td.jit(lambda x: x * 2)(offered)
+    assert got.dtype == td.bfloat16
+    equal(got.astype(np.float32), (tensor * 2).float().numpy())
+    with pytest.raises(td.UnsupportedError, match="OnlyDLPack cannot be read"):
+        td.jit(lambda x: x * 2)(OnlyDLPack(tensor.to(torch.float8_e4m3fn)))
+
+
 def test_a_buffer_is_not_copied():
     @td.jit
     def clear(x):

@@ -227,7 +227,8 @@ def _checked(node: fx.Node, x: Any) -> Any:
 
 def _is_same_constant(x: Any, like: Any) -> bool:
     """`2` and `2.0` are equal, yet give an integer tensor different dtypes."""
-    if hasattr(x, "__dlpack__") or (type(x) is not type(like) and type(x) in (bool, int, float)):
+    is_array = hasattr(x, "__dlpack__") and not isinstance(x, np.generic)
+    if is_array or (type(x) is not type(like) and type(x) in (bool, int, float)):
         return False
     return bool(x == like or (x != x and like != like))
 

@@ -1,4 +1,4 @@
-"""DLPack for memory that NumPy cannot read, such as a GPU's."""
+"""DLPack for memory that NumPy cannot read, such as a GPU's, or bfloat16s."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from treadle.graph.dtypes import Array
 
 CUDA, CUDA_MANAGED = 2, 13  # Kinds of device.
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_BFLOAT, _READ_ONLY = 4, 1
+_UNSIGNED, _BFLOAT, _READ_ONLY = 1, 4, 1
 
 
 class _Tensor(ctypes.Structure):
@@ -56,6 +56,29 @@ def _opened(capsule: Any) -> tuple[_Tensor, bool]:
     if name != b"dltensor_versioned" or (whole := _Versioned.from_address(address)).version[0] != 1:
         raise BufferError("its capsule is not one of DLPack 1")
     return whole.tensor, not whole.flags & _READ_ONLY
+
+
+class _Relabelled:
+    """Offers another object's memory, with its bfloat16s called uint16s."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner, self.is_bfloat = owner, False
+
+    def __dlpack__(self, **options: Any) -> Any:
+        tensor, _ = _opened(capsule := self.owner.__dlpack__(**options))
+        if (tensor.code, tensor.bits) == (_BFLOAT, 16):  # Each capsule has its own description.
+            tensor.code, self.is_bfloat = _UNSIGNED, True
+        return capsule
+
+
+def on_host(x: Any) -> Array:
+    """`np.from_dlpack`, for bfloat16s too."""
+    array = np.from_dlpack(offer := _Relabelled(x))
+    if not offer.is_bfloat:
+        return array
+    import ml_dtypes
+
+    return np.asarray(array.view(ml_dtypes.bfloat16))
 
 
 def borrow(x: Any, stream: int) -> Borrowed:

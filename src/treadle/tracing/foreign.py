@@ -18,7 +18,7 @@ import numpy as np
 
 from treadle.errors import UnsupportedError, located
 from treadle.graph.dtypes import Array, is_supported
-from treadle.tracing import gpu_arrays
+from treadle.tracing import dlpack, gpu_arrays
 from treadle.tracing.gpu_arrays import GpuArray, is_on_gpu
 
 _BUFFERS = (bytearray, array.array, memoryview, mmap.mmap, ctypes.Array)
@@ -90,7 +90,7 @@ def is_array(x: Any) -> bool:
     """Whether a tracer can stand for `x`."""
     if isinstance(x, np.ndarray):
         return is_supported(x.dtype) and not computes_differently(type(x))
-    if type(x) in (int, float, bool, str):
+    if type(x) in (int, float, bool, str) or isinstance(x, np.generic):  # These offer DLPack too.
         return False
     is_plain = is_tensor(x) or (_offers(x, "__dlpack__") and not computes_differently(type(x)))
     return is_plain or is_on_gpu(x)
@@ -122,7 +122,11 @@ def as_numpy(x: Any) -> Array | None:
     if hasattr(x, "__array__") or hasattr(x, "__array_interface__"):
         return np.asarray(x)
     if hasattr(x, "__dlpack__"):
-        return np.from_dlpack(x)
+        try:
+            return dlpack.on_host(x)
+        except (BufferError, RuntimeError) as error:  # As for float8.
+            message = f"a {type(x).__name__} cannot be read: {error}"
+            raise UnsupportedError(located(message)) from None
     try:
         return np.asarray(memoryview(x))
     except TypeError:
