@@ -161,7 +161,7 @@ np.average(x, weights=b)  # finite
 np.cov(x); np.cov(u, v, bias=True); np.cov(x, rowvar=False, ddof=0)  # finite fixed
 np.cov(x, y, fweights=c + 1, aweights=c + 0.5); np.cov(u); np.cov(u, v[None], rowvar=False)  # finite
 np.corrcoef(u, v); np.corrcoef(u)  # finite fc
-np.median(x); np.median(x, 1); np.median(t, (0, 2), keepdims=True)  # biuf
+np.median(x); np.median(x, 1); np.median(t, (0, 2), keepdims=True)  # biuf builtin
 np.nanmedian(x); np.nanmedian(x, 0, keepdims=True)  # iuf builtin
 np.quantile(x, 0.3); np.quantile(x, [0, 0.5, 1], 1); np.percentile(t, [[10], [75]], (0, 1), keepdims=True)  # if builtin
 np.nanquantile(x, 0.3, 0); np.nanpercentile(x, [20, 50], axis=1); np.percentile(u, 50)  # if filled builtin

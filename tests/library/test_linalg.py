@@ -146,8 +146,13 @@ def test_complex_determinants_and_adjoints_keep_signed_zeros():
 
 
 def test_eigenvalues_of_any_matrix():
+    def eig(a):
+        """Two builds of LAPACK may give a vector opposite signs."""
+        values, vectors = la.eig(a)
+        return values, vectors * np.sign(vectors.real.sum(-2, keepdims=True))
+
     agrees(
-        lambda a, z: (la.eig(a), la.eigvals(a), la.eig(z)),
+        lambda a, z: (eig(a), la.eigvals(a), eig(z)),
         matrix(3, 5, 5),
         matrix(4, 4, dtype="D"),
         tolerance=CLOSE,

@@ -205,5 +205,9 @@ def test_scipys_drivers_give_their_own_vectors(dtype):
 def test_the_residual_that_scipy_leaves_empty_is_refused_only_if_used():
     a, b = np.ones((4, 2)), np.arange(4.0)
     agrees(lambda a, b: sl.lstsq(a, b, 1e-9)[0], a, b, **INTERPRETED)
+    if np.isnan(sl.lstsq(a, b, 1e-9)[1]).any():  # As it is since SciPy 1.18.
+        for given in [(a, b), (a, np.outer(b, b)), (a.T + 0j, b[:2]), (a + np.eye(4, 2), b + 1j)]:
+            agrees(lambda a, b: sl.lstsq(a, b, 1e-9)[:3], *given, tolerance=1e-9, **INTERPRETED)
+        return
     with pytest.raises(td.UnsupportedError, match="lacks full rank"):
         td.jit(lambda a, b: sl.lstsq(a, b, 1e-9)[1])(a, b)

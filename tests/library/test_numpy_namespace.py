@@ -44,7 +44,7 @@ def test_the_array_api_is_whole():
 
 def test_code_written_for_the_array_api():
     def standardise(x):
-        xp = x.__array_namespace__(api_version="2024.12")
+        xp = x.__array_namespace__(api_version="2023.12")
         assert xp.isdtype(x.dtype, "real floating") and xp.finfo(x.dtype).bits == 32
         spread = xp.std(x, axis=0, correction=1, keepdims=True)
         shift = xp.asarray(xp.pi, dtype=x.dtype, device=x.device)
@@ -72,6 +72,8 @@ def test_every_keyword_of_numpy_is_taken():
     for name, ours in LISTING["supported"]().items():
         if isinstance(theirs := getattr(np, name), np.ufunc) or not hasattr(theirs, "__wrapped__"):
             continue
+        if inspect.isbuiltin(theirs.__wrapped__) and not theirs.__wrapped__.__text_signature__:
+            continue  # Before NumPy 2.4, those in C have no signature.
         have, want = (inspect.signature(f).parameters for f in (ours, theirs))
         if not any(p.kind is p.VAR_KEYWORD for p in have.values()):
             named = [
@@ -93,7 +95,8 @@ def test_a_numpy_function_can_be_compiled_by_itself():
 
 
 def test_every_member_of_ndarray_is_there_or_refused():
-    assert {name for name in dir(np.ndarray) if name[0] != "_"} <= {*MEMBERS, *dir(Tracer)}
+    gone = {"itemset", "newbyteorder", "ptp", "tostring"}  # Older releases list them, and refuse.
+    assert {x for x in dir(np.ndarray) if x[0] != "_"} - gone <= {*MEMBERS, *dir(Tracer)}
 
 
 def test_outside_jit_the_functions_are_numpy():

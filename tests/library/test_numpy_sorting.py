@@ -52,8 +52,24 @@ def test_nan_sorts_last_whatever_its_sign(dtype):
 
 def test_descending_is_stable_too():
     x = np.array([1.0, 3, 1, np.nan, 3])
-    assert td.argsort(x, descending=True).tolist() == [3, 1, 4, 0, 2]
-    np.testing.assert_array_equal(td.sort(x, descending=True), [np.nan, 3, 3, 1, 1])
+    assert td.argsort(x, descending=True).tolist() == [1, 4, 0, 2, 3]
+    np.testing.assert_array_equal(td.sort(x, descending=True), [3, 3, 1, 1, np.nan])
+    assert (
+        td.partition(x, 2, descending=True)[2] == x[td.argpartition(x, 2, descending=True)[2]] == 1
+    )
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.5.0", reason="NumPy lacks the keyword")
+def test_descending_is_numpys():
+    def orders(*arrays):
+        return [np.argsort(x, descending=True, stable=True) for x in arrays]
+
+    x = np.array([1, np.nan, -np.inf, -0.0, 0.0, np.inf, 1])
+    z = np.empty((7, 7), complex)
+    z.real, z.imag = x[:, None], x
+    given = x, z.ravel(), x > 0, np.array([-128, 0, 127, 0], np.int8), np.uint64([0, 2**63, 5])
+    for got, want in zip(td.jit(orders)(*given), orders(*given)):
+        np.testing.assert_array_equal(got, want)
 
 
 def test_many_rows_on_many_threads():

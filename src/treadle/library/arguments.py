@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 import numpy as np
@@ -114,6 +114,15 @@ def with_shape(x: Any, shape: sizes.Shape, what: str) -> Any:
 def require_at_least(a: Size, b: Size, message: str, error: type[Exception] = ShapeError) -> Size:
     """Check that `a >= b`. Returns the zero that ties an access to the check."""
     return require(ops.le(ops.size_value(b), ops.size_value(a)), error, message)
+
+
+def numpy_allows(function: Callable[..., Any], *args: Any) -> bool:
+    """For a corner that only some releases of NumPy refuse."""
+    try:
+        function(*args)
+    except ValueError:
+        return False
+    return True
 
 
 def long_enough(

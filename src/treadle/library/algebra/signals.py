@@ -20,6 +20,7 @@ from treadle.library.arguments import (
     as_inexact,
     as_vector,
     long_enough,
+    numpy_allows,
     one_of,
     refuse,
     with_axis,
@@ -221,7 +222,8 @@ def interp(
         xp, fp = (xp % period)[order], fp[order]
         xp = concatenate([xp[-1:] - period, xp, xp[:1] + period])
         fp = concatenate([fp[-1:], fp, fp[:1]])
-    knots, values = (long_enough(z.value, 0, 1, "there are no sample points") for z in (xp, fp))
+    least = sizes.minimum(sizes.product(x.dims), 1) if numpy_allows(np.interp, [], [], []) else 1
+    knots, values = (long_enough(z.value, 0, least, "there are no sample points") for z in (xp, fp))
     last = ops.size_value(knots.shape[0] - 1)
     found = insertion_points(knots, x.value, right=True)
     places = [ops.maximum(ops.sub(found, 1), 0), ops.minimum(found, last)]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import BOOL, FLOAT64, INT64, kind
+from treadle.graph.dtypes import BOOL, INT64, kind
 from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.library.arguments import (
@@ -55,7 +55,7 @@ def linspace(
 ) -> Any:
     on_cpu(device)
     count, inner = length_of(num), result_type(start, stop)
-    inner = inner if inner.kind in "fc" else FLOAT64
+    inner = np.result_type(inner, 1.0)  # For bfloat16, that depends on the release of ml_dtypes.
     first, last = broadcast_arrays(as_array(start, inner), as_array(stop, inner))
     index = _on_axis(wrap(ops.iota([count])), 0, first.ndim + 1)
     gaps = sizes.maximum(count - 1 if endpoint else count, 1)

@@ -29,6 +29,12 @@ from treadle.transforms.partials import with_slopes_of
 _single = functools.partial(Precision, double=False)
 
 
+def _is_scipy_since(release: str) -> bool:
+    import scipy
+
+    return bool(np.lib.NumpyVersion(scipy.__version__) >= f"{release}.dev0")
+
+
 def _solve(
     a: Any, b: Any, lower: bool = False, assume_a: str | None = None, transposed: bool = False
 ) -> Any:
@@ -79,6 +85,8 @@ def _cholesky(a: Any, lower: bool = False) -> Any:
 
 
 def _cho_factor(a: Any, lower: bool = False) -> Any:
+    if _is_scipy_since("1.18.0"):
+        return _cholesky(a, lower), lower
     unread = matrices.triangle(_single(a).square(a), not lower, strict=True)
     return _cholesky(a, lower) + wrap(unread.value), lower
 
@@ -201,7 +209,15 @@ def _lstsq(a: Any, b: Any, cond: Any = None, lapack_driver: str | None = None) -
     )
     if lapack_driver == "gelsy":
         return x, wrap(ops.empty([0], x.dtype)), rank.astype(np.int64), None
-    if x.ndim == 1 and lift(a).shape[0] > lift(a).shape[1]:
+    if _is_scipy_since("1.18.0") and lift(a).shape[-2] > lift(a).shape[-1]:
+        is_vector = lift(b).ndim == 1
+        sides, found = (y[..., None] if is_vector else y for y in (lift(b), x))
+        squares = (abs(sides - lift(a) @ found) ** 2).sum(-2).astype(x.dtype)
+        residuals = np.where(rank[..., None] < found.shape[-2], np.nan, squares)
+        residuals = residuals[..., 0] if is_vector else residuals
+    elif _is_scipy_since("1.18.0"):
+        residuals = wrap(ops.empty([*rank.dims, 0], x.dtype))
+    elif x.ndim == 1 and lift(a).shape[0] > lift(a).shape[1]:
         # A rank cannot depend on data, so the empty array is refused, if it is ever looked at.
         message = (
             "scipy.linalg.lstsq of a vector gives an empty array of residuals where the matrix "

@@ -26,10 +26,12 @@ from treadle.transforms.rules import batches_leading_axes
 _FEW_RANKS = 4  # For more, `argpartition` sorts.
 
 
-def _keys(x: Value) -> list[Value]:
-    """Signed integers that sort as `x` does, the least significant first."""
+def _keys(x: Value, descending: bool = False) -> list[Value]:
+    """Signed integers that sort as `x` does, the least significant first. NaN is always last."""
     if kind(x.dtype) == "c":
-        return [*_keys(ops.imag(x)), *_keys(ops.real(x)), complex_class(x)]
+        return [*_keys(ops.imag(x), descending), *_keys(ops.real(x), descending), complex_class(x)]
+    if descending:
+        return _keys(ops.neg(x)) if kind(x.dtype) == "f" else [ops.invert(*_keys(x))]
     signed = INT64 if x.dtype.itemsize == 8 else INT32
     limits = np.iinfo(signed)
     if x.dtype in (UINT32, UINT64):
@@ -56,8 +58,7 @@ def _refined(order: Value | None, keys: Sequence[Value]) -> Value:
 
 def stable_order(x: Value, axis: int, descending: bool = False) -> Value:
     """`np.argsort`, on a graph value."""
-    keys = _keys(ops.move_axis(x, axis, x.rank - 1))
-    order = _refined(None, [ops.invert(key) for key in keys] if descending else keys)
+    order = _refined(None, _keys(ops.move_axis(x, axis, x.rank - 1), descending))
     return ops.move_axis(order, x.rank - 1, axis)
 
 
@@ -181,12 +182,15 @@ def _ranks(a: Any, kth: Any, axis: Any) -> Value:
     return ops.reshape(places, [sizes.product(places.shape)])
 
 
-@implements(np.partition)
-def partition(a: Any, kth: Any, axis: Any = -1, kind: Any = None, order: Any = None) -> Any:
+@implements(np.partition, extra=["descending"])
+def partition(
+    a: Any, kth: Any, axis: Any = -1, kind: Any = None, order: Any = None, descending: Any = None
+) -> Any:
     _no_fields(order)
     if axis is not None:
         axis_of(axis, lift(a).ndim)
-    return wrap(partitioned(*along(a, axis), _ranks(a, kth, axis)))
+    (x, k), ranks = along(a, axis), _ranks(a, kth, axis)
+    return wrap(sorted_along(x, k, True) if descending else partitioned(x, k, ranks))
 
 
 @method("partition")
@@ -195,13 +199,15 @@ def _partition_in_place(self: Tracer, kth: Any, *args: Any, **options: Any) -> N
 
 
 @method("argpartition")
-@implements(np.argpartition)
-def argpartition(a: Any, kth: Any, axis: Any = -1, kind: Any = None, order: Any = None) -> Any:
+@implements(np.argpartition, extra=["descending"])
+def argpartition(
+    a: Any, kth: Any, axis: Any = -1, kind: Any = None, order: Any = None, descending: Any = None
+) -> Any:
     _no_fields(order)
     (x, k), ranks = along(a, axis), _ranks(a, kth, axis)
     if x.dtype.kind == "c" or ranks.shape[0] not in range(_FEW_RANKS + 1):
-        return wrap(stable_order(x, k))
-    (keys,) = _keys(ops.move_axis(x, k, x.rank - 1))
+        return wrap(stable_order(x, k, descending))
+    (keys,) = _keys(ops.move_axis(x, k, x.rank - 1), descending)
     choices = [lambda: [ops.iota(keys.shape)], lambda: [_partition_order(keys, ranks)]]
     (found,) = ops.cond(ops.lt(0, ops.size_value(x.shape[k])), choices)
     return wrap(ops.move_axis(found, x.rank - 1, k))

@@ -12,6 +12,7 @@ from treadle.graph.dtypes import FLOAT64, INT64, is_inexact, kind
 from treadle.library.arguments import (
     as_array,
     as_inexact,
+    numpy_allows,
     one_of,
     ordinary,
     refuse,
@@ -58,7 +59,7 @@ class _Samples:
         self.axes = axes_of(axis, x.ndim)
         self.last = x.ndim - len(self.axes)
         self.values = self.merged(x)
-        if len(self.axes) > 1:  # NumPy cannot merge the axes then.
+        if len(self.axes) > 1 and not numpy_allows(np.median, np.ones((0, 1, 1)), (1, 2)):
             rows = sizes.product(self.values.shape[:-1])
             require_at_least(rows, 1, "cannot reduce several axes if another is empty", ValueError)
         nans = isnan(wrap(self.values)).sum(-1) if is_inexact(x.dtype) else as_array(0)
