@@ -27,6 +27,12 @@ test-torch-%:
 	$(TORCH_ENVS)-$*/bin/pip install -q -U "torch$(if $(filter newest,$*),,==$*)" -e ".[test-torch]"
 	$(TORCH_ENVS)-$*/bin/pytest tests/pytorch $(ARGS)
 
+# Other versions and platforms, each in an environment of its own: see docs/platforms.md.
+# `make test-matrix ARGS="--quick 12 3.14-newest-core"` runs a sample of the tests in one of them.
+.PHONY: test-matrix test-windows test-aarch64 test-install
+test-matrix test-windows test-aarch64 test-install: test-%: .venv/platforms
+	$(BIN)/python tools/platforms.py $* $(ARGS)
+
 # Compiles each function's first and second derivatives, and tries them at all its special points.
 test-derivatives: .venv/dev
 	TREADLE_TEST_ALL=1 $(BIN)/pytest -n auto tests/transforms/test_special_points.py
@@ -150,6 +156,6 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e .
 	touch $@
 
-.venv/dev .venv/bench .venv/gpu .venv/corpus .venv/site .venv/torch-libraries: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
+.venv/dev .venv/bench .venv/gpu .venv/corpus .venv/platforms .venv/site .venv/torch-libraries: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
 	touch $@

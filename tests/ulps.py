@@ -55,7 +55,8 @@ def errors(name, *args, has_fma=True):
         got, wanted = (x.astype(wanted.dtype).clip(-edge, edge) for x in (got, wanted))
         _, exponent = np.frexp(np.abs(wanted).clip(info.tiny, info.max))
         found = np.ldexp(np.abs(got - wanted), info.nmant + 1 - exponent).astype(np.float64)
-    return np.where(np.isnan(got) & np.isnan(wanted), 0, np.where(np.isnan(found), np.inf, found))
+    is_same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))  # Windows has no wider type.
+    return np.where(is_same, 0, np.where(np.isnan(found), np.inf, found))
 
 
 def _numbers(dtype, count, random):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import importlib
 import os
 import struct
 import sys
@@ -30,6 +31,20 @@ def hold_while_forking(lock: Any) -> None:
         os.register_at_fork(
             before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
         )
+
+
+def new_event_loop() -> Any:
+    """On asyncio's own loop, a server answers less than half as many requests."""
+    return importlib.import_module("asyncio" if WINDOWS else "uvloop").new_event_loop()
+
+
+def on_signal(loop: Any, number: int, action: Callable[[], object]) -> None:
+    if WINDOWS:
+        import signal
+
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(action))
+    else:
+        loop.add_signal_handler(number, action)
 
 
 # Symbols

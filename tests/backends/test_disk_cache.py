@@ -1,6 +1,8 @@
 """The disk cache saves compiles, and no trouble with it costs more than a compile."""
 
+import ctypes
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -45,6 +47,15 @@ def compile_afresh():
     assert compiled.compile_count == 1
 
 
+def let_anybody_write(path):
+    if sys.platform != "win32":
+        return path.chmod(0o666)
+    security, rights = ctypes.WinDLL("advapi32"), ctypes.c_void_p()
+    parse = security.ConvertStringSecurityDescriptorToSecurityDescriptorW
+    assert parse("D:(A;;FA;;;WD)", 1, ctypes.byref(rights), None)
+    assert security.SetFileSecurityW(str(path), 4, rights)
+
+
 def test_a_second_compile_comes_from_disk(folder, generated):
     compile_afresh()
     compile_afresh()
@@ -57,7 +68,7 @@ def test_a_second_compile_comes_from_disk(folder, generated):
         lambda path: path.write_bytes(b""),
         lambda path: path.write_bytes(path.read_bytes()[:-100]),
         lambda path: path.write_bytes(path.read_bytes().replace(b"main", b"mane")),
-        lambda path: path.chmod(0o666),
+        let_anybody_write,
     ],
     ids=["empty", "cut short", "changed", "writable by others"],
 )

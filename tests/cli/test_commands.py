@@ -105,7 +105,7 @@ def test_export_writes_an_object_and_a_header(treadle):
         ("run layers:third x.npy", "layers.py:8: return x[2]"),
         ("run double.safetensors [[1.0]]", "dtype float32, not float64"),
         ("export double.safetensors -o f --cpu z80", "cpu must be one of"),
-        ("export double.safetensors -o nowhere/f", "nowhere/f.o"),
+        ("export double.safetensors -o nowhere/f", "No such file or directory: 'nowhere"),
         ("serve layers:LIMIT", "must be a callable"),
         ("info layers.py", "not a file that td.save wrote"),
     ],

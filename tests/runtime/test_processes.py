@@ -1,6 +1,7 @@
 """Threads, child processes, signals, exit and memory."""
 
 import gc
+import os
 import signal
 import sys
 import threading
@@ -12,6 +13,8 @@ from helpers import THREADED, equal, output_of, raises_at, run_script, start_scr
 
 import treadle as td
 from treadle.backends.executable import Executable
+
+on_posix = pytest.mark.skipif(os.name != "posix", reason="signals or limits another process")
 
 
 def test_sixteen_threads_call_and_compile_at_once():
@@ -59,7 +62,7 @@ def test_a_call_releases_the_gil():
 
 def test_fork_and_spawn_after_threads_started(tmp_path):
     script = """
-        import multiprocessing, threading, warnings
+        import multiprocessing, sys, threading, warnings
 
         @td.jit
         def total(x):
@@ -81,7 +84,7 @@ def test_fork_and_spawn_after_threads_started(tmp_path):
             busy = threading.Thread(target=keep_busy)  # A fork may find it anywhere.
             busy.start()
             try:
-                for method in ["fork"] * 6 + ["spawn"]:
+                for method in sys.argv[1:]:
                     if method == "spawn":
                         done.set()
                     with multiprocessing.get_context(method).Pool(1) as pool:
@@ -91,9 +94,11 @@ def test_fork_and_spawn_after_threads_started(tmp_path):
                 done.set()
             print(total(x))
     """
-    assert run_script(tmp_path, script) == ["1000000.0"] * 16
+    methods = ["fork"] * 6 * hasattr(os, "fork") + ["spawn"]
+    assert run_script(tmp_path, script, *methods) == ["1000000.0"] * (2 + 2 * len(methods))
 
 
+@on_posix
 def test_ctrl_c_stops_endless_loops_and_the_functions_still_work(tmp_path):
     script = """
         import signal
@@ -141,7 +146,7 @@ def test_ctrl_c_stops_endless_loops_and_the_functions_still_work(tmp_path):
 @pytest.mark.parametrize("threads", [1, 2])
 def test_ctrl_c_stops_kernels_that_would_run_for_hours(tmp_path, threads):
     script = """
-        import os, signal, sys, threading
+        import signal, sys, threading
 
         def spread(x, rank):
             return np.broadcast_to(x, (len(x),) * rank)
@@ -165,7 +170,7 @@ def test_ctrl_c_stops_kernels_that_would_run_for_hours(tmp_path, threads):
         ]:
             compiled = td.jit(function, dynamic=True)
             want = compiled(np.ones(20))
-            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
             try:
                 compiled(np.ones(10**6))
             except KeyboardInterrupt:
@@ -194,6 +199,7 @@ def test_exit_while_workers_and_other_callers_are_running(tmp_path):
     assert run_script(tmp_path, script) == ["leaving"]
 
 
+@on_posix
 def test_an_allocation_that_cannot_be_met(tmp_path):
     """The larger sizes overflow 64 bits when multiplied. The limit protects the machine."""
     script = """

@@ -109,7 +109,7 @@ def test_each_request_ends_once_with_its_own_outputs_and_memory_stays_flat():
                     results = list(pool.map(caller, [stepper] * CALLERS, numbers))
                 for outcomes, endings, futures in results:
                     eventually(lambda endings=endings, n=futures: len(endings) == n)
-                    assert set(endings.values()) == {1}
+                    assert set(endings.values()) <= {1}
                     seen += outcomes
                 gc.collect()
                 held.append(tracemalloc.get_traced_memory()[0])

@@ -11,11 +11,11 @@ import socket
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
-import uvloop
 from granian.constants import Interfaces
 from granian.log import LogLevels
 from granian.server.embed import Server
 
+from treadle import system
 from treadle.serving._service import log
 
 if TYPE_CHECKING:
@@ -26,8 +26,7 @@ _MAX_CONNECTIONS = 16384
 
 
 def run_server(app: App, host: str, port: int, drain_timeout: float) -> None:
-    # On asyncio's own loop, Granian answers less than half as many requests.
-    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+    with asyncio.Runner(loop_factory=system.new_event_loop) as runner:
         try:
             runner.run(_run(app, *_free_address(host, port), drain_timeout))
         finally:
@@ -48,7 +47,7 @@ def _free_address(host: str, port: int) -> tuple[str, int]:
 async def _run(app: App, host: str, port: int, drain_timeout: float) -> None:
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+        system.on_signal(asyncio.get_running_loop(), number, lambda: signals.put_nowait(None))
     server: Any = Server(
         app._handle,
         address=host,

@@ -26,7 +26,8 @@ def run(side, *args):
 
 @pytest.mark.parametrize(("side", "start"), [("end", 1), ("start", -1)])
 def test_a_stray_read_is_fatal(side, start):
-    assert run(side, "-c", STRAY.format(start)).returncode == -signal.SIGSEGV
+    violation = 0xC0000005 if sys.platform == "win32" else -signal.SIGSEGV
+    assert run(side, "-c", STRAY.format(start)).returncode == violation
 
 
 def test_tails_stay_inside():

@@ -10,6 +10,7 @@ import types
 
 import numpy as np
 import pytest
+from helpers import run_script
 from support import assert_same
 
 import treadle as td
@@ -179,3 +180,50 @@ def test_disabled_code_runs_as_plain_python(monkeypatch):
     monkeypatch.setenv("TREADLE_DISABLE", "1")
     assert_same(td.jit(f)(X), want)
     assert seen == [np.float64] * 3
+
+
+def test_the_source_of_other_peoples_functions_is_found_in_this_pythons_bytecode():
+    """Each release of Python compiles a function a little differently in different surroundings."""
+    import argparse
+    import fractions
+
+    from scipy.optimize import _zeros_py
+
+    from treadle.tracing.source.compiling import converted_code
+
+    def functions(code):
+        for inner in code.co_consts:
+            if isinstance(inner, type(code)):
+                is_written = inner.co_name == "<lambda>" or inner.co_name.isidentifier()
+                if is_written and inner.co_flags & 1 and inner.co_name != "__annotate__":
+                    yield inner
+                yield from functions(inner)
+
+    for module in (argparse, fractions, _zeros_py):
+        codes = list(functions(module.__loader__.get_code(module.__name__)))
+        lost = [x.co_qualname for x in codes if converted_code(x, vars(module)) is None]
+        assert len(codes) > 20 and lost == []
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="the syntax is newer")
+def test_the_syntax_of_newer_pythons(tmp_path):
+    script = """
+        type Number = float
+
+        class Filter[T]:
+            def run[U](self, xs: U, rate: Number = 0.5) -> T:
+                def step[V](level: V, x: Number) -> V:
+                    return level + rate * (x - level)
+
+                type Local = list[T]
+                level: Local = 0.0
+                for x in xs:
+                    name = f"{"a"!r:>{3}}"
+                    level = step(level, x) if x > 0 else sum([level * k for k in range(len(name))])
+                return level
+
+        xs = np.sin(np.arange(20.0))
+        compiled = td.jit(Filter().run)
+        print(*(np.isclose(compiled(xs[:n]), Filter().run(xs[:n])) for n in (9, 20)))
+    """
+    assert run_script(tmp_path, script) == ["True", "True"]
