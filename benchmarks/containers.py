@@ -60,7 +60,8 @@ def main():
             args = inputs(n, np.random.default_rng(0))
             first = [milliseconds(f, args, 1) for f in (ours, theirs)]
             np.testing.assert_array_equal(ours(*args), theirs(*args))
-            times = [milliseconds(ours, args, 7), milliseconds(theirs, args, 7)]
+            turns = [[milliseconds(f, args, 1) for f in (ours, theirs)] for _ in range(7)]
+            times = np.min(turns, axis=0).tolist()
             times.append(milliseconds(function, args, 1))
             print(
                 f"| `{function.__name__}` | {n:,} | " + " | ".join(f"{t:.1f}" for t in times) + " |"

@@ -5,23 +5,30 @@ from __future__ import annotations
 import linecache
 import os
 import sys
+from types import FrameType
 from typing import NamedTuple
 
 import numpy as np
 
 # Frames in these folders are never "the user's line".
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, np.__file__))
+BLOCK = ".<block>"  # How the qualified name of a converted block's function ends.
 
 
 class Source(NamedTuple):
-    """A line of the user's code."""
+    """A line of the user's code, or of an installed library that it calls."""
 
     file: str
     line: int
+    caller: Source | None = None  # For a library's line, the one that called its function.
 
     def __str__(self) -> str:
         text = linecache.getline(self.file, self.line).strip()
         return f"{self.file}:{self.line}" + (f": {text}" if text else "")
+
+    def with_callers(self) -> str:
+        """The user's own line, and then those that lead from it to this one."""
+        return str(self) if self.caller is None else f"{self.caller.with_callers()}\n  in {self}"
 
 
 def is_library_file(file: str) -> bool:
@@ -33,13 +40,28 @@ def _is_helper(module: str | None) -> bool:
 
 
 def user_source() -> Source | None:
-    """The innermost line on the stack that is the user's own."""
-    frame = sys._getframe(1)
-    while is_library_file(frame.f_code.co_filename) or _is_helper(frame.f_globals.get("__name__")):
-        if frame.f_back is None:
-            return None
+    """The innermost line on the stack that is not Treadle's or NumPy's."""
+    return source_at(sys._getframe(1))
+
+
+def source_at(frame: FrameType | None, inside: str | None = None) -> Source | None:
+    """The same from a frame outwards, passing over the function of the block named `inside`."""
+    while frame is not None:
+        code = frame.f_code
+        if is_library_file(code.co_filename) or _is_helper(frame.f_globals.get("__name__")):
+            if inside is not None and code.co_name == "call_traced":
+                return None
+        elif inside and inside.startswith(code.co_qualname):
+            inside = inside if code.co_qualname.endswith(BLOCK) else ""
+        else:
+            break
         frame = frame.f_back
-    return Source(frame.f_code.co_filename, frame.f_lineno)
+    if frame is None:
+        return None
+    if "-packages" not in code.co_filename:
+        return Source(code.co_filename, frame.f_lineno)
+    block = code.co_qualname if code.co_qualname.endswith(BLOCK) else ""
+    return Source(code.co_filename, frame.f_lineno, source_at(frame.f_back, block))
 
 
 def located(message: str, source: Source | None = None) -> str:

@@ -47,7 +47,7 @@ def test_every_method_matches(name):
     dist, shapes = getattr(stats, name), shapes_of(name)
     density = "pdf" if name in CONTINUOUS else "pmf"
     methods = [density, f"log{density}", "cdf", "sf", "logcdf", "logsf"]
-    methods += ["ppf", "isf"] * (name in CONTINUOUS and CONTINUOUS[name].quantile is not None)
+    methods += ["ppf", "isf"] * (name in CONTINUOUS)
     where = (1.0, 2.0) if name in CONTINUOUS else (1,)
     points = 1 + (2 * POINTS if name in CONTINUOUS else COUNTS)
 
@@ -59,6 +59,8 @@ def test_every_method_matches(name):
     for method, got, want in zip(methods, found, everything(points, CHANCES, shapes, where)):
         # SciPy takes some logarithms of a probability that has been rounded to nearly 1.
         is_rounded = (np.abs(got - want) < 1e-15) & method.startswith("log")
+        if method == "isf" and name in ("f", "truncnorm"):  # And it starts these from `1 - q`.
+            is_rounded = np.isclose(dist.sf(got, *shapes, *where), CHANCES, 1e-12, 0)
         assert_close(np.where(is_rounded, want, got), want, method)
 
 
@@ -103,6 +105,13 @@ def test_one_program_serves_every_number_and_size():
     assert compiled.compile_count == 1
 
 
+@pytest.mark.parametrize("name", ["gamma", "t", "truncnorm"])
+def test_slopes_of_quantiles(name):
+    dist = getattr(stats, name)
+    given = np.array([0.02, 0.5, 0.9]), np.array([0.7, 2.5][: dist.numargs])
+    assert_slopes(lambda p, s: dist.ppf(p, *s).sum(), *given, modes="r", backend="reference")
+
+
 def test_frozen_distributions_from_outside_are_live():
     class Model:
         prior = stats.norm(1.0, scale=2.0)
@@ -122,7 +131,7 @@ def test_frozen_distributions_from_outside_are_live():
 
 def test_what_has_no_traced_version_is_left_to_scipy_or_refused():
     def width(s, x):
-        return x * stats.t.ppf(0.975, s) + stats.norm(s, 2.0).std(), stats.norm(s)
+        return x * stats.poisson.ppf(0.975, s) + stats.norm(s, 2.0).std(), stats.norm(s)
 
     got, frozen = td.jit(width)(3.0, normal(3))
     assert_same(got, width(3.0, normal(3))[0])

@@ -43,10 +43,12 @@ class Failure:
             error = self.error(*values)
         elif self.verbatim:
             error = self.error(self.message.format(*values)) if self.message else self.error()
+        elif source is None:
+            return self.error(located(self.message.format(*values)))
         else:
-            return self.error(located(self.message.format(*values), source))
+            return self.error(f"{self.message.format(*values)}\n  at {source.with_callers()}")
         if source is not None:
-            error.add_note(f"  at {source}")
+            error.add_note(f"  at {source.with_callers()}")
         return error
 
 

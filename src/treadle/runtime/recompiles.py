@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treadle.errors import located, user_source
+from treadle.errors import Source, located, user_source
 from treadle.runtime.signature import Traced
 from treadle.tracing.outside.world import Habits
 
@@ -26,7 +26,7 @@ class Recompiles:
         if self._has_warned or (why := self._why(programs, habits, reason)) is None:
             return
         self._has_warned = True
-        file, line = user_source() or ("", 0)
+        file, line, _ = user_source() or Source("", 0)
         message = f"{name} compiles again for every value of {why}"
         warnings.warn_explicit(message, RuntimeWarning, file, line)
 

@@ -225,6 +225,16 @@ def test_an_error_names_the_library_the_chain_and_the_way_out():
     assert "td.callback" in way_out
 
 
+@pytest.mark.parametrize(("place", "kind"), [(50, IndexError), (500, ValueError)])
+def test_an_error_of_the_run_names_the_chain_too(place, kind):
+    with pytest.raises(kind) as caught:
+        td.jit(lambda x, k: toolbox.sampled(x, k))(X, np.array([0, place]))
+    text = "\n".join([str(caught.value), *getattr(caught.value, "__notes__", ())])
+    _, own, outer, inner = text.splitlines()
+    assert "toolbox.sampled(x, k)" in own and outer.endswith("total += element(x, k)")
+    assert inner.endswith("return x[k]" if kind is IndexError else 'ValueError("too far")')
+
+
 def test_scipys_compiled_code_is_named():
     with pytest.raises(td.TreadleError, match=r"(?s)scipy.optimize.brentq cannot.*_brentq"):
         td.jit(lambda x: scipy.optimize.brentq(lambda t: t - x[0], 0, 9))(X)

@@ -143,20 +143,25 @@ def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * np.
 
 def _sliding(long: Value, short: Value, start: Size, count: Size) -> Value:
     """`count` sums of `short` times a window of `long`; the first window begins at `start`."""
-    shape = (count, short.shape[0])
-    taps = ops.broadcast(short, shape)
+    (n,), (m,) = long.shape, short.shape
+    shape = (count, m)
     if start == 0:
         windows = ops.view(long, Window(shape, (0,), ((1,), (1,))))
-        return ops.reduce(ops.mul(windows, taps), "add", [1])
-    # A tap beyond the ends adds nothing, even if it is infinite.
-    places = ops.add(ops.add(ops.iota(shape, 0), ops.iota(shape, 1)), ops.size_value(start))
-    inside = ops.minimum(ops.maximum(places, 0), ops.size_value(long.shape[0] - 1))
-    terms = ops.select(ops.eq(places, inside), ops.mul(ops.gather(long, [inside]), taps), 0)
-    return ops.reduce(terms, "add", [1])
+        return ops.reduce(ops.mul(windows, ops.broadcast(short, shape)), "add", [1])
+
+    def step(index: Size, _: list[Value]) -> list[Value]:
+        """A tap beyond the ends adds nothing, even if it is infinite."""
+        place = start + index
+        skipped = sizes.positive(-place)
+        length = sizes.positive(sizes.minimum(m, n - place) - skipped)
+        window = ops.narrow(long, 0, place + skipped, length)
+        return [ops.reduce(ops.mul(window, ops.narrow(short, 0, skipped, length)), "add")]
+
+    return ops.loop(count, [], step)[0]
 
 
 def _by_shorter(long: Value, short: Value, mode: str, late: bool) -> Value:
-    """A convolution in three parts, so that only its ends pay for a mask.
+    """A convolution in three parts, so that only its ends have windows of several lengths.
 
     With `late`, the mode "same" begins one element later if `short` has no middle.
     """

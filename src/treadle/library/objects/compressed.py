@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from treadle.graph import formula as f
 from treadle.graph import ops, sizes
-from treadle.graph.dtypes import INT64
+from treadle.graph.dtypes import INT64, UINT64
 from treadle.graph.formula import Term
 from treadle.graph.ir import Effect, Primitive, Value, ensure
 from treadle.graph.sizes import Size
@@ -21,8 +21,8 @@ _DAMAGED = ops.Failure(IndexError, "an index of this sparse matrix is out of ran
 
 
 def _within(index: Size, length: Size) -> Size:
-    place = f.size_term(index)
-    return index + ops.require(((place >= 0) & (place < f.size_term(length))).value, _DAMAGED)
+    place, limit = (f.size_term(n).cast(UINT64) for n in (index, length))
+    return index + ops.require((place < limit).value, _DAMAGED)
 
 
 def _at(x: Value, index: Size) -> Size:
@@ -36,9 +36,11 @@ def _along_row(
     data, columns, starts = operands
     first, last = (_at(starts, _within(row + k, starts.shape[0])) for k in (0, 1))
 
+    low, high, most = map(f.size_term, (first, last, sizes.minimum(*data.shape, *columns.shape)))
+    begin = first + ops.require(((low >= 0) & (low <= high) & (high <= most)).value, _DAMAGED)
+
     def visit(k: Size, state: Term) -> list[Term]:
-        place = _within(_within(first + k, data.shape[0]), columns.shape[0])
-        return [step(place, _within(_at(columns, place), width), state)]
+        return [step(begin + k, _within(_at(columns, begin + k), width), state)]
 
     return f.iterate(sizes.positive(last - first), [state], visit)[0]
 

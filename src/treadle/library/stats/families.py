@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from treadle.graph import formula as f
 from treadle.graph.formula import Term, exp, expm1, lgamma, log, log1p, where
@@ -26,9 +26,7 @@ from treadle.library.special.beta import (
     together,
 )
 from treadle.library.special.formulas import INF, betaln, log_ndtr, ndtr, ndtri
-
-Formula: TypeAlias = Callable[..., Term]
-Pair: TypeAlias = Callable[..., tuple[Term, Term]]
+from treadle.library.stats.inverses import Formula, Pair, positive_quantile, unit_quantile
 
 _LOG_2, _LOG_PI = math.log(2), math.log(math.pi)
 
@@ -94,6 +92,44 @@ def _by_hazard(log_density: Formula, hazard: Formula, inverse: Formula, **more: 
     return Family(log_density, tails, _from_zero, quantile, log_tails, **more)
 
 
+def _by_search(log_density: Formula, tails: Pair, **more: Any) -> Family:
+    """A distribution of the positive numbers, with no formula for its quantile."""
+    return Family(log_density, tails, _from_zero, positive_quantile(tails, log_density), **more)
+
+
+def _student_quantile(p: Term, q: Term, df: Term) -> Term:
+    """From that of its magnitude. Near zero it is a series, which has a slope there."""
+    n, tail = where(df.eq(INF), 1, df), 2 * where(p <= q, p, q)
+
+    def tails(x: Term, n: Term) -> tuple[Term, Term]:
+        ratio = x * x / n
+        return incomplete_beta(n.like(0.5), 0.5 * n, 1 / (1 + 1 / ratio), 1 / (1 + ratio))
+
+    z = (p - q) * 0.5 * exp(-log_student(n.like(0), n))
+    is_near = z * z * (n + 1) < 1e-7 * n
+    tail = where(is_near, 0.5, tail)
+    size = positive_quantile(tails, lambda x, n: log_student(x, n) + _LOG_2)(1 - tail, tail, n)
+    found = where(is_near, z + z * z * z * ((n + 1) / (6 * n)), where(p <= q, -size, size))
+    return where(df.eq(INF), _mirrored(ndtri)(p, q), found)
+
+
+def _truncated_quantile(p: Term, q: Term, a: Term, b: Term) -> Term:
+    """The normal's, of a mixture of the ends' tails. It takes logarithms, as those may be tiny."""
+
+    def mixed(p: Term, q: Term, *ends: Term) -> Term:
+        first, second = (log_ndtr(f.minimum(f.maximum(x, -1e50), 1e50)) for x in ends)
+        return second + log(q * exp(first - second) + p)
+
+    lower, upper = mixed(p, q, a, b), mixed(q, p, -b, -a)
+    goal = where(lower <= upper, lower, upper)
+    deep = f.minimum(goal, -600)
+    x = -f.sqrt(-2 * deep - log(-4 * math.pi * deep))
+    x = where(goal > -600, ndtri(exp(f.maximum(goal, -600))), x)
+    for _ in range(2):
+        x = x - (log_ndtr(x) - goal) * exp(log_ndtr(x) - _log_normal(x))
+    return where(lower <= upper, x, -x)
+
+
 def _gamma_tails(x: Term, a: Term) -> tuple[Term, Term]:
     return formulas.incomplete_gamma(*together(a, x))
 
@@ -157,6 +193,10 @@ CONTINUOUS = {
         lambda x, a, b: _xlog1py(b - 1, -x) + _xlogy(a - 1, x) - betaln(a, b),
         lambda x, a, b: incomplete_beta(a, b, x, 1 - x),
         _unit,
+        unit_quantile(
+            lambda x, y, a, b: incomplete_beta(a, b, x, y),
+            lambda x, y, a, b: a * log(x) + b * log(y) - betaln(a, b),
+        ),
     ),
     "cauchy": Family(
         _log_cauchy,
@@ -166,19 +206,17 @@ CONTINUOUS = {
         ),
         density=lambda x: 1 / math.pi / (1 + x * x),
     ),
-    "chi": Family(
+    "chi": _by_search(
         lambda x, k: _LOG_2 * (1 - 0.5 * k) - lgamma(0.5 * k) + _xlogy(k - 1, x) - 0.5 * (x * x),
         lambda x, k: _gamma_tails(0.5 * (x * x), 0.5 * k),
-        _from_zero,
     ),
-    "chi2": Family(
+    "chi2": _by_search(
         lambda x, k: _log_gamma(0.5 * x, 0.5 * k) - _LOG_2,
         lambda x, k: _gamma_tails(0.5 * x, 0.5 * k),
-        _from_zero,
     ),
     "expon": _by_hazard(lambda x: -x, lambda x: x, lambda h: h),
-    "f": Family(_log_f, lambda x, n, m: fisher(n, m, x), _from_zero),
-    "gamma": Family(_log_gamma, _gamma_tails, _from_zero),
+    "f": _by_search(_log_f, lambda x, n, m: fisher(n, m, x)),
+    "gamma": _by_search(_log_gamma, _gamma_tails),
     "gumbel_l": Family(
         lambda x: x - exp(x),
         lambda x: _gumbel_tails(-x)[::-1],
@@ -203,10 +241,9 @@ CONTINUOUS = {
         _from_zero,
         lambda p, q: math.sqrt(2) * where(p <= q, formulas.erfinv(p), formulas.erfcinv(q)),
     ),
-    "invgamma": Family(
+    "invgamma": _by_search(
         lambda x, a: -(a + 1) * log(x) - lgamma(a) - 1 / x,
         lambda x, a: _gamma_tails(1 / x, a)[::-1],
-        _from_zero,
         is_open=True,
     ),
     "laplace": Family(
@@ -249,11 +286,12 @@ CONTINUOUS = {
         lambda h: f.sqrt(2 * h),
         is_open=True,
     ),
-    "t": Family(log_student, _symmetric(lambda x, df: stdtr(df, x))),
+    "t": Family(log_student, _symmetric(lambda x, df: stdtr(df, x)), quantile=_student_quantile),
     "truncnorm": Family(
         lambda x, a, b: _log_normal(x) - _log_mass(a, b),
         lambda *given: (exp(_truncated_logs(*given)[0]), exp(_truncated_logs(*given)[1])),
         lambda a, b: (a, b),
+        _truncated_quantile,
         log_tails=_truncated_logs,
         valid=operator.lt,
     ),

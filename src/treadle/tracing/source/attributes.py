@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import TraceError, located
+from treadle.errors import BLOCK, TraceError, located
 from treadle.graph.build import open_blocks
 from treadle.tracing.dispatch import Inlined
 from treadle.tracing.outside import proxies, purity, python_calls
@@ -26,7 +26,6 @@ from treadle.tracing.source import (
     state,
 )
 from treadle.tracing.source.access import writable
-from treadle.tracing.source.compiling import BLOCK
 from treadle.tracing.source.jumps import RUNTIME
 from treadle.tracing.source.state import UNBOUND
 from treadle.tracing.source.syntax import PREFIX

@@ -7,9 +7,8 @@ import re
 from traceback import walk_tb
 from types import FrameType
 
-from treadle.errors import Source, TreadleError
+from treadle.errors import BLOCK, Source, TreadleError
 from treadle.tracing.source import origins
-from treadle.tracing.source.compiling import BLOCK
 from treadle.tracing.tracer import UnknownValue
 
 

@@ -19,13 +19,13 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from treadle.errors import BLOCK
 from treadle.tracing.source.jumps import RUNTIME
 from treadle.tracing.source.prompt import typed_lines
 from treadle.tracing.source.stacks import with_looped_form
 from treadle.tracing.source.syntax import PREFIX, Statements, define, parameters
 from treadle.tracing.source.yields import generator_body
 
-BLOCK = ".<block>"  # How the qualified name of a block's function ends.
 _NAME = "treadle_converted"
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _INCIDENTAL = {"PUSH_NULL", "EXTENDED_ARG", "NOP", "COPY_FREE_VARS"}

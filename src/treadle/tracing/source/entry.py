@@ -8,13 +8,12 @@ from collections.abc import Callable
 from traceback import walk_tb
 from typing import Any
 
-from treadle.errors import located
+from treadle.errors import BLOCK, located
 from treadle.graph import sizes
 from treadle.tracing import trees
 from treadle.tracing.outside import proxies
 from treadle.tracing.source import catching, chains, failures, lists, origins, recursion, state
 from treadle.tracing.source.calls import callee
-from treadle.tracing.source.compiling import BLOCK
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import UnknownValue
 

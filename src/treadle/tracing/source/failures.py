@@ -17,7 +17,15 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import Source, TraceError, TreadleError, is_library_file, located
+from treadle.errors import (
+    BLOCK,
+    Source,
+    TraceError,
+    TreadleError,
+    is_library_file,
+    located,
+    source_at,
+)
 from treadle.graph import ops
 from treadle.graph.build import at_source, open_blocks
 from treadle.graph.dtypes import kind
@@ -26,7 +34,6 @@ from treadle.tracing.boxes import NO
 from treadle.tracing.operands import PYTHON_TYPES
 from treadle.tracing.outside.exports import postpone
 from treadle.tracing.source import choices, deferred, state
-from treadle.tracing.source.compiling import BLOCK
 from treadle.tracing.trace import Again, current
 from treadle.tracing.tracer import Form, Tracer, UnknownValue, wrap
 
@@ -189,9 +196,11 @@ def _without_cause(error: BaseException) -> tuple[ops.Failure, list[Value]]:
 def _origin(error: BaseException) -> Source | None:
     if isinstance(error, Pending) and error.source:
         return error.source
-    frames = traceback.walk_tb(error.__traceback__)
-    lines = [Source(frame.f_code.co_filename, line) for frame, line in frames]
-    return next((line for line in reversed(lines) if not is_library_file(line.file)), None)
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if not is_library_file(file := frame.f_code.co_filename):
+            found = source_at(frame)
+            return Source(file, line, found.caller if found and found.file == file else None)
+    return None
 
 
 def with_stack(error: Exception) -> Exception:
