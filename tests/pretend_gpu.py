@@ -249,7 +249,12 @@ class Packed:
         return relabelled(self.array.__dlpack__(max_version=max_version), self.gpu)
 
     def __array_namespace__(self):
-        return SimpleNamespace(from_dlpack=lambda x: Packed(numpys(x), x.__dlpack_device__()[1]))
+        def from_dlpack(x):
+            array = numpys(x)
+            array.setflags(write=None if self.array.flags.writeable else False)
+            return Packed(array, x.__dlpack_device__()[1])
+
+        return SimpleNamespace(from_dlpack=from_dlpack)
 
 
 def numpys(x):

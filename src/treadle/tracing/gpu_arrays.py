@@ -30,6 +30,7 @@ class Origin:
     """An array's GPU, stream and library. This one is for a library that we know nothing of."""
 
     is_torch = False
+    is_immutable = False  # Then a copy will do for a view, which such a library may not have.
 
     def __init__(self, ordinal: int, stream: int, adopt: Callable[[Any], Any] | None) -> None:
         self.ordinal, self.stream = ordinal, stream or LEGACY_STREAM
@@ -121,7 +122,10 @@ class GpuArray:
 
     def seen(self, look: Callable[[Array], Array]) -> GpuArray:
         """The view that a function of NumPy's arrays gives. It must not copy."""
-        return GpuArray(look(self.layout).view(_Layout), self.origin)
+        layout = look(self.layout).view(_Layout)
+        if self.origin.is_immutable:
+            layout.flags.writeable = False
+        return GpuArray(layout, self.origin)
 
     def reshape(self, shape: Sequence[int]) -> GpuArray:
         try:
@@ -262,7 +266,10 @@ def is_on_gpu(x: Any) -> bool:
     if getattr(type(x), "__array_ufunc__", None) is not None:
         return False  # It is more than an array, as a column with missing values is.
     if hasattr(type(x), "__dlpack_device__"):
-        return x.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
+        try:
+            return x.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
+        except (BufferError, TypeError):  # It is spread over devices, or DLPack lacks its dtype.
+            return False
     try:  # A `__getattr__` is not asked: it may do anything.
         return type(object.__getattribute__(x, "__cuda_array_interface__")) is dict
     except AttributeError:
@@ -320,7 +327,7 @@ def _by_protocol(x: Any, origin: Origin | None) -> GpuArray:
     if is_enough or not hasattr(x, "__dlpack__"):
         (address, is_read_only), dtype = interface["data"], _dtype(interface["typestr"])
         shape, strides = interface["shape"], interface.get("strides")
-        layout = _layout(x, address, shape, strides, dtype, not is_read_only)
+        layout = _layout(x, address, shape, strides, dtype, writeable := not is_read_only)
     else:
         capsule, address, shape, strides, name, writeable = dlpack.borrow(x, stream)
         writeable = not interface["data"][1] if interface else writeable
@@ -329,6 +336,7 @@ def _by_protocol(x: Any, origin: Origin | None) -> GpuArray:
         is_told = hasattr(x, "__dlpack_device__")
         ordinal = x.__dlpack_device__()[1] if is_told else _driver().ordinal_of(address)
         origin = Origin(int(ordinal), stream, _adopter(x))
+        origin.is_immutable = not writeable
     return GpuArray(layout, origin, x)
 
 

@@ -110,6 +110,30 @@ def test_layouts_that_only_an_interface_can_describe(library, pretend):
         compiled(pretend.Interfaced(np.ones(3, ">f8")))
 
 
+def test_a_library_whose_arrays_never_change_gets_no_views(library, pretend):
+    def parts(x):
+        y = x + 1
+        return y, y[::2], x[::-1]
+
+    (x := normal(5)).flags.writeable = False
+    got = [y.array for y in td.jit(parts)(pretend.Packed(x))]
+    assert_same(got, list(parts(x)))
+    assert all(y.flags.c_contiguous for y in got)
+
+
+def test_an_array_that_cannot_name_one_device_is_read_by_numpy():
+    class Spread:
+        def __dlpack_device__(self):
+            raise BufferError("it is on several")
+
+        __dlpack__ = __dlpack_device__
+
+        def __array__(self, dtype=None, copy=None):
+            return np.ones(3)
+
+    assert_same(td.jit(lambda x: x + 1)(Spread()), np.full(3, 2.0))
+
+
 def test_bfloat16_crosses_by_dlpack(cupy):
     halves = td.jit(lambda x: x.astype(ml_dtypes.bfloat16))(OnlyInterface(cupy.array(np.ones(3))))
     got = td.jit(lambda x: (x + x).astype(np.float32))(OnlyDLPack(halves))
