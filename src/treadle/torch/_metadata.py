@@ -55,6 +55,8 @@ RECURRENT = operators("rnn_tanh.input rnn_relu.input gru.input lstm.input")
 
 def example(x: Any) -> Any:
     """A node's result as fake tensors and symbols; for arguments, the same with each node's."""
+    if isinstance(x, fx.Node):
+        return x.meta.get("val")
     return fx.node.map_arg(x, lambda node: node.meta.get("val"))
 
 

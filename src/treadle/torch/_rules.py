@@ -125,6 +125,61 @@ def _group_norm(
     return (y if bias is None else y + bias.view(by_channel)).to(x.dtype)
 
 
+@decomposes("nll_loss_nd")
+def _nll_loss(
+    x: Any, target: Any, weight: Any = None, reduction: int = 1, ignore_index: Any = -100
+) -> Any:
+    """PyTorch's own rule imports SymPy. `reduction` counts none, mean and sum from 0."""
+    axis = min(x.ndim - 1, 1)
+    if axis < 0 or target.ndim != x.ndim - 1 or target.dtype is not torch.int64:
+        return NotImplemented
+    sizes = zip([*x.shape[:axis], *x.shape[axis + 1 :]], target.shape)
+    if any(m != n for m, n in sizes) or (weight is not None and weight.shape != (x.size(axis),)):
+        return NotImplemented
+    counts = target != ignore_index
+    classes = target.masked_fill(~counts, 0)
+    losses, shares = -x.gather(axis, classes.unsqueeze(axis)).squeeze(axis), counts.to(x.dtype)
+    if weight is not None:
+        shares = weight.gather(0, classes.flatten()).view(classes.shape).masked_fill(~counts, 0)
+        losses = losses * shares
+    losses = losses.masked_fill(~counts, 0)
+    return losses if not reduction else losses.sum() / (shares.sum() if reduction == 1 else 1)
+
+
+def _reduced(losses: Any, reduction: int) -> Any:
+    return losses if not reduction else losses.mean() if reduction == 1 else losses.sum()
+
+
+@decomposes("mse_loss")
+def _mse_loss(x: Any, target: Any, reduction: int = 1) -> Any:
+    return _reduced((x - target).square(), reduction)
+
+
+@decomposes("huber_loss")
+def _huber_loss(x: Any, target: Any, reduction: int = 1, delta: Any = 1.0) -> Any:
+    gap = (x - target).abs()
+    return _reduced(torch.where(gap < delta, gap * gap / 2, delta * (gap - delta / 2)), reduction)
+
+
+@decomposes("cov")
+def _cov(x: Any, *, correction: Any = 1, fweights: Any = None, aweights: Any = None) -> Any:
+    """PyTorch's own rule branches on the weights' values."""
+    if x.ndim > 2 or x.dtype is torch.bool or (fweights is None and aweights is None):
+        return NotImplemented
+    x, given = torch.atleast_2d(x), [w for w in (fweights, aweights) if w is not None]
+    for weights, is_real in ((fweights, False), (aweights, True)):
+        if weights is not None:
+            if weights.shape != x.shape[1:] or weights.is_floating_point() != is_real:
+                return NotImplemented
+            torch._assert_async((weights >= 0).all(), "cov(): weights cannot be negative")
+    weights = given[0] if len(given) == 1 else fweights * aweights
+    total = weights.sum()
+    torch._assert_async(total != 0, "cov(): weights sum to zero, can't be normalized")
+    centred = x - ((x * weights).sum(1) / total)[:, None]
+    lost = correction if aweights is None else correction * (weights * aweights).sum() / total
+    return (centred @ (centred * weights).t().conj() / (total - lost).clamp(min=0)).squeeze()
+
+
 @decomposes("gru_cell")
 def _gru_cell(x: Any, h: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
     new, old = linear(x, w_ih, b_ih).chunk(3, 1), linear(h, w_hh, b_hh).chunk(3, 1)

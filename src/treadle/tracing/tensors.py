@@ -6,6 +6,7 @@ and operators. Loops, branches and NumPy's functions work on the tracer inside.
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -82,17 +83,16 @@ def like(model: Any, x: Any) -> Any:
 
 def mapped(function: Callable[[Any], Any], x: Any) -> Any:
     """`x` with a function applied to what its containers hold. They are copied only if need be."""
-    parts: Any = x
-    if type(x) in (dict, slice):
-        parts = x.values() if type(x) is dict else (x.start, x.stop, x.step)
-    elif type(x) not in (list, tuple) and not (issubclass(type(x), tuple) and hasattr(x, "_make")):
+    parts, cls = x, type(x)
+    if cls is dict or cls is slice:
+        parts = x.values() if cls is dict else (x.start, x.stop, x.step)
+    elif not (cls is tuple or cls is list or (issubclass(cls, tuple) and hasattr(x, "_make"))):
         return function(x)
-    new = [mapped(function, part) for part in parts]
-    if all(a is b for a, b in zip(new, parts)):
+    if not parts or all(map(operator.is_, new := [mapped(function, y) for y in parts], parts)):
         return x
-    if type(x) in (dict, slice):
-        return dict(zip(x, new)) if type(x) is dict else slice(*new)
-    return getattr(x, "_make", type(x))(new)
+    if cls is dict or cls is slice:
+        return dict(zip(x, new)) if cls is dict else slice(*new)
+    return getattr(x, "_make", cls)(new)
 
 
 def _bare(x: Any) -> Any:

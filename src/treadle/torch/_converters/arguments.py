@@ -31,7 +31,9 @@ def working_dtype() -> DType:
 
 def working(x: Any) -> Any:
     """An operand, which may be None, promoted to compute the result."""
-    return None if x is None else converted(converted(x, result_dtype()), working_dtype())
+    if x is None:
+        return None
+    return as_array(ops.cast(ops.cast(lift(x).value, dtype=result_dtype()), dtype=working_dtype()))
 
 
 def factor(x: Any) -> Any:

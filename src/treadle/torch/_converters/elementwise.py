@@ -16,6 +16,7 @@ from treadle.graph.dtypes import BOOL, INT64, kind
 from treadle.library.elements.elementwise import scalar_power
 from treadle.library.nn import activations
 from treadle.torch._converters.arguments import (
+    along,
     converted,
     decline_if,
     demand,
@@ -28,6 +29,7 @@ from treadle.torch._importer import current_node, result_dtype
 from treadle.torch._metadata import example, operators, tensors_in
 from treadle.torch._registry import converts
 from treadle.tracing.dispatch import FUNCTIONS
+from treadle.tracing.operands import axis_of
 from treadle.tracing.tracer import Tracer
 
 Formula = Callable[..., Any]
@@ -74,7 +76,6 @@ converts("add")(lambda a, b, alpha=1: working(a) + scaled(b, alpha))
 converts("sub")(lambda a, b, alpha=1: working(a) - scaled(b, alpha))
 converts("rsub")(lambda a, b, alpha=1: working(b) - scaled(a, alpha))
 converts("round.default")(lambda x: x if kind(x.dtype) in "biu" else td.rint(x))
-converts("sign")(lambda x: converted(x > 0, INT64) - converted(x < 0, INT64))
 converts("gelu")(lambda x, approximate="none": activations.gelu(x, approximate))
 converts("isnan")(td.isnan)
 converts("isinf")(td.isinf)
@@ -220,3 +221,77 @@ def _hardtanh(x: Any, min_val: Any = -1, max_val: Any = 1) -> Any:
     x, low, high = map(working, (x, min_val, max_val))
     x = td.where(x <= low, low, x)
     return td.where(x >= high, high, x)
+
+
+# PyTorch has rules for the rest, but they import Dynamo, which takes longer than most compiles.
+
+
+@converts("softplus")
+def _softplus(x: Any, beta: Any = 1, threshold: Any = 20) -> Any:
+    x, beta = working(x), factor(beta)
+    is_linear = x * beta > factor(threshold)
+    return td.where(is_linear, x, td.log1p(td.exp(td.where(is_linear, 0, x * beta))) / beta)
+
+
+@converts("elu")
+def _elu(x: Any, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Any:
+    x = working(x)
+    curve = td.expm1(td.where(x > 0, 0, x) * factor(input_scale)) * factor(alpha * scale)
+    return td.where(x > 0, x * factor(scale), curve)
+
+
+@converts("leaky_relu")
+def _leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
+    return td.where(x > 0, working(x), working(x) * factor(negative_slope))
+
+
+@converts("log_sigmoid")
+def _log_sigmoid(x: Any) -> Any:
+    x = working(x)
+    return td.where(x < 0, x, 0) - td.log1p(td.exp(td.where(x < 0, x, -x)))
+
+
+@converts("hardsigmoid")
+def _hardsigmoid(x: Any) -> Any:
+    x = working(x)
+    return td.where(x <= -3, 0, td.where(x >= 3, 1, (x + 3) / 6))
+
+
+@converts("glu")
+def _glu(x: Any, dim: int = -1) -> Any:
+    axis = axis_of(dim, x.ndim)
+    demand(x.shape[axis] % 2 == 0, "glu halves a dimension, so its size must be even")
+    x, half = working(x), x.shape[axis] // 2
+    gate = x[along(axis, slice(x.shape[axis] - half, None))]
+    return x[along(axis, slice(half))] * activations.sigmoid(gate)
+
+
+@converts("lerp")
+def _lerp(a: Any, b: Any, weight: Any) -> Any:
+    a, b, weight = working(a), working(b), factor(weight)
+    return td.where(td.abs(weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight))
+
+
+@converts("xlogy")
+def _xlogy(x: Any, y: Any) -> Any:
+    x, y = working(x), working(y)
+    is_flat = (x == 0) & (y <= 0)  # Elsewhere the slope in `x` is `log(y)`, even where it is 0.
+    return td.where((x == 0) & (y == math.inf), 0, x * td.log(td.where(is_flat, 1, y)))
+
+
+@converts("sign sgn")
+def _sign(x: Any) -> Any:
+    decline_if(kind(x.dtype) == "c", "a complex number")
+    steps = converted(x > 0, INT64) - converted(x < 0, INT64)
+    # In eager it has a gradient, of zero, so the result must depend on `x`.
+    return td.where(x == 0, x - x, working(steps)) if kind(x.dtype) == "f" else steps
+
+
+converts("celu")(lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha))
+converts("mish")(lambda x: working(x) * td.tanh(_softplus(x)))
+converts("hardswish")(lambda x: working(x) * _hardsigmoid(x))
+converts("threshold")(lambda x, bound, new: _where(working(x) <= working(bound), new, x))
+converts("addcmul")(lambda x, a, b, value=1: working(x) + scaled(a, value) * working(b))
+converts("addcdiv")(lambda x, a, b, value=1: working(x) + scaled(a, value) / working(b))
+converts("isposinf")(lambda x: td.isinf(x) & (x > 0))
+converts("isneginf")(lambda x: td.isinf(x) & (x < 0))

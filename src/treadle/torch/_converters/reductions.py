@@ -42,8 +42,8 @@ def _logical(function: Any, x: Tracer, dim: Any = None, keepdim: bool = False) -
     return function(converted(x, BOOL), axis=axes, keepdims=keepdim)
 
 
-converts("any.default any.dim any.dims")(functools.partial(_logical, td.any))
-converts("all.default all.dim all.dims")(functools.partial(_logical, td.all))
+converts("any.default any.dim any.dims _is_any_true")(functools.partial(_logical, td.any))
+converts("all.default all.dim all.dims _is_all_true")(functools.partial(_logical, td.all))
 
 
 def _position(function: Any, x: Tracer, dim: Any = None, keepdim: bool = False) -> Any:

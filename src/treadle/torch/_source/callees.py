@@ -172,6 +172,8 @@ def _function(real: Any, discarded: bool) -> Callable[..., Any] | None:
     if real in _AT_ONCE:
         session()
         return real  # type: ignore[no-any-return]
+    if real is torch.nn.functional.gaussian_nll_loss:  # Its Python branches on a tensor's values.
+        return session().world.function(session().world.script.constant(real, name))  # type: ignore[no-any-return]
     if isinstance(real, CustomOpDef):
         return methods.meaning(real._opoverload)
     if real in torch._tensor_classes:

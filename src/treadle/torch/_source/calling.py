@@ -139,11 +139,17 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             given[id(old)].array = new
         targets = tuple(given[id(old)] for old, _ in result)
         return targets[0] if len(targets) == 1 else targets
-    gives_itself = op._schema.is_mutable or op._can_decompose()
+    gives_itself, has_several = _manner(op)
     result = mapped(
         lambda x: given[id(x)] if gives_itself and id(x) in given else _theirs(x), result
     )
-    return tuple(result) if len(op._schema.returns) > 1 else result
+    return tuple(result) if has_several else result
+
+
+@functools.cache
+def _manner(op: Any) -> tuple[bool, bool]:
+    """Whether an operator may give one of its very arguments, and whether it gives several."""
+    return op._schema.is_mutable or op._can_decompose(), len(op._schema.returns) > 1
 
 
 def _by_rule(rule: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

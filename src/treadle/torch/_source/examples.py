@@ -10,6 +10,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import fx
 
@@ -35,6 +36,7 @@ from treadle.tracing.tracer import Tracer
 # Zeros would not fit these: a mask of them picks nothing. Each gives a tensor like its first.
 _LIKE_FIRST = operators("index_put.default _unsafe_index_put.default")
 _ANY_ORDER = operators("view.default view.dtype view_as_complex.default as_strided.default")
+_LARGE_BYTES = 1 << 20
 
 
 class _Like(NamedTuple):
@@ -43,10 +45,16 @@ class _Like(NamedTuple):
     order: tuple[int, ...]
 
     def zeros(self, device: str) -> torch.Tensor:
-        made = torch.empty_permuted(
-            self.shape, self.order, dtype=torch_dtype(self.dtype), device=device
-        )
-        if device != "meta" and made.zero_().ndim > 1 and kind(self.dtype) in "fc":
+        dtype = torch_dtype(self.dtype)
+        made = torch.empty_permuted(self.shape, self.order, dtype=dtype, device=device)
+        if device == "meta":
+            return made
+        if made.nbytes > _LARGE_BYTES:  # NumPy's zeros cost nothing until they are touched.
+            blank = torch.from_numpy(np.zeros(made.nbytes, np.uint8)).view(dtype)
+            made = blank.as_strided(made.shape, made.stride())
+        else:
+            made.zero_()
+        if made.ndim > 1 and kind(self.dtype) in "fc":
             made.diagonal(0, -2, -1).fill_(1)  # So that a matrix has an inverse.
         return made
 
@@ -60,6 +68,8 @@ class _Meta(dict[str, Any]):
 
 def guessed(size: Size, guess: int = 2) -> int:
     """A size in the call being traced. What only the run knows is guessed."""
+    if isinstance(size, int):
+        return size
     trace = current()
 
     def value(symbol: Any) -> int:
@@ -88,13 +98,14 @@ def _computed(symbol: Any) -> int | None:
 
 def order_of(x: Tracer) -> tuple[int, ...]:
     """The axes from outermost to innermost, as far as that is known."""
-    strides = x.known_strides() if x.ndim > 1 and not x.is_row_major() else None
+    axes = range(x.ndim)
+    strides = x.known_strides() if len(axes) > 1 and not x.is_row_major() else None
     if strides is None:
-        return tuple(range(x.ndim))
+        return tuple(axes)
     steps = [abs(guessed(n)) for n in strides]
-    moving = [axis for axis in range(x.ndim) if steps[axis] and guessed(x.dims[axis]) > 1]
+    moving = [axis for axis, n in enumerate(x.dims) if steps[axis] and guessed(n) > 1]
     ranked = iter(sorted(moving, key=lambda axis: -steps[axis]))
-    return tuple(next(ranked) if axis in moving else axis for axis in range(x.ndim))
+    return tuple(next(ranked) if axis in moving else axis for axis in axes)
 
 
 def _number(x: Tracer, size: Callable[[Size], int]) -> Any:

@@ -42,9 +42,10 @@ class _Members(namespaces.Attributes):
 
 def shadow(world: World, ref: Ref) -> Any:
     cls = type(ref.value)
-    for member in (x for parent in cls.__mro__ for x in vars(parent).values()):
-        if type(member) is types.FunctionType:  # Whoever wrote it, it is handed traced values.
-            origins.adopt_package(member)
+    for parent in (x for x in cls.__mro__ if x is not Module):
+        methods = (x for x in vars(parent).values() if type(x) is types.FunctionType)
+        for method in {id(x.__globals__): x for x in methods}.values():
+            origins.adopt_package(method)  # Whoever wrote it, it is handed traced values.
     world.script.guard(ref, "type({0}) is {1}", cls)
     world.enter(world.script.constant(cls, cls.__name__))
     if not any(map(ref.is_under, world.settings)):

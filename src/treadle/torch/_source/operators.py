@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from treadle.torch._rules import rules_for
 from treadle.torch._source import examples, in_pytorch
 from treadle.torch._source.session import session
 from treadle.tracing import orders
-from treadle.tracing.operands import axes_of, axis_of, size_of
+from treadle.tracing.operands import axes_of, axis_of, broadcast_shapes, size_of
 from treadle.tracing.tensors import mapped
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, UnknownValue, python_int, wrap
@@ -80,21 +80,15 @@ def apply(op: Any, args: Any, kwargs: dict[str, Any], decompose: Decompose) -> A
     if op in _DIRECT:
         result = _DIRECT[op](*args, **kwargs)
         return _stopped(result, args) if session().stops_gradients else result
-    names = [a.name for a in op._schema.arguments]
-    if fixed := set(names) if op._opname.startswith("as_strided") else _FIXED.intersection(names):
-        args = [mapped(_fixed, x) if name in fixed else x for name, x in zip(names, args)]
-    if in_pytorch.is_draw(op) and not has_converter(op):
+    if fixed := _fixed_places(op):
+        args = [mapped(_fixed, x) if k in fixed else x for k, x in enumerate(args)]
+    if not has_converter(op) and in_pytorch.is_draw(op):
         return in_pytorch.draw(op, args, kwargs, lambda o, a: apply(o, a, {}, decompose))
-    if op._schema.is_mutable and not has_converter(op) and (pure := pure_form(op)) is not None:
+    if not has_converter(op) and op._schema.is_mutable and (pure := pure_form(op)) is not None:
         return _written(op, pure, args, kwargs, decompose)
-    rewinds, lineage = (build.rewind_point(), current().rewind_point()), session().lineage
-    ways: list[Callable[[], Any]] = [lambda: _converted(op, args, kwargs)] * has_converter(op)
-    if len(lineage) < 12 and lineage.count(op) < 2:
-        ways += [
-            functools.partial(_by_rule, op, rule, args, kwargs, decompose) for rule in rules_for(op)
-        ]
+    rewinds = build.rewind_point(), current().rewind_point()
     errors: list[Exception] = []
-    for way in ways:
+    for way in _ways(op, args, kwargs, decompose):
         try:
             if (result := way()) is not NotImplemented:
                 return result
@@ -105,6 +99,20 @@ def apply(op: Any, args: Any, kwargs: dict[str, Any], decompose: Decompose) -> A
         for rewind in rewinds:
             rewind()
     return _missing(op, args, kwargs, errors)
+
+
+@functools.cache
+def _fixed_places(op: Any) -> set[int]:
+    takes_strides = op._opname.startswith("as_strided")
+    return {k for k, a in enumerate(op._schema.arguments) if takes_strides or a.name in _FIXED}
+
+
+def _ways(op: Any, args: Any, kwargs: Any, decompose: Decompose) -> Iterator[Callable[[], Any]]:
+    if has_converter(op):
+        yield functools.partial(_converted, op, args, kwargs)
+    if len(lineage := session().lineage) < 12 and lineage.count(op) < 2:
+        for rule in rules_for(op):
+            yield functools.partial(_by_rule, op, rule, args, kwargs, decompose)
 
 
 def _missing(op: Any, args: Any, kwargs: dict[str, Any], errors: list[Exception]) -> Any:
@@ -145,7 +153,8 @@ def _converted(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for chosen in candidates(node):
         node.meta.update(converter=chosen, no_grad=stops)
         try:
-            _importer.run([node], values)
+            with build.at_source(build.current_source()):  # Found once, for all of its nodes.
+                _importer.run([node], values)
             break
         except UnsupportedError as error:
             refusal = refusal or error
@@ -157,7 +166,7 @@ def _converted(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if node.meta["alias"]:
         return _stopped(result, args) if stops and op is not aten.detach.default else result
     unsure = any(_has_unsure_order(x) for x in values.values() if isinstance(x, Tracer))
-    _lay_out(result, example(node), unsure and torch.Tag.pointwise in op.tags)
+    _lay_out(result, node.meta["val"], unsure and torch.Tag.pointwise in op.tags)
     return result
 
 
@@ -280,6 +289,13 @@ def _flatten(x: Tracer, start_dim: int = 0, end_dim: int = -1) -> Any:
         raise TorchCheckError(located("flatten(): start_dim cannot come after end_dim"))
     merged = python_int(sizes.product(x.dims[start:stop]))
     return x if stop == start + 1 else reshaped(x, [*x.shape[:start], merged, *x.shape[stop:]])
+
+
+@direct("broadcast_tensors")
+def _broadcast(tensors: list[Tracer]) -> list[Any]:
+    """PyTorch's rule imports SymPy, and every loss and distribution starts with this."""
+    shape = [python_int(n) for n in broadcast_shapes(*(x.dims for x in tensors))]
+    return [_converted(aten.expand.default, (x, shape), {}) for x in tensors]
 
 
 @direct("contiguous")

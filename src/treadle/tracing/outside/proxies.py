@@ -380,6 +380,15 @@ class Instance(Remote):
             name for name in dict.fromkeys([*names, *self.space.before]) if self.space.holds(name)
         ]
 
+    def has_field(self, name: str) -> bool:
+        """`name in fields()`, without reading the others."""
+        script, label = self.world.script, f"{self.ref.name}.{name}"
+        if name in self.space.before or slot_names(self.cls):
+            return name in self.fields()
+        how = "{} in getattr({}, '__dict__', ())"
+        is_there = script.fix(script.read(how, label, script.constant(name), self.ref))
+        return bool(is_there and self.space.holds(name))
+
     def special(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         world, member = self.world, member_of(self.cls, name)
         if _is_users(member):
@@ -426,7 +435,7 @@ class _Variables(MutableMapping[str, Any]):
         self._owner = owner
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._owner.fields():
+        if not self._owner.has_field(name):
             raise KeyError(name)
         return resolved(self._owner.space.load(name))
 

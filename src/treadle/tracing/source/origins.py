@@ -25,6 +25,7 @@ _ARRAY_LIBRARIES = {"numpy", "torch", "jax", "jaxlib", "ml_dtypes", "numba", "op
 # These use NumPy, but hardly anything in them can be converted.
 FRAMEWORKS = {"matplotlib", "pandas", "sympy", "transformers"}
 _PLAIN_BASES = (object, dict, list)
+_HEAP_TYPE = 1 << 9  # The flag of a class that was made at run time, and not in C.
 
 
 @functools.cache
@@ -116,7 +117,6 @@ def is_users_module(name: str) -> bool:
 
 def is_users_class(cls: Any) -> bool:
     if cls.__module__ == "builtins":  # That is also the module of a class made by a bare `exec`.
-        return any(type(x) is FunctionType for x in vars(cls).values()) or "__weakref__" in vars(
-            cls
-        )
+        own = vars(cls) if cls.__flags__ & _HEAP_TYPE else {}
+        return "__weakref__" in own or any(type(x) is FunctionType for x in own.values())
     return isinstance(cls.__module__, str) and is_users_module(cls.__module__)

@@ -189,9 +189,10 @@ class Entry:
     label: str = ""
 
 
-def slot_names(cls: type) -> list[str]:
+@functools.lru_cache(maxsize=1024)
+def slot_names(cls: type) -> tuple[str, ...]:
     members = (item for base in cls.__mro__ for item in vars(base).items())
-    return [name for name, x in members if isinstance(x, types.MemberDescriptorType)]
+    return tuple(name for name, x in members if isinstance(x, types.MemberDescriptorType))
 
 
 def has_fields(x: Any) -> bool:
