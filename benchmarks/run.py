@@ -81,7 +81,8 @@ def summarise(ratios):
 
 
 def report(results, engines):
-    for figure, unit in {"run": "ms", "first": "ms", "resized": "ms", "peak": "MB"}.items():
+    units = dict.fromkeys(["run", "first", "first backward", "resized"], "ms") | {"peak": "MB"}
+    for figure, unit in units.items():
         if not any(figure in result for row in results.values() for result in row.values()):
             continue
         print(f"\n| {figure}, {unit} | " + " | ".join(engines) + " | best peer / treadle |")

@@ -7,7 +7,6 @@ or if it is refused and is not listed in `REFUSED`.
 import argparse
 import copy
 import sys
-import time
 import traceback
 import warnings
 
@@ -231,35 +230,15 @@ def min_gru():
     return Calling(run, minGRU(WIDTH)), batch_first
 
 
-def judge(name, lengths, timed):
+def judge(name, lengths):
     torch.manual_seed(0)
     module, make = PROGRAMS[name]()
-    twin, compiled, first = copy.deepcopy(module), td.jit(module), None
+    twin, compiled = copy.deepcopy(module), td.jit(module)
     for n in lengths:
-        args, start = make(n), time.process_time()
-        got = step(compiled, module, args, name)
-        first = first or time.process_time() - start
-        close(got, step(twin, twin, args, name), 2e-4)
+        args = make(n)
+        close(step(compiled, module, args, name), step(twin, twin, args, name), 2e-4)
     assert compiled.compile_count <= 2, f"{compiled.compile_count} compiles"
-    verdict = f"matches, {compiled.compile_count} compiles, first step {first:.1f} s"
-    if timed:
-        args = make(200)
-        ours, eager = (milliseconds(f, module, args) for f in (compiled, module))
-        verdict += f"; 200 steps {ours:.2f} ms, eager {eager:.1f} ms, {eager / ours:.1f}x"
-    return verdict
-
-
-def milliseconds(function, module, args):
-    """The processor time of the quickest of some training steps."""
-    times = []
-    for _ in range(6):
-        module.zero_grad()
-        start = time.process_time()
-        result = torch.utils._pytree.tree_leaves(function(*args))[0]
-        if torch.is_tensor(result) and result.requires_grad:
-            result.sum().backward()
-        times.append(time.process_time() - start)
-    return 1000 * min(times)
+    return f"matches, {compiled.compile_count} compiles"
 
 
 def step(function, module, args, name):
@@ -272,7 +251,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(PROGRAMS), help="by default all")
     parser.add_argument("--lengths", type=int, nargs="+", default=[20, 7, 33])
-    parser.add_argument("--time", action="store_true", help="time a training step beside eager")
     parser.add_argument("--verbose", action="store_true", help="show tracebacks")
     args, failed = parser.parse_args(), False
     torch.set_num_threads(1)
@@ -280,7 +258,7 @@ def main():
     warnings.simplefilter("ignore")
     for name in args.names:
         try:
-            verdict = judge(name, args.lengths, args.time)
+            verdict = judge(name, args.lengths)
         except Exception as error:
             verdict = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
             failed |= name not in REFUSED or not isinstance(error, td.TreadleError)

@@ -1,6 +1,8 @@
 """`td.jit` of modules and of PyTorch's loops, against eager."""
 
 import copy
+import ctypes
+import shutil
 import subprocess
 import sys
 
@@ -188,6 +190,40 @@ def test_a_custom_function_uses_its_own_backward():
     trains_alike(neuron, sequence)
 
 
+def test_a_parameter_that_the_loss_does_not_reach_gets_no_gradient():
+    student, teacher, spare = (nn.Linear(4, 3) for _ in range(3))
+
+    def forward(x):
+        with torch.no_grad():
+            teacher.weight.data.lerp_(student.weight, 0.1)
+        return student(x) - teacher(x).detach(), spare(x)
+
+    td.jit(forward, backend="reference")(*sequence(3))[0].sum().backward()
+    assert [x.weight.grad is None for x in (student, teacher, spare)] == [False, True, True]
+
+
+def test_activations_have_eagers_gradients_at_their_kinks():
+    names = "softplus elu celu leaky_relu logsigmoid hardsigmoid hardswish mish"
+    functions = [torch.sign, *(getattr(nn.functional, name) for name in names.split())]
+
+    def each(x):
+        return [function(row) for function, row in zip(functions, x)]
+
+    x = torch.tensor([0.0, 3, -3, 20, 100, -100]).repeat(len(functions), 1)
+    close(gradients(td.jit(each, backend="reference"), [x]), gradients(each, [x]))
+
+
+def test_a_distribution_is_sampled_in_a_loop():
+    def scores(xs):
+        found = []
+        for x in xs:
+            policy = torch.distributions.Categorical(logits=x)
+            found.append(policy.log_prob(policy.sample()))
+        return torch.stack(found)
+
+    trains_alike(scores, sequence)
+
+
 def test_draws_follow_the_seed():
     generator = torch.Generator()
 
@@ -227,12 +263,26 @@ def test_transformations_and_saving_take_a_module(tmp_path):
     close(torch.from_numpy(td.load(tmp_path / "cell")(longer.numpy())), module(longer).detach())
 
 
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+def test_a_module_is_exported_to_c(tmp_path):
+    module, (x,), result = Cell().eval(), sequence(9), torch.empty(2, 9, 3)
+    td.export(tmp_path / "cell", td.jit(module), *sequence(5))
+    command = ["cc", "-shared", "cell.o", "-o", "cell.so", "-lm", "-lpthread"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    words = map(ctypes.c_int64, (9, 2, x.data_ptr(), result.data_ptr(), 0))
+    assert ctypes.CDLL(str(tmp_path / "cell.so")).cell(*words) == 0
+    close(result, module(x).detach())
+
+
 def test_it_needs_neither_dynamo_nor_sympy():
     program = """
 import sys, treadle as td
 assert "torch" not in sys.modules
 import torch
 td.jit(torch.nn.LSTMCell(2, 3))(torch.ones(4, 2))[0].sum().backward()
+layers = torch.nn.Sequential(torch.nn.Softplus(), torch.nn.LeakyReLU(), torch.nn.ELU())
+loss = lambda x, y: torch.nn.functional.cross_entropy(layers(x), y)
+td.jit(loss, backend="reference")(torch.ones(4, 2), torch.ones(4).long())
 assert not {"torch._dynamo", "sympy"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -57,6 +57,7 @@ class _Step:
         active = flow.active_values(graph, [graph.inputs[k] for k in wrt], graph.results)
         self.wrt = [k for k in wrt if graph.inputs[k] in active]
         self.tracked = [k for k, x in enumerate(graph.results) if x in active]
+        self._reached = {tuple(self.tracked): set(self.wrt)}
         forward, backward = self._halves()
         self._backward, residuals = standing_alone(backward)
         made = [x for x in residuals if x not in forward.inputs]
@@ -69,6 +70,14 @@ class _Step:
     def backward(self) -> Callable[[Sequence[Any]], list[Any]]:
         """Many a call is recorded only because nobody turned gradients off."""
         return _runner(self._backward, self.options)
+
+    def reached_from(self, results: tuple[int, ...]) -> set[int]:
+        """The inputs that these results depend on. Only they get a gradient, as in eager."""
+        if results not in self._reached:
+            graph, ends = self.graph, [self.graph.results[k] for k in results]
+            active = flow.active_values(graph, [graph.inputs[k] for k in self.wrt], ends)
+            self._reached[results] = {k for k in self.wrt if graph.inputs[k] in active}
+        return self._reached[results]
 
     def _halves(self) -> tuple[Block, Block]:
         """The forward block, and the backward one, which reads values of the first."""
@@ -123,13 +132,19 @@ class Treadle(torch.autograd.Function):
         ctx.save_for_backward(*(x if is_tensor(x) else None for x in saved))
         ctx.mark_non_differentiable(*(x for k, x in enumerate(results) if k not in step.tracked))
         ctx.step, ctx.given, ctx.versions = step, given, _versions(given)
+        ctx.set_materialize_grads(False)
+        ctx.types = [(x.shape, x.dtype, x.device) for x in results]
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
         step, saved = ctx.step, list(ctx.saved_tensors)
         # PyTorch's complex gradients are the conjugates of ours.
-        cotangents = [incoming[k].conj() for k in step.tracked]
+        cotangents = [
+            _zeros(*ctx.types[k]) if incoming[k] is None else incoming[k].conj()
+            for k in step.tracked
+        ]
+        reached = step.reached_from(tuple(k for k in step.tracked if incoming[k] is not None))
         if torch.is_grad_enabled():
             if _versions(ctx.given) != ctx.versions:
                 raise RuntimeError("an argument needed for a second derivative has been modified")
@@ -137,10 +152,14 @@ class Treadle(torch.autograd.Function):
         else:
             residuals = [ctx.given[k] if x is None else x for k, x in zip(step.places, saved)]
             gradients = step.backward(residuals + cotangents)
-        found = {k: x.conj().resolve_conj() for k, x in zip(step.wrt, gradients)}
+        found = {k: x.conj().resolve_conj() for k, x in zip(step.wrt, gradients) if k in reached}
         if step.options.backend == "cuda":  # Some inputs may be on the CPU.
             found = {k: x.to(ctx.given[k].device) for k, x in found.items()}
         return None, *map(found.get, range(len(ctx.given)))
+
+
+def _zeros(shape: Any, dtype: Any, device: Any) -> Any:
+    return torch.zeros(shape, dtype=dtype, device=device)
 
 
 def _versions(given: Sequence[Any]) -> list[int]:

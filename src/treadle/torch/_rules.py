@@ -161,12 +161,21 @@ def _huber_loss(x: Any, target: Any, reduction: int = 1, delta: Any = 1.0) -> An
     return _reduced(torch.where(gap < delta, gap * gap / 2, delta * (gap - delta / 2)), reduction)
 
 
+@decomposes("embedding_renorm")
+def _embedding_renorm(weight: Any, indices: Any, max_norm: float, norm_type: float) -> Any:
+    rows = weight[indices.flatten()]
+    norms = torch.linalg.vector_norm(rows, norm_type, 1, keepdim=True)
+    shrunk = torch.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
+    return weight.index_put((indices.flatten(),), shrunk)
+
+
 @decomposes("cov")
 def _cov(x: Any, *, correction: Any = 1, fweights: Any = None, aweights: Any = None) -> Any:
     """PyTorch's own rule branches on the weights' values."""
     if x.ndim > 2 or x.dtype is torch.bool or (fweights is None and aweights is None):
         return NotImplemented
-    x, given = torch.atleast_2d(x), [w for w in (fweights, aweights) if w is not None]
+    x = x if x.ndim == 2 else x.reshape(1, -1)
+    given = [w for w in (fweights, aweights) if w is not None]
     for weights, is_real in ((fweights, False), (aweights, True)):
         if weights is not None:
             if weights.shape != x.shape[1:] or weights.is_floating_point() != is_real:

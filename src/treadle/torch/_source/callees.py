@@ -123,7 +123,7 @@ def callee(function: Any, discarded: bool) -> Callable[..., Any] | None:
     if isinstance(real, torch.nn.Module):
         is_plain = type(real).__call__ is modules.Module.__call__
         return functools.partial(modules.call, function) if is_plain else None
-    if purity.is_ours(real):
+    if purity.is_ours(real) or type(purity.owner_of(real)) is torch.Size:
         return function  # type: ignore[no-any-return]
     if type(real) is types.MethodType:
         return _method(function, real)

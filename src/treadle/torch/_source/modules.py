@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.nn.modules import module as base
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from treadle.errors import UnsupportedError, located
 from treadle.torch._quantize import Dequantize
@@ -42,6 +43,9 @@ class _Members(namespaces.Attributes):
 
 def shadow(world: World, ref: Ref) -> Any:
     cls = type(ref.value)
+    if isinstance(ref.value, LazyModuleMixin) and ref.value.has_uninitialized_params():  # type: ignore[misc]
+        problem = f"this {cls.__name__} has not made its parameters yet"
+        raise UnsupportedError(located(f"{problem}. Call the module itself once first."))
     for parent in (x for x in cls.__mro__ if x is not Module):
         methods = (x for x in vars(parent).values() if type(x) is types.FunctionType)
         for method in {id(x.__globals__): x for x in methods}.values():

@@ -219,7 +219,8 @@ def contents(place: Any) -> Any:
         return dict(place)
     if isinstance(place, list | set | collections.deque):
         return list(place)
-    slots = {name: getattr(place, name) for name in slot_names(type(place)) if hasattr(place, name)}
+    cls: Any = type(place)
+    slots = {name: getattr(place, name) for name in slot_names(cls) if hasattr(place, name)}
     slots.pop("__dict__", None)
     return slots | getattr(place, "__dict__", {})
 
