@@ -27,6 +27,8 @@ def test_fixed_lengths(n):
         (2 * 13 * 9, "f4", 32),
         (1000, "f8", 32),
         (4096, "f8", 64),
+        (45, "f8", 64),
+        (2 * 67, "f4", 32),
         (2 * 7 * 11, "f8", 16),
     ],
 )
@@ -49,6 +51,24 @@ def test_any_length_from_one_compile():
     assert compiled.compile_count == 1
     with pytest.raises(ValueError, match="number of FFT data points"):
         compiled(np.zeros((2, 0), complex))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_real_signals_of_any_length(dtype):
+    def both(x, z):
+        return fft.rfft(x), fft.irfft(z, x.shape[1])
+
+    compiled = td.jit(both, dynamic=True)
+    for n in [*range(1, 40), 97, 2 * 97, 1001, 4096, 20014]:
+        args = normal(5, n, dtype=dtype), signal(3, n).astype(np.result_type(dtype, "c8"))
+        assert_same(compiled(*args), both(*args))
+    assert compiled.compile_count == 1
+
+
+def test_the_definition_at_any_length():
+    compiled = td.jit(lambda z: fft.fft(z), dynamic=True, backend="reference")
+    for n in (1, 12, 59 * 2, 67):
+        assert_same(compiled(signal(2, n)), fft.fft(signal(2, n)))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int16])
@@ -99,4 +119,5 @@ def test_scipy_takes_one_axis_for_several():
 
 
 def test_a_prime_length_does_not_overflow_on_its_way():
-    agrees(lambda x: np.fft.ifft(x), np.full(67, 1e306 + 0j), backend="reference")
+    for where in ("cpu", "reference"):
+        agrees(lambda x: np.fft.ifft(x), np.full(67, 1e306 + 0j), backend=where)

@@ -4,6 +4,8 @@ Stockham's form of the Cooley-Tukey splitting, with radices large enough that a 
 product, on the tuned template, and one elementwise pass. A length with a large prime factor goes
 through Bluestein's convolution at a power of two.
 
+This is the definition, for the GPU and for short transforms. The processor has a routine.
+
 Signals are real arrays `[rows, 2, n]`, which hold the real and then the imaginary parts.
 """
 
@@ -104,12 +106,6 @@ def _unchirped(y: Term, rows: Size, n: Size) -> Term:
     return _times(y.narrow(0, 0, rows).narrow(2, 0, n) * _signs(y), *_chirp(n, y.dtype))
 
 
-def _afresh(x: Term) -> Term:
-    """The transform as a node of its own, which a back end may have a routine for."""
-    y = transformed(f.make_complex(x.pick(1, 0), x.pick(1, 1)), inverse=False)
-    return f.stack([y.real, y.imag], 1)
-
-
 def _fixed(x: Term, n: int) -> Term:
     radices, left = [], n
     for radix in _RADICES:
@@ -118,8 +114,8 @@ def _fixed(x: Term, n: int) -> Term:
             left //= radix
     if left > 1:
         rows, length = x.shape[0], 1 << (2 * n - 2).bit_length()
-        spectra = _afresh(_chirped(_with_both_parts(x), length))
-        return _unchirped(_afresh(_convolved(spectra, rows)), rows, n)
+        spectra = _fixed(_chirped(_with_both_parts(x), length), length)
+        return _unchirped(_fixed(_convolved(spectra, rows), length), rows, n)
     for k, radix in enumerate(radices):
         x = _stage(x, radix, math.prod(radices[:k]))
     return x

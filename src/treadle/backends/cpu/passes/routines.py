@@ -21,12 +21,9 @@ def _sorted(x: Value, *ranks: Value) -> Value:
 
 def _transformed(x: Value, like: Value, inverse: bool, real: bool) -> Value | None:
     length = (like if inverse else x).shape[-1]
-    if not isinstance(length, int) or length % (1 + real):
+    if isinstance(length, int) and not fourier.is_quickest(length, real):
         return None
-    if not fourier.has_small_factors(length // (1 + real)):
-        return None
-    write = fourier.Fourier(length, inverse, real)
-    return ops.routine(write, [x], like.dtype, like.shape, fourier.WORK)
+    return ops.routine(fourier.Fourier(inverse, real), [x], like.dtype, like.shape, fourier.WORK)
 
 
 # By the composite's name. Each is given a value like the result, then the operands and parameters.
