@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from treadle.errors import Source
@@ -89,6 +89,8 @@ class Artifact:
     kernels: list[KernelReport]
     notes: list[Note]
     listings: dict[str, bytes]  # The text of some stages, compressed.
+    # The results that are to be cut short, each with the extra result that is its length.
+    lengths: dict[int, int] = field(default_factory=dict, kw_only=True)
 
     def listing(self, stage: str) -> str:
         return zlib.decompress(self.listings.get(stage, _NOTHING)).decode()

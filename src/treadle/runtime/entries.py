@@ -42,6 +42,7 @@ def _can_have_one(program: Program) -> bool:
         len(parameters) <= _MOST_PARAMETERS
         and all(_class_of(x) and x.pinned is None and x.order is None for x in parameters)
         and all(isinstance(site, Check) for site in artifact.sites)
+        and not artifact.lengths
         and native.loaded(program.run).room <= native.LEAST_ROOM
     )
 

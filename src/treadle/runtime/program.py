@@ -113,6 +113,8 @@ class Program:
             and traced.structure.is_leaf()
             and not (traced.static_results or traced.numbers or traced.tensors or traced.assemble)
         )
+        self._arrays = [x for x in traced.parameters if x.form is Form.ARRAY]
+        self._targets = [traced.parameters[k] for k in traced.written]
         outside = traced.outside
         self.runs_plainly = not (traced.written or outside.reaches_out or outside.generators)
         changes = outside.changes or outside.exposed or self.is_exposed
@@ -167,10 +169,10 @@ class Program:
     def refuse_unsafe_writes(self, leaves: Sequence[Any]) -> None:
         if self.on_gpu:
             leaves = [x.layout if type(x) is GpuArray else x for x in leaves]
-        parameters = [x for x in self.traced.parameters if x.form is Form.ARRAY]
+        parameters = self._arrays
         # The script has seen to it that no two are the same, so only views can overlap.
         views = [x for x in parameters if leaves[x.leaf].base is not None]
-        for target in (self.traced.parameters[k] for k in self.traced.written):
+        for target in self._targets:
             array = leaves[target.leaf]
             if not array.flags.writeable:
                 raise ValueError(
@@ -225,15 +227,17 @@ class Program:
     def _run_with_effects(
         self, arguments: Sequence[Any], leaves: Sequence[Any], given: Sequence[Any]
     ) -> list[Any]:
-        if self.traced.written:
+        if targets := self._targets:
             self.refuse_unsafe_writes(leaves)
-        targets = [self.traced.parameters[k] for k in self.traced.written]
         kept = None
         if self.is_exposed:
             kept = self._copies([leaves[target.leaf] for target in targets], arguments)
         try:
-            with running(self.traced, given, self._may_repeat):
-                results: list[Any] = self.run(*arguments)
+            if self.traced.outside.reaches_out or self.traced.outside.generators:
+                with running(self.traced, given, self._may_repeat):
+                    results: list[Any] = self.run(*arguments)
+            else:
+                results = self.run(*arguments)
         except Exception:
             KEPT.set(kept)
             raise

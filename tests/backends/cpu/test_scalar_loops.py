@@ -1,5 +1,8 @@
 """Loops over single elements: vectorised where trips are independent, in registers where not."""
 
+import math
+import operator
+
 import numpy as np
 import pytest
 from support import agrees, assert_same, normal
@@ -394,3 +397,42 @@ def test_a_large_array_is_left_as_python_leaves_it():
         with pytest.raises(IndexError):
             run(out, x, 9_001)
     assert_same(ours, theirs)
+
+
+def test_a_step_is_accepted_just_when_it_would_be():
+    def accepted(limits, exponents, compare):
+        level, out = 0.0, np.zeros(len(limits), bool)
+        for k in range(len(limits)):
+            out[k] = taken = compare(limits[k], np.exp(exponents[k] + level))
+            level = level * 0.5 if taken else level
+        return out
+
+    exponents = np.r_[normal(40), -740, -800, 800, -np.inf, np.inf, np.nan]
+    powers = td.jit(lambda x: np.exp(x))(exponents)
+    limits = [powers, *(np.nextafter(powers, x) for x in (-1, np.inf)), powers / 2, powers * 2]
+    limits = np.concatenate([*limits, *(np.full_like(powers, x) for x in (0, -1, np.nan, np.inf))])
+    for compare in (operator.lt, operator.ge):
+        got = td.jit(accepted)(limits, np.tile(exponents, 9), compare)
+        np.testing.assert_array_equal(got, compare(limits, np.tile(powers, 9)))
+
+
+def test_math_exp_overflows_where_pythons_does():
+    compiled, largest = td.jit(lambda x: math.exp(x[0])), 709.782712893384
+    for x in (largest, np.inf, -np.inf):
+        assert compiled(np.array([x])) == pytest.approx(math.exp(x))
+    with pytest.raises(OverflowError):
+        compiled(np.nextafter([largest], 800))
+
+
+def test_a_buffer_that_is_mostly_full_is_not_copied():
+    def above(xs, limit):
+        kept, count = np.empty((len(xs), 2)), 0
+        for i in range(len(xs)):
+            if xs[i] > limit:
+                kept[count], count = (i, xs[i]), count + 1
+        return kept[:count], count
+
+    compiled, xs = td.jit(above), normal(99)
+    results = [compiled(xs, limit) for limit in (-1.0, 1.0, 9.0)]
+    assert_same(results, [above(xs, limit) for limit in (-1.0, 1.0, 9.0)])
+    assert [kept.base is None for kept, _ in results] == [False, True, True]

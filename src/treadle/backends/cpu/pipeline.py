@@ -44,6 +44,7 @@ from treadle.passes.hoist import hoist
 from treadle.passes.idioms import narrow_positions
 from treadle.passes.legalize import legalize
 from treadle.passes.masks import spread_masks
+from treadle.passes.odds import compare_logarithms
 from treadle.passes.segments import shorten_segments
 from treadle.passes.selects import choose_values
 from treadle.passes.settling import settle_elements
@@ -151,6 +152,7 @@ def _shaped(
         "choose_products": lambda g: choose_products(g, machine, packs),
         "hoist_packing": hoist,
         "shorten_segments": shorten_segments,
+        "compare_logarithms": compare_logarithms,
         "forward_stores": forward_stores,
         "snapshot_views": snapshot_views,
     }

@@ -25,6 +25,7 @@ from treadle.tracing.tracer import Tracer, wrap
 
 _DOMAIN = ops.Failure(ValueError, "math domain error", verbatim=True)
 _RANGE = ops.Failure(OverflowError, "math range error", verbatim=True)
+_LARGEST_EXPONENT = 709.782712893384  # Of which `exp` is finite.
 _FEW = Range(SIGNED.low, 20)  # The numbers whose factorials fit an int64.
 
 
@@ -147,7 +148,10 @@ def _function(
         if outside is not None:
             ops.check(ops.invert(outside(*values)), _DOMAIN)
         result = build(*values)
-        if grows:
+        if grows and build is ops.exp:  # Its argument tells, which need not wait for the result.
+            is_large = ops.lt(_LARGEST_EXPONENT, values[0])
+            ops.check(ops.invert(ops.bit_and(is_large, ops.lt(values[0], math.inf))), _RANGE)
+        elif grows:
             finite = functools.reduce(ops.bit_and, map(_is_finite, values))
             ops.check(ops.bit_or(ops.invert(finite), _is_finite(result)), _RANGE)
         return python_number(result)

@@ -14,6 +14,7 @@ from treadle.backends.artifact import Artifact, Callback, Late, Operand, Site
 from treadle.backends.cpu.constants import prepared
 from treadle.backends.cpu.host import guard_pages, linker, outputs, threads
 from treadle.backends.cpu.host.workspace import Workspace, runtime
+from treadle.backends.cpu.trimming import trimmed
 from treadle.backends.llvm import state
 from treadle.errors import located
 from treadle.graph.dtypes import Array, DType
@@ -109,6 +110,7 @@ def load(artifact: Artifact) -> Callable[..., list[Array]]:
         "np": np,
         "empty": np.empty,
         "recycled": outputs.empty,
+        "trimmed": trimmed,
         "call": shared.call,
         "idle": shared.idle,
         "threads": threads,
@@ -148,6 +150,9 @@ def _caller(artifact: Artifact, fixed: str, room: int, guarded: bool) -> str:
             results.append(f"r{k}")
         else:
             results.append(f"handler.late[space.address][{k}]")
+    for k, length in artifact.lengths.items():
+        results[k] = f"trimmed(r{k}, r{length})"
+    del results[len(results) - len(artifact.lengths) :]
     has_late = any(x.shape is None for x in artifact.results)
     lines += [
         "try: space = idle.pop()",

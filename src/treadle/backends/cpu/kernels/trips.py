@@ -8,7 +8,7 @@ from treadle.backends.cpu import tuning
 from treadle.backends.cpu.kernels.context import CpuContext
 from treadle.graph import cost, ops, sizes
 from treadle.graph.analysis import is_scalar
-from treadle.graph.ir import Effect
+from treadle.graph.ir import Effect, values_in
 from treadle.loops import code, services
 from treadle.loops.code import Reg
 from treadle.lower.control import LoopWriter
@@ -51,6 +51,14 @@ def _is_tiny(loop: LoopWriter) -> bool:
     stacked = loop.body.results[len(loop.carries) :]
     is_light = all(cost.guess(cost.own_work(node)) <= tuning.TINY_NODES for node in nodes)
     return is_light and all(map(is_scalar, nodes)) and not any(x.shape for x in stacked)
+
+
+def _is_short(loop: LoopWriter) -> bool:
+    """Whether its count is small, or is read from an array for each run, as a sparse row's is."""
+    makers = (x.node.op for x in values_in([loop.count]) if x.node is not None)
+    if loop.frame.in_loop and not {ops.VIEW, ops.cast}.isdisjoint(makers):
+        return True
+    return not isinstance(loop.count, int) and sizes.at_least(4 * tuning.UNROLL, loop.count)
 
 
 def _trips(context: CpuContext, loop: LoopWriter, start: sizes.Size, count: sizes.Size) -> None:
@@ -97,8 +105,7 @@ def _stretch(
     def unless_ended() -> Reg:
         return stop if loop.done is None else code.select(loop.variables[0].get(), stop, first)
 
-    is_short = not isinstance(loop.count, int) and sizes.at_least(4 * tuning.UNROLL, loop.count)
-    copies = tuning.UNROLL if _is_tiny(loop) and not is_short else 1
+    copies = tuning.UNROLL if _is_tiny(loop) and not _is_short(loop) else 1
     stop = unless_ended()
     if copies > 1 and (loop.done is not None or loop.node.effect):
         # LLVM would test the count in every copy of a body that has a way out.
