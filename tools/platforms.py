@@ -131,15 +131,11 @@ def extra(name):
 
 
 def lowest(python, requirements):
-    """The oldest releases that have wheels for this Python, and that work together."""
-    options = ["--resolution=lowest-direct", "--only-binary=:all:", "--no-annotate", "--no-header"]
-    command = [*UV[:-1], "pip", "compile", "-", "--python", python, *options]
+    """Pins of the oldest releases that have wheels for this Python."""
+    options = ["--resolution=lowest", "--no-deps", "--only-binary=:all:", "--no-annotate"]
+    command = [*UV[:-1], "pip", "compile", "-", "--python", python, "--no-header", *options]
     pins = run(*command, input="\n".join(requirements), stdout=subprocess.PIPE, text=True).stdout
-    return [pin for pin in pins.split() if name_of(pin) in _names(requirements)]
-
-
-def _names(requirements):
-    return {name_of(x).replace("_", "-") for x in requirements}
+    return pins.split()
 
 
 def environment(name):
@@ -157,7 +153,7 @@ def environment(name):
     python = HOME / name / "bin/python"
     options = ["--allow-existing", "--system-site-packages", "--python", base / "bin/python"]
     run(*UV, "venv", *options, HOME / name)
-    ours = lowest(python, ours) if age == "lowest" else ours
+    ours = ours + lowest(python, ours) if age == "lowest" else ours
     run(*UV, "pip", "install", "--upgrade", "--python", python, *ours, *testers)
     run(*UV, "pip", "install", "--no-deps", "--python", python, "-e", ROOT)
     return python

@@ -68,6 +68,7 @@ def test_every_numpy_function_that_compiles_is_in_td():
 
 
 def test_every_keyword_of_numpy_is_taken():
+    gone = ("corrcoef.bias", "corrcoef.ddof", "reshape.newshape")  # NumPy 2.2 deprecates these.
     missing = {}
     for name, ours in LISTING["supported"]().items():
         if isinstance(theirs := getattr(np, name), np.ufunc) or not hasattr(theirs, "__wrapped__"):
@@ -79,7 +80,7 @@ def test_every_keyword_of_numpy_is_taken():
             named = [
                 k for k, p in want.items() if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
             ]
-            missing[name] = [k for k in named if k not in have]
+            missing[name] = [k for k in named if k not in have and f"{name}.{k}" not in gone]
     assert {name: keywords for name, keywords in missing.items() if keywords} == {}
 
 

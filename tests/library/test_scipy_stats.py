@@ -5,7 +5,6 @@ import sys
 
 import numpy as np
 import pytest
-import scipy
 from helpers import raises_at
 from scipy import special, stats
 from support import agrees, assert_same, assert_slopes, normal
@@ -29,9 +28,6 @@ SHAPES = {
     "randint": [[0, -3, 4], [6, 13, 4]],
 }
 
-# Older releases of SciPy are themselves less accurate.
-CLOSE = 2e-11 if np.lib.NumpyVersion(scipy.__version__) >= "1.17.0" else 2e-10
-
 
 def shapes_of(name):
     usual = [[0.6, 1, 4.5, 120, -1], [2.5, 1, 0.3, 90, 1]][: getattr(stats, name).numargs]
@@ -39,7 +35,7 @@ def shapes_of(name):
 
 
 def assert_close(got, want, label):
-    np.testing.assert_allclose(got, want, CLOSE, 1e-300, strict=True, err_msg=label)
+    np.testing.assert_allclose(got, want, 2e-11, 1e-300, strict=True, err_msg=label)
 
 
 @pytest.mark.parametrize("name", [*CONTINUOUS, *DISCRETE])
