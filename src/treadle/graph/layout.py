@@ -217,6 +217,12 @@ def splitting(old: Shape, new: Shape) -> Window | None:
     return Window(new, (0,) * len(old), tuple(reversed(steps)))
 
 
+def unsplit(x: Value) -> Value | None:
+    """The array that `x` is just a reshape of, if it is a view."""
+    base, window = unview(x)
+    return base if base is not x and window == splitting(base.shape, x.shape) else None
+
+
 RESHAPE = Primitive(
     "reshape", _infer_reshape, lambda x, *, shape: x.reshape(shape), _simplify_reshape
 )

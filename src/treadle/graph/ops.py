@@ -26,5 +26,5 @@ from treadle.graph.elementwise import (
 from treadle.graph.layout import (
     CONCAT, EMPTY, IOTA, RESHAPE, SIZE, VIEW, as_size, broadcast, concat, empty, full, iota,
     known, move_axis, narrow, offsets, pick, reshape, size_value, splat, splitting, transpose,
-    unview, view,
+    unsplit, unview, view,
 )  # fmt: skip

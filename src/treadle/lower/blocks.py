@@ -202,7 +202,9 @@ def _gather_nest(frame: Frame, step: Step) -> tuple[Nest, list[Product], dict[Va
 
 def _product(frame: Frame, node: Node, nest: Nest) -> Product:
     a, b = map(frame.in_memory, node.inputs)
-    is_packed, paired = len(b.shape) > len(a.shape), node.params.get("paired", False)
+    flags = ("turned", "upper", "patches", "paired")
+    turned, upper, is_window, paired = (node.params.get(flag, False) for flag in flags)
+    is_packed = len(b.shape) > len(a.shape) and not is_window
     if paired:
         a = _in_pairs(frame, node.inputs[0], a)
         if not is_packed:
@@ -216,13 +218,13 @@ def _product(frame: Frame, node: Node, nest: Nest) -> Product:
     across = b.shape[-2] if is_packed else b.strides[-1]  # For the first column of a panel.
     nest.inputs[left] = replace(a, shape=nest.shape, strides=(*a.strides[:-1], 0))
     down, column = None if is_packed else b.strides[-2], None
-    turned, upper = (node.params.get(flag, False) for flag in ("turned", "upper"))
-    if turned:
-        down, across = sizes.product(b.shape[-2:]), 0
-    if turned or upper:
+    if turned or is_window:
+        down, across = sizes.product(b.shape[-2:]) * turned, 0
+    patches = Ref(None, b.shape[batch:], b.strides[batch:]) if is_window else None
+    if turned or upper or is_window:
         nest.inputs[column := Value(INT64)] = Ref(None, nest.shape, (*[0] * (batch + 1), 1))
     nest.inputs[right] = replace(b, shape=nest.shape, strides=(*b.strides[:batch], 0, across))
-    manner = node.params.get("storage"), column, turned, upper, paired
+    manner = node.params.get("storage"), column, turned, upper, patches, paired
     return Product(node.output, left, right, depth, a.strides[-1], down, *manner)
 
 

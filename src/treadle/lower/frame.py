@@ -53,7 +53,9 @@ class Frame:
         for first, ref in at_home.items():
             self.bind(first, ref)
         for k, (result, home) in enumerate(zip(plan.block.results, homes)):
-            value: Value | None = result
+            # A view that only splits axes is at home if the array under it is.
+            base = ops.unsplit(result) if result.shape and not in_loop else None
+            value: Value | None = base if base and base.node in plan.step_of else result
             while home is not None and value is not None and value.shape:
                 self.wanted.setdefault(value, []).append(k)
                 step = plan.step_of.get(value.node) if value.node else None

@@ -47,11 +47,13 @@ class Product:
     left_step: Size  # Between the elements of a row.
     right_step: Size | None  # Between those of a column, or None if it is in panels already.
     storage: Storage = None
-    column: Value | None = None  # The key of the column's number, for either of the next two.
+    column: Value | None = None  # The key of the column's number, for any of the next three.
     # Whether the sum runs down a quantized matrix's columns. `right` is then its first panel, and
     # `right_step` is from one panel to the next.
     turned: bool = False
     upper: bool = False  # Whether only the diagonal and what is above it are wanted.
+    # The layout of a right operand that is a window: its last two axes make its columns.
+    patches: Ref | None = None
     paired: bool = False  # Whether each element of both operands is two bfloat16s along the sum.
 
 
@@ -244,6 +246,8 @@ def _infer_product(a: Value, b: Value, *, columns: Size, **storing: object) -> V
 
 
 def _product(a: Array, b: Array, *, columns: int, storage: Storage = None, **flags: bool) -> Array:
+    if flags.get("patches"):
+        b = b.reshape(*a.shape[:-2], a.shape[-1], columns)
     if flags.get("paired"):
         b = b.mT.reshape(*a.shape[:-2], -1, b.shape[-2]) if b.ndim > a.ndim else b
         bits = (np.ascontiguousarray(x).view(np.uint16) for x in (a, b))
@@ -261,6 +265,7 @@ def _product(a: Array, b: Array, *, columns: int, storage: Storage = None, **fla
 
 
 # A target's own `matmul`. With one more axis, `b` is packed as `[..., panels, k, width]`.
+# With `patches`, `b` has yet to be reshaped: its last two axes make its columns.
 # With `upper`, the result is unspecified below its diagonal.
 # A quantized `b` stands for its matrix's transpose, or if `turned` for the matrix.
 # If `paired`, `a` and the transpose of `b` are given, as the bits of bfloat16s, or `b` is packed.

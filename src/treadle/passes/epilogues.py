@@ -16,16 +16,10 @@ from treadle.graph.sizes import Shape
 from treadle.graph.window import Window, restrided
 
 
-def _unsplit(x: Value) -> Value | None:
-    """The array that `x` is just a reshape of, if it is a view."""
-    base, window = ops.unview(x)
-    return base if base is not x and window == ops.splitting(base.shape, x.shape) else None
-
-
 def _seen_as(x: Value, shape: Shape) -> Value | None:
     """`x` in another shape, if that takes no copy."""
     base, window = ops.unview(x)
-    if base is x or _unsplit(x) is not None:
+    if base is x or ops.unsplit(x) is not None:
         is_fusable = base.node is not None and base.node.op.elementwise and base.shape != shape
         return None if is_fusable else ops.reshape(base, shape)
     columns = []
@@ -45,7 +39,7 @@ class _Epilogues(Rewriter):
 
     def node(self, node: Node) -> Sequence[Value]:
         inputs = [self(x) for x in node.inputs] if node.op.elementwise else []
-        for base in map(_unsplit, inputs):
+        for base in map(ops.unsplit, inputs):
             if base is not None and (base.made_by(ops.MATMUL) or base in self.moved):
                 flat = [x for x in (_seen_as(x, base.shape) for x in inputs) if x is not None]
                 if len(flat) == len(inputs):
@@ -57,4 +51,4 @@ class _Epilogues(Rewriter):
 def fuse_epilogues(graph: Block) -> Block:
     operands = (x for node in graph.walk() if node.op.elementwise for x in node.inputs)
     views = (x for x in operands if x.shape and ops.unview(x)[0].made_by(ops.MATMUL))
-    return _Epilogues().graph(graph) if any(map(_unsplit, views)) else graph
+    return _Epilogues().graph(graph) if any(map(ops.unsplit, views)) else graph

@@ -2,6 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from support import agrees, assert_same, normal, schedule_of
 
 import treadle as td
@@ -177,3 +178,36 @@ def test_two_products_with_a_large_matrix_take_its_rows_together(f, monkeypatch)
     graph = schedule_of(compiled, a, v, y, target=small).graph
     loops = [node for node in graph.nodes if node.op.name == "loop"]
     assert [why_not_parallel(loop) for loop in loops].count("") == TWO_PRODUCTS[f]
+
+
+@pytest.mark.parametrize(
+    ("space", "kernel", "stride", "groups", "dtype"),
+    [
+        ((7, 7), (3, 3), 1, 1, np.float32),
+        ((45, 28), (3, 2), 2, 2, np.float32),
+        ((9, 61), (1, 1), 4, 1, np.float64),
+        ((300,), (5,), 1, 1, np.float64),
+    ],
+)
+def test_a_convolution_is_packed_from_its_input(space, kernel, stride, groups, dtype):
+    x, w = (
+        normal(2, 60, *space, dtype=dtype),
+        normal(26, 60 // groups, *kernel, seed=1, dtype=dtype),
+    )
+    x[1, -1].flat[-1] = np.inf
+    compiled = td.jit(lambda x, w: td.nn.conv(x, w, stride=stride, padding=1, groups=groups))
+    axes = tuple(range(2, x.ndim))
+    windows = sliding_window_view(np.pad(x, [(0, 0)] * 2 + [(1, 1)] * len(space)), kernel, axes)
+    windows = windows[:, :, *[slice(None, None, stride)] * len(space)]
+    summed = [1, *range(-len(space), 0)]
+    parts = zip(np.split(w, groups), np.split(windows, groups, 1))
+    wanted = np.concatenate([np.tensordot(*pair, [summed, summed]) for pair in parts])
+    np.testing.assert_allclose(compiled(x, w), wanted.swapaxes(0, 1), atol=1e-3)
+    assert "pack_patches" in compiled.explain(x, w).loops
+
+
+@pytest.mark.parametrize("columns", [16, 41, 49, 84])
+@pytest.mark.parametrize("freeze", [False, True])
+def test_half_a_panel(columns, freeze):
+    a, b = normal(29, 1000, dtype=np.float32), normal(1000, columns, seed=1, dtype=np.float32)
+    agrees(lambda a: a @ b + 1, a, freeze=freeze, tolerance=1e-3)

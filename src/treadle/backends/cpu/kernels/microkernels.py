@@ -16,6 +16,7 @@ from treadle.backends.cpu.kernels.storage import four_columns, in_memory, in_ord
 from treadle.backends.cpu.kernels.vectors import MultiplyAdd, multiply_add, row_starts
 from treadle.graph.dtypes import FLOAT32, INT32, INT64, UINT8, DType
 from treadle.graph.quantized import INT16, PANEL, Format
+from treadle.graph.sizes import Size
 from treadle.loops import code
 from treadle.loops.code import Reg
 from treadle.loops.ir import Function, Machine, Type
@@ -38,6 +39,15 @@ def most_loose(machine: Machine, dtype: DType, depth: int) -> int:
     return min(depth * width // (depth + depth // 4 + 24 * lanes), width * 3 // 4)
 
 
+def ends_in_half(machine: Machine, dtype: DType, columns: Size, loose: int) -> bool:
+    """Whether half a panel is the quickest way to the last of a few `columns`, with up to `loose`
+    more as dot products. It needs the many sums of a tall strip to hide the latency."""
+    width = panel_width(machine, dtype)
+    if not isinstance(columns, int) or columns > 8 * width or tile_rows(machine) < 12:
+        return False
+    return min(loose, width // 4) < columns % width <= width // 2 + min(loose, width // 8)
+
+
 def tile_rows(machine: Machine) -> int:
     """The most rows whose sums fit in three quarters of the registers."""
     return 12 if machine.vector_bytes == 64 else 6
@@ -57,23 +67,23 @@ class Ahead(NamedTuple):
     rate: Reg  # How many pieces for each row of a panel, with `RATE_BITS` after the point.
 
 
-def strip(
-    machine: Machine,
-    dtype: DType,
-    rows: int,
-    unit: str,
-    add: MultiplyAdd,
-    storage: Storage,
-    name: str,
-) -> Function:
-    """Multiplies up to `rows` rows by some panels, with every sum in a register.
+class Strip(NamedTuple):
+    dtype: DType
+    rows: int  # At most.
+    unit: str  # As for `packer`, of the left operand. Only exactly `rows` may be "down".
+    storage: Storage
+    is_half: bool = False  # Whether it takes only the first half of a panel.
 
-    `unit` says which stride of the left operand is 1: "across" a row, "down" a column, or neither.
-    Only exactly so many rows may be "down". A strip that is not full takes the panels from last to
-    first if `back` is 1.
+
+def strip(machine: Machine, form: Strip, add: MultiplyAdd, name: str) -> Function:
+    """Multiplies a few rows by some panels, with every sum in a register.
+
+    A strip that is not full takes the panels from last to first if `back` is 1.
     """
+    dtype, rows, unit, storage, is_half = form
     pointer, width = Type(dtype, 1, True), panel_width(machine, dtype)
     stored, is_full = Type(in_memory(storage, dtype), 1, True), rows == tile_rows(machine)
+    used = width // 2 if is_half else width
     lines = range(0, width * stored.dtype.itemsize, 64)
     steps = 24 // rows if is_full else 1  # Rows of a panel in a trip of the innermost loop.
     types = (pointer, *[_WORD] * 3, stored, pointer, *[_WORD] * 3, Type(UINT8, 1, True))
@@ -83,11 +93,12 @@ def strip(
         # With few rows, several panels at once give enough independent sums to hide the latency.
         # Past the last panel they repeat it, into spare room in the buffer.
         together = min(tile_rows(machine) // rows, 4 if rows == 1 else 2 if rows < 4 else 1)
+        together = 1 if is_half else together
         lefts = row_starts(a, down, count, rows)
         with code.loop(0, panels, together) as first:
             if not is_full:
                 first = code.select(back.eq(0), first, (panels - 1 & -together) - first)
-            zero = code.const(0, dtype, width)
+            zero = code.const(0, dtype, used)
             sums = [[code.Variable(zero) for _ in range(together)] for _ in range(rows)]
             chosen = [code.minimum(first + p, panels - 1) for p in range(together)]
             starts = [b + panel * (depth * width) for panel in chosen]
@@ -95,7 +106,7 @@ def strip(
 
             def advance(k: Reg, offset: int) -> None:
                 places = [start + k * width + width * offset for start in starts]
-                right = [load_dealt(storage, machine, place, width) for place in places]
+                right = [load_dealt(storage, machine, place, used) for place in places]
                 for r, row in enumerate(sums):
                     if unit == "down":
                         left = (a + (k + offset) * along)[r]

@@ -17,7 +17,7 @@ from functools import partial
 from typing import NamedTuple
 
 from treadle.backends.cpu import tuning
-from treadle.backends.cpu.kernels import integers, microkernels, pairs, storage, streaming
+from treadle.backends.cpu.kernels import integers, microkernels, pairs, patches, storage, streaming
 from treadle.backends.cpu.kernels.context import CpuContext
 from treadle.backends.cpu.kernels.microkernels import (
     BLOCK_COLUMNS,
@@ -216,9 +216,14 @@ class _Matrix:
             backwards = (trip & 1).ne(0)
         buffers = [code.local(p.result.dtype, self.strip * BLOCK_COLUMNS) for p in self.products]
         rooms = {
-            p: context.allocate(p.result.dtype, (self.block, p.depth))
+            p: context.allocate(
+                p.result.dtype, (self.block + self.width * self._halves(p), p.depth)
+            )
             for p in self.products
             if p.right_step is not None or self._may_widen(p)
+        }
+        self.offsets = {
+            p: patches.row_offsets(context, p.patches) for p in self.products if p.patches
         }
         with ExitStack() as loops:
             column, across = loops.enter_context(context.cut(self.columns, self.block, backwards))
@@ -241,12 +246,20 @@ class _Matrix:
             Walker(context, epilogue, epilogue.vector_axis(context.machine)).run()
             depth = sizes.total(p.depth for p in self.products)
             context.spend(down * across * depth // 2 + epilogue.work(), work)
-        for room in rooms.values():
+        for room in (*rooms.values(), *self.offsets.values()):
             context.release(room.memory)
 
     def _may_widen(self, product: Product) -> bool:
         is_widened = product.storage is not None and not _in_bytes(self.context.machine, product)
         return is_widened and self.is_tall.constant != 0
+
+    def _halves(self, product: Product) -> bool:
+        """Whether the last panel is taken as half a one. A few columns may then follow that."""
+        is_plain = product.storage is None and not product.paired
+        machine, dtype = self.context.machine, product.result.dtype
+        return is_plain and microkernels.ends_in_half(
+            machine, dtype, self.all_columns, self._most_loose(product)
+        )
 
     def _most_loose(self, product: Product) -> int:
         """Up to how many columns after the last whole panel are done as dot products."""
@@ -281,16 +294,24 @@ class _Matrix:
             name = f"pack{storage.suffix(product.storage)}"
             context.call(name, build, source, down, first, target, depth, columns)
             return _Columns(target, columns, nothing)
-        odd, loose = columns & (panel_width(context.machine, dtype) - 1), nothing
-        most = self._most_loose(product)
-        known = self.all_columns % panel_width(context.machine, dtype)
-        if most and (not isinstance(known, int) or 0 < known <= most):
+        width, most = panel_width(context.machine, dtype), self._most_loose(product)
+        odd, known, loose = columns & (width - 1), self.all_columns % width, nothing
+        if self._halves(product):
+            loose = code.maximum(odd - width // 2, 0)
+            loose = nothing if sizes.at_least(width // 2, known) else loose
+        elif most and (not isinstance(known, int) or 0 < known <= most):
             loose = code.select(odd <= most, odd, 0)
-            columns -= loose
+        columns -= loose
+        if product.patches is not None and product.column is not None:
+            first, table = size(block.inputs[product.column].offset), self.offsets[product]
+            patches.pack(context, product.patches, source, table, target, first, columns, loose)
+            return _Columns(target, columns, loose, target)
+        if loose.constant != 0:
+            after = target + ((columns + (width - 1)) & -width) * depth
             context.call(
                 f"pack_columns_{dtype.name}",
                 lambda name: microkernels.column_packer(name, dtype),
-                *(source + columns * across, down, across, target + columns * depth, depth, loose),
+                *(source + columns * across, down, across, after, depth, loose),
             )
         unit = "across" if across.constant == 1 else "down" if down.constant == 1 else "neither"
         context.call(
@@ -422,14 +443,30 @@ class _Matrix:
         rows, usual = left.shape[0], "across" if product.left_step == 1 else "neither"
         width, depth = panel_width(context.machine, dtype), size(product.depth)
         lines = [context.address(left), size(left.strides[0])]
-        arguments = [*lines, size(product.left_step), size(rows), right.panels, buffer]
-        arguments += [depth, (right.paneled + (width - 1)) / width]
-        arguments += [code.const(0) if backwards is None else code.cast(backwards, INT64), *ahead]
+        panels = (right.paneled + (width - 1)) / width
+        back = code.const(0) if backwards is None else code.cast(backwards, INT64)
+        is_half = code.const(False, BOOL)
+        if self._halves(product):
+            is_half = (right.paneled & (width - 1)).ne(0)
+        whole = panels - code.cast(is_half, INT64) if self._halves(product) else panels
 
         def multiply(height: int, add: MultiplyAdd, kind: str, unit: str = usual) -> None:
-            build = partial(microkernels.strip, context.machine, dtype, height, unit, add, stored)
-            name = f"product_{dtype.name}_{height}{kind}" + f"_{unit}" * (unit != "across")
-            context.call(name, build, *arguments)
+            def call(form: microkernels.Strip, first: Reg, count: Reg) -> None:
+                name = f"product_{dtype.name}_{height}{kind}" + f"_{unit}" * (unit != "across")
+                context.call(
+                    name + "_half" * form.is_half,
+                    partial(microkernels.strip, context.machine, form, add),
+                    *(*lines, size(product.left_step), size(rows)),
+                    *(right.panels + first * width * depth, buffer + first * width),
+                    *(depth, count, back, *ahead._replace(start=ahead.start + first * ahead.leap)),
+                )
+
+            form = microkernels.Strip(dtype, height, unit, stored)
+            if not (self._halves(product) and sizes.at_least(width - 1, self.all_columns)):
+                call(form, code.const(0), whole)
+            if self._halves(product):
+                with code.when(is_half):
+                    call(form._replace(is_half=True), whole, code.const(1))
 
         if product.paired:
             found = self._has_tiny(*lines, size(rows), depth)
@@ -439,7 +476,9 @@ class _Matrix:
             with code.otherwise():
                 for height in self._heights(rows):
                     multiply(height, pairs.multiply_add, "_pairs")
-        elif not sizes.at_least(self._most_loose(product), self.all_columns):
+        elif self._halves(product) or not sizes.at_least(
+            self._most_loose(product), self.all_columns
+        ):
             plain = partial(multiply_add, fuses=context.fuses_sums)
             for height in self._heights(rows):
                 with ExitStack() as branches:
@@ -451,13 +490,13 @@ class _Matrix:
         # These come last, since a short strip writes past its panels.
         if right.room is not None and right.loose.constant != 0:
             known, machine = self.all_columns % width, context.machine
-            together = 1 if known == 1 else 2
+            together = 1 if known == 1 + width // 2 * self._halves(product) else 2
             with code.when(right.loose > 0):
                 context.call(
                     f"dots_{dtype.name}_{together}",
                     lambda name: microkernels.dots(
                         name, machine, dtype, together, context.fuses_sums
                     ),
-                    *(*lines, size(rows), right.room + right.paneled * depth),
+                    *(*lines, size(rows), right.room + panels * width * depth),
                     *(buffer + right.paneled, depth, right.loose),
                 )

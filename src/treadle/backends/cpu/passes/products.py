@@ -11,8 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 from treadle.backends.cpu import constants, tuning
-from treadle.backends.cpu.kernels import pairs
-from treadle.backends.cpu.kernels.microkernels import most_loose, panel_width, tile_rows
+from treadle.backends.cpu.kernels import pairs, patches
+from treadle.backends.cpu.kernels.microkernels import (
+    ends_in_half,
+    most_loose,
+    panel_width,
+    tile_rows,
+)
 from treadle.backends.cpu.kernels.streaming import dotted_rows
 from treadle.backends.cpu.passes.stored import Rows, Small, quantized_rows, small
 from treadle.graph import cost, ops, sizes
@@ -94,16 +99,19 @@ def _in_pieces(
     If the result is small, threads share the pieces instead of each piece.
     """
     k, shape = a.shape[-1], (*a.shape[:-1], columns)
+    # A few columns stay cached for longer, and long rows are read faster.
+    is_narrow = sizes.at_least(64, columns) and _strides(a)[-1] == 1
+    piece = tuning.SUM_PIECE * (3 if is_narrow else 1)
 
     def total(first: Size, length: Size) -> Value:
         def step(index: Size, totals: list[Value]) -> list[Value]:
-            start = index * tuning.SUM_PIECE
-            count = sizes.minimum(tuning.SUM_PIECE, length - start)
+            start = index * piece
+            count = sizes.minimum(piece, length - start)
             part = ops.narrow(a, a.rank - 1, first + start, count)
             return [ops.add(totals[0], multiply(part, first + start))]
 
         zeros = ops.full(shape, 0, a.dtype)
-        return ops.loop(sizes.ceildiv(length, tuning.SUM_PIECE), [zeros], step)[0]
+        return ops.loop(sizes.ceildiv(length, piece), [zeros], step)[0]
 
     is_small = sizes.at_least(machine.l2_bytes // 2, sizes.product(shape) * a.dtype.itemsize)
     if not (is_small and isinstance(k, int) and k >= 8 * machine.cores * tuning.SUM_PIECE):
@@ -138,6 +146,9 @@ class _Products(Rewriter):
                 return [self._quantized(a, b.shape[-1], found)]
             if found := quantized_rows(node.inputs[0], -1):
                 return [_flipped(self._quantized(_flipped(b), a.shape[-2], found))]
+            if not reused[1] and (window := self._patches(a, b)) is not None:
+                a = a if _strides(a)[-1] == 1 else ops.broadcast(ops.copy(_unrepeated(a)), a.shape)
+                return emit(PRODUCT, a, window, columns=b.shape[-1], patches=True)
             if self._is_worth_halving(a, b) and not any(reused):
                 return [self._symmetric(a)]
             return [self._multiply(a, b, *reused)]
@@ -149,6 +160,28 @@ class _Products(Rewriter):
         outputs = super().node(node)
         self.changing = outer
         return outputs
+
+    def _patches(self, a: Value, b: Value) -> Value | None:
+        """The window that `b` is a copy of, as in a convolution, if it can be packed from there."""
+        *batch, k, n = b.shape
+        node, is_tall = b.made_by(ops.RESHAPE), cost.guess(a.shape[-2]) >= tile_rows(self.machine)
+        if node is None or not is_tall or a.dtype.kind != "f" or small(a) is not None:
+            return None
+        x = node.inputs[0]
+        if not (x.made_by(ops.VIEW) and isinstance(k, int) and 0 < k <= tuning.LONGEST_SUM):
+            return None
+        plane = next((x.shape[-r:] for r in (1, 2) if sizes.product(x.shape[-r:]) == n), None)
+        if plane is None or not patches.can_pack(
+            self.machine.lanes(a.dtype), plane[-1], _strides(x)[-1]
+        ):
+            return None
+        taps: list[int] = []
+        for length in reversed(x.shape[: -len(plane)]):
+            if not isinstance(length, int) or length == 0 or k % length:
+                break
+            taps, k = [length, *taps], k // length
+        window = ops.reshape(x, (*batch, k, *taps, *(1, *plane)[-2:]))
+        return window if window.made_by(ops.VIEW) else None
 
     def _is_worth_halving(self, a: Value, b: Value) -> bool:
         """In a loop, an axis of unknown length is more likely to be short."""
@@ -341,6 +374,8 @@ class _Products(Rewriter):
             vectors, folding = (n + n % width / 2) / lanes, 4 * m * (n % width)
             if n < width and (a_reused or _unrepeated(a).data is not None):
                 folding += m * k // (2 * lanes)  # Packed the other way round, `a` is read faster.
+        if ends_in_half(self.machine, a.dtype, b.shape[-1], 0):
+            vectors, folding = -(-n // lanes) + 0.1, 0
         down, across = _strides(b)[-2:]
         packing = 0 if free else k * vectors * (2 if across == 1 else 4 if down == 1 else 10) + 50
         if not free and across == 1 and m < tile_rows(self.machine):  # See `streaming`.

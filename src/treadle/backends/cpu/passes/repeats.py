@@ -80,7 +80,7 @@ class _Steps:
 
     def _is_stored_anyway(self, x: Value) -> bool:
         readers = [self.nodes[k] for k in self.readers[x] if k < len(self.nodes)]
-        return len(readers) > 1 or not all(r.op.elementwise and x in r.inputs for r in readers)
+        return not all(r.op.elementwise and x in r.inputs for r in readers)
 
     def best_cut(self, start: int, period: int) -> int:
         """Where, from `start` on, a repeat should begin, so that the least fusion is lost."""
