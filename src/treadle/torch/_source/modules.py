@@ -23,6 +23,7 @@ from treadle.tracing.outside.script import Ref
 from treadle.tracing.outside.world import World
 from treadle.tracing.source import calls, origins
 from treadle.tracing.source.attributes import attribute
+from treadle.tracing.trace import current
 
 Module = torch.nn.Module
 _REGISTERS = ("_parameters", "_buffers", "_modules")
@@ -32,13 +33,22 @@ _LISTED = ("parameters", "buffers", "children", "modules")
 
 class _Members(namespaces.Attributes):
     def _read(self, key: Any) -> Ref:
-        """`Module.__getattr__` is slow, and a script reads every parameter in every call."""
+        """A module's attributes are slow to get, and a script reads them all in every call."""
         script, module = self.world.script, self.owner.value
-        for register in _REGISTERS:
-            if key in vars(module).get(register, ()) and not hasattr(type(module), key):
-                how = f"{{}}.{register}[{{}}]"
-                return script.read(how, self.describe(key), self.owner, script.constant(key))
+        if _is_plain(type(module)) and not hasattr(type(module), key):
+            places = {"": vars(module)} | {f"[{x!r}]": vars(module).get(x, ()) for x in _REGISTERS}
+            for way in (way for way, names in places.items() if key in names):
+                parts = _variables(self.owner), script.constant(key)
+                return script.read(f"{{}}{way}[{{}}]", self.describe(key), *parts)
         return super()._read(key)
+
+
+def _is_plain(cls: type) -> bool:
+    return proxies.member_of(cls, "__getattribute__") is object.__getattribute__
+
+
+def _variables(module: Ref) -> Ref:
+    return current().world.script.read("{}.__dict__", module.name, module)
 
 
 def shadow(world: World, ref: Ref) -> Any:
@@ -72,9 +82,10 @@ def _has_hooks(module: Any) -> bool:
         return True
     if not isinstance(module, proxies.Proxy):
         return any(getattr(module, name) for name in _HOOKS)
-    ref, own = proxies.remote(module).ref, " or ".join(f"{{0}}.{name}" for name in _HOOKS)
+    ref = proxies.remote(module).ref
+    own = " or ".join(f"{_variables(ref).code}[{name!r}]" for name in _HOOKS)
     has_hooks = any(getattr(ref.value, name) for name in _HOOKS)
-    script.test(f"{'' if has_hooks else 'not '}({own.format(ref.code)})", f"{ref.name}'s hooks")
+    script.test(f"{'' if has_hooks else 'not '}({own})", f"{ref.name}'s hooks")
     return has_hooks
 
 
@@ -89,7 +100,22 @@ def _forward(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         *counts, rounds = _read(module, "fields")
         dequantize = calls.callee(torch.ops.treadle.dequantize.default)
         return dequantize(*args, *map(operator.index, counts), rounds)
+    if (method := _forward_of_class(module)) is not None:
+        return calls.callee(method)(module, *args, **kwargs)
     return calls.callee(_read(module, "forward"))(*args, **kwargs)
+
+
+def _forward_of_class(module: Any) -> Any:
+    """The function that is the module's `forward`, if so. A script checks it once for a class."""
+    if not isinstance(module, proxies.Proxy):
+        return None
+    remote: Any = proxies.remote(module)
+    world, ref, member = remote.world, remote.ref, proxies.member_of(remote.cls, "forward")
+    is_own = "forward" in vars(ref.value) or "forward" in remote.space.before
+    if is_own or type(member) is not types.FunctionType or not _is_plain(remote.cls):
+        return None
+    world.script.test(f"'forward' not in {_variables(ref).code}", f"{ref.name}.forward")
+    return world.remote(remote.cls).get("forward")
 
 
 def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
