@@ -22,13 +22,13 @@ FOREVER = 2**62  # The count of a loop that only its exit test ends.
 class Hints(NamedTuple):
     """How a loop's author would like it run. None of these changes what it computes."""
 
-    unroll: int = 1  # Copies of the body in a trip of the machine's loop. With 0, none is added.
+    unroll: int = 1  # Copies of the body in a trip of the machine's loop. 0 if it seldom runs.
     checkpoint: bool = False  # The gradient recomputes, to hold O(sqrt(trips)) memory.
     tiles: bool = False  # The trips are meant to be independent; say why if they are not.
     scalar: bool = False  # Its steps are scalar code: `vmap` runs it once for each row.
 
 
-NO_HINTS = Hints()
+NO_HINTS, SELDOM = Hints(), Hints(unroll=0)
 
 
 def _infer_loop(

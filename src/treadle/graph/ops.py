@@ -8,8 +8,8 @@ from treadle.graph.compute import (
     scatter, update,
 )  # fmt: skip
 from treadle.graph.control import (
-    COND, FOREVER, LOOP, NO_HINTS, Hints, carry_inputs, cond, cond_of, loop, loop_index,
-    loop_outputs, varying_sizes,
+    COND, FOREVER, LOOP, NO_HINTS, SELDOM, Hints, carry_inputs, cond, cond_of, loop,
+    loop_index, loop_outputs, varying_sizes,
 )  # fmt: skip
 from treadle.graph.draws import DRAW
 from treadle.graph.effects import (

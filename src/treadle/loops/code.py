@@ -377,8 +377,10 @@ def break_if(condition: Reg) -> None:
 
 
 @contextmanager
-def when(condition: Reg, *, rare: bool = False) -> Iterator[None]:
-    with inside(_open("if", condition, detail="rare" if rare else None, bodies=2).bodies[0]):
+def when(condition: Reg, *, rare: bool = False, hot: bool = False) -> Iterator[None]:
+    """A `hot` branch is one of a loop over single elements, where each instruction counts."""
+    detail = "rare" if rare else "hot" if hot else None
+    with inside(_open("if", condition, detail=detail, bodies=2).bodies[0]):
         yield
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from treadle.graph import ops, sizes
-from treadle.graph.analysis import source
+from treadle.graph.analysis import is_scalar, source
 from treadle.graph.independence import why_not_parallel
 from treadle.graph.ir import Block, Effect, Node, Value
 from treadle.graph.sizes import Shape
@@ -168,9 +168,10 @@ def write_cond(writer: Writer, frame: Frame, node: Node) -> None:
     cases = list(enumerate(node.blocks))[::-1]
     if only_checks := not node.outputs and node.effect is not Effect.CALLS:
         cases.sort(key=lambda case: not case[1].nodes)
+    is_hot = frame.in_loop and all(is_scalar(x) for block in node.blocks for x in block.walk())
     with context.branching(node), ExitStack() as rest:
         for k, block in cases[:-1]:
-            with code.when(index.eq(k), rare=only_checks):
+            with code.when(index.eq(k), rare=only_checks, hot=is_hot):
                 branch(block)
             rest.enter_context(code.otherwise())
         branch(cases[-1][1])

@@ -203,6 +203,9 @@ class Nest:
         """The axis along which vectors do the most for each instruction. None means scalars."""
         width, operations = machine.lanes(self.element_type()), self.operations()
         best, best_cost = None, float(operations + 1)
+        picks = [total.how in ("maximum", "minimum") for total in self.reductions]
+        if picks and all(picks) and sizes.at_least(4, sizes.product(self.shape)):
+            return None  # Comparing across lanes takes longer than so few comparisons do.
         for axis in reversed(range(len(self.shape))):
             if any(self.indexed_stride(s.ref, s.indices, axis) != 1 for s in self.scatters):
                 continue

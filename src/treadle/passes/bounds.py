@@ -24,7 +24,6 @@ from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size
 from treadle.passes.ranges import Comparison, Ranges, conjuncts, counters, ends, none_negative
 
-_SELDOM = ops.Hints(unroll=0)
 _MOST_NODES = 600
 _MOST_TRIPS = 2**40
 _FIRST_TRIPS = 16  # A test that changes its answer by then is about the start of the loop.
@@ -242,7 +241,7 @@ class _AsWritten(_Copier):
     """Writes the loops that seldom run, and are not worth unrolling."""
 
     def params(self, node: Node) -> dict[str, Any]:
-        return super().params(node) | ({"hints": _SELDOM} if node.op is ops.LOOP else {})
+        return super().params(node) | ({"hints": ops.SELDOM} if node.op is ops.LOOP else {})
 
 
 class _Unchecked(_Copier):
@@ -331,7 +330,7 @@ class _Unchecker(_Copier):
         def step(index: Size, state: list[Value]) -> list[Value]:
             return copy.inline(node.blocks[0], [ops.size_value(first + index), *state])
 
-        return ops.loop(count, state, step, exits=node.params["exits"], hints=_SELDOM)
+        return ops.loop(count, state, step, exits=node.params["exits"], hints=ops.SELDOM)
 
     def _unchecked_first(self, node: Node, found: _Assumptions, init: list[Value]) -> list[Value]:
         count = found.lasting(self)

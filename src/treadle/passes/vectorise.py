@@ -19,7 +19,7 @@ from treadle.graph.sizes import Size
 from treadle.graph.slicing import is_affine, over_trips
 from treadle.graph.window import Window
 
-_STRETCH = 1 << 22
+_STRETCH, _PIECE = 1 << 22, 512
 _START_WORK = 128  # What it costs to start a kernel whose length is not known, and to end it.
 
 
@@ -88,6 +88,12 @@ class _Loop:
             current is result and moving and apart and self.local.isdisjoint(values_in(carry.shape))
         )
 
+    def in_pieces(self, outer: Rewriter, count: Size) -> list[Value]:
+        """Deep in a nest, it runs in pieces so short that they need no code for threads."""
+        if len(self.body.results) > len(self.carries):
+            return self.widened(outer, count)
+        return self._stretches(outer, count, _PIECE)
+
     def widened(self, outer: Rewriter, count: Size) -> list[Value]:
         """If no array limits the count, it runs in stretches, which bounds its temporaries."""
         init = list(map(outer, self.node.inputs))
@@ -95,12 +101,14 @@ class _Loop:
         slides = any(self.index in values_in(n.params["window"].starts) for n in accesses)
         if slides or len(self.body.results) > len(init) or sizes.at_least(_STRETCH, count):
             return self._stretch(outer, init, 0, count)
+        return self._stretches(outer, count, _STRETCH)
 
+    def _stretches(self, outer: Rewriter, count: Size, length: int) -> list[Value]:
         def step(number: Size, state: list[Value]) -> list[Value]:
-            done = number * _STRETCH
-            return self._stretch(outer, state, done, sizes.minimum(_STRETCH, count - done))
+            done = number * length
+            return self._stretch(outer, state, done, sizes.minimum(length, count - done))
 
-        return ops.loop(sizes.ceildiv(count, _STRETCH), init, step)
+        return ops.loop(sizes.ceildiv(count, length), list(map(outer, self.node.inputs)), step)
 
     def _stretch(self, outer: Rewriter, init: list[Value], done: Size, count: Size) -> list[Value]:
         made = dict(zip(self.carries, init))
@@ -164,7 +172,7 @@ class _Loop:
                 copy.replaced[self.totals[total]] = ops.pick(terms, 0, k)
             return emit(total.op, carries[0], copy(self.totals[total]))
 
-        return ops.loop(terms.shape[0], [init[place]], step)
+        return ops.loop(terms.shape[0], [init[place]], step, hints=ops.SELDOM)
 
 
 def can_vectorise(loop: Node, rounding: Rounding) -> bool:
@@ -187,7 +195,8 @@ class _Vectoriser(Rewriter):
         count = self.size(node.params["count"])
         if self.depth and not isinstance(count, int):  # A filter's few taps, say, at every sample.
             most = max(_START_WORK // cost.guess(cost.work(loop.body)), 1)
-            arms = [lambda: self._short(node, count, most), lambda: loop.widened(self, count)]
+            wide = loop.in_pieces if self.depth > 1 else loop.widened
+            arms = [lambda: self._short(node, count, most), lambda: wide(self, count)]
             return ops.cond(ops.lt(most, ops.size_value(count)), arms)
 
         def no_trips() -> list[Value]:

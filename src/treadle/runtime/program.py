@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +17,7 @@ from treadle.errors import TraceError, UnsupportedError, located
 from treadle.graph import cost, sizes
 from treadle.graph.analysis import source
 from treadle.graph.draws import can_fail
-from treadle.graph.ir import Block, Value
+from treadle.graph.ir import Block, Value, values_in
 from treadle.graph.rounding import Rounding
 from treadle.lazy import lazy
 from treadle.passes.ranges import safe_gaps
@@ -29,6 +30,8 @@ from treadle.tracing.tracer import Form
 # The arrays that a failed run has written, each with its old contents. See `aftermath`.
 KEPT: ContextVar[list[tuple[Any, Any]] | None] = ContextVar("kept", default=None)
 _SMALL_BYTES = 1 << 16
+_SPARE: dict[str, list[Any]] = {}  # The last run's copies, whose memory the next may use,
+_SPARE_BYTES = 64 << 20  # up to so much.
 _WORK_FOR_A_BYTE = 4  # With so much work for each, copying the bytes is a small part of a call.
 
 
@@ -201,28 +204,33 @@ class Program:
         graph = self.executable.graph
         if (gaps := safe_gaps(graph)) is None:
             return lambda given: False
-        names = {x: f"int(given[{k}])" for k, x in enumerate(graph.inputs)}
-        tests = (
-            " or ".join(f"{sizes.show(n, names.__getitem__) or 0} >= 0" for n in options)
-            for options in ([gap.size, *(-n for n in gap.counts)] for gap in gaps)
-        )
-        holds = eval(f"lambda given: ({') and ('.join(tests) or True})")
+        options = [[gap.size, *(-n for n in gap.counts)] for gap in gaps]
+        symbols = list(dict.fromkeys(values_in(n for either in options for n in either)))
+        places = [graph.inputs.index(x) for x in symbols]
 
-        def cannot_fail(given: Sequence[Any]) -> bool:
-            with suppress(ZeroDivisionError):
-                return bool(holds(given))
-            return False
+        @functools.lru_cache(maxsize=64)
+        def holds(*numbers: int) -> bool:
+            value = dict(zip(symbols, map(int, numbers))).__getitem__
+            return all(any(sizes.fold(n, value) >= 0 for n in either) for either in options)
 
-        return cannot_fail
+        return lambda given: holds(*[given[k] for k in places])
 
     def _copies(self, arrays: list[Any], arguments: Sequence[Any]) -> list[tuple[Any, Any]] | None:
         """None if they would make a small change to a large array slow, or cannot be needed."""
         size = sum([array.nbytes for array in arrays])
-        if size > _SMALL_BYTES and size * _WORK_FOR_A_BYTE > self._work(arguments):
+        if size > _SMALL_BYTES and (
+            self._cannot_fail(arguments) or size * _WORK_FOR_A_BYTE > self._work(arguments)
+        ):
             return None
-        if size > _SMALL_BYTES and self._cannot_fail(arguments):
-            return None
-        return [(array, array.copy()) for array in arrays]
+        if size <= _SMALL_BYTES or self.on_gpu:
+            return [(array, array.copy()) for array in arrays]
+        # Faulting in fresh pages takes several times as long as the copy.
+        spare = _SPARE.pop("copies", [])
+        if [(x.shape, x.dtype) for x in spare] != [(x.shape, x.dtype) for x in arrays]:
+            spare = list(map(np.empty_like, arrays))
+        for copy, array in zip(spare, arrays):
+            copy[...] = array
+        return list(zip(arrays, spare))
 
     def _run_with_effects(
         self, arguments: Sequence[Any], leaves: Sequence[Any], given: Sequence[Any]
@@ -241,6 +249,8 @@ class Program:
         except Exception:
             KEPT.set(kept)
             raise
+        if kept and _SMALL_BYTES < sum([copy.nbytes for _, copy in kept]) <= _SPARE_BYTES:
+            _SPARE["copies"] = [] if self.on_gpu else [copy for _, copy in kept]
         for target, result in zip(targets, results[self.returned :]):
             if result is not leaves[target.leaf]:
                 leaves[target.leaf][...] = result

@@ -10,11 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle.backends import cache
-from treadle.backends.llvm.module import Module
+from treadle.backends.llvm.module import HOT, Module
 from treadle.backends.llvm.target import GENERATING, Target, llvm
 
 _LAYOUT = 2  # Of the objects in a cache entry, and how they refer to each other.
 _PASSES = ("sroa", "aggressive_dce", "simplify_cfg")
+_FOR_BRANCHES = ("sroa", "instruction_combine", "jump_threading")  # They join a chain of tests.
+_HOT_FUNCTION = re.compile(rf"^define [^@]*@(\w+).* {HOT}", re.MULTILINE)
 # Showing a local array's address to an empty piece of assembly keeps the array in memory.
 _LOCAL_ARRAY = re.compile(r"(%\w+) = alloca \[.*")
 _ESCAPE = r'\g<0> call void asm sideeffect "", "r"(ptr \1)'
@@ -43,9 +45,13 @@ def optimized(
     passes = binding.create_new_module_pass_manager()
     for name in _PASSES + ("loop_unroll",) * ("!llvm.loop" in text):
         getattr(passes, f"add_{name}_pass")()
-    passes.run(
-        parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
-    )
+    builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
+    for name in _HOT_FUNCTION.findall(text) if HOT in text else ():
+        first = binding.create_new_function_pass_manager()
+        for each in _FOR_BRANCHES:
+            getattr(first, f"add_{each}_pass")()
+        first.run(parsed.get_function(name), builder)
+    passes.run(parsed, builder)
     try:
         parsed.verify()
     except RuntimeError:
@@ -117,7 +123,8 @@ def objects(
     Otherwise `meanwhile` is called while LLVM works.
     """
     target, version = module.target, llvm().llvm_version_info
-    given = (_LAYOUT, _PASSES, module.level, version, target.cpu, target.features, module.text)
+    passes = _PASSES + _FOR_BRANCHES
+    given = (_LAYOUT, passes, module.level, version, target.cpu, target.features, module.text)
     key = cache.key_of(given)
     if (found := cache.fetch(key)) is None:
         made = generate(module, threads, meanwhile)

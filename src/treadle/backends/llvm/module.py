@@ -11,6 +11,8 @@ from treadle.backends.llvm.target import Target
 from treadle.loops.ir import Function, Instruction, Register, Type, free_registers
 
 _RARE = ', !prof !{!"branch_weights", i32 1, i32 4000}'
+HOT = '"hot-branches"'  # On a function that is worth more of LLVM's passes,
+_MOST_HOT_LINES = 3000  # unless they would take long.
 
 
 class Module:
@@ -71,10 +73,12 @@ class Body(Writer):
         super().__init__(module.target, module.declarations)
         self.module = module
         self.exits: list[str] = []
+        self.is_hot = False
 
     def finish(self, body: list[Instruction]) -> str:
         self.run(body)
-        return "\n".join(["#0 {", *self.entry, *self.lines, "  ret i64 0", "}\n"])
+        mark = f" {HOT}" * (self.is_hot and len(self.lines) <= _MOST_HOT_LINES)
+        return "\n".join([f"#0{mark} {{", *self.entry, *self.lines, "  ret i64 0", "}\n"])
 
     def run(self, body: list[Instruction]) -> None:
         for each in body:
@@ -134,7 +138,8 @@ class Body(Writer):
 
     def _if(self, each: Instruction) -> None:
         yes, no, after = (self.fresh(x) for x in ("then", "else", "after"))
-        self.branch(self.name(each.args[0]), yes, no, yes, _RARE if each.detail else "")
+        self.branch(self.name(each.args[0]), yes, no, yes, _RARE * (each.detail == "rare"))
+        self.is_hot |= each.detail == "hot"
         self.run(each.bodies[0])
         self.lines += [f"  br label %{after}", f"{no}:"]
         self.run(each.bodies[1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from treadle.loops import code
 from treadle.loops.code import Reg, select
@@ -51,12 +52,35 @@ def _turned(sine: Reg, cosine: Reg, word: Reg) -> Reg:
     return flip_sign(size, _bit_as_sign(word, 1, sine))
 
 
+def _sooner_if_small(x: Reg, small: Callable[[], Reg], general: Callable[[], Reg]) -> Reg:
+    """A single number is likely a link of a chain. In the first quadrant it needs no reducing."""
+    if x.lanes > 1:
+        return general()
+    result = code.Variable(x)
+    with code.when(abs(x) < 0.78):
+        result.set(small())
+    with code.otherwise():
+        result.set(general())
+    return result.get()
+
+
 def sin(x: Reg) -> Reg:
-    return _by_quadrant("sin", x, lambda s, c, word: flip_sign(_turned(s, c, word), x))
+    def small() -> Reg:
+        rest = x * (x * x) * polynomial(x * x, Format(x).polynomials["sin"])
+        return code.apply("copysign", x + rest, x)
+
+    def finish(sine: Reg, cosine: Reg, word: Reg) -> Reg:
+        return flip_sign(_turned(sine, cosine, word), x)
+
+    return _sooner_if_small(x, small, lambda: _by_quadrant("sin", x, finish))
 
 
 def cos(x: Reg) -> Reg:
-    return _by_quadrant("cos", x, lambda s, c, word: _turned(s, c, word + 1))
+    def finish(sine: Reg, cosine: Reg, word: Reg) -> Reg:
+        return _turned(sine, cosine, word + 1)
+
+    small = partial(even_series, x, "cos")
+    return _sooner_if_small(x, small, lambda: _by_quadrant("cos", x, finish))
 
 
 def tan(x: Reg) -> Reg:

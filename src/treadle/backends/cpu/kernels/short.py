@@ -18,11 +18,12 @@ from treadle.lower.nest import Nest
 
 
 def short_axes(nest: Nest) -> dict[int, int]:
-    """The axes of unknown length, each with the most that is short. None if there is no use."""
+    """The axes of unknown length, each with the most that is short. Empty if there is no use."""
     unknown = [k for k, n in enumerate(nest.shape) if not isinstance(n, int)]
-    if not 0 < len(unknown) <= len(tuning.SHORT_AXES) or cost.is_at_most(
-        nest.work(), 2 * tuning.THREAD_WORK
-    ):
+    if not 0 < len(unknown) <= len(tuning.SHORT_AXES):
+        return {}
+    is_bounded = len(nest.shape) == 1 and sizes.at_least(tuning.SHORT_AXES[0], nest.shape[0])
+    if not is_bounded and cost.is_at_most(nest.work(), 2 * tuning.THREAD_WORK):
         return {}
     each = sizes.product(n for n in nest.shape if isinstance(n, int)) * nest.operations()
     is_light = sizes.at_least(tuning.SHORT_OPERATIONS, each)
@@ -31,6 +32,8 @@ def short_axes(nest: Nest) -> dict[int, int]:
 
 def run_by_length(context: CpuContext, nest: Nest, most: dict[int, int]) -> tuple[int | None, bool]:
     """A plain loop in place if the axes are short, and else a call of the whole kernel."""
+    if all(sizes.at_least(limit, nest.shape[axis]) for axis, limit in most.items()):
+        return run_nest(context, replace(nest, is_short=True))
     short, tests = replace(nest, is_short=True, upcoming=[]), []
     for axis, limit in most.items():
         length = context.size(nest.shape[axis])

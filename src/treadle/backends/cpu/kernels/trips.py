@@ -44,7 +44,8 @@ def _is_tiny(loop: LoopWriter) -> bool:
     checks = sum(node.op in (ops.CHECK, ops.REQUIRE) for node in nodes)
     # The comparisons behind a check become one, and a size becomes part of an address.
     steps = [node for node in nodes if not (checks and node.op in _FOR_CHECKS)]
-    if len(steps) > tuning.TINY_NODES + checks or len(nodes) == 4 * tuning.TINY_NODES:
+    most = tuning.TINY_NODES + checks + 3 * sum(node.op is ops.COND for node in nodes[:16])
+    if len(steps) > most or len(nodes) == 4 * tuning.TINY_NODES:
         return False
     if loop.node.effect is Effect.CALLS or checks > 1 or not loop.node.params["hints"].unroll:
         return False
@@ -68,6 +69,11 @@ def _trips(context: CpuContext, loop: LoopWriter, start: sizes.Size, count: size
     if cost.is_at_most(work * count, services.POLL_WORK // 16):
         _stretch(context, loop, first, stop)
         return
+    amount = min(work, 2**40) if isinstance(work, int) else work
+    # Counting each trip takes the least code, and the least time to begin.
+    if not loop.node.params["hints"].unroll or (loop.frame.in_loop and not isinstance(work, int)):
+        _stretch(context, loop, first, stop, code.maximum(context.size(amount), 8))
+        return
     is_innermost = not any(node.op is ops.LOOP for node in loop.body.walk())
     if isinstance(work, int) and work <= tuning.QUICK_TRIP and is_innermost:
         trips = tuning.QUICK_STRETCH if loop.done is None else tuning.QUICK_STRETCH // 4
@@ -75,10 +81,7 @@ def _trips(context: CpuContext, loop: LoopWriter, start: sizes.Size, count: size
             _stretch(context, loop, *ends)
             loop.test()
         return
-    each = code.maximum(context.size(min(work, 2**40) if isinstance(work, int) else work), 8)
-    if loop.frame.in_loop and not isinstance(work, int):  # It is likely short, and often begun.
-        _stretch(context, loop, first, stop, each)
-        return
+    each = code.maximum(context.size(amount), 8)
     stretch = code.maximum(services.POLL_WORK / each, 1)
     with code.loop(first, stop, stretch) as begin:
         loop.test()
