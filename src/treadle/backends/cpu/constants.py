@@ -65,7 +65,9 @@ def prepared(entry: Array | Packed, alive: list[Value]) -> Array:
         alive.append(matrix := ops.constant(entry.matrix))
         packed = np.asarray(pack(matrix, entry.width).data)
         entry = packed.ravel()[entry.start // packed.itemsize :]
-    if entry.flags.c_contiguous and (entry.nbytes > 1 << 20 or entry.ctypes.data % 64 == 0):
+    # Aligning small weights would double their memory, for each program, and gain nothing.
+    is_large = entry.nbytes > (1 << 14 if entry.itemsize <= 2 else 1 << 20)
+    if entry.flags.c_contiguous and (is_large or entry.ctypes.data % 64 == 0):
         return entry
     copy = aligned_empty(entry.shape, entry.dtype)
     copy[...] = entry
