@@ -135,7 +135,9 @@ $(PEERS)/bin/mosec:
 torch-operators: .venv/dev
 	$(BIN)/python tests/operator_database.py $(ARGS)
 
+# spikingjelly asks for torchvision, which breaks transformers unless it is of PyTorch's own build.
 torch-libraries: .venv/torch-libraries
+	$(BIN)/pip install -q --no-deps spikingjelly==2.0.0
 	$(BIN)/python tests/torch_libraries.py $(ARGS)
 
 torch-models: .venv/dev

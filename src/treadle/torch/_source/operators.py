@@ -193,7 +193,7 @@ def detached(x: Tracer) -> Tracer:
         return x
 
     def store(new: Value) -> Value:
-        return untracked(x.value, new, session().trains)
+        return untracked(x.value, new, not session().has_own_rule and session().trains)
 
     def again(real: Any) -> Any:
         return real.detach() if isinstance(real, torch.Tensor) else real
