@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test-gpu test-cuda fuzz-cuda demo test test-library test-torch docs lint format ulps fuzz fuzz-ints fuzz-types fuzz-flow fuzz-state fuzz-views fuzz-grids fuzz-parsers bench \
+.PHONY: test-gpu test-cuda fuzz-cuda demo test test-library test-torch docs lint format ulps fuzz fuzz-ints fuzz-types fuzz-flow fuzz-elements fuzz-state fuzz-views fuzz-grids fuzz-parsers bench \
 	site serve-site test-derivatives corpus bench-serving torch-libraries torch-operators torch-models bytecode clean
 
 demo: .venv/core
@@ -89,6 +89,10 @@ fuzz-types: .venv/dev
 fuzz-flow: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m fuzz.flows $(or $(ARGS),7 200)
 
+# Random loops over single elements, each on arrays of many lengths.
+fuzz-elements: .venv/dev
+	PYTHONPATH=tests $(BIN)/python -m fuzz.elements $(or $(ARGS),0 2000)
+
 # Random programs that read and change state outside them, which also changes between calls.
 fuzz-state: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m fuzz.worlds $(or $(ARGS),0 5000)
@@ -118,7 +122,7 @@ corpus: .venv/corpus
 # `make bench SUITE=gradients ARGS="--rounds 3"` runs benchmarks/gradients.py.
 SUITE ?= run
 
-bench: .venv/$(if $(filter gpu,$(SUITE)),gpu,bench) bytecode
+bench: .venv/$(or $(filter gpu kernels,$(SUITE:library_%=%)),bench) bytecode
 	$(BIN)/python benchmarks/$(SUITE).py $(ARGS)
 
 # The peers pin their own dependencies, so they get an environment of their own.
@@ -158,6 +162,6 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e .
 	touch $@
 
-.venv/dev .venv/bench .venv/gpu .venv/corpus .venv/platforms .venv/site .venv/torch-libraries: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
+.venv/dev .venv/bench .venv/gpu .venv/corpus .venv/kernels .venv/platforms .venv/site .venv/torch-libraries: .venv/%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e ".[$*]"
 	touch $@

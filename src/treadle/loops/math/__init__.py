@@ -46,7 +46,7 @@ FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "fmod": partial(from_c_library, "fmod"),
 }
 # These rest on the exact error of a product. Without fused multiply-add they are the C library's.
-_NEED_FMA = {"power": "pow", **{name: name for name in ("sin", "cos", "tan", "erfc")}}
+_NEED_FMA = {"power": "pow", **{name: name for name in ("sin", "cos", "tan", "log10", "erfc")}}
 
 
 def evaluate(name: str, *operands: Reg) -> Reg:
