@@ -58,6 +58,7 @@ nav:
       - gradients.md
       - other-libraries.md
       - pytorch.md
+      - torch.compile and export: torch-compile.md
       - draws.md
       - data.md
   - Tune:
