@@ -8,7 +8,7 @@ nothing wraps around, so every factor of a gap also gets a limit.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from treadle.graph import ops, sizes
@@ -260,12 +260,12 @@ class _EveryPath(Ranges):
         return parts is not None and super().rely_on([x for x in parts if not is_shown(x)])
 
 
-def safe_gaps(graph: Block) -> list[Gap] | None:
+def safe_gaps(graph: Block, ignored: Container[Node] = ()) -> list[Gap] | None:
     """Gaps over a graph's inputs. If they hold, in exact arithmetic, nothing in it can fail."""
     found = _EveryPath(graph)
     found.visit(graph)
     failing = (node for node in graph.walk() if node.effect and not node.blocks)
-    if found.flags or any(node not in found.decided for node in failing):
+    if found.flags or any(node not in found.decided and node not in ignored for node in failing):
         return None
     return [*found.gaps, *map(Gap, found.magnitudes())]
 

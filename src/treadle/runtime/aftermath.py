@@ -16,8 +16,9 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
+from treadle.errors import Source
 from treadle.graph import ops
-from treadle.graph.build import building, open_blocks
+from treadle.graph.build import building, current_source, open_blocks
 from treadle.graph.ir import Block, Node, Primitive, Value
 from treadle.graph.rewrite import Rewriter, prune
 from treadle.runtime.program import KEPT, Options, Program
@@ -45,16 +46,19 @@ class Exposure:
 
     def __init__(self, graph: Block) -> None:
         self.graph, self.arrays, self.changes = graph, dict[str, None](), dict[str, None]()
+        self.is_early: dict[Source | None, bool] = {}  # By line: whether nothing was written yet.
 
     def __call__(self, op: Primitive, inputs: Sequence[Value]) -> None:
         if open_blocks()[0] is self.graph:
             world = current().world
             self.arrays.update((world.arrays[box].name, None) for box in world.written())
+            self.is_early[current_source()] = not self.arrays
             if inputs and inputs[0] is NO:  # The changes of this branch never reach the end.
                 self.changes.update((change.name, None) for change in changes.pending(world))
 
     def add_to(self, outside: Outside) -> None:
         outside.exposed = list(self.arrays)
+        outside.early = {line for line, is_early in self.is_early.items() if is_early}
         outside.changes = list(dict.fromkeys([*outside.changes, *self.changes]))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,11 +14,13 @@ import numpy as np
 
 from treadle.backends.choice import BACKENDS
 from treadle.backends.executable import Executable
-from treadle.errors import TraceError, UnsupportedError, located
-from treadle.graph import cost, sizes
+from treadle.errors import Source, TraceError, UnsupportedError, located
+from treadle.graph import cost, ops, sizes
 from treadle.graph.analysis import source
 from treadle.graph.draws import can_fail
-from treadle.graph.ir import Block, Value, values_in
+from treadle.graph.dtypes import INT64
+from treadle.graph.interpret import Interpreter
+from treadle.graph.ir import Block, Node, Value, values_in
 from treadle.graph.rounding import Rounding
 from treadle.lazy import lazy
 from treadle.passes.ranges import safe_gaps
@@ -99,6 +102,36 @@ def _is_exposed(graph: Block, returned: int, as_written: bool) -> bool:
         return x is not None
 
     return bool(failing) and (as_written or any(map(starts_sooner, graph.results[returned:])))
+
+
+def _before_writes(graph: Block, returned: int, lines: set[Source | None]) -> set[Node]:
+    """The checks that come before every write, both in the graph and as the function is written."""
+    writers = set()
+    for result in graph.results[returned:]:
+        x: Value | None = result
+        while x is not None:
+            writers.add(ops.unview(x)[0].node)
+            x = source(x)
+    first = itertools.takewhile(lambda node: node not in writers, graph.nodes)
+    checks = (node for node in first if node.op in (ops.CHECK, ops.REQUIRE))
+    return {node for node in checks if node.source in lines}
+
+
+def _integer_checks(graph: Block) -> Block:
+    """The checks outside loops that a graph's integer inputs decide, and what leads to them."""
+    known, nodes = {x for x in graph.inputs if x.dtype == INT64 and not x.shape}, []
+    for node in graph.nodes:
+        if node.op.elementwise or node.op in (ops.SIZE, ops.CHECK, ops.REQUIRE):
+            is_whole = not node.output.shape and node.output.dtype.kind in "bi"
+            if is_whole and all(x in known or x.data is not None for x in node.reads()):
+                known.add(node.output)
+                nodes.append(node)
+    needed, kept = set[Value](), []
+    for node in reversed(nodes):
+        if node.effect or node.output in needed:
+            needed.update(node.reads())
+            kept.append(node)
+    return Block([x for x in graph.inputs if x in needed], kept[::-1], [])
 
 
 class Program:
@@ -200,17 +233,24 @@ class Program:
 
     @lazy
     def _cannot_fail(self) -> Callable[[Sequence[Any]], bool]:
-        """Whether a run's sizes and integers show that all its checks will pass."""
+        """Whether a run's sizes and integers show that no check will fail after a write."""
         graph = self.executable.graph
-        if (gaps := safe_gaps(graph)) is None:
+        early = _before_writes(graph, self.returned, self.traced.outside.early)
+        tests = _integer_checks(graph)
+        if (gaps := safe_gaps(graph, early.union(tests.nodes))) is None:
             return lambda given: False
         options = [[gap.size, *(-n for n in gap.counts)] for gap in gaps]
-        symbols = list(dict.fromkeys(values_in(n for either in options for n in either)))
+        symbols = [*tests.inputs, *values_in(n for either in options for n in either)]
+        symbols = list(dict.fromkeys(symbols))
         places = [graph.inputs.index(x) for x in symbols]
 
         @functools.lru_cache(maxsize=64)
         def holds(*numbers: int) -> bool:
             value = dict(zip(symbols, map(int, numbers))).__getitem__
+            try:
+                Interpreter().block(tests, list(map(value, tests.inputs)))
+            except Exception:  # The run will raise it too.
+                return False
             return all(any(sizes.fold(n, value) >= 0 for n in either) for either in options)
 
         return lambda given: holds(*[given[k] for k in places])
@@ -219,7 +259,7 @@ class Program:
         """None if they would make a small change to a large array slow, or cannot be needed."""
         size = sum([array.nbytes for array in arrays])
         if size > _SMALL_BYTES and (
-            self._cannot_fail(arguments) or size * _WORK_FOR_A_BYTE > self._work(arguments)
+            size * _WORK_FOR_A_BYTE > self._work(arguments) or self._cannot_fail(arguments)
         ):
             return None
         if size <= _SMALL_BYTES or self.on_gpu:

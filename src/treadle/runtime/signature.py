@@ -52,6 +52,7 @@ class Outside:
     tensors: dict[int, int] = field(default_factory=dict)  # By an array's leaf, its tensor's.
     changes: list[str] = field(default_factory=list)  # The places that it assigns to.
     exposed: list[str] = field(default_factory=list)  # Arrays written before something can fail.
+    early: set[Source | None] = field(default_factory=set)  # Lines that fail only before any is.
     generators: list[int] = field(default_factory=list)  # The leaves that are their leases.
     calls: list[tuple[str, Source | None]] = field(default_factory=list)  # Of Python.
     anchors: list[Any] = field(default_factory=list)  # It is of no use once one of these is dead.

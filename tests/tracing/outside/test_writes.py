@@ -459,6 +459,25 @@ def test_an_error_says_when_a_large_array_was_not_copied():
     assert (table == 20).all() and not hasattr(caught.value, "__notes__")
 
 
+def test_a_cache_is_copied_only_if_a_check_will_fail_after_it_is_written():
+    def step(cache, w, ids, at, width):
+        rows = w[ids] @ w
+        cache[at : at + 1] = rows[0]
+        return cache[: at + 1].sum(0) + rows[:, :width] @ w[:200]
+
+    f, w, ids = td.jit(step), np.ones((200, 200)), np.arange(200)
+    cache, wanted = np.zeros((1000, 200)), np.zeros((1000, 200))
+    for at in (5, 6):
+        np.testing.assert_array_equal(f(cache, w, ids, at, 200), step(wanted, w, ids, at, 200))
+    program, leaves = f._program_for(cache, w, ids, 7, 200)
+    assert program.is_exposed and program._copies([cache], program.bind(leaves)) is None
+    for args, error in [((ids + 1, 8, 200), IndexError), ((ids, 9, 199), ValueError)]:
+        for call, target in [(f, cache), (step, wanted)]:
+            with pytest.raises(error):
+                call(target, w, *args)
+        np.testing.assert_array_equal(cache, wanted)
+
+
 @twins
 def test_an_error_that_is_sure_comes_after_the_changes(jit):
     s = Box(calls=0)
