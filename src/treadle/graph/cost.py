@@ -8,7 +8,7 @@ from treadle.graph import ops, sizes
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.sizes import Size
 
-UNKNOWN = 256  # What a size is taken to be when nothing is known about it.
+UNKNOWN = 1024  # What a size is taken to be when nothing is known about it.
 TRIPS = 16  # The same for a loop that can stop early.
 LONGEST_NARROW_SUM = 512  # A kernel adds up any more float32 terms in float64.
 

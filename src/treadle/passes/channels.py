@@ -18,8 +18,6 @@ from treadle.graph.sizes import Size
 from treadle.graph.slicing import Slicer, body_axes
 from treadle.graph.window import Window
 
-UNKNOWN = 1024  # What a size is taken to be, when tiles are chosen.
-
 
 @dataclass(eq=False, repr=False)
 class Channels:
@@ -59,7 +57,7 @@ def _core(y: Value, local: set[Value]) -> Value:
 
 
 def bytes_of(value: Value) -> int:
-    return cost.elements(value, UNKNOWN) * value.dtype.itemsize
+    return cost.elements(value) * value.dtype.itemsize
 
 
 def find_channels(loop: Node) -> Iterator[Channels]:

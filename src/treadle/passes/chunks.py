@@ -16,6 +16,7 @@ from treadle.graph.sizes import Size
 from treadle.graph.slicing import is_affine, over_trips
 from treadle.graph.window import Window
 
+_BATCH = 16  # The rows of one step, if their number is not known.
 _CHUNK_ROWS = 192
 _CHUNK_BYTES = 48 << 10
 
@@ -49,8 +50,8 @@ def _batchable(loop: Node) -> list[Node]:
     def gains(node: Node) -> bool:
         a, b = node.inputs
         rows, weights = (a, b) if a in by_step else (b, a)
-        few = cost.guess(a.shape[0] if rows is a else b.shape[1], 16) <= 48
-        few = few and cost.elements(node.output, 16) > 0
+        few = cost.guess(a.shape[0] if rows is a else b.shape[1], _BATCH) <= 48
+        few = few and cost.elements(node.output, _BATCH) > 0
         return rows in by_step and weights in outside and few and cost.elements(weights) >= 1024
 
     return list(filter(gains, products))
@@ -63,8 +64,8 @@ class _Chunker(Rewriter):
             return super().node(node)
         body, count = node.blocks[0], self.size(node.params["count"])
         carried, options = len(node.inputs), {k: node.params[k] for k in ("reverse", "hints")}
-        rows = max(min(cost.guess(n, 16) for n in p.output.shape) for p in products)
-        size = sum(cost.elements(p.output, 16) * p.output.dtype.itemsize for p in products)
+        rows = max(min(cost.guess(n, _BATCH) for n in p.output.shape) for p in products)
+        size = sum(cost.elements(p.output, _BATCH) * p.output.dtype.itemsize for p in products)
         chunk = max(
             _CHUNK_ROWS // rows // (2 if rows == 1 else 1), _CHUNK_BYTES // size // 12 * 12, 2
         )

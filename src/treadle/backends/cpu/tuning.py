@@ -33,16 +33,15 @@ MOST_TURNED = 4  # The inputs of one kernel that may be.
 LEAST_TURNED = 2048  # The fewest elements for which that pays.
 
 # Tiles
-LONG_AXIS = 1024  # For the caches, an axis of unknown length is taken to be this long.
 ROW_TILE_BYTES = 8192  # Of a tile of rows, as of a softmax.
 PRODUCT_TILE_ROWS = 48  # Of a tile that holds a product, as in attention.
+HEAD_SIZE = 64  # The inner axis of such a product, if its length is not known.
 SETTLING = 4  # The vectors of float64 that go through a masked loop together.
 STENCIL_BYTES = 30 << 20  # A smaller stencil runs as quickly from the last cache as in tiles.
 STENCIL_ROW_BYTES = 2048  # The least that a tile reads at a stretch.
 NARROWEST_BYTES = 256  # Threads that write closer together than this fight over cache lines.
 
 # Products
-PRODUCT_AXIS = 96  # For choosing a method, an axis of unknown length is taken to be this long.
 LONGEST_SUM = 4096  # A longer inner axis is cut into pieces, whose operands stay cached.
 SUM_PIECE = 512  # The length of those.
 PIECE_COLUMNS = 64  # The least that a thread takes over from another,

@@ -22,8 +22,7 @@ def typical(shape: Iterable[Size]) -> int:
     """About how many elements an array has."""
     lengths = ((sizes.upper_bound(n), n) for n in shape)
     return math.prod(
-        max(min(cost.guess(n, tuning.UNKNOWN), tuning.UNKNOWN), 2) if most is None else most
-        for most, n in lengths
+        max(min(cost.guess(n), cost.UNKNOWN), 2) if most is None else most for most, n in lengths
     )
 
 

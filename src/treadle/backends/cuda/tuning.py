@@ -1,7 +1,5 @@
 """The thresholds by which code is fitted to a GPU. They are estimates: none has been measured."""
 
-UNKNOWN = 1024  # What a size is taken to be when nothing is known about it.
-
 # Launches
 WARP = 32
 BLOCK = 256  # Threads.

@@ -68,7 +68,7 @@ def _maybe_task(wanted: bool) -> Iterator[None]:
 
 
 def _in_blocks(context: CpuContext, nest: Nest, vector: int | None) -> None:
-    lengths = [cost.guess(n, tuning.LONG_AXIS) for n in nest.shape]
+    lengths = [cost.guess(n) for n in nest.shape]
     large = math.prod(lengths) * nest.element_type().itemsize > context.machine.l2_bytes
     may_block = large and not (nest.scatters or nest.in_order)
     if vector is not None and (axis := turning_axis(nest, vector)) is not None:

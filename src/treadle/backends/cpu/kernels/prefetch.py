@@ -33,7 +33,7 @@ def upcoming(frame: Frame, machine: Machine) -> list[Ref]:
             continue
         array, window = origin(node.inputs[0], body), node.params["window"]
         tile = cost.guess(sizes.product(window.shape)) * array.dtype.itemsize
-        large = cost.elements(array, tuning.LONG_AXIS) * array.dtype.itemsize > machine.l2_bytes
+        large = cost.elements(array) * array.dtype.itemsize > machine.l2_bytes
         if (
             array in context.refs
             and large

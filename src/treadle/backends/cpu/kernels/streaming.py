@@ -43,7 +43,7 @@ def most_rows(machine: Machine, nest: Nest, products: list[Product]) -> int:
         return dotted_rows(machine, min(cost.guess(p.depth) for p in products))
     column = sizes.total(p.depth * p.result.dtype.itemsize for p in products)
     # The further away the matrix is, the more it costs to pack.
-    caches = cost.guess(column * nest.shape[-1], tuning.LONG_AXIS) / machine.l2_bytes
+    caches = cost.guess(column * nest.shape[-1]) / machine.l2_bytes
     return tile_rows(machine) - 1 if caches <= 1 else 16 if caches <= 32 else 32
 
 

@@ -42,7 +42,7 @@ def _thin(node: Node, machine: Machine) -> _Thin | None:
         return None
     for side in (0, 1):
         base, window = ops.unview(node.inputs[side])
-        size = cost.elements(node.inputs[side], tuning.LONG_AXIS) * base.dtype.itemsize
+        size = cost.elements(node.inputs[side]) * base.dtype.itemsize
         is_thin = sizes.at_least(tuning.THIN_VECTORS, node.output.shape[1 - side])
         if not is_thin or size <= 2 * machine.cores * machine.l2_bytes or is_widened(base):
             continue
@@ -124,9 +124,9 @@ class _OnePass(Rewriter):
         (a, b), total = pair.summing.node.inputs, pair.summing.node.output
         order = [0, 1] if pair.summing.side else [1, 0]  # Sums have dense rows, as the matrix has.
         rows, columns = self.shape(pair.summing.matrix[1].shape)
-        row_bytes = cost.guess(columns, tuning.LONG_AXIS) * total.dtype.itemsize
+        row_bytes = cost.guess(columns) * total.dtype.itemsize
         tile = max(self.machine.l2_bytes // 4 // row_bytes // 8, 1) * 8
-        tiles = cost.guess(rows, tuning.LONG_AXIS) // (tile * 4 * self.machine.cores)
+        tiles = cost.guess(rows) // (tile * 4 * self.machine.cores)
         span = tile * min(max(tiles, 1), 32)
 
         def empties(length: Size) -> list[Value]:

@@ -185,7 +185,7 @@ class _Products(Rewriter):
 
     def _is_worth_halving(self, a: Value, b: Value) -> bool:
         """In a loop, an axis of unknown length is more likely to be short."""
-        unknown = tuning.LONG_AXIS if self.changing is None else 1
+        unknown = cost.UNKNOWN if self.changing is None else 1
         shortest = min(cost.guess(n, unknown) for n in a.shape[-2:])
         is_large = shortest >= tuning.TRIANGLE_VECTORS * self.machine.lanes(a.dtype)
         return a.dtype.kind == "f" and is_large and _flipped(a) is b
@@ -239,14 +239,14 @@ class _Products(Rewriter):
             (
                 _is_constant(own.elements if own else x),
                 reused,
-                cost.elements(_unrepeated(x), tuning.PRODUCT_AXIS),
+                cost.elements(_unrepeated(x)),
             )
             for x, own, reused in ((a, left, a_reused), (b, right, b_reused))
         )
         width = panel_width(self.machine, a.dtype)
-        if right and b_rank >= a_rank and cost.guess(b.shape[-1], tuning.PRODUCT_AXIS) >= width:
+        if right and b_rank >= a_rank and cost.guess(b.shape[-1]) >= width:
             return self._multiply_small(_folded(a, left), right, b_reused)
-        if left and a_rank > b_rank and cost.guess(a.shape[-2], tuning.PRODUCT_AXIS) >= width:
+        if left and a_rank > b_rank and cost.guess(a.shape[-2]) >= width:
             turned = left._replace(elements=_flipped(left.elements))
             return _flipped(self._multiply_small(_flipped(_folded(b, right)), turned, a_reused))
         return self._multiply_wide(_folded(a, left), _folded(b, right), a_reused, b_reused)
@@ -295,9 +295,7 @@ class _Products(Rewriter):
         options = [(self._reduction_time(a, b), lambda: self._reduction(a, b))]
         if a.dtype.kind == "f":
             left, right = _flipped(b), _flipped(a)
-            turning = cost.guess(a.shape[-2] * b.shape[-1], tuning.PRODUCT_AXIS) * (
-                1 not in (a.shape[-2], b.shape[-1])
-            )
+            turning = cost.guess(a.shape[-2] * b.shape[-1]) * (1 not in (a.shape[-2], b.shape[-1]))
             options += [
                 (self._tiled_time(a, b, a_reused, b_reused), lambda: self._tiled(a, b, b_reused)),
                 (
@@ -359,15 +357,13 @@ class _Products(Rewriter):
     # Times are in cycles for one matrix of the batch.
 
     def _sizes(self, a: Value, b: Value) -> list[int]:
-        return [max(cost.guess(n, tuning.PRODUCT_AXIS), 1) for n in (*a.shape[-2:], b.shape[-1])]
+        return [max(cost.guess(n), 1) for n in (*a.shape[-2:], b.shape[-1])]
 
     def _tiled_time(self, a: Value, b: Value, a_reused: bool, b_reused: bool) -> float:
         m, k, n = self._sizes(a, b)
         lanes, width = self.machine.lanes(a.dtype), panel_width(self.machine, a.dtype)
         alone = _unrepeated(b)
-        sharing = max(cost.elements(b, tuning.PRODUCT_AXIS), 1) / max(
-            cost.elements(alone, tuning.PRODUCT_AXIS), 1
-        )
+        sharing = max(cost.elements(b), 1) / max(cost.elements(alone), 1)
         free = b_reused or alone.data is not None
         vectors, folding = -(-n // width) * width / lanes, 0
         if not free and _strides(a)[-1] == 1 and n % width <= most_loose(self.machine, a.dtype, k):

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.backends.cpu import tuning
 from treadle.graph import cost, ops
 from treadle.graph.dtypes import FLOAT32, DType
 from treadle.graph.elementwise import SMALL_ARRAY
@@ -33,7 +32,7 @@ class Small(NamedTuple):
 def small(x: Value) -> Small | None:
     """What a large float32 operand has been widened from, if anything. This may emit dead nodes."""
     wide, window = ops.unview(x)
-    if x.dtype != FLOAT32 or cost.elements(wide, tuning.LONG_AXIS) <= SMALL_ARRAY:
+    if x.dtype != FLOAT32 or cost.elements(wide) <= SMALL_ARRAY:
         return None
     if (cast := wide.made_by(ops.cast)) is not None:
         stored = cast.inputs[0]

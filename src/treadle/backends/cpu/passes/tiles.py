@@ -25,16 +25,13 @@ class CacheTiles:
         machine = self.machine
         if node.op is ops.REDUCE and bytes_of(node.inputs[0]) > machine.l2_bytes // 4:
             axis = first_axis(node.output.shape, node.params["axes"][0])
-            if (
-                axis is not None
-                and (length := cost.guess(node.output.shape[axis], tuning.LONG_AXIS)) > 1
-            ):
+            if axis is not None and (length := cost.guess(node.output.shape[axis])) > 1:
                 return Seed(
                     axis, max(1, tuning.ROW_TILE_BYTES * length // bytes_of(node.inputs[0]))
                 )
         if node.op is ops.MATMUL and bytes_of(node.output) > machine.l2_bytes // 2:
-            m, n = (cost.guess(size, tuning.LONG_AXIS) for size in node.output.shape[-2:])
-            k = cost.guess(node.inputs[0].shape[-1], 64)
+            m, n = (cost.guess(size) for size in node.output.shape[-2:])
+            k = cost.guess(node.inputs[0].shape[-1], tuning.HEAD_SIZE)
             axis = first_axis(node.output.shape, node.output.rank - 1)
             base, window = ops.unview(node.inputs[1])
             if axis is not None and axis < node.output.rank - 2:
@@ -54,12 +51,12 @@ class CacheTiles:
         body = loop.blocks[0]
         step = cost.guess(cost.work(body))
         products = any(node.op is ops.MATMUL for node in body.nodes)
-        if step * cost.guess(loop.params["count"], tuning.LONG_AXIS) < 8 * tuning.THREAD_WORK:
+        if step * cost.guess(loop.params["count"]) < 8 * tuning.THREAD_WORK:
             return None
         for found in find_channels(loop):
             # Every tile reads all the weights, so there is one tile for each core. If that leaves
             # them too few rows, large products are better divided by columns, step by step.
-            count = cost.guess(found.length, tuning.LONG_AXIS)
+            count = cost.guess(found.length)
             least = -(-count // self.machine.cores) if products else 1
             if products and least < (12 if step > 4 * tuning.THREAD_WORK else 4):
                 continue
@@ -74,7 +71,7 @@ def _tile(
     machine: Machine,
 ) -> int:
     """Few enough channels that their state stays in the first cache, and every core has some."""
-    count = cost.guess(channels.length, tuning.LONG_AXIS)
+    count = cost.guess(channels.length)
     runs = [
         cost.guess(sizes.product(x.shape[axis + 1 :])) * x.dtype.itemsize
         for x, axis in zip(channels.cores, channels.axes)
