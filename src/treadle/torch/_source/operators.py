@@ -126,6 +126,8 @@ def _missing(op: Any, args: Any, kwargs: dict[str, Any], errors: list[Exception]
         raise errors[0]
     elif errors:
         reason = f"PyTorch's rule for it failed ({errors[0]!r:.200})"
+    if op is aten.as_strided.default and isinstance(errors[0], UnsupportedError):
+        raise Missing(op, reason) from None  # An example has none of the memory around the view.
     try:
         node, _ = examples.node_for(op, args, kwargs)  # It raises what eager would.
     except UnsupportedError as error:
