@@ -26,7 +26,6 @@ OTHERS = "ncps_cfc ncps_ltc mambapy entmax another_crf torchrecurrent geomloss m
 def with_treadle(module):
     import treadle as td
 
-    td.set_num_threads(1)
     return td.jit(module)
 
 
@@ -46,7 +45,6 @@ def measure(name, engine):
     from torch_libraries import PROGRAMS
 
     warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
     torch.manual_seed(0)
     module, make = PROGRAMS[name]()
     twin, call = copy.deepcopy(module), engine(module)

@@ -10,15 +10,17 @@ from support import agrees, assert_same, normal, schedule_of
 DEPTH = 14
 
 
-def subgraphs(compiled, *args):
-    names = [function.name for function in schedule_of(compiled, *args).functions]
-    return sum(name.startswith("subgraph") for name in names)
+def calls(compiled, *args):
+    """How often the one subgraph is called."""
+    called = [node.params.get("subgraph") for node in schedule_of(compiled, *args).graph.walk()]
+    (subgraph,) = set(filter(None, called))
+    return called.count(subgraph)
 
 
 def layer(x, w, past, gain):
     x = x / np.sqrt((x * x).mean(-1, keepdims=True) + gain)
     seen = np.concatenate([past, x @ w])
-    weights = np.exp(x @ seen.T / 8)
+    weights = np.exp(x @ seen.T / 8) * np.sqrt(1.0 + np.arange(len(x)))[:, None]
     return x + np.tanh(weights @ seen / weights.sum(-1, keepdims=True)) * gain, seen
 
 
@@ -37,9 +39,9 @@ def arguments(rows=3):
 
 
 def test_layers_with_their_own_weights_sizes_and_results_share_a_subgraph():
-    compiled = agrees(model, *arguments(), tolerance=1e-10)
+    compiled = agrees(model, *arguments(), tolerance=1e-10, dynamic=True)
     assert_same(compiled(*arguments(5)), model(*arguments(5)), 1e-10)
-    assert subgraphs(compiled, *arguments(5)) == 1
+    assert calls(compiled, *arguments(5)) >= DEPTH - 1
 
 
 def test_a_failure_in_a_late_layer_is_raised_with_its_line():
@@ -51,7 +53,7 @@ def test_a_failure_in_a_late_layer_is_raised_with_its_line():
     x, weights = arguments()[:2]
     rows = [np.int64(k % 3) for k in range(DEPTH)]
     compiled = agrees(picking, x, weights, rows, tolerance=1e-8)
-    assert subgraphs(compiled, x, weights, rows) == 1
+    assert calls(compiled, x, weights, rows) >= DEPTH - 1
     with pytest.raises(IndexError, match=r"(?s)index 7 .*x\[row\]"):
         compiled(x, weights, [*rows[:9], np.int64(7), *rows[10:]])
 

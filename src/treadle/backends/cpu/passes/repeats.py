@@ -40,6 +40,17 @@ def _outline(node: Node) -> Any:
     return node.op, node.source, *shapes, *(x for x in bases if x.data is not None)
 
 
+def _shared_first(block: Block, outlines: dict[Node, int]) -> list[Node]:
+    """What all layers share, such as a mask, is made inside the first. It moves ahead of that."""
+    counts, places = collections.Counter(outlines.values()), dict[Node | None, int]()
+    for k, node in enumerate(block.nodes):
+        is_plain = node.op.elementwise or node.op is ops.REDUCE
+        if node not in outlines or (is_plain and counts[outlines[node]] == 1):
+            k = max((places.get(x.node, -1) for x in node.reads()), default=-1)
+        places[node] = k
+    return sorted(block.nodes, key=places.__getitem__)
+
+
 def _runs(outlines: Any, offset: int = 0) -> Iterator[tuple[int, int, int]]:
     """The start, the end and the period of each stretch in which some numbers repeat."""
     order = np.argsort(outlines, kind="stable")
@@ -62,7 +73,12 @@ class _Steps:
     """The nodes of a block that compute something, and who reads what each one gives."""
 
     def __init__(self, block: Block) -> None:
-        self.nodes = [node for node in block.nodes if not _is_free(node)]
+        numbers: dict[Any, int] = {}
+        computing = (node for node in block.nodes if not _is_free(node))
+        outlines = {node: numbers.setdefault(_outline(node), len(numbers)) for node in computing}
+        self.order = _shared_first(block, outlines)
+        self.nodes = [node for node in self.order if node in outlines]
+        self.outlines = np.array([outlines[node] for node in self.nodes])
         self.readers: dict[Value, list[int]] = collections.defaultdict(list)
         self._behind: dict[Value, list[Value]] = {}
         symbols = values_in(n for x in block.results for n in x.shape)
@@ -155,10 +171,8 @@ def _is_worth_it(repeats: list[Block]) -> bool:
 
 def _calls(steps: _Steps, make: Callable[[Block], Subgraph]) -> dict[Node, Node]:
     """The call that takes the place of each node that moves into a subgraph."""
-    numbers: dict[Any, int] = {}
-    outlines = np.array([numbers.setdefault(_outline(x), len(numbers)) for x in steps.nodes])
     found: dict[Node, Node] = {}
-    for first, end, period in _runs(outlines):
+    for first, end, period in _runs(steps.outlines):
         starts = range(steps.best_cut(first, period), end - period + 1, period)
         places, groups = steps.outputs(starts, period), collections.defaultdict(list)
         for start in starts:
@@ -185,32 +199,35 @@ def _outside_loops(block: Block) -> Iterator[Block]:
             yield from _outside_loops(branch)
 
 
+def _with_calls(nodes: list[Node], calls: dict[Node, Node]) -> Iterator[Node]:
+    made, gone = set[Node](), set[Value]()
+    for node in nodes:
+        if (call := calls.get(node)) is not None:
+            gone.update(set(node.outputs).difference(call.outputs))
+            if call not in made:
+                made.add(call)
+                yield call
+        elif _is_free(node) and not gone.isdisjoint(node.reads()):
+            gone.update(node.outputs)
+        else:
+            yield node
+
+
 class _Caller(Rewriter):
-    def __init__(self, calls: dict[Node, Node]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.calls, self.made, self.gone = calls, set[Node](), set[Value]()
+        self.blocks: dict[Block, Block] = {}
 
-    def run(self, nodes: Any) -> None:
-        super().run(self._remaining(nodes))
-
-    def _remaining(self, nodes: Sequence[Node]) -> Iterator[Node]:
-        for node in nodes:
-            if (call := self.calls.get(node)) is not None:
-                self.gone.update(set(node.outputs).difference(call.outputs))
-                if call not in self.made:
-                    self.made.add(call)
-                    yield call
-            elif _is_free(node) and not self.gone.isdisjoint(node.reads()):
-                self.gone.update(node.outputs)
-            else:
-                yield node
+    def inline(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
+        return super().inline(self.blocks.get(block, block), arguments)
 
 
 def share_repeats(graph: Block, finish: Callable[[Block], Block]) -> Block:
-    """`finish` applies the passes that follow this one to a subgraph's graph."""
-    calls: dict[Node, Node] = {}
-    names = (f"subgraph{k}" for k in itertools.count())
-    for block in _outside_loops(graph):
-        if len(block.nodes) >= tuning.LONG_GRAPH:
-            calls |= _calls(_Steps(block), lambda body: Subgraph(next(names), finish(body)))
-    return _Caller(calls).graph(graph) if calls else graph
+    """`finish` applies the passes that follow this one to a subgraph."""
+    names, caller = (f"subgraph{k}" for k in itertools.count()), _Caller()
+    for block in (x for x in _outside_loops(graph) if len(x.nodes) >= tuning.LONG_GRAPH):
+        steps = _Steps(block)
+        if calls := _calls(steps, lambda body: Subgraph(next(names), finish(body))):
+            nodes = list(_with_calls(steps.order, calls))
+            caller.blocks[block] = Block(block.inputs, nodes, block.results)
+    return caller.graph(graph) if caller.blocks else graph
