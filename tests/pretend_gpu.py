@@ -333,7 +333,9 @@ def _register_device():
     home = Path(sys.modules["torch"].__file__).parent
     with tempfile.TemporaryDirectory() as folder:
         command = ["g++", "-std=c++20", "-shared", "-fPIC", "-xc++", "-", "-o", f"{folder}/one.so"]
-        command += [f"-I{home}/include", f"-L{home}/lib", "-lc10", "-ltorch_cpu"]
+        for place in (home, sys.base_prefix):  # conda puts the headers and libraries in the second.
+            command += [f"-I{place}/include", f"-L{place}/lib"]
+        command += ["-lc10", "-ltorch_cpu"]
         subprocess.run(command, input=_DEVICE.encode(), check=True)
         return ctypes.CDLL(f"{folder}/one.so").pretend
 

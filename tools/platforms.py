@@ -26,9 +26,10 @@ TESTERS = ["pytest", "hypothesis", "mpmath"]
 
 PYTHONS = ("3.11", "3.12", "3.13", "3.14")
 MATRIX = list(map("-".join, itertools.product(PYTHONS, ("lowest", "newest"), ("core", "extras"))))
-# A quick run takes a sample of the rest, and all of these. They read bytecode, frames or source,
-# or depend on which functions NumPy has and exports.
+# A quick run takes a sample of the rest, and all of these. They read bytecode, frames, source or
+# the layout of objects, or depend on what NumPy has and exports.
 SENSITIVE = [
+    "tests/runtime/test_entries.py",
     "tests/tracing/source/test_sources.py",
     "tests/tracing/source/test_failing.py",
     "tests/tracing/draws/test_methods.py::test_many_counts",
@@ -47,6 +48,7 @@ WINDOWS = {
         "test_ctrl_c",
     ],
     "tests/runtime/test_arguments.py": [],
+    "tests/runtime/test_entries.py": ["test"],
     "tests/api/test_control_flow.py": [],
     "tests/backends/test_disk_cache.py": ["test_a_damaged", "test_processes", "test_a_warm"],
     "tests/backends/cpu/test_guard_pages.py": ["test_a_stray"],

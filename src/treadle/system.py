@@ -1,6 +1,6 @@
 """What Python asks of the operating system, on POSIX and on Windows.
 
-What generated code asks of it is in `loops/system_calls.py`. Nothing else tells the two apart.
+What generated code asks of it is in `loops/system_calls.py`.
 """
 
 from __future__ import annotations

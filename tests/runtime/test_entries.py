@@ -116,6 +116,7 @@ def test_the_outside_stays_live():
 def test_failures_and_references():
     x = np.arange(4.0)
     made = entered(lambda x, k: x[k] * x, x, 1)
+    gc.collect()  # What tracing left holds `x` too.
     counts = sys.getrefcount(x), sys.getrefcount(x.dtype)
     for _ in range(50):
         with pytest.raises(IndexError, match="9"):

@@ -52,7 +52,7 @@ GENERATOR = templates("""
 """)
 LEGACY = templates("""
     rand() | rand(2, n) | randn() | randn(3) | random_sample(2) | randint(n) | randint(-5, n, 3)
-    randint(2**40 + n) | randint(n + 1, size=5, dtype=np.uint8)
+    randint(2**40 + n) | randint(n + 1, size=5, dtype=np.uint8) | permutation(np.int64(n))
 """)
 PYTHON = templates("""
     random() | uniform(1, x) | uniform(np.float32(x), 2) | randint(1, n) | randrange(n)

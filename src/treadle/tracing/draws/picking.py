@@ -55,7 +55,8 @@ def shuffle(source: Source, x: Any, axis: int = 0) -> None:
 
 def permutation(source: Source, x: Any, axis: int = 0) -> Any:
     is_length = isinstance(x, int | np.integer)
-    order = np.arange(x if is_length else np.shape(x)[axis], dtype=source.integer)
+    dtype = np.int64 if isinstance(x, np.int64 | np.uint32) else source.integer
+    order = np.arange(x if is_length else np.shape(x)[axis], dtype=dtype)
     _swap_down(order, 1, source.masked)
     return order if is_length else np.take(np.asarray(x), order, axis)
 

@@ -20,7 +20,9 @@ from treadle.tracing.tensors import is_converted
 from treadle.tracing.trace import active
 
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen ")
-_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), *site.getsitepackages())
+# On Windows `site` also lists the folder that Python is in, with its standard library.
+_SITES = [folder for folder in site.getsitepackages() if folder.endswith("-packages")]
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), *_SITES)
 _ARRAY_LIBRARIES = {"numpy", "torch", "jax", "jaxlib", "ml_dtypes", "numba", "optree"}
 # These use NumPy, but hardly anything in them can be converted.
 FRAMEWORKS = {"matplotlib", "pandas", "sympy", "transformers"}
