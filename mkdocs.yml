@@ -79,6 +79,7 @@ nav:
       - The library: library.md
       - SciPy: scipy.md
       - numerics.md
+      - platforms.md
       - performance.md
       - corpus.md
       - changelog.md
