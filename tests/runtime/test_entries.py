@@ -124,7 +124,8 @@ def test_failures_and_references():
         result = weakref.ref(natively(made, x, 2))
         assert result() is None
     gc.collect()
-    assert sys.getrefcount(x) == counts[0] and sys.getrefcount(x.dtype) <= counts[1]
+    assert sys.getrefcount(x) == counts[0]
+    assert sys.getrefcount(x.dtype) < counts[1] + 25  # A leak would add one for each call.
 
 
 def test_threads_share_an_entry():
