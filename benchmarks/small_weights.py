@@ -61,12 +61,14 @@ def beside_eager(matrices, inputs, timing):
             model.extend([torch.nn.Linear(1024, 1024, bias=False), torch.nn.Hardtanh()])
             model[-2].weight.copy_(torch.from_numpy(w))
         model, given = model.to(dtype), [torch.from_numpy(x).to(dtype) for x in inputs]
-        eager = least_times({"eager": model}, given, *timing)["eager"]
-        for freeze in (True, False):
-            torch.compiler.reset()
-            name = f"{dtype}, {'frozen' if freeze else 'live'}"
-            f = torch.compile(model, backend="treadle", options={"freeze": freeze})
-            show(name, least_times({name: f}, given, *timing)[name], eager)
+        functions = {"eager": model}
+        torch.compiler.reset()
+        for name, freeze in (("frozen", True), ("live", False)):
+            options = {"freeze": freeze}
+            functions[f"{dtype}, {name}"] = torch.compile(model, backend="treadle", options=options)
+        best = least_times(functions, given, *timing)
+        for name in list(best)[1:]:
+            show(name, best[name], best["eager"])
 
 
 def main():

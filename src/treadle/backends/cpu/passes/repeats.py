@@ -95,6 +95,8 @@ class _Steps:
         return self._behind[x]
 
     def _is_stored_anyway(self, x: Value) -> bool:
+        if x.made_by(ops.cast) or x.made_by(ops.bitcast):  # A product may read what is behind it.
+            return False
         readers = [self.nodes[k] for k in self.readers[x] if k < len(self.nodes)]
         return not all(r.op.elementwise and x in r.inputs for r in readers)
 
@@ -104,7 +106,8 @@ class _Steps:
         for k, node in enumerate(self.nodes[start : start + 2 * period]):
             for x in node.outputs:
                 if near := [r - start for r in self.readers[x] if r - start <= k + period]:
-                    weight = cost.elements(x) * (1 if self._is_stored_anyway(x) else 3)
+                    size = cost.elements(x) * x.dtype.itemsize
+                    weight = size * (1 if self._is_stored_anyway(x) else 3)
                     changes[k + 1] += weight
                     changes[min(max(near) + 1, 2 * period)] -= weight
         crossing = list(itertools.accumulate(changes))[period : 2 * period]
