@@ -44,7 +44,7 @@ def test_the_array_api_is_whole():
 
 def test_code_written_for_the_array_api():
     def standardise(x):
-        xp = x.__array_namespace__(api_version="2023.12")
+        xp = x.__array_namespace__(api_version="2024.12")
         assert xp.isdtype(x.dtype, "real floating") and xp.finfo(x.dtype).bits == 32
         spread = xp.std(x, axis=0, correction=1, keepdims=True)
         shift = xp.asarray(xp.pi, dtype=x.dtype, device=x.device)
@@ -68,7 +68,7 @@ def test_every_numpy_function_that_compiles_is_in_td():
 
 
 def test_every_keyword_of_numpy_is_taken():
-    gone = ("corrcoef.bias", "corrcoef.ddof", "reshape.newshape")  # NumPy 2.2 deprecates these.
+    gone = ("corrcoef.bias", "corrcoef.ddof", "reshape.newshape")  # NumPy 2.3 deprecates these.
     missing = {}
     for name, ours in LISTING["supported"]().items():
         if isinstance(theirs := getattr(np, name), np.ufunc) or not hasattr(theirs, "__wrapped__"):
