@@ -174,9 +174,10 @@ def loaded(name):
 def call(function, inputs):
     """The seconds of one call on fresh copies, and all that it returned or may have changed."""
     copies = [x.copy() if isinstance(x, np.ndarray) else x for x in inputs]
-    start = time.perf_counter()
+    clock = time.thread_time if td.get_num_threads() == 1 else time.perf_counter
+    start = clock()
     result = function(*copies)
-    seconds = time.perf_counter() - start
+    seconds = clock() - start
     results = result if isinstance(result, tuple) else () if result is None else (result,)
     return seconds, [*results, *copies]
 
@@ -203,7 +204,7 @@ def table(description, names, load):
     """`load(name)` gives a label, Numba's function and its arguments."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("words", nargs="*", help="run only what has one of these in its name")
-    parser.add_argument("--threads", type=int, help="for both; by default, every core")
+    parser.add_argument("--threads", type=int, help="by default every core; 1 times the thread alone")
     args = parser.parse_args()
     if args.threads:
         td.set_num_threads(args.threads), numba.set_num_threads(args.threads)
