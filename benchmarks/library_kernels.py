@@ -204,7 +204,7 @@ def table(description, names, load):
     """`load(name)` gives a label, Numba's function and its arguments."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("words", nargs="*", help="run only what has one of these in its name")
-    parser.add_argument("--threads", type=int, help="by default every core; 1 times the thread alone")
+    parser.add_argument("--threads", type=int, help="every core by default; 1 uses its own clock")
     args = parser.parse_args()
     if args.threads:
         td.set_num_threads(args.threads), numba.set_num_threads(args.threads)
