@@ -90,9 +90,8 @@ def report(results, engines):
         ratios = {}
         for name, row in results.items():
             times = {e: row[e][figure] for e in engines if figure in row[e]}
-            cells = [
-                f"{times[e]:.4g}" if e in times else "fails" if row[e] else "-" for e in engines
-            ]
+            gaps = {e: "fails" if "failed" in row[e] else "-" for e in engines}
+            cells = [f"{times[e]:.4g}" if e in times else gaps[e] for e in engines]
             own = times.get("treadle")
             times = {e: time for e, time in times.items() if not e.startswith("treadle")}
             if own and times:
