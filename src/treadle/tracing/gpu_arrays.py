@@ -342,7 +342,7 @@ def _by_protocol(x: Any, origin: Origin | None) -> GpuArray:
 
 def _adopter(x: Any) -> Callable[[Any], Any] | None:
     """How the library of `x` takes another's array."""
-    package = sys.modules.get(type(x).__module__.partition(".")[0])
+    package = sys.modules.get(str(type(x).__module__).partition(".")[0])
     if hasattr(x, "__array_namespace__"):
         package = x.__array_namespace__()
     numbas = getattr(getattr(package, "cuda", None), "as_cuda_array", None)

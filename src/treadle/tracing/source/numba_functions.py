@@ -21,7 +21,7 @@ _WAYS = {"CPUDispatcher": "py_func", "DUFunc": "_dispatcher.py_func"}
 
 def way_to_python(x: Any) -> str | None:
     """The attributes that lead to the function, if `x` is from Numba's `jit` or `vectorize`."""
-    return _WAYS.get(type(x).__name__) if type(x).__module__.startswith("numba.") else None
+    return _WAYS.get(type(x).__name__) if str(type(x).__module__).startswith("numba.") else None
 
 
 def as_called(real: Any, function: Callable[..., Any], from_numba: bool) -> Callable[..., Any]:

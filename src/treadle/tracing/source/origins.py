@@ -45,7 +45,7 @@ def _is_users(file: str, module: str | None) -> bool:
 
 
 def package_of(module: str | None) -> str:
-    return (module or "").partition(".")[0]
+    return str(module or "").partition(".")[0]  # That of a class from Cython may be a descriptor.
 
 
 def adopt_package(function: FunctionType) -> None:
@@ -66,7 +66,7 @@ def is_users_file(file: str, module: str | None = None) -> bool:
 
 def is_library_code(file: str, module: str | None) -> bool:
     """Whether a file is an installed library's, and may be converted."""
-    if (module or "").startswith("numpy.polynomial."):  # It has no versions for tracers.
+    if str(module).startswith("numpy.polynomial."):  # It has no versions for tracers.
         return True
     is_open = package_of(module) not in _ARRAY_LIBRARIES and not is_library_file(file)
     return is_open and _is_installed(file) and not _is_users(file, module)

@@ -100,7 +100,7 @@ for _name in ("add", "sub", "mul", "truediv", "pow", "matmul", "eq", "ne", "lt",
 def call(plain: Any, traced: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """A NumPy function's traced version, for arguments among which may be one of these."""
     is_plain = not any(isinstance(x, Unmasked) for x in (*args, *options.values()))
-    if is_plain or getattr(plain, "__module__", "").startswith("numpy.ma"):
+    if is_plain or str(getattr(plain, "__module__", "")).startswith("numpy.ma"):
         return traced(*args, **options)
     if plain not in (np.dot, np.asarray, np.shape, np.ndim, np.size):
         _refuse(f"np.{getattr(plain, '__name__', '')}")
