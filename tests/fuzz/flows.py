@@ -161,8 +161,13 @@ def shrink(statements, seed):
 
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
-    faulty = [seed for seed in range(first, first + count) if fault(generate(seed), seed)]
-    for seed in faulty:
+    faulty = []
+    for seed in range(first, first + count):
+        if seed % 25 == 0:
+            print(f"# at seed {seed}", flush=True)
+        if not fault(generate(seed), seed):
+            continue
+        faulty.append(seed)
         small = shrink(generate(seed), seed)
         print(f"# seed {seed}\n{''.join(map(str, small))}# {fault(small, seed)}\n", flush=True)
     print(f"{len(faulty)} of {count} programs had a fault")

@@ -1,21 +1,28 @@
 """Deciding `u < exp(d)` without waiting for `exp`, where `d` depends on the trip before.
 
-That is how samplers and annealers accept a step. `log(u)` can be computed ahead, and settles all
-but near ties. For those the comparison is made as it was written, so the answer is always the same.
+That is how samplers and annealers accept a step. The bits of `u` are nearly its logarithm, which
+settles all but near ties. Those are compared as they were written, so the answer is the same.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from treadle.graph import ops
 from treadle.graph.analysis import blocks_of, readers_in
-from treadle.graph.dtypes import FLOAT64
+from treadle.graph.dtypes import FLOAT64, INT64
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.rewrite import Rewriter
 
-_NEAR = 1e-9  # Far more than the errors of both functions,
-_NORMAL = 700  # while the logarithm is smaller than this.
+_NEAR = 0.031  # More than the error of `_rough_log`,
+_NORMAL = 700  # while that is smaller than this, as it is only for positive normal numbers.
+
+
+def _rough_log(x: Value) -> Value:
+    """The line through the powers of two is at most 0.06 too low, so this is within 0.03."""
+    bits = ops.cast(ops.bitcast(x, dtype=INT64), dtype=FLOAT64)
+    return ops.add(ops.mul(bits, math.log(2) / 2**52), 0.03 - 1023 * math.log(2))
 
 
 def _tests(body: Block) -> dict[Node, int]:
@@ -49,7 +56,7 @@ class _Odds(Rewriter):
             return super().node(node)
         side, operands = self.tests[node], [self(x) for x in node.inputs]
         exponent, other = operands[side], operands[1 - side]
-        level = ops.log(other)
+        level = _rough_log(other)
 
         def compared(a: Value, b: Value) -> list[Value]:
             return ops.emit(node.op, *((b, a) if side else (a, b)))

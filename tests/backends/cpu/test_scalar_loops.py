@@ -407,9 +407,9 @@ def test_a_step_is_accepted_just_when_it_would_be():
             level = level * 0.5 if taken else level
         return out
 
-    exponents = np.r_[normal(40), -740, -800, 800, -np.inf, np.inf, np.nan]
+    exponents = np.r_[normal(400), -740, -800, 800, -np.inf, np.inf, np.nan]
     powers = td.jit(lambda x: np.exp(x))(exponents)
-    limits = [powers, *(np.nextafter(powers, x) for x in (-1, np.inf)), powers / 2, powers * 2]
+    limits = [np.nextafter(powers, x) for x in (-1, np.inf)] + [powers * x for x in (1, 0.96, 1.04)]
     limits = np.concatenate([*limits, *(np.full_like(powers, x) for x in (0, -1, np.nan, np.inf))])
     for compare in (operator.lt, operator.ge):
         got = td.jit(accepted)(limits, np.tile(exponents, 9), compare)
