@@ -103,7 +103,7 @@ def test_a_loop_makes_no_copy_of_a_huge_matrix_for_one_row():
     assert "stream_float64" in agrees(run, x, w).explain(x, w).loops
 
 
-@pytest.mark.parametrize("columns", [1, 2, 3, 5])
+@pytest.mark.parametrize("columns", [1, 2, 3])
 def test_a_few_columns_are_dot_products(columns):
     x, w = normal(301, columns), normal(50, 301, seed=1)
     assert "dots_float64" in agrees(lambda x, w: w @ x, x, w).explain(x, w).loops

@@ -366,11 +366,12 @@ class _Products(Rewriter):
         sharing = max(cost.elements(b), 1) / max(cost.elements(alone), 1)
         free = b_reused or alone.data is not None
         vectors, folding = -(-n // width) * width / lanes, 0
-        if not free and _strides(a)[-1] == 1 and n % width <= most_loose(self.machine, a.dtype, k):
+        loose = 0 if free or _strides(a)[-1] != 1 else most_loose(self.machine, a.dtype, k)
+        if not free and _strides(a)[-1] == 1 and n % width <= loose:
             vectors, folding = (n + n % width / 2) / lanes, 4 * m * (n % width)
             if n < width and (a_reused or _unrepeated(a).data is not None):
                 folding += m * k // (2 * lanes)  # Packed the other way round, `a` is read faster.
-        if ends_in_half(self.machine, a.dtype, b.shape[-1], 0):
+        if ends_in_half(self.machine, a.dtype, b.shape[-1], loose):
             vectors, folding = -(-n // lanes) + 0.1, 0
         down, across = _strides(b)[-2:]
         packing = 0 if free else k * vectors * (2 if across == 1 else 4 if down == 1 else 10) + 50
