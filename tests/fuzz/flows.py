@@ -82,7 +82,8 @@ def generate(seed):
         draw = rng.random() if depth < 3 else 1
         if draw < 0.15:
             last = Statement(pick(JUMPS + ["break", "continue"] * in_loop))
-            yield Statement(pick(["if <t>:"]), (*block(depth, in_loop)[: rng.randint(0, 9)], last))
+            head, body = pick(["if <t>:"]), block(depth, in_loop)
+            yield Statement(head, (*body * bool(rng.randint(0, 9)), last))
         elif draw < 0.3:
             yield Statement(pick(LOOPS), block(depth, True))
         elif draw < 0.55:

@@ -265,3 +265,17 @@ def test_a_refusal_names_the_line(function, reason):
     with pytest.raises((td.TraceError, td.UnsupportedError), match=reason) as caught:
         td.jit(function)(CALLS[0])
     assert "test_containers.py" in str(caught.value)
+
+
+def test_a_list_of_lists_to_which_another_line_has_added_none():
+    def grouped(x, keys):
+        groups = [[] for _ in keys]
+        for key in keys:
+            groups[key].append(x[key])
+            if key > 2:
+                groups[0] = [x[0], x[1]]
+        return groups
+
+    compiled, x = td.jit(grouped, backend="reference"), np.arange(4.0)
+    for keys in np.array([[1, 2, 2, 0], [1, 3, 0, 0]]):
+        assert compiled(x, keys) == grouped(x, keys)

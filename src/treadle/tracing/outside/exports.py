@@ -163,14 +163,19 @@ class Exporter:
 
     def _pooled(self, x: Any) -> Builder:
         """A list that is known by a number: see `containers.ragged`."""
-        pool, where = (self.whole or self).add(x.pool.items), self.add((x.number, *x._span()))
-        key = id(x.pool)
+        # The number is looked up only afterwards: in an option that was not chosen it is no list's.
+        items, starts, lengths = self._pool(x.pool)
+        which, key = self.add(x.number), id(x.pool)
 
         def build(run: Run) -> Any:
-            (number, start, length), whole = where(run), run.whole or run
-            return _once(whole, (key, number), lambda _: pool(whole)[start : start + length])
+            number, whole = which(run), run.whole or run
+            start, length = starts(whole)[number], lengths(whole)[number]
+            return _once(whole, (key, number), lambda _: items(whole)[start : start + length])
 
         return build
+
+    def _pool(self, pool: Any) -> list[Builder]:
+        return [(self.whole or self).add(x) for x in (pool.items, pool.starts, pool.lengths)]
 
     def needs_the_callers(self, container: Any) -> None:
         """The function was given a copy of this argument, and a copy will not do."""
@@ -279,7 +284,7 @@ class Exporter:
         if isinstance(sample := rows.sample(), Tracer) and sample.form is not Form.ARRAY:
             return self._numbers(rows, sample.form)
         for x in _references(sample):
-            (self.whole or self).add(x.pool.items)  # Once, and not for each item.
+            self._pool(x.pool)  # Once, and not for each item.
         inner = Exporter(by_value=True)
         inner.refs, inner.whole, builders = self.refs, self.whole or self, []
 
