@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import autograd
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
@@ -125,6 +126,10 @@ def callee(function: Any, discarded: bool) -> Callable[..., Any] | None:
         return functools.partial(modules.call, function) if is_plain else None
     if purity.is_ours(real) or type(purity.owner_of(real)) is torch.Size:
         return function  # type: ignore[no-any-return]
+    # Since PyTorch 2.14, `apply` is written in C.
+    if isinstance(owner := purity.owner_of(real), type) and issubclass(owner, autograd.Function):
+        is_apply = real.__name__ == "apply"
+        return functools.partial(gradients.apply_function, owner) if is_apply else None
     if type(real) is types.MethodType:
         return _method(function, real)
     found = _function(real, discarded) if type(real).__hash__ is not None else None
@@ -135,10 +140,6 @@ def callee(function: Any, discarded: bool) -> Callable[..., Any] | None:
 
 def _method(function: Any, real: Any) -> Callable[..., Any] | None:
     world, owner, code = current().world, real.__self__, real.__func__
-    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
-        return (
-            functools.partial(gradients.apply_function, owner) if real.__name__ == "apply" else None
-        )
     if isinstance(owner, gradients.Mode):
         return getattr(owner, real.__name__)  # type: ignore[no-any-return]
     if not isinstance(owner, torch.nn.Module):

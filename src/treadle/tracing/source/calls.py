@@ -147,6 +147,8 @@ def _is_pytorchs(function: Any) -> bool:
         return False
     module = purity.module_of(real := proxies.real(function))
     own = module == "torch" or module.startswith(("torch.", "treadle.torch._source"))
+    if type(real) is types.BuiltinMethodType and isinstance(real.__self__, type):
+        own |= tensors.is_from_torch(real.__self__)
     return own or tensors.is_module(real) or (type(real) is type and tensors.is_from_torch(real))
 
 
