@@ -128,6 +128,25 @@ def test_failures_and_references():
     assert sys.getrefcount(x.dtype) < counts[1] + 25  # A leak would add one for each call.
 
 
+def test_writes_are_made_once_and_only_where_they_may_be():
+    def add_at(totals, places, x):
+        for k in range(len(places)):
+            totals[places[k]] += x[k]
+        return totals[0]
+
+    totals, places, x = np.zeros(4), np.array([0, 2, 0]), np.arange(1.0, 4)
+    made = entered(add_at, totals, places, x)
+    assert natively(made, totals, places, x) == 12 and totals.tolist() == [12, 0, 6, 0]
+    with pytest.raises(IndexError):
+        made(totals, np.array([1, 9, 3]), x)
+    assert totals.tolist() == [12, 1, 6, 0]
+    with pytest.raises(td.TraceError, match="overlaps"):
+        made(totals, places, totals[1:])
+    totals.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        made(totals, places, x)
+
+
 def test_threads_share_an_entry():
     rows = [np.full((300, 300), float(k)) for k in range(3)]
     made, results = entered(lambda x: (x @ x).T @ x, rows[0]), {}

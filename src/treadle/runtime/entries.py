@@ -34,13 +34,16 @@ def _class_of(x: Parameter) -> type | None:
 
 
 def _can_have_one(program: Program) -> bool:
-    if program.options.backend != "cpu" or guard_pages.is_on() or not program.runs_plainly:
+    traced, outside = program.traced, program.traced.outside
+    has_effects = outside.reaches_out or outside.generators
+    if program.options.backend != "cpu" or guard_pages.is_on() or has_effects:
         return False
-    artifact, parameters = program.executable.artifact, program.traced.parameters
+    artifact, parameters = program.executable.artifact, traced.parameters
     assert artifact is not None
     return (
         len(parameters) <= _MOST_PARAMETERS
         and all(_class_of(x) and x.pinned is None and x.order is None for x in parameters)
+        and all(parameters[k].shape for k in traced.written)
         and all(isinstance(site, Check) for site in artifact.sites)
         and not artifact.lengths
         and native.loaded(program.run).room <= native.LEAST_ROOM
@@ -56,17 +59,17 @@ def _entry(program: Program, classes: list[type]) -> Callable[..., Any]:
         traced.graph,
         traced.axes,
         [
-            Input(x.leaf, _class_of(x) or object, value, x.equals)
-            for x, value in zip(traced.parameters, values)
+            Input(x.leaf, _class_of(x) or object, value, x.equals, k in traced.written)
+            for k, (x, value) in enumerate(zip(traced.parameters, values))
         ],
         [(guard.size, guard.relation) for guard in traced.guards],
-        None if program.is_single else _finishing(traced),
+        None if program.is_single else _finishing(traced, program.returned),
     )
     return native_entry(signature, native.loaded(program.run), MISMATCH)
 
 
-def _finishing(traced: Traced) -> Callable[..., Any]:
-    structure, count = traced.structure, len(traced.graph.results)
+def _finishing(traced: Traced, count: int) -> Callable[..., Any]:
+    structure = traced.structure
     is_flat = structure.is_leaf() or (structure.type is tuple and structure.num_nodes == count + 1)
     if traced.assemble or traced.static_results or traced.tensors or not is_flat:
         return lambda leaves, *results: traced.result(results, leaves)

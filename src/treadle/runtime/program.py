@@ -152,7 +152,7 @@ class Program:
         self._arrays = [x for x in traced.parameters if x.form is Form.ARRAY]
         self._targets = [traced.parameters[k] for k in traced.written]
         outside = traced.outside
-        self.runs_plainly = not (traced.written or outside.reaches_out or outside.generators)
+        self._runs_plainly = not (traced.written or outside.reaches_out or outside.generators)
         changes = outside.changes or outside.exposed or self.is_exposed
         self._may_repeat = bool(outside.generators and changes) and any(
             map(can_fail, traced.graph.nodes)
@@ -194,7 +194,7 @@ class Program:
         arguments = self.bind(leaves)
         if arguments is MISMATCH:
             return MISMATCH
-        if self.runs_plainly:
+        if self._runs_plainly:
             results = self.run(*arguments)
         else:
             results = self._run_with_effects(arguments, leaves, given or leaves)

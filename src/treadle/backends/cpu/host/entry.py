@@ -1,12 +1,13 @@
 """A call's checks and allocations as machine code, for a program that takes less time than they do.
 
 An entry either makes the whole call or does nothing, and leaves the call to Python. It also does
-that when the program fails, so the program must have no effect.
+that when the program fails, so the program may have no effect but writes that can be taken back.
 """
 
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,20 +25,21 @@ from treadle.backends.llvm import codegen, state
 from treadle.backends.llvm.module import Module
 from treadle.backends.llvm.target import host
 from treadle.graph import sizes
-from treadle.graph.dtypes import BOOL, INT32, INT64
+from treadle.graph.dtypes import BOOL, INT32, INT64, UINT8
 from treadle.graph.ir import Block, Value
 from treadle.graph.sizes import Size
 from treadle.loops import code, scalar
 from treadle.loops.code import Operand, Reg
 from treadle.lower.abi import is_number
 
-# These are all part of NumPy's binary interface: the words of an array after its header, a flag,
+# These are all part of NumPy's binary interface: the words of an array after its header, two flags,
 # and the positions of `PyArray_NewFromDescr` and `PyArray_Return` in its table of functions.
 _DATA, _RANK, _SHAPE, _DTYPE, _FLAGS = (HEADER + k for k in (0, 1, 2, 5, 6))
-_C_CONTIGUOUS = 1
+_C_CONTIGUOUS, _WRITEABLE = 1, 0x400
 _NEW_ARRAY, _AS_SCALAR = 94, 76
 
 _ITEMS = tuple.__basicsize__ // 8
+_MOST_WRITTEN = 1 << 15  # Bytes, which are kept on the stack.
 
 
 class Input(NamedTuple):
@@ -45,6 +47,7 @@ class Input(NamedTuple):
     cls: type  # An ndarray, a NumPy scalar, an int or a float.
     value: Value
     equals: Size | None
+    is_written: bool  # In place, as one of the graph's last results.
 
 
 class Signature(NamedTuple):
@@ -136,6 +139,7 @@ class _Writer:
         self.signature, self.loaded = signature, loaded
         self.mentioned: list[Any] = []
         self.words: dict[Any, Reg] = {}  # For each of the graph's inputs.
+        self.data: dict[Value, Reg] = {}  # Where those that are leaves have their elements.
         self.owned: list[code.Variable] = []  # References to drop at the end. Each may be null.
         self.start = code.here()
 
@@ -144,8 +148,12 @@ class _Writer:
         with code.inside(attempt), code.forever():  # Whatever fails leaves this loop.
             leaves = self._leaves(function, arguments)
             self._bind(words_at(leaves) + _ITEMS)
-            results = [self._own(self._empty(x)) for x in self.signature.graph.results]
-            self._run([words_at(x)[_DATA] for x in results])
+            saved, wanted = self._saved(), self.signature.graph.results
+            results = [self._own(self._empty(x)) for x in wanted[: len(wanted) - len(saved)]]
+            with code.when(~(succeeds := self._run([words_at(x)[_DATA] for x in results]))):
+                for data, copy, size in saved:
+                    code.call("memcpy", WORDS, data, copy, size)
+            _require(succeeds)
             answer.set(self._own(self._finished(leaves, results)))
             _require(code.const(False, BOOL))
         self.start[-1][0].extend(attempt)  # After the variables that it has asked for.
@@ -209,23 +217,45 @@ class _Writer:
         elif x.cls is np.ndarray:
             _require(fields[_DTYPE].eq(self._object(np.dtype(x.value.dtype.type))))
             _require(_c_int(fields + _RANK).eq(x.value.rank))
-            _require((_c_int(fields + _FLAGS) & _C_CONTIGUOUS).ne(0))
+            flags = _C_CONTIGUOUS | _WRITEABLE * x.is_written
+            _require((_c_int(fields + _FLAGS) & flags).eq(flags))
             data = words_at(fields[_DATA])
             shape = [words_at(fields[_SHAPE])[axis] for axis in range(x.value.rank)]
-        self.words[x.value] = data[0] if is_number(x.value) else code.address(data)
+        self.data[x.value] = code.address(data)
+        self.words[x.value] = data[0] if is_number(x.value) else self.data[x.value]
         return shape
 
+    def _bytes(self, x: Value) -> Reg:
+        return _word(math.prod(map(self._size, x.shape), start=x.dtype.itemsize))
+
+    def _saved(self) -> list[tuple[Reg, Reg, Reg]]:
+        """Copy the arrays that are written. Gives each one's data, copy and size."""
+        arrays = [x for x in self.signature.inputs if x.cls is np.ndarray]
+        written, saved, used = [x for x in arrays if x.is_written], [], code.const(0)
+        room = code.local(UINT8, _MOST_WRITTEN * bool(written))
+        for x in written:
+            start, size = self.data[x.value], self._bytes(x.value)
+            _require(size <= _MOST_WRITTEN - used)
+            for other in (y.value for y in arrays if y is not x):
+                theirs = self.data[other]
+                _require((start + size <= theirs) | (theirs + self._bytes(other) <= start))
+            code.call("memcpy", WORDS, room + used, words_at(start), size)
+            saved.append((words_at(start), room + used, size))
+            used += size
+        return saved
+
     def _empty(self, x: Value) -> Reg:
-        shape, size = code.local(INT64, x.rank), _Exact(code.const(x.dtype.itemsize))
+        shape = code.local(INT64, x.rank)
         for axis, n in enumerate(map(self._size, x.shape)):
-            shape[axis], size = _word(n), size * n
-        _require(size.word < outputs.LARGE_BYTES)
+            shape[axis] = _word(n)
+        _require(self._bytes(x) < outputs.LARGE_BYTES)
         code.call("Py_IncRef", None, dtype := self._object(np.dtype(x.dtype.type)))
         rank, flags = code.const(x.rank, INT32), code.const(0, INT32)
         given: list[Operand] = [self._object(np.ndarray), dtype, rank, shape, 0, 0, flags, 0]
         return _made(code.call(_numpy_function(_NEW_ARRAY), WORD, *given))
 
-    def _run(self, results: list[Reg]) -> None:
+    def _run(self, results: list[Reg]) -> Reg:
+        """Gives whether it has succeeded."""
         given = [*(self.words[x] for x in self.signature.graph.inputs), *results]
         words, idle = code.local(INT64, len(given)), runtime().idle
         for k, word in enumerate(given):
@@ -234,8 +264,8 @@ class _Writer:
         if self.loaded.is_brief:
             root = code.local(INT64, state.SLOTS)
             root[state.THREADS] = 1
-            _require(code.call(program, WORD, root, words, table).eq(0))
-            return
+            status: Reg = code.call(program, WORD, root, words, table)
+            return status.eq(0)
 
         def attribute(owner: Reg, name: str) -> Reg:
             return self._own(_made(code.call("PyObject_GetAttr", WORD, owner, self._object(name))))
@@ -246,8 +276,9 @@ class _Writer:
         _require(attribute(space, "threads").eq(attribute(self._object(threads), "chosen")))
         root = words_at(code.call("PyLong_AsLongLong", WORD, attribute(space, "address")))
         status = support.run(program, root, self._object(id), words, table)  # `id` ignores a site.
-        _require(status.eq(0) & code.call("PyErr_Occurred", WORD).eq(0))
-        code.call("PyList_Append", C_INT, self._object(idle), space)
+        with code.when(succeeds := status.eq(0) & code.call("PyErr_Occurred", WORD).eq(0)):
+            code.call("PyList_Append", C_INT, self._object(idle), space)
+        return succeeds  # type: ignore[no-any-return]
 
     def _finished(self, leaves: Reg, results: list[Reg]) -> Reg:
         if self.signature.finish is not None:
