@@ -234,12 +234,12 @@ class _Products(Rewriter):
             return self._multiply_wide(a, b, a_reused, b_reused)
         if left and right and (product := self._paired(left, right, b_reused)):
             return product
-        # The weights are what is constant, or else what is reused, or else what is larger.
+        # The weights are what is constant, or else what is reused, or else what is surely larger.
         a_rank, b_rank = (
             (
                 _is_constant(own.elements if own else x),
                 reused,
-                cost.elements(_unrepeated(x)),
+                cost.elements(_unrepeated(x), 1),
             )
             for x, own, reused in ((a, left, a_reused), (b, right, b_reused))
         )
