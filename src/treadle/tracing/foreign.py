@@ -76,6 +76,11 @@ def is_tensor(x: Any) -> bool:
     return tensor is not None and isinstance(x, tensor)
 
 
+def wraps_tensors(x: Any) -> bool:
+    """Whether `x` is a tensor of a subclass that can give the plain ones that it is made of."""
+    return is_tensor(x) and hasattr(type(x), "__tensor_flatten__") and not x.is_nested
+
+
 def computes_differently(cls: type) -> bool:
     """Whether NumPy's functions or an operator may mean something else for this kind of array."""
     if cls is np.ndarray:

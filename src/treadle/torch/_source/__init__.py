@@ -10,7 +10,7 @@ longer to import than most functions take to compile.
 """
 
 from treadle.torch._metadata import dtype_of
-from treadle.torch._source import callees, methods, packed, tensor
+from treadle.torch._source import callees, calling, methods, packed, tensor, wrappers
 from treadle.tracing.dispatch import TORCH
 
 TORCH.update(
@@ -19,4 +19,6 @@ TORCH.update(
     callee=callees.callee,
     shadow=callees.shadow,
     given=tensor.given,
+    wrapper=wrappers.shadow,
+    call=calling.call,
 )

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import treadle as td
 from treadle.errors import TreadleError, UnsupportedError, located
 from treadle.graph import build, ops
-from treadle.graph.dtypes import kind
+from treadle.graph.dtypes import is_inexact, kind
 from treadle.torch._importer import as_array
 from treadle.torch._metadata import SYMBOLIC, operators, torch_dtype
 from treadle.torch._source import devices, numbers
@@ -25,8 +25,9 @@ from treadle.torch._source.examples import tracers_in
 from treadle.torch._source.operators import Rebound, apply
 from treadle.torch._source.session import session
 from treadle.torch._source.tensor import Size, Tensor, record_like
+from treadle.torch._source.wrappers import Wrapper
 from treadle.tracing import orders
-from treadle.tracing.foreign import on_host
+from treadle.tracing.foreign import on_host, wraps_tensors
 from treadle.tracing.operands import lift, python_number
 from treadle.tracing.outside import proxies
 from treadle.tracing.source import builtin, choices, deferred, lists, mixed, sequences
@@ -55,6 +56,8 @@ class Operand(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if _has_wrapper(types):
+            return NotImplemented  # It is a wrapper's turn.
         return _dispatch(op, args, kwargs or {})
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -72,7 +75,28 @@ class _Catching(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return False  # Skipping it would import it.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _dispatch(op, args, kwargs or {})
+        if not _has_wrapper(types):
+            return _dispatch(op, args, kwargs or {})
+        if op._can_decompose():  # Autograd would have, before a wrapper saw it.
+            with self:
+                return op.decompose(*args, **(kwargs or {}))
+        _refuse_gradient(op, (args, kwargs))
+        return NotImplemented
+
+
+def _has_wrapper(types: Any) -> bool:
+    return any(hasattr(cls, "__tensor_flatten__") for cls in types)
+
+
+def _refuse_gradient(op: Any, given: Any) -> None:
+    """PyTorch would differentiate the operator itself, and not what a wrapper runs for it."""
+
+    def check(x: Any) -> None:
+        if isinstance(x, Operand) and is_inexact(x.array.dtype) and session().is_grad_enabled():
+            problem = f"{op} on a tensor subclass cannot be compiled while gradients are on"
+            raise UnsupportedError(located(f"{problem}. Use torch.no_grad or torch.compile."))
+
+    mapped(check, given)
 
 
 def _dense_strides(x: Tracer) -> list[Any]:
@@ -220,6 +244,8 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     def theirs(x: Any) -> Any:
         if isinstance(x, proxies.Proxy):
             return _lasting(x, function)
+        if isinstance(x, Wrapper):
+            return x.around(theirs)
         if isinstance(x, torch.Tensor) and not isinstance(x, Tensor):
             x = world.enter(world.script.constant(x)) if x.requires_grad else Tensor(lift(x))
         if isinstance(x, Tensor):
@@ -231,6 +257,8 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return _theirs(python_number(x.value) if is_scalar else x)
 
     def ours(x: Any) -> Any:
+        if wraps_tensors(x):
+            return Wrapper(x, lambda name: ours(getattr(x, name)))
         if isinstance(x, torch.Tensor):
             same = (tensor for tensor, operand in pairs.values() if operand is x)
             return found if (found := next(same, None)) is not None else Tensor(_ours(x))

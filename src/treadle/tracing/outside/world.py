@@ -219,6 +219,8 @@ class World:
         is_live = isinstance(x, np.datetime64 | np.timedelta64 | np.void) and not ref.constant
         if (isinstance(x, _IMMUTABLE) and not is_live) or tensors.is_setting(x):
             return self.script.fix(ref)
+        if foreign.wraps_tensors(x):
+            return self.remember(ref, TORCH["wrapper"](self, ref))
         if foreign.is_tensor(x):
             return self.remember(ref, TORCH["given"](lift(self._array(ref)), ref))
         if foreign.is_array(x):

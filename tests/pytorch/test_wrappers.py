@@ -1,0 +1,104 @@
+"""Weights of a tensor subclass that wraps plain tensors, as torchao's do, inside `td.jit`."""
+
+import pytest
+import torch
+from torch import nn
+
+import treadle as td
+
+
+class Scaled(torch.Tensor):
+    """Bytes, times a scale for each row and a plain number."""
+
+    def __new__(cls, codes, scales, factor):
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=scales.dtype)
+
+    def __init__(self, codes, scales, factor):
+        self.codes, self.scales, self.factor = codes, scales, factor
+
+    def __tensor_flatten__(self):
+        return ["codes", "scales"], {"factor": self.factor}
+
+    @classmethod
+    def __tensor_unflatten__(cls, parts, options, size, stride):
+        return cls(**parts, **options)
+
+    def wide(self):
+        return self.codes * self.scales[:, None] * self.factor
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is nn.functional.linear:
+            x, w, bias = args
+            return x @ w.codes.t().float() * w.scales * w.factor + bias
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.detach.default:
+            return cls(args[0].codes, args[0].scales, args[0].factor)
+        if op is torch.ops.aten.slice.Tensor:
+            return cls(op(args[0].codes, *args[1:]), op(args[0].scales, *args[1:]), args[0].factor)
+        return op(*(x.wide() if isinstance(x, cls) else x for x in args), **kwargs or {})
+
+
+@pytest.fixture
+def layer():
+    torch.manual_seed(0)
+    made, codes = nn.Linear(16, 16), torch.randint(-99, 99, (16, 16), dtype=torch.int8)
+    made.weight = nn.Parameter(Scaled(codes, torch.rand(16) / 99, 0.5), requires_grad=False)
+    return made
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_layer_with_such_a_weight_runs_in_a_loop_of_any_length(layer, freeze):
+    def run(xs):
+        state = torch.zeros(2, 16)
+        for x in xs:
+            state = layer(state + x).tanh()
+        return state
+
+    compiled = td.jit(run, freeze=freeze)
+    with torch.no_grad():
+        for xs in (torch.randn(3, 2, 16), torch.randn(7, 2, 16)):
+            torch.testing.assert_close(compiled(xs), run(xs))
+    assert compiled.compile_count == 1
+
+
+def test_its_parts_are_live_and_its_options_are_guarded(layer):
+    compiled, x = td.jit(layer), torch.randn(3, 16, requires_grad=True)
+
+    def check(compiles):
+        got, wanted = (
+            (y, *torch.autograd.grad(y.sin().sum(), [x, layer.bias]))
+            for y in (compiled(x), layer(x))
+        )
+        torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
+        assert compiled.compile_count == compiles
+
+    check(1)
+    layer.weight.scales = layer.weight.scales * 2
+    layer.weight.codes[0] = 1
+    check(1)
+    layer.weight.factor = 3.0
+    check(2)
+
+
+def test_methods_attributes_and_operators_are_the_subclasss_own(layer):
+    def use(x):
+        w = layer.weight
+        part = w[2:5]
+        assert isinstance(part, Scaled) and w.dtype is torch.float32 and len(part) == 3
+        return x @ part.T, w @ x.T / w.shape[1], part.wide() + w.scales, (w * 2).sum(0)
+
+    with torch.no_grad():
+        torch.testing.assert_close(td.jit(use)(x := torch.randn(4, 16)), use(x))
+
+
+def test_a_gradient_that_pytorch_would_take_of_the_outer_operator_is_refused(layer):
+    with pytest.raises(td.UnsupportedError, match="compiled while gradients are on"):
+        td.jit(lambda x: x @ layer.weight)(torch.randn(4, 16))
+    layer.weight.requires_grad_()
+    with pytest.raises(td.UnsupportedError, match="Scaled that needs a gradient"):
+        td.jit(layer)(torch.randn(4, 16))
