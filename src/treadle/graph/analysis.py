@@ -50,8 +50,9 @@ def source(value: Value) -> Value | None:
     k = node.outputs.index(value)
     if node.op is ops.LOOP and k < len(node.inputs):
         return node.inputs[k]
-    if node.op is ops.LAPACK:
-        return node.inputs[int(node.params["writes"][k])]
+    if "writes" in node.params:  # A call of LAPACK or of a subgraph.
+        written = node.params["writes"][k]
+        return None if written is None else node.inputs[int(written)]
     if node.op is ops.COND and value.shape:
         found = [origin(branch.results[k], branch) for branch in node.blocks]
         changed = [x for x, b in zip(found, node.blocks) if x is not b.results[k]]
@@ -74,7 +75,7 @@ def origin(value: Value, block: Block) -> Value:
 
 def overwritten(node: Node) -> list[Value]:
     """The arrays that a node will change in place, if nothing needs them afterwards."""
-    if node.op not in (ops.UPDATE, ops.SCATTER, ops.LOOP, ops.COND, ops.LAPACK):
+    if node.op not in (ops.UPDATE, ops.SCATTER, ops.LOOP, ops.COND) and "writes" not in node.params:
         return []
     return [x for output in node.outputs if output.shape and (x := source(output)) is not None]
 

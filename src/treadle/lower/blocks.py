@@ -109,9 +109,7 @@ class Lowering:
         context, written = self.context, dict(zip(node.params["writes"], node.outputs))
         refs = []
         for k, value in enumerate(node.inputs):
-            ref = frame.take(value, written[k]) if k in written and value.shape else None
-            if ref is not None and not ref.is_dense:
-                frame.copy(value.dtype, ref, ref := frame.scratch(value))
+            ref = frame.take_dense(value, written[k]) if k in written and value.shape else None
             refs.append(ref or frame.in_memory(value, dense=True))
         name = node.params["routine"]
         code.call(context.table_entry(name, name, INT64), None, *map(context.address, refs))

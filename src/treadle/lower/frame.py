@@ -158,6 +158,12 @@ class Frame:
             self.copy(old.dtype, ref, copy)
         return copy
 
+    def take_dense(self, old: Value, new: Value) -> Ref:
+        """`take`, for a function that is given only an address."""
+        if not (ref := self.take(old, new)).is_dense:
+            self.copy(old.dtype, ref, ref := self.scratch(old))
+        return ref
+
     def may_change(self, old: Value, new: Value) -> bool:
         """Whether the node that makes `new` can do so in the memory of `old`."""
         ref = self.context.refs.get(old)
@@ -175,7 +181,7 @@ class Frame:
             return False
         if new.node.op is ops.COND:  # Its branches take the memory over, and track it themselves.
             return True
-        if new.node.op in (ops.LOOP, ops.LAPACK):
+        if new.node.op is ops.LOOP or "writes" in new.node.params:
             return len(reads) == 1
         return all(harmless(window, new.node.params.get("window")) for _, window in reads)
 

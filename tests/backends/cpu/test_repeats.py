@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from support import agrees, assert_same, normal, schedule_of
 
+import treadle as td
+
 DEPTH = 14
 
 
@@ -58,9 +60,39 @@ def test_a_failure_in_a_late_layer_is_raised_with_its_line():
         compiled(x, weights, [*rows[:9], np.int64(7), *rows[10:]])
 
 
+@pytest.mark.parametrize(
+    ("store", "freeze"), [(np.float32, True), (td.quantize, True), (td.quantize, False)]
+)
+def test_layers_that_write_their_caches_and_have_their_own_constants_share_a_subgraph(
+    store, freeze
+):
+    weights = [store(normal(32, 32, seed=k) / 6) for k in range(DEPTH)]
+    gains = [np.float32(normal(32, seed=k + DEPTH)) for k in range(DEPTH)]
+
+    def decode(x, caches, at):
+        for w, gain, cache in zip([*weights], gains, caches):
+            cache[at] = x @ w.T * gain
+            scores = np.exp(cache[: at + 1] @ x / 32)
+            x = np.tanh(x + scores @ cache[: at + 1] / scores.sum()) / (1 + x * x)
+        return x
+
+    caches = [np.float32(normal(5, 32, seed=k)) for k in range(DEPTH)]
+    given = np.float32(normal(32)), caches, 3
+    compiled = agrees(decode, *given, tolerance=1e-4, freeze=freeze)
+    assert calls(compiled, *given) >= DEPTH - 2
+    for kernel in compiled.explain(*given).kernels:  # No cache is copied, and no matrix decoded.
+        assert kernel.shape != "[5, 32]" and "shift_left" not in kernel.operations
+
+
 def _written(x, w, state):
     state[1:2] += x[:1]
     return x + state[:1]
+
+
+def _kept(x, w, state):
+    before = state[:1].copy()
+    state[:1] = x[-1:]
+    return x + before * state[2]
 
 
 def _looped(x, w, state):
@@ -81,6 +113,7 @@ STEPS = [
     lambda x, w, state: x.reshape(-1, 2, 4).transpose(0, 2, 1).reshape(-1, 8) + 1,
     lambda x, w, state: x + np.eye(8)[1] * np.arange(len(x))[:, None],
     _written,
+    _kept,
     _looped,
 ]
 
@@ -99,4 +132,8 @@ def test_random_layers(seed):
                 found += [x.T] if kept[k] == "+" else []
         return x, found
 
-    agrees(stack, *arguments()[:3], tolerance=1e-7, dynamic=rng.random() < 0.5)
+    x, weights, states = arguments()[:3]
+    if rng.random() < 0.5:
+        states = [state[:3].copy() for state in states]
+    options = {"tolerance": 1e-7, "dynamic": rng.random() < 0.5, "freeze": rng.random() < 0.5}
+    agrees(lambda x, states: stack(x, weights, states), x, states, **options)

@@ -20,6 +20,7 @@ LONG_BODY = 40  # In a loop of more steps than this, each kernel is a function o
 # Subgraphs
 LONG_GRAPH = 200  # Repeats are looked for in a block of so many nodes.
 SHORTEST_SUBGRAPH = 12  # In nodes that compute.
+FEWEST_PACKED_REPEATS = 4  # Of layers whose weights are packed, which share only their code.
 
 # Kernels
 SHORT_AXES = 512, 64  # In a loop, one axis or two of up to this length get a plain loop in place,

@@ -18,26 +18,33 @@ _WORDS = Type(INT64, 1, True)
 def call_subgraph(context: CpuContext, node: Node, frame: Frame) -> list[Ref]:
     """Returns where the results are."""
     subgraph = node.params["subgraph"]
+    in_place = {k: j for k, j in enumerate(node.params["writes"]) if j is not None}
     if subgraph.name not in context.functions:
-        context.functions[subgraph.name] = _function(context, subgraph)
+        context.functions[subgraph.name] = _function(context, subgraph, in_place)
+    taken = {j: frame.take_dense(node.inputs[j], node.outputs[k]) for k, j in in_place.items()}
     words = [
         code.bitcast(context.scalar(x), INT64)
         if is_number(x)
-        else context.address(frame.in_memory(x, dense=True))
-        for x in node.inputs
+        else context.address(taken.get(j) or frame.in_memory(x, dense=True))
+        for j, x in enumerate(node.inputs)
     ]
-    places = [frame.places(x)[0] for x in node.outputs]
-    results = [ref if ref.is_dense else frame.scratch(x) for x, ref in zip(node.outputs, places)]
-    words += [*map(context.address, results), *([] if context.timers is None else [context.timers])]
+    results = []
+    for k, x in enumerate(node.outputs):
+        if k in in_place:
+            results.append(taken[in_place[k]])
+        else:
+            results.append(ref if (ref := frame.places(x)[0]).is_dense else frame.scratch(x))
+            words.append(context.address(results[-1]))
+    words += [] if context.timers is None else [context.timers]
     services.call_subgraph(subgraph.name, words, context.table)
     return results
 
 
-def _function(context: CpuContext, subgraph: Subgraph) -> Function:
-    outer = context.table, context.timers
+def _function(context: CpuContext, subgraph: Subgraph, in_place: dict[int, int]) -> Function:
+    graph, outer = subgraph.graph, (context.table, context.timers)
     with code.function(subgraph.name, _WORDS, _WORDS, _WORDS) as (made, (_, arguments, table)):
         context.table = table
         with context.own_slots():
-            write_main(context, subgraph.graph, subgraph.graph, arguments, {}, outer[1] is not None)
+            write_main(context, graph, graph, arguments, in_place, outer[1] is not None)
     context.table, context.timers = outer
     return made

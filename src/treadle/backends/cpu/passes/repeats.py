@@ -1,12 +1,13 @@
 """A run of nodes that repeats on other operands, as a model's layers do, becomes one subgraph.
 
-The later passes, lowering and LLVM then work on one layer, however deep the model is.
+The later passes, lowering and LLVM then work on one layer, however deep the model is. A layer's
+own constants become operands. If they are weights that the passes pack, each layer goes through
+those first.
 """
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,9 +17,10 @@ import numpy as np
 from treadle.backends.cpu import tuning
 from treadle.backends.fingerprint import Fingerprint, Opaque
 from treadle.graph import cost, ops
-from treadle.graph.analysis import overwritten
+from treadle.graph.analysis import origin, overwritten
 from treadle.graph.dtypes import INT64
 from treadle.graph.ir import Block, Effect, Node, Value, values_in
+from treadle.graph.quantized import DEQUANTIZE
 from treadle.graph.rewrite import Rewriter
 from treadle.lower.fusion import is_virtual
 from treadle.lower.subgraphs import SUBGRAPH, Subgraph
@@ -27,8 +29,11 @@ _PERIODS_TRIED = 4
 
 
 def _is_free(node: Node | None) -> bool:
-    """Whether a node computes nothing, so that each subgraph that reads it may have its own."""
-    return node is not None and (is_virtual(node) or node.op is ops.SIZE)
+    """Whether a node computes nothing, so that each subgraph that reads it may have its own.
+
+    A quantized matrix is read as it is stored, and only by those who see how it is made.
+    """
+    return node is not None and (is_virtual(node) or node.op in (ops.SIZE, DEQUANTIZE))
 
 
 def _outline(node: Node) -> Any:
@@ -37,7 +42,7 @@ def _outline(node: Node) -> Any:
         return node
     shapes = [tuple(n if isinstance(n, int) else None for n in x.shape) for x in node.outputs]
     bases = (view.inputs[0] if (view := x.made_by(ops.VIEW)) else x for x in node.inputs)
-    return node.op, node.source, *shapes, *(x for x in bases if x.data is not None)
+    return node.op, node.source, *shapes, *(x.shape or x for x in bases if x.data is not None)
 
 
 def _shared_first(block: Block, outlines: dict[Node, int]) -> list[Node]:
@@ -151,6 +156,17 @@ def _closed(nodes: list[Node], results: list[Value]) -> Block:
     return block
 
 
+def _writes(block: Block) -> tuple[int | None, ...]:
+    """For each result, the position of the input that it is the last version of, if any."""
+    firsts = [origin(x, block) for x in block.results]
+    return tuple(
+        block.inputs.index(first)
+        if first in block.inputs and first.shape == x.shape != () and firsts.count(first) == 1
+        else None
+        for x, first in zip(block.results, firsts)
+    )
+
+
 def _can_be_called(block: Block) -> bool:
     """Not if the caller would lose a size, or a write in place would become a copy."""
     inputs = set(block.inputs)
@@ -158,7 +174,8 @@ def _can_be_called(block: Block) -> bool:
         return False
     written = (ops.unview(x)[0] for node in block.nodes for x in overwritten(node))
     sized = inputs.issuperset(values_in(n for x in block.results for n in x.shape))
-    return sized and inputs.isdisjoint(written)
+    in_place = (block.inputs[k] for k in _writes(block) if k is not None)
+    return sized and inputs.difference(in_place).isdisjoint(written)
 
 
 def _multipliers(block: Block) -> set[Value]:
@@ -172,7 +189,50 @@ def _is_worth_it(repeats: list[Block]) -> bool:
     return all(x.data is not None for x in first & _multipliers(repeats[1]))
 
 
-def _calls(steps: _Steps, make: Callable[[Block], Subgraph]) -> dict[Node, Node]:
+def _arrays(block: Block) -> list[Value]:
+    """The constants that a closed block reads, but for single numbers."""
+    return [x for x in block.captures() if x.shape]
+
+
+def _taking(block: Block, constants: list[Value]) -> Block:
+    """A block with these as further inputs. In a copy of it they are no longer known."""
+    return Block([*block.inputs, *constants], block.nodes, block.results)
+
+
+def _look(block: Block) -> Any:
+    """What is equal for blocks that compile to the same code."""
+    try:
+        seen = Fingerprint(block, names=False)
+    except Opaque:
+        return block
+    return seen.digest, *seen.objects
+
+
+def _shared(
+    repeats: list[Block], finish: Callable[[Block], Block], names: Iterator[str]
+) -> Iterator[tuple[Block, Subgraph, list[Value]]]:
+    """The subgraph for each repeat that gets one, and the constants that it must be given."""
+    arrays = list(map(_arrays, repeats))
+    places = [k for k, column in enumerate(zip(*arrays)) if len(set(column)) > 1]
+    own = [arrays[0][k] for k in places]
+    quantized = {node.inputs[0] for node in repeats[0].nodes if node.op is DEQUANTIZE}
+    if all(x.rank == 1 or x in quantized for x in own):  # There is nothing to pack.
+        subgraph = Subgraph(next(names), finish(Rewriter().graph(_taking(repeats[0], own))))
+        for block, constants in zip(repeats, arrays):
+            yield block, subgraph, [constants[k] for k in places]
+    elif len(repeats) >= tuning.FEWEST_PACKED_REPEATS:
+        common, made = set(arrays[0]).intersection(*arrays), {}
+        for block in repeats:
+            body = finish(Rewriter().graph(block))
+            own = [x for x in _arrays(body) if x not in common]
+            if (look := _look(taking := _taking(body, own))) not in made:
+                made[look] = Subgraph(next(names), Rewriter().graph(taking))
+            yield block, made[look], own
+
+
+def _calls(
+    steps: _Steps, finish: Callable[[Block], Block], names: Iterator[str]
+) -> dict[Node, Node]:
     """The call that takes the place of each node that moves into a subgraph."""
     found: dict[Node, Node] = {}
     for first, end, period in _runs(steps.outlines):
@@ -181,15 +241,13 @@ def _calls(steps: _Steps, make: Callable[[Block], Subgraph]) -> dict[Node, Node]
         for start in starts:
             nodes = steps.nodes[start : start + period]
             block = _closed(nodes, [nodes[k].outputs[j] for k, j in places])
-            with contextlib.suppress(Opaque):
-                if _can_be_called(block):
-                    seen = Fingerprint(block, names=False)
-                    groups[seen.digest, *seen.objects].append(block)
+            if _can_be_called(block):
+                groups[_look(_taking(block, _arrays(block)))].append(block)
         for repeats in filter(_is_worth_it, groups.values()):
-            subgraph = make(Rewriter().graph(repeats[0]))
-            for block in repeats:
-                params = {"subgraph": subgraph, "shapes": tuple(x.shape for x in block.results)}
-                call = Node(SUBGRAPH, tuple(block.inputs), params, block.results, None)
+            for block, subgraph, own in _shared(repeats, finish, names):
+                shapes = tuple(x.shape for x in block.results)
+                params = {"subgraph": subgraph, "shapes": shapes, "writes": _writes(block)}
+                call = Node(SUBGRAPH, (*block.inputs, *own), params, block.results, None)
                 found.update({node: call for node in block.nodes if not _is_free(node)})
     return found
 
@@ -230,7 +288,7 @@ def share_repeats(graph: Block, finish: Callable[[Block], Block]) -> Block:
     names, caller = (f"subgraph{k}" for k in itertools.count()), _Caller()
     for block in (x for x in _outside_loops(graph) if len(x.nodes) >= tuning.LONG_GRAPH):
         steps = _Steps(block)
-        if calls := _calls(steps, lambda body: Subgraph(next(names), finish(body))):
+        if calls := _calls(steps, finish, names):
             nodes = list(_with_calls(steps.order, calls))
             caller.blocks[block] = Block(block.inputs, nodes, block.results)
     return caller.graph(graph) if caller.blocks else graph
