@@ -138,6 +138,24 @@ def forbid(address: int, size: int) -> None:
         _call("mprotect", address, size, 0)
 
 
+def trim_heap(used: int = 0) -> None:
+    """Have glibc return its free pages. Other C libraries do so unasked, or cannot be asked.
+
+    It passes over the end of any heap but the main thread's. So another thread says how many bytes
+    it may have `used`, and holds a block beyond those meanwhile.
+    """
+    if not c_address("malloc_trim"):
+        return
+    allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(c_address("malloc"))
+    free = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(c_address("free"))
+    # A larger block would be mapped by itself.
+    *blocks, last = [allocate(1 << 16) for _ in range(1 + (used >> 16))]
+    for block in blocks:
+        free(block)
+    _call("malloc_trim", 0)
+    free(last)
+
+
 def is_private(descriptor: int) -> bool:
     """Whether an open file is this user's, and nobody else but an administrator can write it."""
     if sys.platform == "win32":

@@ -239,6 +239,26 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 @on_linux
+def test_a_thread_can_give_back_the_end_of_its_heap(tmp_path):
+    script = """
+        import threading
+        from treadle import system
+
+        def work():
+            before = megabytes()
+            np.ones(30 << 20, np.uint8)  # From now on, glibc keeps twice as much for the thread.
+            blocks = [np.ones(50_000, np.uint8) for _ in range(600)]
+            del blocks
+            system.trim_heap(32 << 20)
+            print(megabytes() - before)
+
+        threading.Thread(target=work).start()
+    """
+    (grown,) = run_script(tmp_path, MEASURE + script)
+    assert float(grown) < 5
+
+
+@on_linux
 def test_memory_is_flat_over_many_calls(tmp_path):
     script = """
         @td.jit(hooks={"h": lambda x: None})

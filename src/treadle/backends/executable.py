@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.backends import garbage
 from treadle.backends.artifact import Artifact, Backend, Job
 from treadle.backends.choice import interpreted, named
 from treadle.backends.keeping import kept
@@ -31,7 +32,8 @@ class Executable:
         self.traced, self.backend = graph, named(backend)
         self._search, self._rounding, self._in_place = search, rounding, in_place
         self._rules = list(USER_RULES)
-        self.artifact = self._artifact(self.backend) if self.backend else None
+        with garbage.given_back():
+            self.artifact = self._artifact(self.backend) if self.backend else None
         self.run: Callable[..., list[Any]] = (
             self.backend.load(self.artifact)
             if self.backend and self.artifact
@@ -47,7 +49,9 @@ class Executable:
     @lazy
     def optimized(self) -> tuple[Block, Report | None]:
         """With a warm cache this is never needed, unless for a report."""
-        return optimize(self.traced, self._search, self._rounding, self._rules)
+        found = optimize(self.traced, self._search, self._rounding, self._rules)
+        garbage.end_stage()
+        return found
 
     @property
     def graph(self) -> Block:

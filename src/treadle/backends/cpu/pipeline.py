@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from treadle.backends import garbage
 from treadle.backends.artifact import Artifact, Job, listings, operands, results_of, site_of
 from treadle.backends.cpu import constants, tuning
 from treadle.backends.cpu.kernels.calls import call_subgraph
@@ -170,6 +171,7 @@ def _through(passes: dict[str, Callable[[Block], Block]], graph: Block) -> Block
 def schedule(job: Job, machine: Machine, guarded: bool = False) -> Schedule:
     packs: list[tuple[Value, int]] = []
     graph = transform(job.graph, machine, job.rounding, packs)
+    garbage.end_stage()
     with code.function("main", _WORDS, _WORDS, _WORDS) as (main, (_, arguments, table)):
         context = _Processor(job.rounding, table, guarded=guarded, machine=machine)
         with fusing(machine.has_fma):

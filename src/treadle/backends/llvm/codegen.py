@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from treadle import system
 from treadle.backends import cache
 from treadle.backends.llvm.module import HOT, Module
 from treadle.backends.llvm.target import GENERATING, Target, llvm
@@ -21,6 +22,8 @@ _HOT_FUNCTION = re.compile(rf"^define [^@]*@(\w+).* {HOT}", re.MULTILINE)
 _LOCAL_ARRAY = re.compile(r"(%\w+) = alloca \[.*")
 _ESCAPE = r'\g<0> call void asm sideeffect "", "r"(ptr \1)'
 _UNIT_CHARACTERS = 10_000  # Less than this is compiled before another thread has got going.
+_BYTES_FOR_A_CHARACTER = 50  # Of the heap, at most, while LLVM generates code.
+_BYTES_WORTH_RETURNING = 8 << 20
 
 
 def target_machine(target: Target, level: int = 2) -> Any:
@@ -50,8 +53,8 @@ def optimized(
         first = binding.create_new_function_pass_manager()
         for each in _FOR_BRANCHES:
             getattr(first, f"add_{each}_pass")()
-        first.run(parsed.get_function(name), builder)
-    passes.run(parsed, builder)
+        _run_once(first, parsed.get_function(name), builder)
+    _run_once(passes, parsed, builder)
     try:
         parsed.verify()
     except RuntimeError:
@@ -61,6 +64,13 @@ def optimized(
             raise
         return optimized(text, target, level, pin_arrays=True)
     return parsed, machine
+
+
+def _run_once(passes: Any, code: Any, builder: Any) -> None:
+    """llvmlite never frees a pass manager: the method that would is hidden by an empty one."""
+    passes.run(code, builder)
+    llvm().NewPassManager._dispose(passes)
+    passes.detach()
 
 
 def assembly(text: str, target: Target) -> str:
@@ -74,9 +84,10 @@ class _Aside(threading.Thread):
     That is safe because a unit has an LLVM context and a target machine of its own.
     """
 
-    def __init__(self, parsed: Any, machine: Any) -> None:
+    def __init__(self, text: str, module: Module) -> None:
         super().__init__(name="treadle-codegen")
-        self.parsed, self.machine, self.buffer = parsed, machine, None
+        self.parsed, self.machine = optimized(text, module.target, module.level)
+        self.buffer, self.heap = None, len(text) * _BYTES_FOR_A_CHARACTER
         with contextlib.suppress(RuntimeError):  # No thread is to be had, as when Python exits.
             self.start()
 
@@ -84,6 +95,8 @@ class _Aside(threading.Thread):
         locked = llvm().ffi.lib.LLVMPY_TargetMachineEmitToMemory
         emit = getattr(locked, "_cfn", locked)
         self.buffer = emit(self.machine, self.parsed, 1, ctypes.byref(ctypes.c_char_p()))
+        if self.heap > _BYTES_WORTH_RETURNING:
+            system.trim_heap(self.heap)
 
     def result(self) -> bytes:
         if self.ident is None:
@@ -106,7 +119,7 @@ def generate(
         if meanwhile is None and len(units) == 1:
             parsed, machine = optimized(units[0], module.target, module.level)
             return [bytes(machine.emit_object(parsed))]
-        aside = [_Aside(*optimized(text, module.target, module.level)) for text in units[::-1]]
+        aside = [_Aside(text, module) for text in units[::-1]]
         try:
             if meanwhile is not None:
                 meanwhile()
