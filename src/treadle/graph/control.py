@@ -26,9 +26,10 @@ class Hints(NamedTuple):
     checkpoint: bool = False  # The gradient recomputes, to hold O(sqrt(trips)) memory.
     tiles: bool = False  # The trips are meant to be independent; say why if they are not.
     scalar: bool = False  # Its steps are scalar code: `vmap` runs it once for each row.
+    vectors: bool = True  # Whether it is worth the code to run its trips in vectors.
 
 
-NO_HINTS, SELDOM = Hints(), Hints(unroll=0)
+NO_HINTS, SELDOM = Hints(), Hints(unroll=0, vectors=False)
 
 
 def _infer_loop(

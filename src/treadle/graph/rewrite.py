@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from treadle.graph import ops, sizes
@@ -57,9 +59,10 @@ class Rewriter:
         return emit(node.op, *inputs, **self.params(node))
 
     def run(self, nodes: Iterable[Node]) -> None:
-        for node in nodes:
-            with at_source(node.source):
-                self.replaced.update(zip(node.outputs, self.node(node), strict=True))
+        for source, alike in groupby(nodes, attrgetter("source")):
+            with at_source(source):
+                for node in alike:
+                    self.replaced.update(zip(node.outputs, self.node(node), strict=True))
 
     def inline(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
         """Copy a block's nodes into the open block, and return its results there."""

@@ -168,9 +168,13 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
     kept = [term for term in total.items() if term[1]]
     if len(kept) > 1:
         kept.sort(key=lambda term: [atom.key for atom in term[0]], reverse=True)
-    elif not (kept and kept[0][0]):
-        return kept[0][1] if kept else 0
-    return Expr(tuple(kept))
+    return _in_order(kept)
+
+
+def _in_order(terms: list[tuple[Monomial, int]]) -> Size:
+    if terms and terms[0][0]:
+        return Expr(tuple(terms))
+    return terms[0][1] if terms else 0
 
 
 def _of(atom: Atom) -> Expr:
@@ -211,7 +215,9 @@ def split(size: Size, atom: Atom) -> tuple[Size, Size]:
             factor.append((atoms[:at] + atoms[at + 1 :], coefficient))
         else:
             rest.append((atoms, coefficient))
-    return _collect(factor), _collect(rest)
+    if not factor:
+        return 0, size
+    return _in_order(factor) if len(factor) == 1 else _collect(factor), _in_order(rest)
 
 
 def exact_quotient(size: Size, divisor: Size) -> Size | None:
@@ -303,6 +309,14 @@ def _never_negative(size: Size, budget: list[int]) -> bool:
     budget[0] -= 1
     if budget[0] < 0:
         return False
+
+    # Most often the latest atom is a symbol that stands alone, and then there is no choice to make.
+    (first, *others), coefficient = size.terms[0]
+    if not others and isinstance(first, Symbol):
+        bound = first.low if coefficient > 0 else first.high
+        if bound is None:
+            return False
+        return _never_negative(bound * coefficient + _in_order(list(size.terms[1:])), budget)
 
     def holds(e: Size) -> bool:
         return _never_negative(e, budget)

@@ -48,6 +48,13 @@ def call_python(site: int, words: Sequence[Reg]) -> None:
     code.instruction("python", None, _stored(words), detail=site)
 
 
+def fail(site: int, first: Operand = 0, second: Operand = 0) -> None:
+    """Call the handler with the addresses of two int64s, and leave. A loop has many such checks, so
+    all but the call is in a function that they share."""
+    code.instruction("report", None, *map(code.integer, (first, second)), detail=site)
+    code.leave(1)
+
+
 def call_subgraph(name: str, words: Sequence[Reg], table: Reg) -> None:
     """Call a function that takes the thread's state, the address of some words, and `table`."""
     code.instruction("subgraph", None, _stored(words), table, detail=name)

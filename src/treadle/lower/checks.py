@@ -18,6 +18,15 @@ def write_check(frame: Frame, node: Node) -> None:
             context.fail(node, frame)
 
     context.scalars[node.output] = code.const(0)
+    if found is not None and node in context.proved:  # Its index does not count from the end.
+        index, length = context.scalar(found.given), context.scalar(found.length)
+        if not context.proved[node]:
+            fail_if(index >= length)
+        if found.position.node in frame.plan.step_of:
+            context.scalars[found.position] = index
+        return
+    if context.proved.get(node):
+        return
     if found is None or found.position.node not in frame.plan.step_of:
         fail_if(~context.scalar(node.inputs[0]))
         return

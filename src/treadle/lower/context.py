@@ -65,6 +65,7 @@ class Context(ABC):
     scalars: dict[Any, Reg] = field(default_factory=dict)  # By value or symbol.
     refs: dict[Value, Ref] = field(default_factory=dict)
     directions: dict[Value, int] = field(default_factory=dict)  # Each loop index's step: 1 or -1.
+    proved: dict[Node, bool] = field(default_factory=dict)  # See `passes/proofs.py`.
     slot_count: int = 0
     _free_slots: list[int] = field(default_factory=list)
     _positions: dict[Any, int] = field(default_factory=dict)

@@ -17,7 +17,7 @@ from treadle.loops import code, services
 from treadle.loops.code import Reg
 from treadle.lower.context import Context, Note
 from treadle.lower.frame import Frame
-from treadle.lower.fusion import Plan
+from treadle.lower.fusion import Plan, domain
 from treadle.lower.memory import Memory, Ref, byte_count
 
 _SMALL_BYTES = 2048  # A carry up to this size is copied at the end of a trip, not swapped.
@@ -132,6 +132,16 @@ def _is_small(value: Value) -> bool:
     return isinstance(size, int) and size <= _SMALL_BYTES
 
 
+def _is_detour(branch: Node, arm: Block, around: Block) -> bool:
+    """Whether an arm has the only kernels of a loop over single elements. It takes so much longer
+    than the other trips that it can leave the registers to them."""
+    inside = set(arm.walk())
+    others = [node for node in around.walk() if node not in inside]
+    is_scalar_loop = not any(domain(node) or node.op is ops.LOOP for node in others)
+    is_used = all(block.nodes for block in branch.blocks)
+    return is_scalar_loop and is_used and any(map(domain, inside))
+
+
 def write_cond(writer: Writer, frame: Frame, node: Node) -> None:
     context = writer.context
     variables: dict[int, code.Variable] = {}
@@ -169,9 +179,11 @@ def write_cond(writer: Writer, frame: Frame, node: Node) -> None:
     if only_checks := not node.outputs and node.effect is not Effect.CALLS:
         cases.sort(key=lambda case: not case[1].nodes)
     is_hot = frame.in_loop and all(is_scalar(x) for block in node.blocks for x in block.walk())
+    detours = [k for k, arm in cases if frame.in_loop and _is_detour(node, arm, frame.plan.block)]
+    cases.sort(key=lambda case: case[0] not in detours)
     with context.branching(node), ExitStack() as rest:
         for k, block in cases[:-1]:
-            with code.when(index.eq(k), rare=only_checks, hot=is_hot):
+            with code.when(index.eq(k), rare=only_checks or k in detours, hot=is_hot):
                 branch(block)
             rest.enter_context(code.otherwise())
         branch(cases[-1][1])

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from treadle.graph import ops, sizes
 from treadle.graph.build import emit
@@ -224,6 +225,23 @@ class _Widener(Rewriter):
         return [ops.update(base, self.wide(node.inputs[1]), window, params["how"])]
 
 
+class _Few(Rewriter):
+    """Copies a nest for when a count is known to be small. It gets the least code that will do."""
+
+    def __init__(self, outer: Rewriter, count: Size) -> None:
+        super().__init__(outer.replaced)
+        self.count = count
+
+    def params(self, node: Node) -> dict[str, Any]:
+        params = super().params(node)
+        if node.op is ops.LOOP:
+            params["hints"] = params["hints"]._replace(vectors=False)
+            # The count is also in the shapes of what a loop stacks.
+            if node.params["count"] == self.count and len(node.outputs) == len(node.inputs):
+                params["count"] = sizes.minimum(params["count"], _FEWEST - 1)
+        return params
+
+
 class _Columnwise(Rewriter):
     def __init__(self, loops: dict[Node, _Columns]) -> None:
         super().__init__()
@@ -249,7 +267,7 @@ class _Columnwise(Rewriter):
 
         # For a few trips, scalar code is quicker than kernels.
         if any(inner.op is ops.LOOP for inner in body.nodes):
-            arms = [lambda: Rewriter.node(self, node), at_once]
+            arms = [lambda: _Few(self, node.params["count"]).node(node), at_once]
             return ops.cond(ops.le(_FEWEST, ops.size_value(count)), arms)
         return ops.cond(ops.lt(0, ops.size_value(count)), [no_trips, at_once])
 

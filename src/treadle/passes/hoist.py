@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from treadle.graph import ops, sizes
 from treadle.graph.build import emit, open_blocks
@@ -31,13 +32,17 @@ def invariants(body: Block, surely_runs: bool) -> list[Node]:
     return found
 
 
+def _surely_runs(params: dict[str, Any]) -> bool:
+    return not params["exits"] and sizes.at_least(params["count"], 1)
+
+
 class _Hoister(Rewriter):
     def node(self, node: Node) -> Sequence[Value]:
         if node.op is not ops.LOOP:
             return super().node(node)
         params = self.params(node)
         body = params["body"]
-        moved = invariants(body, not params["exits"] and sizes.at_least(params["count"], 1))
+        moved = invariants(body, _surely_runs(params))
         open_blocks()[-1].nodes += moved
         gone = set(moved)
         body.nodes = [inner for inner in body.nodes if inner not in gone]
@@ -46,6 +51,6 @@ class _Hoister(Rewriter):
 
 def hoist(graph: Block) -> Block:
     loops = [node for node in graph.walk() if node.op is ops.LOOP]
-    if not any(invariants(loop.blocks[0], True) for loop in loops):
+    if not any(invariants(loop.blocks[0], _surely_runs(loop.params)) for loop in loops):
         return graph
     return _Hoister().graph(graph)

@@ -19,7 +19,7 @@ from treadle.graph.sizes import Atom, Expr, Size
 
 _TERM_BITS, _MOST_TERMS = 58, 8  # A difference of two sums of such terms fits a word.
 _LEAST_BITS = 16  # A limit below this would too often be passed.
-_FITS: dict[Primitive, Callable[[Size, Size], Size]] = {
+FITS: dict[Primitive, Callable[[Size, Size], Size]] = {
     ops.add_fits: operator.add,
     ops.sub_fits: operator.sub,
     ops.mul_fits: operator.mul,
@@ -100,13 +100,13 @@ class Ranges:
                 return left + right
         if node is None or condition not in self.local:
             return None if condition in self.local else [condition]
-        if node.op not in (ops.lt, ops.le, *_FITS):
+        if node.op not in (ops.lt, ops.le, *FITS):
             return None
         a, b = map(self.size, node.inputs)
         if a is None or b is None:
             return None
-        if node.op in _FITS:  # The limits on the factors see to it.
-            result = self.affine(_FITS[node.op](a, b))
+        if node.op in FITS:  # The limits on the factors see to it.
+            result = self.affine(FITS[node.op](a, b))
             return None if result is None else [(x, x) for x in (a, b, result)]
         return [(a + (node.op is ops.lt), b)]
 

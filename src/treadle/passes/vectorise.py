@@ -6,8 +6,10 @@ It must have no checks left: see `bounds.py`.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import islice
+from typing import Any
 
 from treadle.graph import cost, ops, sizes
 from treadle.graph.analysis import readers_in
@@ -19,7 +21,8 @@ from treadle.graph.sizes import Size
 from treadle.graph.slicing import is_affine, over_trips
 from treadle.graph.window import Window
 
-_STRETCH, _PIECE = 1 << 22, 512
+_STRETCH = 1 << 22
+_SMALL_NEST = 40  # In nodes. It is written twice, for a short and for a long inner loop.
 _START_WORK = 128  # What it costs to start a kernel whose length is not known, and to end it.
 
 
@@ -36,7 +39,7 @@ class _Loop:
         params = self.node.params
         if params["exits"] or params["reverse"] or sizes.at_least(7, params["count"]):
             return False
-        if not all(map(self._has_array_form, self.body.nodes)):
+        if not params["hints"].vectors or not all(map(self._has_array_form, self.body.nodes)):
             return False
         readers = readers_in(self.body)
         return all(
@@ -88,12 +91,6 @@ class _Loop:
             current is result and moving and apart and self.local.isdisjoint(values_in(carry.shape))
         )
 
-    def in_pieces(self, outer: Rewriter, count: Size) -> list[Value]:
-        """Deep in a nest, it runs in pieces so short that they need no code for threads."""
-        if len(self.body.results) > len(self.carries):
-            return self.widened(outer, count)
-        return self._stretches(outer, count, _PIECE)
-
     def widened(self, outer: Rewriter, count: Size) -> list[Value]:
         """If no array limits the count, it runs in stretches, which bounds its temporaries."""
         init = list(map(outer, self.node.inputs))
@@ -101,14 +98,12 @@ class _Loop:
         slides = any(self.index in values_in(n.params["window"].starts) for n in accesses)
         if slides or len(self.body.results) > len(init) or sizes.at_least(_STRETCH, count):
             return self._stretch(outer, init, 0, count)
-        return self._stretches(outer, count, _STRETCH)
 
-    def _stretches(self, outer: Rewriter, count: Size, length: int) -> list[Value]:
         def step(number: Size, state: list[Value]) -> list[Value]:
-            done = number * length
-            return self._stretch(outer, state, done, sizes.minimum(length, count - done))
+            done = number * _STRETCH
+            return self._stretch(outer, state, done, sizes.minimum(_STRETCH, count - done))
 
-        return ops.loop(sizes.ceildiv(count, length), list(map(outer, self.node.inputs)), step)
+        return ops.loop(sizes.ceildiv(count, _STRETCH), init, step)
 
     def _stretch(self, outer: Rewriter, init: list[Value], done: Size, count: Size) -> list[Value]:
         made = dict(zip(self.carries, init))
@@ -179,25 +174,63 @@ def can_vectorise(loop: Node, rounding: Rounding) -> bool:
     return _Loop(loop, rounding).fits()
 
 
+def _most_scalar(loop: Node) -> int:
+    """Up to how many trips are quicker one by one."""
+    return max(_START_WORK // cost.guess(cost.work(loop.blocks[0])), 1)
+
+
 class _Vectoriser(Rewriter):
-    def __init__(self, rounding: Rounding) -> None:
+    def __init__(self, loops: dict[Node, _Loop]) -> None:
         super().__init__()
-        self.rounding, self.depth = rounding, 0
+        self.loops, self.depth = loops, 0
+        self.most: dict[Size, int | None] = {}  # For counts that have been tested: None if long.
+
+    def _by_length(self, inner: Node, write: Callable[[], Sequence[Value]]) -> list[Value]:
+        """Write something twice, for when a loop is short and for when it is long."""
+        count, most = inner.params["count"], _most_scalar(inner)
+
+        def arm(limit: int | None) -> Sequence[Value]:
+            self.most[count] = limit
+            outputs = write()
+            del self.most[count]
+            return outputs
+
+        is_long = ops.lt(most, ops.size_value(self.size(count)))
+        return ops.cond(is_long, [lambda: arm(most), lambda: arm(None)])
+
+    def _steady_inner(self, nest: Node) -> Node | None:
+        """A small nest's only loop to widen, if it is equally long in all of the nest's trips."""
+        nodes = list(islice(nest.blocks[0].walk(), _SMALL_NEST + 1))
+        inner = [node for node in nodes if node in self.loops]
+        if len(inner) != 1 or len(nodes) > _SMALL_NEST:
+            return None
+        count, outer = inner[0].params["count"], set(nest.reads())
+        is_open = not isinstance(count, int) and count not in self.most
+        return inner[0] if is_open and outer.issuperset(values_in([count])) else None
+
+    def params(self, node: Node) -> dict[str, Any]:
+        params = super().params(node)
+        most = self.most.get(node.params["count"]) if node.op is ops.LOOP else None
+        # The count is also in the shapes of what a loop stacks.
+        if most is not None and len(node.outputs) == len(node.inputs):
+            params["count"] = sizes.minimum(params["count"], most)
+        return params
 
     def node(self, node: Node) -> Sequence[Value]:
         if node.op is not ops.LOOP:
             return super().node(node)
-        if not (loop := _Loop(node, self.rounding)).fits():
+        if (loop := self.loops.get(node)) is None:
+            if (inner := self._steady_inner(node)) is not None:
+                return self._by_length(inner, lambda: self.node(node))
             self.depth += 1
             outputs = super().node(node)
             self.depth -= 1
             return outputs
         count = self.size(node.params["count"])
+        if (own := node.params["count"]) in self.most:
+            return loop.widened(self, count) if self.most[own] is None else super().node(node)
         if self.depth and not isinstance(count, int):  # A filter's few taps, say, at every sample.
-            most = max(_START_WORK // cost.guess(cost.work(loop.body)), 1)
-            wide = loop.in_pieces if self.depth > 1 else loop.widened
-            arms = [lambda: self._short(node, count, most), lambda: wide(self, count)]
-            return ops.cond(ops.lt(most, ops.size_value(count)), arms)
+            return self._by_length(node, lambda: self.node(node))
 
         def no_trips() -> list[Value]:
             stacked = node.outputs[len(node.inputs) :]
@@ -207,15 +240,8 @@ class _Vectoriser(Rewriter):
         runs = ops.lt(0, ops.size_value(count))
         return ops.cond(runs, [no_trips, lambda: loop.widened(self, count)])
 
-    def _short(self, node: Node, count: Size, most: int) -> Sequence[Value]:
-        """The loop as it is, for a count that is known to be at most `most`."""
-        if len(node.outputs) > len(node.inputs):  # The count is in the shapes of what it stacks.
-            return Rewriter.node(self, node)
-        params = self.params(node) | {"count": sizes.minimum(count, most)}
-        return emit(ops.LOOP, *map(self, node.inputs), **params)
-
 
 def vectorise(graph: Block, rounding: Rounding) -> Block:
-    if not any(node.op is ops.LOOP and _Loop(node, rounding).fits() for node in graph.walk()):
-        return graph
-    return _Vectoriser(rounding).graph(graph)
+    found = {node: _Loop(node, rounding) for node in graph.walk() if node.op is ops.LOOP}
+    loops = {node: loop for node, loop in found.items() if loop.fits()}
+    return _Vectoriser(loops).graph(graph) if loops else graph

@@ -436,3 +436,47 @@ def test_a_buffer_that_is_mostly_full_is_not_copied():
     results = [compiled(xs, limit) for limit in (-1.0, 1.0, 9.0)]
     assert_same(results, [above(xs, limit) for limit in (-1.0, 1.0, 9.0)])
     assert [kept.base is None for kept, _ in results] == [False, True, True]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_choice_between_floats_whose_test_is_also_counted(dtype):
+    def chosen(xs, ys):
+        out, count = np.zeros((len(xs), 5), xs.dtype), 0
+        for i in range(len(xs)):
+            x, y = xs[i], ys[i]
+            for k, test in enumerate((x < y, x <= y, x == y, x != y, not x < y)):
+                out[i, k] = -x if test else y + y
+                count = 3 * count % 1001 + int(test)
+        return out, np.int64(count)
+
+    values = np.array([0.0, -0.0, 1, -2, np.inf, np.nan], dtype)
+    xs, ys = np.repeat(values, 6), np.tile(values, 6)
+    (got, count), (want, wanted) = td.jit(chosen)(xs, ys), chosen(xs, ys)
+    np.testing.assert_array_equal(got, want)
+    assert count == wanted and (np.signbit(got) == np.signbit(want))[want == 0].all()
+
+
+def test_a_nest_whose_inner_loops_may_be_short_or_long():
+    def simulate(a, noise):
+        x = np.zeros((len(a), noise.shape[1] + 1))
+        for t in range(noise.shape[1]):
+            for i in range(len(a)):
+                x[i, t + 1] = noise[i, t]
+                for j in range(len(a)):
+                    x[i, t + 1] += a[i, j] * x[j, t]
+        return x
+
+    def eliminate(a):
+        a = a + 99 * np.eye(len(a))
+        for k in range(len(a)):
+            for i in range(k + 1, len(a)):
+                a[i, k] /= a[k, k]
+                for j in range(k + 1, len(a)):
+                    a[i, j] -= a[i, k] * a[k, j]
+        return a
+
+    simulated, eliminated = (td.jit(f, dynamic=True) for f in (simulate, eliminate))
+    for n in (*range(13), 31):
+        a, noise = normal(n, n) / 9, normal(n, 6)
+        assert_same(simulated(a, noise), simulate(a, noise))
+        assert_same(eliminated(a), eliminate(a))

@@ -26,7 +26,7 @@ from treadle.graph.dtypes import INT64
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.rounding import Rounding
 from treadle.graph.verify import verify
-from treadle.loops import code
+from treadle.loops import code, services
 from treadle.loops.code import Reg
 from treadle.loops.ir import Function, Machine, Type, format_function, verify_function
 from treadle.loops.math.floats import fusing
@@ -46,6 +46,7 @@ from treadle.passes.idioms import narrow_positions
 from treadle.passes.legalize import legalize
 from treadle.passes.masks import spread_masks
 from treadle.passes.odds import compare_logarithms
+from treadle.passes.proofs import prove_checks
 from treadle.passes.segments import shorten_segments
 from treadle.passes.selects import choose_values
 from treadle.passes.settling import settle_elements
@@ -101,6 +102,13 @@ class _Processor(CpuContext):
 
     def run_trips(self, loop: LoopWriter, independent: bool) -> None:
         run_trips(self, loop, independent)
+
+    def fail(self, check: Node, frame: Frame) -> None:
+        details = check.inputs[1:]
+        if len(details) <= 2 and all((x.dtype, x.shape) == (INT64, ()) for x in details):
+            services.fail(self.site(check), *map(self.scalar, details))
+        else:
+            super().fail(check, frame)
 
     def call_subgraph(self, node: Node, frame: Frame) -> list[Ref]:
         return call_subgraph(self, node, frame)
@@ -174,6 +182,7 @@ def schedule(job: Job, machine: Machine, guarded: bool = False) -> Schedule:
     garbage.end_stage()
     with code.function("main", _WORDS, _WORDS, _WORDS) as (main, (_, arguments, table)):
         context = _Processor(job.rounding, table, guarded=guarded, machine=machine)
+        context.proved = prove_checks(graph)
         with fusing(machine.has_fma):
             write_main(context, graph, job.graph, arguments, job.in_place, job.timed)
     functions = [main, *context.functions.values()]

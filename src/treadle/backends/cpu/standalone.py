@@ -73,7 +73,14 @@ class Interface:
 def object_file(job: Job, interface: Interface, target: Target) -> bytes:
     plan = pipeline.schedule(job, target.machine)
     writer = _Writer(plan.artifact(Module([], target)), interface)
-    own = [writer.entry(), writer.sites(), _poll(), _set_threads(), support.grow()]
+    own = [
+        writer.entry(),
+        writer.sites(),
+        _poll(),
+        _set_threads(),
+        support.grow(),
+        support.report(),
+    ]
     module = Module([*plan.functions, *own, *pool.functions()], target)
     parameters = ", ".join(f"{type_name(x.type)} %p{k}" for k, x in enumerate(own[0].parameters))
     text = re.sub(r"^define (hidden )?", "define internal ", module.text, flags=re.MULTILINE)

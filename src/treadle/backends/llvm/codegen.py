@@ -21,7 +21,7 @@ _HOT_FUNCTION = re.compile(rf"^define [^@]*@(\w+).* {HOT}", re.MULTILINE)
 # Showing a local array's address to an empty piece of assembly keeps the array in memory.
 _LOCAL_ARRAY = re.compile(r"(%\w+) = alloca \[.*")
 _ESCAPE = r'\g<0> call void asm sideeffect "", "r"(ptr \1)'
-_UNIT_CHARACTERS = 10_000  # Less than this is compiled before another thread has got going.
+_UNIT_CHARACTERS = 4000  # Less than this is compiled before another thread has got going.
 _BYTES_FOR_A_CHARACTER = 50  # Of the heap, at most, while LLVM generates code.
 _BYTES_WORTH_RETURNING = 8 << 20
 

@@ -29,6 +29,7 @@ _BINARY = {
     "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
     "ne": ("fcmp une", "icmp ne", "icmp ne"),
 }
+_PREDICATES = {"eq": "0", "lt": "1", "le": "2", "ne": "4"}  # As x86 numbers them.
 _INTRINSICS = ("sqrt", "floor", "ceil", "trunc", "rint", "copysign", "fma")
 _COLUMN = {"f": 0, "i": 1, "u": 2, "b": 2}
 _BYTE: DType = np.dtype(np.uint8)
@@ -86,6 +87,8 @@ class Writer:
         self.lines: list[str] = []
         self.names: dict[Register, str] = {}
         self.count = 0
+        # The comparison of floats behind a register, and whether it is inverted.
+        self.tests: dict[Register | None, tuple[Instruction, bool]] = {}
 
     def fresh(self, prefix: str = "%v") -> str:
         self.count += 1
@@ -116,12 +119,20 @@ class Writer:
     def call(self, name: str, result: str, *args: tuple[str, str]) -> str:
         """Call a function, given each argument's type and text."""
         kinds = ", ".join(kind for kind, _ in args)
-        self.declarations.setdefault(name, f"declare {result} @{name}({kinds})")
-        text = f"call {result} @{name}({', '.join(f'{kind} {x}' for kind, x in args)})"
+        head = f"{self.convention(name)}{result} @{name}"
+        self.declarations.setdefault(name, f"declare {head}({kinds})")
+        text = f"call {head}({', '.join(f'{kind} {x}' for kind, x in args)})"
         if result != "void":
             return self.put(text)
         self.lines.append("  " + text)
         return ""
+
+    def convention(self, name: str) -> str:
+        """x86 has so few registers that a call which a loop seldom makes must leave them alone."""
+        is_plain = (
+            name != "treadle_poll" or not self.target.is_x86 or "windows" in self.target.triple
+        )
+        return "" if is_plain else "preserve_mostcc "
 
     def pairs(self, *args: Register) -> list[tuple[str, str]]:
         return [(type_name(x.type), self.name(x)) for x in args]
@@ -131,6 +142,10 @@ class Writer:
         if op in _BINARY:
             mnemonic = _BINARY[op][_COLUMN[args[0].dtype.kind]] + " contract" * bool(each.detail)
             made = self.put(f"{mnemonic} {self.typed(args[0])}, {self.name(args[1])}")
+            if op in _PREDICATES and args[0].dtype.kind == "f":
+                self.tests[each.result] = each, False
+            elif op == "xor" and args[1].constant == 1 and (test := self.tests.get(args[0])):
+                self.tests[each.result] = test[0], not test[1]
         elif op in _INTRINSICS:
             made = self.intrinsic(op, args)
         else:
@@ -181,7 +196,23 @@ class Writer:
         return self.put(f"trunc {wide} {high} to {type_name(kind)}")
 
     def _select(self, kind: Type, _: None, *args: Register) -> str:
+        if kind.lanes == 1 and self.target.machine.vector_bytes == 32 and args[0] in self.tests:
+            test, is_inverted = self.tests[args[0]]
+            if test.args[0].type == kind and set(test.args) != set(args[1:]):  # Else an extreme.
+                return self._blend(kind, test, *(args[:0:-1] if is_inverted else args[1:]))
         return self.put("select " + ", ".join(map(self.typed, args)))
+
+    def _blend(self, kind: Type, test: Instruction, yes: Register, no: Register) -> str:
+        """With AVX2, LLVM chooses between two floats by a branch if the test has other uses."""
+        name = type_name(Type(kind.dtype, 16 // kind.dtype.itemsize))
+        a, b, *options = (
+            (name, self.put(f"insertelement {name} poison, {self.typed(x)}, i32 0"))
+            for x in (*test.args, no, yes)
+        )
+        compare, letter = ("sse2.cmp.sd", "d") if kind.dtype.itemsize == 8 else ("sse.cmp.ss", "s")
+        mask = self.call(f"llvm.x86.{compare}", name, a, b, ("i8", _PREDICATES[test.op]))
+        chosen = self.call(f"llvm.x86.sse41.blendvp{letter}", name, *options, (name, mask))
+        return self.put(f"extractelement {name} {chosen}, i32 0")
 
     def _cast(self, kind: Type, _: None, x: Register) -> str:
         old, new = x.dtype, kind.dtype

@@ -65,7 +65,8 @@ class Module:
         names = ["%state", *(f"%p{k}" for k in range(1, len(function.parameters)))]
         writer.names.update(zip(function.parameters, names))
         head = ", ".join(map(writer.typed, function.parameters))
-        return f"define i64 @{function.name}({head}) {writer.finish(function.body)}"
+        start = f"define {writer.convention(function.name)}i64 @{function.name}"
+        return f"{start}({head}) {writer.finish(function.body)}"
 
 
 class Body(Writer):
@@ -198,6 +199,11 @@ class Body(Writer):
     def _python(self, _: None, site: int, words: Register) -> None:
         arguments = [("ptr", "%state"), ("i64", str(site)), *self.pairs(words)]
         self.pass_on(self.call("treadle_python", "i64", *arguments))
+
+    def _report(self, _: None, site: int, *details: Register) -> None:
+        self.call(
+            "treadle_report", "i64", ("ptr", "%state"), ("i64", str(site)), *self.pairs(*details)
+        )
 
     def _subgraph(self, _: None, name: str, *arguments: Register) -> None:
         self.pass_on(self.call(name, "i64", ("ptr", "%state"), *self.pairs(*arguments)))

@@ -123,5 +123,14 @@ def _python() -> Function:
     return function
 
 
+def report() -> Function:
+    with code.function("treadle_report", WORDS, WORD, WORD, WORD) as (function, given):
+        (own, site, *details), words = given, code.local(INT64, 4)
+        for k, detail in enumerate(details):
+            words[k], words[k + 2] = code.address(words + (k + 2)), detail
+        code.call("treadle_python", WORD, own, site, words)
+    return function
+
+
 def functions() -> list[Function]:
-    return [_call(), grow(), _poll(), _python(), *pool.functions()]
+    return [_call(), grow(), report(), _poll(), _python(), *pool.functions()]

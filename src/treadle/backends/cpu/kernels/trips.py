@@ -75,6 +75,9 @@ def _trips(context: CpuContext, loop: LoopWriter, start: sizes.Size, count: size
         _stretch(context, loop, first, stop, code.maximum(context.size(amount), 8))
         return
     is_innermost = not any(node.op is ops.LOOP for node in loop.body.walk())
+    if isinstance(work, int) and is_innermost and count == ops.FOREVER and not _is_tiny(loop):
+        _until_ended(loop, work)
+        return
     if isinstance(work, int) and work <= tuning.QUICK_TRIP and is_innermost:
         trips = tuning.QUICK_STRETCH if loop.done is None else tuning.QUICK_STRETCH // 4
         with services.stretches(first, stop, trips, work) as ends:
@@ -92,6 +95,18 @@ def _trips(context: CpuContext, loop: LoopWriter, start: sizes.Size, count: size
         usual = cost.UNKNOWN if loop.done is None else cost.TRIPS
         with code.when(taken >= code.minimum(usual, stretch)):
             services.spend(taken * each)
+
+
+def _until_ended(loop: LoopWriter, work: int) -> None:
+    """A `while` has no count to test, so it tests whether another power of two of trips is done."""
+    trips = 1 << (services.POLL_WORK // 16 // work).bit_length()
+    number = code.Variable(code.const(0))
+    with code.when(loop.variables[0].get()), code.forever():
+        loop.trip(index := number.get())
+        loop.test()
+        number.set(index + 1)
+        with code.when((index + 1 & trips - 1).eq(0), rare=True):
+            services.spend(trips * min(work, 2**40))
 
 
 def _stretch(

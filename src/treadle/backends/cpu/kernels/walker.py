@@ -187,7 +187,17 @@ class Walker:
             masked(code.const(0), start)
         with self._loop(axis, start, stop, wide) as i:
             step(i, wide)
-        masked(stop, size(length))
+        if wide == self.width and self._ends_singly():
+            with code.loop(stop, size(length)) as i:
+                step(i, 1)
+        else:
+            masked(stop, size(length))
+
+    def _ends_singly(self) -> bool:
+        """Whether up to three light elements take less time than a masked store. With AVX-512 that
+        is quick, but then a vector has more lanes."""
+        nest = self.nest
+        return self.width <= 4 and self.operations <= 12 and not (nest.reductions or nest.pieces)
 
     def _remainder(self, count: int) -> list[int]:
         """The lanes of the vectors that cover the end of an axis. Between basic blocks, LLVM takes
