@@ -14,6 +14,7 @@ import numpy as np
 
 from treadle.errors import TraceError, located
 from treadle.graph import ops
+from treadle.graph.build import open_blocks
 from treadle.graph.ir import Value
 from treadle.graph.layout import through
 from treadle.graph.sizes import Size
@@ -341,6 +342,10 @@ class Exporter:
         """Decide what each array shares its memory with. Returns all that the run must give."""
         bases: dict[Box, Builder | None] = {}
         self._ask_for_parts()
+        wholes = (x for box in self.views for x in dict.fromkeys(part.whole for part in box.parts))
+        for whole, count in collections.Counter(wholes).items():
+            if count > 1 and whole.block in open_blocks():  # Only its views are left.
+                self.views.setdefault(whole, [])
         for box, views in self.views.items():
             base = self._memory(box, bases)
             self.shares |= base is not None or len(views) > 1

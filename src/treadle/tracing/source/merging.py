@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from treadle.tracing.source.jumps import RESULT
 from treadle.tracing.source.layouts import Layout, Packed, Region
 from treadle.tracing.source.state import NOTHING, UNBOUND, Snapshot, Unmergeable
 from treadle.tracing.trace import current
+from treadle.tracing.tracer import Tracer
 
 # Computing these needlessly costs less than a branch, and they cannot fail or poison a gradient.
 _CHEAP = {ops.SIZE, ops.add, ops.sub, ops.neg, ops.absolute, ops.cast, ops.select, ops.invert}
@@ -70,6 +72,7 @@ class Merge:
         # the same memory as another such array or as an older box (and if so, all of it or
         # which part).
         self.flags: dict[tuple[Any, Any], bool] = {}
+        self._wholes: list[Layout] = []  # Of arrays that live on only through views of them.
         self._shared: set[Any] = set()
         self._dropped: set[int] = set()
 
@@ -88,15 +91,22 @@ class Merge:
 
     @contextmanager
     def entered(self, outcome: Outcome) -> Iterator[None]:
-        """Go back to the end of a block."""
+        """Go back to the end of a block, to read what it left."""
         if outcome.block is None:
             yield
             return
-        with resuming(outcome.block), self.recording(outcome):
-            self.snapshot.apply(outcome.changes)
-            for box, value in outcome.written.items():
-                box.set(value)
-            yield
+        snapshot, regions = self.snapshot, state.context().regions
+        regions.append(snapshot)
+        try:
+            with resuming(outcome.block), journal() as log:
+                snapshot.apply(outcome.changes)
+                for box, value in outcome.written.items():
+                    box.set(value)
+                yield
+        finally:
+            regions.pop()
+            snapshot.undo(outcome.changes)
+        outcome.written = log.after
 
     def pack(self, outcomes: Sequence[Outcome]) -> list[Packed]:
         """Widen the layouts until they hold every outcome, and pack each in its own block."""
@@ -167,7 +177,18 @@ class Merge:
                     self._find_shared(packed.containers[before:], returned=True)
                     del packed.containers[before:]
             self._find_shared(packed.containers)
+            if current().world.habits.follows_views:
+                self._pack_wholes(packed)
             return packed, self._flags(packed)
+
+    def _pack_wholes(self, packed: Packed) -> None:
+        found = parts.dropped([x for _, x in packed.arrays], self.region.serial)
+        self._wholes += [Layout(self.region, "a view's array") for _ in found[len(self._wholes) :]]
+        for layout, x in itertools.zip_longest(self._wholes, map(Tracer, found), fillvalue=NOTHING):
+            assert isinstance(layout, Layout)
+            layout.is_new = False  # Even an older one is passed by value.
+            layout.widen(x)
+            layout.pack(x, packed)
 
     def _find_shared(self, containers: list[tuple[Any, Any]], returned: bool = False) -> None:
         """Note the containers that are passed by value while they have another name."""
@@ -228,6 +249,10 @@ class Merge:
         left, made = iter(values), Packed()
         for key, layout in self.layouts.items():
             state.fill(self.snapshot.places[key][0], layout.unpack(left, made))
+        named = len(made.arrays)
+        for layout in self._wholes:
+            layout.unpack(left, made)
+        state.context().unnamed.update(x.box for _, x in made.arrays[named:])
         boxes: dict[Any, Box] = {option: x.box for option, x in made.arrays}
         flags = dict(zip(self.flags, left))
         parts.restore({k: x for k, x in flags.items() if isinstance(k[1], parts.Fact)}, boxes)

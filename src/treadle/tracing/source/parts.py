@@ -6,6 +6,8 @@ that view. So the sizes of its path come out too, once a trace has shown that th
 
 from __future__ import annotations
 
+import collections
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from treadle.graph.ir import Value
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
 from treadle.tracing.boxes import NO, YES, Box, Part
+from treadle.tracing.source import state
 from treadle.tracing.tracer import Tracer
 
 _LONGEST_PATH = 5  # A loop that reshapes and slices in turn would lengthen one for ever.
@@ -47,6 +50,20 @@ def _parts(x: Tracer) -> list[Part]:
     return [part for part in found if 0 < len(part.path) <= _LONGEST_PATH]
 
 
+def _is_passed(box: Box, serial: int) -> bool:
+    """Whether a region must pass a box on for it to last. One that has no name is always passed."""
+    return box.serial >= serial or box in state.context().unnamed
+
+
+def dropped(arrays: Sequence[Tracer], serial: int) -> list[Box]:
+    """The boxes of which several of these arrays are parts, and none is the whole."""
+    wholes = (dict.fromkeys(part.whole for part in _parts(x)) for x in arrays)
+    counts = collections.Counter(itertools.chain(*wholes))
+    kept = {x.box for x in arrays if x.is_whole}
+    found = [box for box, n in counts.items() if n > 1 and _is_passed(box, serial)]
+    return [box for box in found if box not in kept][: len(arrays) // 2]
+
+
 def _sizes(step: Any) -> list[Size]:
     return step.sizes() if isinstance(step, Window) else list(step)
 
@@ -61,7 +78,7 @@ def facts(x: Tracer, serial: int, arrays: Sequence[tuple[Any, Tracer]]) -> dict[
         )
         values = [holds, *(ops.size_value(n) for step in path for n in _sizes(step))]
         passed = [key for key, y in arrays if y.box is whole and y.is_whole]
-        for key in [whole] if whole.serial < serial else passed[:1]:
+        for key in passed[:1] if _is_passed(whole, serial) else [whole]:
             for position, value in enumerate(values):
                 fact = Fact(key, ranks, position)
                 found[fact] = ops.select(holds, value, found[fact]) if fact in found else value

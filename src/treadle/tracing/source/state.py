@@ -74,6 +74,7 @@ class Context:
     long_loops: set[Any] | None = None
     sites: list[Any] = dataclasses.field(default_factory=list)  # The `if`s that are open.
     shared: dict[int, Any] = dataclasses.field(default_factory=dict)  # These must not change.
+    unnamed: set[Any] = dataclasses.field(default_factory=set)  # See `parts.dropped`.
     raised: BaseException | None = None  # The last exception that the program itself raised.
     handling: list[Any] = dataclasses.field(default_factory=list)  # In the open `except` blocks.
     exits: Any = None  # See `catching`, whose variables are `failure`.
@@ -341,9 +342,11 @@ class Snapshot:
 
     def restore(self) -> dict[int, Any]:
         """Put every place back as it was, and return the changes that this undid."""
-        changes = self.changes()
-        self.apply({key: self.places[key][1] for key in changes})
+        self.undo(changes := self.changes())
         return changes
+
+    def undo(self, changes: dict[int, Any]) -> None:
+        self.apply({key: self.places[key][1] for key in changes})
 
     def describe(self, key: int) -> str:
         """A place as the user knows it."""
