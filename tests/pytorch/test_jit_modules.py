@@ -347,3 +347,32 @@ def test_torch_compile_says_once_that_it_has_unrolled_a_loop():
         for n in (25, 26):
             torch.compile(total, **options)(torch.ones(n, 2))
     assert sum("td.jit" in str(x.message) for x in seen) == 1
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.low, self.high, self.deep, self.after = (nn.Linear(4, 4) for _ in range(5))
+
+    def forward(self, xs, levels, limit):
+        total = self.first(xs[0])
+        for x, level in zip(xs, levels):
+            if level > 0:
+                total = total + self.high(x)
+                if level > 5:
+                    total = self.deep(total).tanh()
+            else:
+                total = total * self.low(x)
+        while limit > 0:
+            total, limit = self.after(total), limit - 1
+        return total
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_the_parameters_of_skipped_code_get_no_gradient(backend):
+    module = Experts()
+    compiled, own = td.jit(module, backend=backend), list(module.parameters())
+    for levels, limit in [([0, 0, 0], 0), ([1, 1, 1], 2), ([0, 7, 0], 0), ([7, 1, 7], 1)]:
+        args = *sequence(3), torch.tensor(levels), torch.tensor(limit)
+        close(gradients(compiled, args, own), gradients(module, args, own))
+    assert compiled.compile_count == 1

@@ -28,6 +28,7 @@ from treadle.transforms import flow
 from treadle.transforms.custom import alike
 from treadle.transforms.halves import standing_alone
 from treadle.transforms.reverse import Pullback
+from treadle.transforms.uses import with_uses
 
 
 def _runner(graph: Block, options: Options) -> Callable[[Sequence[Any]], list[Any]]:
@@ -58,6 +59,7 @@ class _Step:
         self.wrt = [k for k in wrt if graph.inputs[k] in active]
         self.tracked = [k for k, x in enumerate(graph.results) if x in active]
         self._reached = {tuple(self.tracked): set(self.wrt)}
+        self.graph, self.flags = with_uses(graph, self.wrt)
         forward, backward = self._halves()
         self._backward, residuals = standing_alone(backward)
         made = [x for x in residuals if x not in forward.inputs]
@@ -81,12 +83,12 @@ class _Step:
 
     def _halves(self) -> tuple[Block, Block]:
         """The forward block, and the backward one, which reads values of the first."""
-        graph = self.graph
-        order = self.tracked + [k for k in range(self.count) if k not in self.tracked]
+        graph, positions = self.graph, range(len(self.graph.results))
+        order = self.tracked + [k for k in positions if k not in self.tracked]
         tracked_first = Block(graph.inputs, graph.nodes, [graph.results[k] for k in order])
         with building(Rewriter().fresh(graph.inputs), alone=True) as forward:
             pullback = Pullback(tracked_first, forward.inputs, self.wrt, len(self.tracked))
-            forward.results = [pullback.results[order.index(k)] for k in range(self.count)]
+            forward.results = [pullback.results[order.index(k)] for k in positions]
             with building([alike(forward.results[k]) for k in self.tracked]) as backward:
                 backward.results = pullback(backward.inputs)
         return forward, backward
@@ -127,7 +129,8 @@ class Treadle(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: _Step, *given: Any) -> tuple[Any, ...]:
         outputs = step.forward(given)
-        results, made = outputs[: step.count], outputs[step.count :]
+        results, made = outputs[: step.count], outputs[len(step.graph.results) :]
+        ctx.flags = outputs[step.count : len(step.graph.results)]
         saved = map([*given, *made].__getitem__, step.places)
         ctx.save_for_backward(*(x if is_tensor(x) else None for x in saved))
         ctx.mark_non_differentiable(*(x for k, x in enumerate(results) if k not in step.tracked))
@@ -145,6 +148,8 @@ class Treadle(torch.autograd.Function):
             for k in step.tracked
         ]
         reached = step.reached_from(tuple(k for k in step.tracked if incoming[k] is not None))
+        if skipped := {k for k, flag in enumerate(ctx.flags, step.count) if not flag}:
+            reached = {k for k in reached if step.flags.get(k) not in skipped}
         if torch.is_grad_enabled():
             if _versions(ctx.given) != ctx.versions:
                 raise RuntimeError("an argument needed for a second derivative has been modified")
