@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from support import assert_same, normal
+from support import agrees, assert_same, assert_slopes, normal
 from transforms.programs import PROGRAMS
 
 import treadle as td
@@ -74,3 +74,45 @@ def test_batches(name):
     total = td.grad(lambda xs, w: td.vmap(f, (0, None))(xs, w).sum(), (0, 1))
     by_x, by_w = zip(*(gradient(x, ws[0]) for x in xs))
     assert_same(interpreted(total)(xs, ws[0]), (np.stack(by_x), sum(by_w)), 1e-10)
+
+
+@pytest.mark.parametrize("sign", [1.0, -1.0])
+def test_work_that_both_branches_do_is_done_once(sign):
+    def loss(x, w):
+        if x[0] > 0:
+            return np.tanh(x @ w).sum()
+        return -np.tanh(x @ w)[1:].sum()
+
+    x, w = np.abs(normal(5)) * sign, normal(5, 4)
+    assert agrees(loss, x, w).explain(x, w).graph.count("tanh") == 1
+    assert_slopes(loss, x, w)
+
+
+def test_work_behind_a_check_stays_in_its_branch():
+    def pick(x, w, k):
+        if x[0] > 0:
+            return x @ w[k] + 1
+        if k >= len(w):
+            raise KeyError("too far")
+        return x @ w[k]
+
+    compiled = agrees(pick, -np.ones(3), normal(2, 3, 3), 1)
+    with pytest.raises(KeyError):
+        compiled(-np.ones(3), normal(2, 3, 3), 10**9)
+
+
+def test_an_inner_while_that_writes_small_arrays():
+    def loss(x, ends):
+        t, total = 0.0, 0.0
+        for end in ends:
+            while t < 2 + np.floor(end):
+                stages = np.zeros((2, 3))
+                stages[0] = np.sin(x)
+                stages[1] = np.sin(x + stages[0])
+                if t != 0.5:
+                    x = x + 0.1 * stages.sum(0)
+                t += 0.5
+            t, total = 0.25, total + end * (x**2).sum()
+        return total
+
+    assert_slopes(loss, normal(3), normal(4))

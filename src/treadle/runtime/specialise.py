@@ -18,9 +18,10 @@ import numpy as np
 from treadle.errors import ShapeError, TraceError, TreadleError, WrongType
 from treadle.graph import ops, sizes
 from treadle.graph.build import before_failing, building, open_blocks
+from treadle.graph.common_work import CommonWork
 from treadle.graph.dtypes import INT64
 from treadle.graph.ir import Block, Value, values_in
-from treadle.graph.rewrite import Rewriter, prune
+from treadle.graph.rewrite import prune
 from treadle.graph.sizes import Expr, Size
 from treadle.runtime.aftermath import Exposure, noting_changes
 from treadle.runtime.declared import DeclaredShapes
@@ -327,7 +328,10 @@ class Specialiser:
     def _specialised(self, traced: Traced) -> Traced:
         self.trace.loop_lengths.update(_walked_axes(traced.graph, self.trace.loop_lengths))
         lends = traced.outside.generators and not self.call.has_failed
-        fixed, copy = self._fixed_sizes(traced.graph), generators.Lending() if lends else Rewriter()
+        fixed, copy = (
+            self._fixed_sizes(traced.graph),
+            generators.Lending() if lends else CommonWork(),
+        )
         axes = [symbol for symbol in self.axes if symbol not in fixed]
         scalars = [x for x in self.values if not x.shape]
         inputs = dict(zip(axes + scalars, copy.fresh(axes + scalars)))

@@ -77,10 +77,10 @@ class Tape:
 
     def is_bulky(self, x: Value) -> bool:
         """Whether a branch needs much of a buffer, which the trips that skip it must not save."""
-        is_branch = not self.forward.inputs
-        return (
-            is_branch and x in self.buffers and not sizes.at_least(_BULKY, sizes.product(x.shape))
-        )
+        return not self.forward.inputs and self.is_large_buffer(x)
+
+    def is_large_buffer(self, x: Value) -> bool:
+        return x in self.buffers and not sizes.at_least(_BULKY, sizes.product(x.shape))
 
     def is_cheap(self, node: Node) -> bool:
         if node.op.elementwise:
@@ -90,7 +90,7 @@ class Tape:
             return not from_buffer or bool(node.output.shape)
         if node.op is ops.LOOP and self.forward.inputs and is_replayable(node):
             ragged = any(x in self.asked and self.is_ragged(x) for x in node.outputs)
-            return self.checkpoint or (ragged and not from_buffer)
+            return self.checkpoint or (ragged and not any(map(self.is_large_buffer, node.reads())))
         return node.op in (ops.GATHER, *_LAYOUT) and not from_buffer
 
     def recording(self) -> Block:

@@ -22,6 +22,7 @@ from treadle.backends.cpu.passes.repeats import share_repeats
 from treadle.backends.cpu.passes.routines import Routines
 from treadle.backends.cpu.passes.tiles import CacheTiles, stencil_room
 from treadle.backends.llvm.module import Module
+from treadle.graph import ops
 from treadle.graph.dtypes import INT64
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.rounding import Rounding
@@ -92,7 +93,7 @@ class _Processor(CpuContext):
         if not nest.is_copy:
             nest = replace(nest, upcoming=upcoming(frame, self.machine))
         # LLVM is slow on long functions, but in a short loop a call would be felt.
-        outline = not frame.in_loop or len(frame.plan.steps) > tuning.LONG_BODY
+        outline = not frame.in_loop or self.body_steps > tuning.LONG_BODY
         if not outline and (short := short_axes(nest := nest.merged())):
             return run_by_length(self, nest, short)
         return run_nest(self, nest, outline=outline and bool(nest.shape))
@@ -101,7 +102,9 @@ class _Processor(CpuContext):
         return run_products(self, nest, products, trip)
 
     def run_trips(self, loop: LoopWriter, independent: bool) -> None:
+        outer, self.body_steps = self.body_steps, _steps(loop, loop.body)
         run_trips(self, loop, independent)
+        self.body_steps = outer
 
     def fail(self, check: Node, frame: Frame) -> None:
         details = check.inputs[1:]
@@ -112,6 +115,12 @@ class _Processor(CpuContext):
 
     def call_subgraph(self, node: Node, frame: Frame) -> list[Ref]:
         return call_subgraph(self, node, frame)
+
+
+def _steps(loop: LoopWriter, block: Block) -> int:
+    """Those of a block and of its branches."""
+    branches = (x for node in block.nodes if node.op is ops.COND for x in node.blocks)
+    return len(loop.writer.plan(block).steps) + sum(_steps(loop, x) for x in branches)
 
 
 def checking() -> bool:

@@ -16,6 +16,7 @@ KERNEL_STRETCH = 2048  # The most trips of a kernel's loop that go uncounted.
 TINY_NODES = 10  # A body of at most this many scalar nodes is unrolled,
 UNROLL = 4  # this many times.
 LONG_BODY = 40  # In a loop of more steps than this, each kernel is a function of its own.
+CROWDED_BODY = 100  # In one of more than this, so are rather small ones.
 
 # Subgraphs
 LONG_GRAPH = 200  # Repeats are looked for in a block of so many nodes.

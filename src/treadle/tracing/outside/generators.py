@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from treadle.errors import TraceError, located, user_source
 from treadle.graph import ops
 from treadle.graph.build import emit, open_blocks
+from treadle.graph.common_work import CommonWork
 from treadle.graph.ir import Block, Effect, Node, Value
-from treadle.graph.rewrite import Rewriter
 from treadle.tracing.outside import leases
 from treadle.tracing.outside.script import Ref
 from treadle.tracing.trace import Again
@@ -110,7 +110,7 @@ def watching(world: World, make: Callable[..., Any], name: str) -> tuple[Any, li
     return watched, drawn
 
 
-class Lending(Rewriter):
+class Lending(CommonWork):
     """Copies a graph that draws, giving the generators back around each call of Python."""
 
     def node(self, node: Node) -> Sequence[Value]:

@@ -21,6 +21,7 @@ from treadle.lower.memory import Memory, Ref, byte_count
 class CpuContext(Context):
     machine: Machine
     functions: dict[str, Function] = field(default_factory=dict)  # Besides `main`.
+    body_steps: int = 0  # Of the innermost loop that is being written, with its branches.
     _stack_bytes: int = 0
 
     def allocate(self, dtype: DType, shape: Shape, *, heap: bool = False) -> Ref:

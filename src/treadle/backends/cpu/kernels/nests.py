@@ -33,7 +33,8 @@ def run_nest(context: CpuContext, nest: Nest, *, outline: bool = False) -> tuple
     grain = 64 if axis == vector else 1
     parts = None if axis is None else context.parts(work, sizes.ceildiv(nest.shape[axis], grain))
     if axis is None or parts is None:
-        with _maybe_task(outline and cost.guess(work) > 4 * UNROLLED_OPERATIONS):
+        least = UNROLLED_OPERATIONS * (1 if context.body_steps > tuning.CROWDED_BODY else 4)
+        with _maybe_task(outline and cost.guess(work) > least):
             _in_blocks(context, nest, vector)
         return vector, False
     # With nothing but reduced axes, each thread's result goes to a place of its own.
