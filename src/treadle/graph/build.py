@@ -114,13 +114,13 @@ def current_source() -> Source | None:
 
 
 def emit(op: Primitive, *inputs: Value, **params: Any) -> list[Value]:
-    """The outputs of `op` on these operands: from a simplification, an equal node, or a new one."""
-    if op.simplify is not None and (simpler := op.simplify(*inputs, **params)) is not None:
-        return simpler if isinstance(simpler, list) else [simpler]
+    """The outputs of `op` on these operands: from an equal node, a simplification, or a new one."""
     key = (op, inputs, *params.items())
     for _, seen in reversed(_state.scopes):
         if key in seen:
             return list(seen[key])
+    if op.simplify is not None and (simpler := op.simplify(*inputs, **params)) is not None:
+        return simpler if isinstance(simpler, list) else [simpler]
     if (intercept := _state.intercept) is not None and _may_fail(op, params):
         with intercepting(None):
             if (instead := intercept(op, inputs, params)) is not None:

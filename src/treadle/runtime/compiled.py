@@ -428,7 +428,7 @@ def _run(program: Program, leaves: Any, arguments: list[Any]) -> Any:
     """Call a program. Its results are tensors if an argument is one, or if autograd needs that."""
     traced, given = program.traced, _originals(program, leaves, arguments)
     inputs = [given[parameter.leaf] for parameter in traced.parameters]
-    if not any(map(foreign.is_tensor, (*inputs, *arguments))):
+    if not any(map(foreign.is_tensor, (*arguments, *inputs))):
         return program(leaves, None, given)
     if foreign.needs_gradient(inputs):
         from treadle.runtime.autograd import call_recorded

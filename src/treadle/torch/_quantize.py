@@ -18,7 +18,6 @@ from treadle.tracing.tracer import wrap
 M = TypeVar("M", bound=nn.Module)
 
 
-@torch.library.custom_op("treadle::dequantize", mutates_args=())
 def _dequantize(
     blocks: torch.Tensor, rows: int, columns: int, bits: int, group: int, rounds: bool
 ) -> torch.Tensor:
@@ -26,12 +25,21 @@ def _dequantize(
     return torch.from_numpy(decode(blocks.numpy(), **form._asdict()))
 
 
-@_dequantize.register_fake
 def _shape(blocks: torch.Tensor, rows: int, columns: int, *options: Any) -> torch.Tensor:
     return blocks.new_empty((rows, columns), dtype=torch.float32)
 
 
-@converter(_dequantize)
+# `torch.library.custom_op` would look through every imported module for this one's source.
+_LIBRARY = torch.library.Library("treadle", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY.define(  # type: ignore[no-untyped-call]
+    "dequantize(Tensor blocks, SymInt rows, SymInt columns, SymInt bits, SymInt group, bool rounds)"
+    " -> Tensor"
+)
+_LIBRARY.impl("dequantize", _dequantize, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_LIBRARY.impl("dequantize", _shape, "Meta")  # type: ignore[no-untyped-call]
+
+
+@converter(torch.ops.treadle.dequantize.default)
 def _convert(blocks: Any, *fields: Any) -> Any:
     form = Format(*fields)
     stored = conform(blocks.value, form.stored_shape, "a quantized weight has changed its shape")

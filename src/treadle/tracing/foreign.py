@@ -44,7 +44,7 @@ def as_argument(x: Any) -> Any:
     refuse_subclass(x, "an argument")
     if x.is_cuda:
         return gpu_arrays.view(x)
-    return _tensor_as_numpy(x).view(TrackedView if x.requires_grad else TensorView)
+    return tensor_as_numpy(x).view(TrackedView if x.requires_grad else TensorView)
 
 
 def in_place(x: Any) -> Any:
@@ -114,7 +114,7 @@ def _offers(x: Any, name: str) -> bool:
 def as_numpy(x: Any) -> Array | None:
     """A NumPy view of a tensor or of a DLPack or buffer object. None for anything else."""
     if is_tensor(x):
-        return _tensor_as_numpy(x)
+        return tensor_as_numpy(x)
     if isinstance(x, np.generic | str | bytes | type):
         return None
     if type(x) is not np.ndarray and is_on_gpu(x):
@@ -138,7 +138,7 @@ def as_numpy(x: Any) -> Array | None:
         return None
 
 
-def _tensor_as_numpy(x: Any) -> Array:
+def tensor_as_numpy(x: Any) -> Array:
     torch = sys.modules["torch"]
     if not x.is_cpu:
         message = f"a tensor is on {x.device}, and this runs on the CPU only. Move it with .cpu()."

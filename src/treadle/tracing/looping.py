@@ -8,6 +8,7 @@ once and its results only have types. When a draft widens nothing, one full trac
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
@@ -108,14 +109,16 @@ _Varying = list[tuple[int, int, int]]  # See `ops.carry_inputs`.
 
 def _settle(count: Size, state: State, drafts: bool) -> tuple[Block, list[Value], _Varying]:
     """Trace the body until a full trace of it widens nothing."""
-    trace, as_draft = current(), drafts
+    trace, as_draft, rounds = current(), drafts, itertools.count(1)
     while True:
         drafted = trace.drafted_loops
         traced = _trace_trip(count, state, as_draft)
         widened = state.widen()
         if not widened and not (as_draft and trace.drafted_loops > drafted):
             return traced
-        as_draft = drafts and widened
+        # Types seldom widen a third time, and with one inner loop little is lost if they do.
+        is_likely_last = next(rounds) == 2 and trace.drafted_loops == drafted + 1
+        as_draft = drafts and widened and not is_likely_last
 
 
 def _first(state: State) -> tuple[list[Value], _Varying]:

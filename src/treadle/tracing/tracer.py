@@ -170,6 +170,8 @@ class Tracer:
 
     def lies_in(self, order: orders.Order) -> bool | None:
         """Whether NumPy's array is contiguous in this order, whatever the sizes. None if unsure."""
+        if self.box.order == order and self.is_whole and self.copied is None:
+            return True
         if (strides := self.known_strides()) is None:
             return None
         wanted = orders.strides_of(order, self.dims) or ()

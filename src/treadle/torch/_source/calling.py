@@ -20,7 +20,7 @@ from treadle.graph import build, ops
 from treadle.graph.dtypes import is_inexact, kind
 from treadle.torch._importer import as_array
 from treadle.torch._metadata import SYMBOLIC, operators, torch_dtype
-from treadle.torch._source import devices, numbers
+from treadle.torch._source import devices, numbers, repeats
 from treadle.torch._source.examples import tracers_in
 from treadle.torch._source.operators import Rebound, apply
 from treadle.torch._source.session import session
@@ -214,7 +214,8 @@ def on_each_path(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """One of PyTorch's functions, on the values of traced code."""
     named = {name: _opened(x) for name, x in kwargs.items()}
-    return on_each_path(functools.partial(_with_any_numbers, function), _opened(args), named)
+    each = functools.partial(repeats.remembered, _with_any_numbers, function)
+    return on_each_path(each, _opened(args), named)
 
 
 def _with_any_numbers(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

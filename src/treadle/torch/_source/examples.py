@@ -36,6 +36,7 @@ from treadle.tracing.tracer import Tracer
 # Zeros would not fit these: a mask of them picks nothing. Each gives a tensor like its first.
 _LIKE_FIRST = operators("index_put.default _unsafe_index_put.default")
 _ANY_ORDER = operators("view.default view.dtype view_as_complex.default as_strided.default")
+_CONVOLUTIONS = operators("conv1d.default conv2d.default conv3d.default convolution.default")
 _LARGE_BYTES = 1 << 20
 
 
@@ -173,8 +174,26 @@ def _run(op: Any, given: Any, likes: list[Any], device: str) -> tuple[Any, bool]
     return result, op.is_view and (not op._can_decompose() or shares_memory(result, args[0]))
 
 
+def _convolved(op: Any, given: Any, likes: list[Any]) -> torch.Tensor | None:
+    """Convolving zeros takes as long as the model does. A batch of no images tells the same."""
+    x, weight, *_ = arrays = [like for like in likes if type(like) is _Like]
+    is_plain = all(y.dtype == x.dtype and y.order == tuple(sorted(y.order)) for y in arrays)
+    if not is_plain or kind(x.dtype) != "f" or len(x.shape) != len(weight.shape) or 0 in x.shape:
+        return None
+    blanks = [
+        torch.empty(y.shape, dtype=torch_dtype(y.dtype)) if type(y) is _Like else y for y in likes
+    ]
+    args, kwargs = filled(given, [blanks[0][:0], *blanks[1:]])
+    with contextlib.suppress(RuntimeError):  # The message should have the real sizes.
+        empty = op(*args, **kwargs)
+        return torch.empty((x.shape[0], *empty.shape[1:]), dtype=empty.dtype, device="meta")
+    return None
+
+
 def _result(op: Any, given: Any, likes: list[Any]) -> tuple[Any, bool]:
     """The kernels of others may have effects, and zeros may be no good as indices or matrices."""
+    if op in _CONVOLUTIONS and (found := _convolved(op, given, likes)) is not None:
+        return found, False
     is_ours = op.namespace in ("aten", "prims")
     try:
         return _run(op, given, likes, "cpu" if is_ours else "meta")

@@ -54,6 +54,7 @@ def _at_run_time(
     values = [stop_gradient(x.value) for x in operands]
     values.append(ops.concat(lengths, 0) if lengths else ops.constant(np.zeros(0, np.int64)))
     current().world.python_calls.append((name, source))
+    session().foreign_steps += 1
     return [as_array(x) for x in ops.callback(target, values, types)]
 
 

@@ -154,6 +154,7 @@ def _converted(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     stops, refusal = session().stops_gradients, None
     for chosen in candidates(node):
         node.meta.update(converter=chosen, no_grad=stops)
+        session().foreign_steps += not chosen.built_in
         try:
             with build.at_source(build.current_source()):  # Found once, for all of its nodes.
                 _importer.run([node], values)

@@ -15,7 +15,7 @@ from treadle.tracing.source import failures
 from treadle.tracing.trace import current
 
 
-def _settings() -> tuple[Any, ...]:
+def dtype_settings() -> tuple[Any, ...]:
     """What decides the dtypes of results."""
     casts = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
     return torch.get_default_dtype(), casts
@@ -27,13 +27,15 @@ class Session:
         self.sources: dict[Value, Ref] = {}  # The inputs that are tensors.
         self.nodes: dict[Any, Any] = {}  # See `examples`.
         self.sizes: dict[Any, int | None] = {}  # The same.
+        self.repeats: dict[Any, Any] = {}  # For each kind of call, its result's shape or its copy.
+        self.foreign_steps = 0  # Counts the users' converters, and the operators left to PyTorch.
         self.lineage: list[Any] = []  # The operators that are being decomposed.
         self.grad_mode: bool | None = None  # As the function has set it. None is the caller's.
         self.restores_mode = False  # A `with` statement around this point will undo a change.
         self.switch: Any = None  # See `gradients.set_for_good`.
         self.has_own_rule = False  # It is in the `forward` of an `autograd.Function`.
         self._callers_mode = torch.is_grad_enabled()
-        self.ask(_settings, "PyTorch's default dtype or autocast")
+        self.ask(dtype_settings, "PyTorch's default dtype or autocast")
 
     def ask(self, question: Any, name: str, *args: Any) -> Any:
         """The answer of a function that only looks, which must be the same in every call."""

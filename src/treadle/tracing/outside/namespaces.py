@@ -8,7 +8,7 @@ import functools
 import inspect
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from treadle.graph import ops
 from treadle.tracing.outside import proxies, purity
 from treadle.tracing.outside.script import Ref, caught
 from treadle.tracing.source import choices, origins, state
-from treadle.tracing.source.compiling import converted_code
+from treadle.tracing.source.compiling import converted_code, has_source
 from treadle.tracing.source.functions import with_code
 from treadle.tracing.source.state import UNBOUND
 from treadle.tracing.tracer import form_of
@@ -222,17 +222,13 @@ class Variable:
         self.owner, self.cell, self.before = owner, cell, state.contents(cell)
 
 
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _instructions(inner)
-
-
 @functools.lru_cache(maxsize=4096)
 def names_by(code: types.CodeType, *operations: str) -> frozenset[str]:
     """The names that these operations use, in some code or any function inside it."""
-    return frozenset(x.argval for x in _instructions(code) if x.opname in operations)
+    inner = (names_by(x, *operations) for x in code.co_consts if isinstance(x, types.CodeType))
+    has_any = any(dis.opmap[name] in code.co_code[::2] for name in operations)
+    steps = dis.get_instructions(code) if has_any else ()  # Decoding them is slow.
+    return frozenset(x.argval for x in steps if x.opname in operations).union(*inner)
 
 
 def shadow_function(world: World, ref: Ref) -> Any:
@@ -347,7 +343,7 @@ def fix_hidden_reads(world: World, cls: type) -> None:
         if type(member) is types.FunctionType
         and not isinstance(member.__globals__, Globals | Veiled)
         and name not in _SEEN_CALLS
-        and (name.startswith("__") or not converted_code(member.__code__, member.__globals__))
+        and (name.startswith("__") or not has_source(member.__code__, member.__globals__))
     ]
     script, done = world.script, set()
     while waiting:

@@ -43,7 +43,8 @@ def caught(action: Callable[[], Any]) -> Any:
     try:
         return action()
     except Exception as error:
-        return Raised(error)
+        # Its traceback would keep the script's frame, and all that it has read, until a collection.
+        return Raised(error.with_traceback(None))
 
 
 def identical(a: Any, b: Any) -> bool:

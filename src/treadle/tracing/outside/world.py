@@ -258,7 +258,8 @@ class World:
         script.describe(owner, "type({0}) is {1}", type(x))
         ref = owner
         if type(x) is not np.ndarray:  # Each of these fails for an array that has been moved.
-            read = gpu_arrays.view if gpu_arrays.is_on_gpu(x) else foreign.as_numpy
+            on_cpu = foreign.tensor_as_numpy if foreign.is_tensor(x) else foreign.as_numpy
+            read = gpu_arrays.view if gpu_arrays.is_on_gpu(x) else on_cpu
             ref = script.read("{}({})", owner.name, script.constant(read), owner)
         array, thawed = ref.value, owner.path in self.habits.thawed
         if type(array) is gpu_arrays.GpuArray:

@@ -15,9 +15,9 @@ import pickle
 import re
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 from treadle.errors import BLOCK
 from treadle.tracing.source.jumps import RUNTIME
@@ -30,25 +30,39 @@ _NAME = "treadle_converted"
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _INCIDENTAL = {"PUSH_NULL", "EXTENDED_ARG", "NOP", "COPY_FREE_VARS"}
 
-# By identity: code objects from different files can be equal.
-_converted: dict[int, tuple[Any, CodeType | None]] = {}
+T = TypeVar("T")
+_OfCode = Callable[[CodeType, dict[str, Any]], T]
 
 
+def _once_for_each_code(function: _OfCode[T]) -> _OfCode[T]:
+    made: dict[int, tuple[Any, T]] = {}  # By identity: those of different files can be equal.
+
+    def remembered(code: CodeType, module: dict[str, Any]) -> T:
+        if (key := id(code)) not in made:
+            made[key] = weakref.ref(code, functools.partial(made.pop, key)), function(code, module)
+        return made[key][1]
+
+    return remembered
+
+
+@_once_for_each_code
+def _source(code: CodeType, module: dict[str, Any]) -> ast.FunctionDef | None:
+    if code.co_flags & _ASYNC:
+        return None
+    if (found := _definition(code, module)) is None:
+        linecache.checkcache(code.co_filename)  # The module may have been edited and reloaded.
+    return found or _definition(code, module)
+
+
+def has_source(code: CodeType, module: dict[str, Any]) -> bool:
+    return _source(code, module) is not None
+
+
+@_once_for_each_code
 def converted_code(code: CodeType, module: dict[str, Any]) -> CodeType | None:
     """The rewritten code, with `RUNTIME` as one more free variable. None if there is no source."""
-    key = id(code)
-    if key not in _converted:
-        forget = weakref.ref(code, functools.partial(_converted.pop, key))
-        _converted[key] = forget, None if code.co_flags & _ASYNC else _convert(code, module)
-    return _converted[key][1]
-
-
-def _convert(code: CodeType, module: dict[str, Any]) -> CodeType | None:
-    found = _definition(code, module)
-    if found is None:
-        linecache.checkcache(code.co_filename)  # The module may have been edited and reloaded.
-        if (found := _definition(code, module)) is None:
-            return None
+    if (found := _source(code, module)) is None:
+        return None
     node: ast.FunctionDef = pickle.loads(pickle.dumps(found))  # Much faster than `deepcopy`.
     is_method = "__class__" in code.co_freevars and code.co_argcount
     first = code.co_varnames[0] if is_method else None
