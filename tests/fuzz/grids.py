@@ -60,6 +60,24 @@ def stencil(rng):
     return ["t = 2", *lines, "return u * 1, v[1:]" + ", w" * (rng.random() < 0.2)], shape
 
 
+def chain(rng):
+    """Stencils of stencils with no writes, which run a line at a time."""
+    shape = rng.choice([(333, 29), (150, 13, 11), (97, 40)])
+    lost, lines = dict.fromkeys("uvg", (0, 0)), []  # How much shorter each array is.
+    for name in "abcde"[: rng.randint(2, 5)]:
+        sources = [list(lost)[-1]] * 2 + rng.choices(list(lost), k=rng.randint(0, 2))
+        lost[name] = [max(lost[x][k] for x in sources) + rng.randint(0, 2) for k in (0, 1)]
+        terms = []
+        for x in sources:
+            spare = [a - b for a, b in zip(lost[name], lost[x])]
+            ends = ((start := rng.randint(0, n), start - n or None) for n in spare)
+            terms.append(f"{x}[{', '.join(f'{a}:{b}' for a, b in ends)}]")
+        first = rng.choice(["{} - {} / 3", "np.maximum({}, {})", "np.where({} > 0, {}, g[0, 0])"])
+        lines.append(f"{name} = " + " + ".join([first.format(*terms), *terms[2:]]))
+    more = rng.choice(["", "", f", {name} * {name}", f", {name}[1:].sum(0)", ", b", ", a[::2]"])
+    return [*lines, f"return {name}{more}"], shape
+
+
 def masked(rng):
     shape = rng.choice([(203,), (19, 13), (70, 3)])
     tests = ["u > 0.1", "np.abs(u - v) > 0.3", "(u < g) & (v > -1)", "~(v > 1)"]
@@ -113,16 +131,22 @@ def columns(rng):
 
 def check(seed, folder):
     rng = random.Random(seed)
-    lines, shape = [stencil, masked, columns][seed % 3](rng)
+    lines, shape = [stencil, masked, columns, chain][seed % 4](rng)
     text = "\n    ".join(["import numpy as np\ndef f(u, v, g):", *lines]) + "\n"
     (path := Path(folder, f"grid{seed}.py")).write_text(text)
     exec(compile(text, path, "exec"), names := {})
     arrays = np.random.default_rng(seed).standard_normal((3, *shape))
-    room = Room(1 << 10, 40_000 if len(shape) == 1 or shape[1] < 99 else 600_000, 64)
+    room = Room(
+        1 << 10,
+        40_000 if len(shape) == 1 or shape[1] < 99 else 600_000,
+        64,
+        rng.choice([8000, 20_000]),
+        3,
+    )
     room = room._replace(tile=room.tile // 4) if len(shape) == 1 else room
     with mock.patch.object(pipeline, "stencil_room", lambda machine: room):
         try:
-            return agrees(names["f"], *map(np.copy, arrays), tolerance=1e-9, dynamic=seed % 4 == 0)
+            return agrees(names["f"], *map(np.copy, arrays), tolerance=1e-9, dynamic=seed % 3 == 0)
         except Exception as error:
             raise AssertionError(f"seed {seed}, shape {shape}:\n{text}") from error
 

@@ -26,10 +26,10 @@ class Hints(NamedTuple):
     checkpoint: bool = False  # The gradient recomputes, to hold O(sqrt(trips)) memory.
     tiles: bool = False  # The trips are meant to be independent; say why if they are not.
     scalar: bool = False  # Its steps are scalar code: `vmap` runs it once for each row.
-    vectors: bool = True  # Whether it is worth the code to run its trips in vectors.
+    as_is: bool = False  # It is not to be widened into vectors, or split into channels.
 
 
-NO_HINTS, SELDOM = Hints(), Hints(unroll=0, vectors=False)
+NO_HINTS, SELDOM = Hints(), Hints(unroll=0, as_is=True)
 
 
 def _infer_loop(

@@ -65,6 +65,8 @@ def find_channels(loop: Node) -> Iterator[Channels]:
     body, params = loop.blocks[0], loop.params
     if params["exits"] or loop.effect is Effect.CALLS or params["hints"].tiles:
         return
+    if params["hints"].as_is:
+        return
     carries = body.inputs[1:]
     state = [x for x, result in zip(carries, body.results) if not result.made_by(ops.UPDATE)]
     if not state or not all(x.shape for x in carries):

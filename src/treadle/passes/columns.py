@@ -235,7 +235,7 @@ class _Few(Rewriter):
     def params(self, node: Node) -> dict[str, Any]:
         params = super().params(node)
         if node.op is ops.LOOP:
-            params["hints"] = params["hints"]._replace(vectors=False)
+            params["hints"] = params["hints"]._replace(as_is=True)
             # The count is also in the shapes of what a loop stacks.
             if node.params["count"] == self.count and len(node.outputs) == len(node.inputs):
                 params["count"] = sizes.minimum(params["count"], _FEWEST - 1)

@@ -1,7 +1,8 @@
 """Stencils of stencils, run in tiles that overlap, so that what passes between them stays in cache.
 
 A loop that sweeps a large grid again and again takes several of its steps in each tile. The tiles
-are independent, so they also go on threads. `graph/shifts.py` says what a stencil is.
+are independent, so they also go on threads. `graph/shifts.py` says what a stencil is, and
+`lines.py` has a way with no overlap, for those that it fits.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from treadle.graph.rewrite import Rewriter
 from treadle.graph.shifts import REACH, Axis, Cropper, Part, gap
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
+from treadle.passes.lines import Lines, in_lines
 
 _MOST_NODES = 400
 _STEPS = (32, 16, 8, 4)  # How many of a loop's steps a tile may take, in order of preference.
@@ -32,6 +34,8 @@ class Room(NamedTuple):
     least: int  # For all of a stencil's arrays. Any less stays in the last cache as it is.
     tile: int  # For all of a tile's arrays.
     row: int  # The least that is read at a stretch.
+    lines: int  # For the lines that are kept at once. A stencil that fits in it is left as it is.
+    cores: int
 
 
 class _Cut(NamedTuple):
@@ -241,15 +245,27 @@ def _group(
 
 class _Plan(NamedTuple):
     stencil: _Stencil
-    cuts: list[_Cut]
+    how: Lines | list[_Cut]
     before: list[Node]  # What is left of the block, by where it must run.
     after: list[Node]
+
+
+def _how(stencil: _Stencil, room: Room) -> Lines | list[_Cut] | None:
+    """A line at a time if lines are of a good size, and else in tiles if it is very large."""
+    total, (length, *rest) = sum(map(_bytes, stencil.held)), _lengths(stencil.grid)
+    if total >= room.lines and (lines := in_lines(stencil.nodes, stencil.outputs)):
+        kept = total + sum(_bytes(x) * age for x, age in lines.ages.items())
+        is_long = math.prod(rest) * stencil.held[0].dtype.itemsize >= room.row
+        if is_long and kept <= room.lines * length and length >= 8 * lines.early:
+            return lines
+    return stencil.cuts(room) if total >= room.least else None
 
 
 def _chain(block: Block, nodes: list[Node], room: Room) -> _Plan | None:
     """The first stencil of stencils among some of a block's nodes that is worth tiling."""
     rest = Block([], nodes, block.results)
-    shifted = [x for x in _shifted(rest) if x.node in nodes and 8 * _bytes(x) >= room.least]
+    least = min(room.least, room.lines)
+    shifted = [x for x in _shifted(rest) if x.node in nodes and 8 * _bytes(x) >= least]
     readers, tried = readers_in(rest) if shifted else {}, set[Node]()
     for seed in (x.node for x in shifted if x.node and x.node.op.elementwise):
         if seed in tried:
@@ -263,7 +279,7 @@ def _chain(block: Block, nodes: list[Node], room: Room) -> _Plan | None:
         if len(saved) <= len(fused) or not outputs:
             continue
         stencil = _Stencil(seed.output.shape, members, outputs, [*saved, seed.output, outputs[0]])
-        if sum(map(_bytes, stencil.held)) >= room.least and (cuts := stencil.cuts(room)):
+        if how := _how(stencil, room):
             late, before, after = {x.output for x in members}, [], []
             for node in nodes[:end]:
                 if node not in inside and late.isdisjoint(node.reads()):
@@ -271,7 +287,7 @@ def _chain(block: Block, nodes: list[Node], room: Room) -> _Plan | None:
                 elif node not in inside or (node.op is ops.VIEW and node.inputs[0] in outputs):
                     after.append(node)
                     late.update(node.outputs)
-            return _Plan(stencil, cuts, before, after + nodes[end:])
+            return _Plan(stencil, how, before, after + nodes[end:])
     return None
 
 
@@ -285,15 +301,18 @@ class _Tiler(Rewriter):
         nodes = block.nodes
         while (plan := _chain(block, nodes, self.room)) is not None:
             self.run(plan.before)
-            self._tile(plan.stencil, plan.cuts)
+            self._tile(plan.stencil, plan.how)
             nodes = plan.after
         self.run(nodes)
         return [self(x) for x in block.results]
 
-    def _tile(self, stencil: _Stencil, cuts: list[_Cut]) -> None:
+    def _tile(self, stencil: _Stencil, how: Lines | list[_Cut]) -> None:
         part = Block([], stencil.nodes, stencil.outputs)
         with at_source(stencil.nodes[-1].source):
-            made = stencil.tiled(self, cuts, lambda cropper: cropper.inline(part))
+            if isinstance(how, Lines):
+                made = how.write(self, self.room.cores)
+            else:
+                made = stencil.tiled(self, how, lambda cropper: cropper.inline(part))
         self.replaced.update(zip(stencil.outputs, made))
 
     def node(self, node: Node) -> Sequence[Value]:

@@ -39,7 +39,7 @@ class _Loop:
         params = self.node.params
         if params["exits"] or params["reverse"] or sizes.at_least(7, params["count"]):
             return False
-        if not params["hints"].vectors or not all(map(self._has_array_form, self.body.nodes)):
+        if params["hints"].as_is or not all(map(self._has_array_form, self.body.nodes)):
             return False
         readers = readers_in(self.body)
         return all(

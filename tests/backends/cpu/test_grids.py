@@ -8,7 +8,7 @@ from support import agrees, normal, schedule_of
 from treadle.graph import ops
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_programs(seed, tmp_path):
     grids.check(seed, tmp_path)
 
@@ -29,6 +29,18 @@ def test_a_stencil_of_a_stencil_is_tiled(dynamic):
     assert depth(schedule_of(compiled, x).graph) > 0
     for shape in [(3, 9), (4, 4), (2, 0), (5, 3000)] * dynamic:
         np.testing.assert_array_equal(compiled(x := normal(*shape)), twice(x))
+
+
+def test_lines_are_kept_for_as_long_as_they_are_read():
+    def bands(u):
+        v = u[:-1] * u[1:]
+        w = v[3:, 1:] - v[:-3, :-1]
+        return (change := w[1:] - w[:-1] + v[2:-2, 1:]), change > 0
+
+    compiled = agrees(bands, x := normal(301, 700), tolerance=0, dynamic=True)
+    assert depth(schedule_of(compiled, x).graph) == 2
+    for shape in [(0, 5), (5, 5), (6, 1), (6, 2), (7, 9), (133, 3), (134, 3), (400, 17)]:
+        np.testing.assert_equal(compiled(x := normal(*shape)), bands(x))
 
 
 @pytest.mark.parametrize(("source", "loops"), [(lambda u: u[-2], 3), (lambda u: u[0], 1)])

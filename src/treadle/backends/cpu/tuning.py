@@ -40,6 +40,7 @@ PRODUCT_TILE_ROWS = 48  # Of a tile that holds a product, as in attention.
 HEAD_SIZE = 64  # The inner axis of such a product, if its length is not known.
 SETTLING = 4  # The vectors of float64 that go through a masked loop together.
 STENCIL_BYTES = 30 << 20  # A smaller stencil runs as quickly from the last cache as in tiles.
+STENCIL_LINES_BYTES = 2 << 20  # The most that it keeps if it runs line by line.
 STENCIL_ROW_BYTES = 2048  # The least that a tile reads at a stretch.
 NARROWEST_BYTES = 256  # Threads that write closer together than this fight over cache lines.
 

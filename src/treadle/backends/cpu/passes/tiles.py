@@ -14,7 +14,8 @@ from treadle.passes.tiling import Seed, first_axis
 
 
 def stencil_room(machine: Machine) -> Room:
-    return Room(tuning.STENCIL_BYTES, machine.l2_bytes // 2, tuning.STENCIL_ROW_BYTES)
+    tile, row = machine.l2_bytes // 2, tuning.STENCIL_ROW_BYTES
+    return Room(tuning.STENCIL_BYTES, tile, row, tuning.STENCIL_LINES_BYTES, machine.cores)
 
 
 @dataclass
