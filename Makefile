@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test-gpu test-cuda fuzz-cuda demo test test-library test-torch docs lint format ulps fuzz fuzz-ints fuzz-types fuzz-flow fuzz-elements fuzz-state fuzz-views fuzz-grids fuzz-parsers bench \
+.PHONY: test-gpu test-cuda fuzz-cuda demo test test-library test-torch docs lint format ulps fuzz fuzz-all fuzz-ints fuzz-types fuzz-flow fuzz-elements fuzz-state fuzz-views fuzz-grids fuzz-parsers bench \
 	site serve-site test-derivatives corpus bench-serving torch-libraries torch-operators torch-models bytecode clean
 
 demo: .venv/core
@@ -80,6 +80,10 @@ ulps: .venv/dev
 # Random programs against NumPy. Each fault is shrunk and printed.
 fuzz: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
+
+# 100,000 programs from all of these testers. It takes over two hours.
+fuzz-all: .venv/dev
+	PYTHONPATH=tests $(BIN)/python -m fuzz.everything $(ARGS)
 
 # Random programs that mix Python numbers with narrow dtypes.
 fuzz-types: .venv/dev

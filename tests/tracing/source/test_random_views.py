@@ -15,6 +15,7 @@ from support import assert_same
 import treadle as td
 
 CASES = int(os.environ.get("TREADLE_FUZZ_CASES", "400"))
+FIRST = int(os.environ.get("TREADLE_FUZZ_FIRST", 0))
 STEPS = """
     X | X[...] | X[::-1] | X[0] | X[None] | X.T | X.real | X.imag | X.conj() | X * 1 | X.copy()
     X.copy('F') | np.array(X) | np.asarray(X) | np.asarray(X, order='C') | np.asarray(X, order='F')
@@ -70,7 +71,7 @@ def outcome(function, x, n):
 
 def test_a_write_reaches_what_it_reaches_in_numpy_or_is_refused():
     agreed = refused = 0
-    for seed in range(CASES):
+    for seed in range(FIRST, FIRST + CASES):
         rng = random.Random(seed)
         source, shape = source_of(rng), rng.choice([(4,), (4, 4), (2, 4, 4)])
         x = np.arange(1, 1 + np.prod(shape)).reshape(shape) * rng.choice([1.0, 1 + 2j])
