@@ -15,14 +15,14 @@ _EXTRAS = ("/treadle/torch/", "/treadle/serving/", "/treadle/backends/cuda/host/
 
 def pytest_addoption(parser):
     parser.addoption("--one-in", type=int, default=1, help="run one test in so many")
-    parser.addoption("--sample", default="", help="the seed that chooses them")
+    parser.addoption("--share", type=int, default=0, help="which of those equal shares to run")
     parser.addoption("--whole", action="append", default=[], help="run all whose names start so")
 
 
 def pytest_collection_modifyitems(config, items):
     def is_chosen(item):
-        digest = hashlib.sha256((config.option.sample + item.nodeid).encode()).digest()
-        is_drawn = int.from_bytes(digest) % config.option.one_in == 0
+        digest = hashlib.sha256(item.nodeid.encode()).digest()
+        is_drawn = (int.from_bytes(digest) - config.option.share) % config.option.one_in == 0
         return is_drawn or item.nodeid.startswith(tuple(config.option.whole))
 
     config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])

@@ -176,10 +176,12 @@ def matrix(names, quick, tests):
     for name in names or MATRIX:
         python, chosen = environment(name), tests
         if quick and not tests:
-            chosen = [f"--one-in={quick}", f"--sample={name}", *(f"--whole={x}" for x in SENSITIVE)]
+            share = MATRIX.index(name) // 2  # The same with and without the extras.
+            chosen = [f"--one-in={quick}", f"--share={share}", *(f"--whole={x}" for x in SENSITIVE)]
             chosen += [f"--deselect={x}" for x in SLOW]
         failed = run(python, *PYTEST, *chosen, check=False).returncode
         lines.append(f"{'FAILED' if failed else 'passed'}  {name}: {describe([python])}")
+        print(lines[-1], flush=True)
     print(*lines, sep="\n")
     return any(line.startswith("FAILED") for line in lines)
 
