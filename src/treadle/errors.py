@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import os
 import sys
@@ -31,6 +32,7 @@ class Source(NamedTuple):
         return str(self) if self.caller is None else f"{self.caller.with_callers()}\n  in {self}"
 
 
+@functools.lru_cache(maxsize=4096)  # It is asked of every frame, for every node.
 def is_library_file(file: str) -> bool:
     return file.startswith(_LIBRARIES)
 
