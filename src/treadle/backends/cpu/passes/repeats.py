@@ -186,7 +186,8 @@ def _is_worth_it(repeats: list[Block]) -> bool:
     """Without products a run may be one kernel, and a weight that they share is packed once."""
     if len(repeats) < 2 or not (first := _multipliers(repeats[0])):
         return False
-    return all(x.data is not None for x in first & _multipliers(repeats[1]))
+    shared = first & _multipliers(repeats[1])
+    return all(x.data is not None or x.made_by(DEQUANTIZE) for x in shared)
 
 
 def _arrays(block: Block) -> list[Value]:
