@@ -5,6 +5,7 @@
 BIN holds llama-bench, llama-batched-bench and llama-quantize, built for this processor
 (`-DGGML_NATIVE=ON`). With it the `gguf` package is needed. The shapes are SmolLM2-135M's, and the
 weights are random, since speed does not depend on them. The logits are checked against NumPy.
+The engines take turns, so that a drift in the machine's speed falls on both. The best rate counts.
 """
 
 import argparse
@@ -37,6 +38,7 @@ STORE = {
 }
 # Sequences at once, the first position, tokens a call, and calls.
 JOBS = {"prompt": (1, 0, 128, 1), "decode": (1, 0, 1, 64), "decode_8": (8, 32, 1, 64)}
+ROUNDS, REPEATS = 3, 2
 
 
 def llama(table, layers):
@@ -89,7 +91,7 @@ def random_weights():
     return table, [[0.02 * rng.standard_normal(s, np.float32) for s in each] for each in shapes]
 
 
-def least_time(call, repeats=4):
+def least_time(call, repeats):
     times = []
     for _ in range(repeats):
         began = time.perf_counter()
@@ -98,7 +100,8 @@ def least_time(call, repeats=4):
     return min(times)
 
 
-def own_rate(forward, tolerance, batch, start, n, calls):
+def own_meter(forward, tolerance, batch, start, n, calls):
+    """A function that measures the rate of one job."""
     f, cache = td.jit(forward, freeze=True), empty_cache(batch)
     tokens = np.random.default_rng(1).integers(WORDS, size=(batch, n))
     got, wanted = f(cache, tokens, 0), forward(empty_cache(batch), tokens, 0)
@@ -109,7 +112,7 @@ def own_rate(forward, tolerance, batch, start, n, calls):
         for k in range(calls):
             f(cache, tokens, start + k)
 
-    return batch * n * calls / least_time(job)
+    return lambda: batch * n * calls / least_time(job, REPEATS)
 
 
 def reading_time(size):
@@ -149,10 +152,12 @@ def peer_rates(tools, full, kind):
         command = [str(word) for word in (tools / tool, *words)]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
-    run("llama-quantize", full, model := full.with_stem(kind), kind)
+    if not (model := full.with_stem(kind)).exists():
+        run("llama-quantize", full, model, kind)
     common = "-m", model, "-t", td.get_num_threads()
-    prompt, decode = json.loads(run("llama-bench", *common, "-p", 128, "-n", 64, "-o", "json"))
-    sizes = "-c", 2048, "-npp", 32, "-ntg", 64, "-npl", "8,8,8"
+    sizes = "-p", 128, "-n", 64, "-r", REPEATS
+    prompt, decode = json.loads(run("llama-bench", *common, *sizes, "-o", "json"))
+    sizes = "-c", 2048, "-npp", 32, "-ntg", 64, "-npl", ",".join("8" * REPEATS)
     lines = run("llama-batched-bench", *common, *sizes, "--output-format", "jsonl").splitlines()
     batched = [json.loads(line)["speed_tg"] for line in lines if line.startswith("{")]
     return dict(zip(JOBS, map(max, (prompt["samples_ts"], decode["samples_ts"], batched))))
@@ -172,9 +177,16 @@ def main():
             table = STORE[kind](wide_table)
             layers = [list(map(STORE[kind], layer)) for layer in wide_layers]
             size = table.nbytes + sum(w.nbytes for layer in layers for w in layer)
-            peer = peer_rates(args.peer, full, kind) if args.peer else {}
+            forward, tolerance = llama(table, layers), 0.05 if kind[0] == "Q" else 1e-3
+            meters = {job: own_meter(forward, tolerance, *counts) for job, counts in JOBS.items()}
+            ours, theirs, readings = [], [], []
+            for _ in range(ROUNDS):
+                theirs += [peer_rates(args.peer, full, kind)] if args.peer else []
+                ours.append({job: measure() for job, measure in meters.items()})
+                readings.append(reading_time(size))
+            peer = {job: max(rates[job] for rates in theirs) for job in JOBS if theirs}
             for job, counts in JOBS.items():
-                own = own_rate(llama(table, layers), 0.05 if kind[0] == "Q" else 1e-3, *counts)
+                own = max(rates[job] for rates in ours)
                 cells = [f"{kind:4} {job:8} Treadle {own:5.0f}"]
                 results[f"{kind} {job}"] = row = {"treadle": {"run": 1 / own}}
                 if peer:
@@ -182,7 +194,7 @@ def main():
                     ratios.append(own / peer[job])
                     cells.append(f"llama.cpp {peer[job]:5.0f}, {ratios[-1]:.2f}x")
                 if job != "prompt":
-                    cells.append(f"{own / counts[0] * reading_time(size):.0%} of the memory bound")
+                    cells.append(f"{own / counts[0] * min(readings):.0%} of the memory bound")
                 print(*cells, sep=", ", flush=True)
     if ratios:
         print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}")
