@@ -60,6 +60,7 @@ DOTTED_ROWS = 12  # Up to so many rows, dense columns are read where they are.
 STREAMED_ROWS = 8  # No more than the first cache has ways, since they may all share one set.
 
 # Products whose right operand is stored small.
-WIDENING_STRIPS = 2  # For more strips of rows than these, its panels are widened ahead.
+UNWIDENED_ROWS = 48  # For more rows than these, its panels are widened ahead.
+UNDECODED_ROWS = 4, 24  # The same for a quantized one, without AVX-512 and with it.
 QUANTIZED_PREFETCH_BYTES = 2048  # How far ahead a quantized panel is fetched,
 TURNED_PREFETCH_BYTES = 256  # and how far if all of them are read side by side.

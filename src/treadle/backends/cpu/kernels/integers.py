@@ -8,8 +8,8 @@ codes has sums that fit 16 bits, and so gains from bytes there.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -32,6 +32,7 @@ from treadle.lower.memory import Ref
 _WORD, _FLOATS = Type(INT64), Type(FLOAT32, 1, True)
 _STRIP = (Type(INT32, 1, True), _WORD, Type(INT16, 1, True), _FLOATS, _WORD, _WORD)
 _INT8: DType = np.dtype(np.int8)
+_BYTE_SUMS = "llvm.x86.avx2.pmadd.ub.sw"
 _QUAD_SUMS = "llvm.x86.avx512.vpdpbusd.512"
 _HEAD = 2  # The int32s before a rounded group's codes: its scale, and where a sum of bytes starts.
 
@@ -43,6 +44,11 @@ def _uses_quads(machine: Machine, form: Format) -> bool:
 def uses_bytes(machine: Machine, form: Format) -> bool:
     is_short = has_avx2(machine) and form.bits == 4 and form.group * 8 * 127 < 2**15
     return is_short or _uses_quads(machine, form)
+
+
+def beats_floats(machine: Machine, form: Format) -> bool:
+    """For any number of rows. Pairs of 16 bits do only if floats have no longer vectors."""
+    return uses_bytes(machine, form) or machine.vector_bytes == 32
 
 
 def strip_for(machine: Machine, form: Format) -> Callable[..., Function]:
@@ -156,40 +162,70 @@ def _pair_sums(machine: Machine, pair: Reg, codes: Reg) -> Reg:
     return even * ((pair << 16) >> 16) + odd * (pair >> 16)
 
 
+def _streams(rows: int) -> int:
+    """How many panels a strip reads at once, where few rows would wait for memory."""
+    return 4 if rows == 1 else 2 if rows <= 3 else 1
+
+
+def _ahead(streams: int) -> int:
+    return tuning.QUANTIZED_PREFETCH_BYTES // min(streams, 2)
+
+
+@contextmanager
+def _far_apart(panels: Reg, together: int) -> Iterator[list[Reg]]:
+    """A loop that takes some panels at once, one from each stretch of them.
+
+    Memory is quicker with several streams to fetch, but neighbours would make only one.
+    """
+    span = (panels + (together - 1)) / together
+    with code.loop(0, span) as first:
+        yield [first + span * p for p in range(together)]
+
+
+def _groups(b: Reg, form: Format, groups: Reg, panels: Reg, chosen: list[Reg], g: Reg) -> list[Reg]:
+    """Where a group of each chosen panel is. The last is repeated, into the buffer's spare room."""
+    read = [chosen[0], *(code.minimum(panel, panels - 1) for panel in chosen[1:])]
+    return [b + (panel * groups + g) * ((1 + form.words) * PANEL) for panel in read]
+
+
 def integer_strip(
     machine: Machine, form: Format, rows: int, pitch: int, fuses: bool, name: str
 ) -> Function:
     """`storage.quantized_strip` for rows that are `rounded`."""
-    pairs = len(form.shifts) // 2  # In a word.
-    step = next(n for n in (4, 2, 1) if form.words % n == 0 and (n * pairs * rows <= 12 or n == 1))
+    pairs, together = len(form.shifts) // 2, _streams(rows)  # The pairs in a word.
+    most, ahead = 12 // (pairs * rows * together), _ahead(together)
+    step = next(n for n in (4, 2, 1) if form.words % n == 0 and (n <= most or n == 1))
+    halves = list(itertools.product(range(together), (0, 8)))  # A panel, and a half of it.
     with code.function(name, *_STRIP) as (made, (a, onward, b, c, groups, panels)):
-        places = list(itertools.product(range(rows), (0, 8)))  # A row, and a half of a panel.
-        with code.loop(0, panels) as panel:
-            totals = c + panel * PANEL
-            for r, half in places:
-                code.store(totals + (r * pitch + half), code.const(0, FLOAT32, 8))
+        with _far_apart(panels, together) as chosen:
+            places = {
+                (r, p, h): c + chosen[p] * PANEL + (r * pitch + h)
+                for r in range(rows)
+                for p, h in halves
+            }
+            for place in places.values():
+                code.store(place, code.const(0, FLOAT32, 8))
             with code.loop(0, groups) as g:
-                group = b + (panel * groups + g) * ((1 + form.words) * PANEL)
+                group = _groups(b, form, groups, panels, chosen, g)
                 heads = _heads(machine, form, a + g * onward, rows)
                 sums = {place: code.Variable(code.const(0, INT32, 8)) for place in places}
                 with code.loop(0, form.words, step) as word:
-                    stored = code.pointer_to(group + (word + 1) * PANEL, _INT8)
-                    for line in range(0, step * 2 * PANEL, 64):
-                        code.prefetch(stored + (tuning.QUANTIZED_PREFETCH_BYTES + line))
+                    stored = [code.pointer_to(x + (word + 1) * PANEL, _INT8) for x in group]
+                    for x, line in itertools.product(stored, range(0, step * 2 * PANEL, 64)):
+                        code.prefetch(x + (ahead + line))
                     for k in range(step * pairs):
-                        at = stored + k // pairs * 2 * PANEL
-                        codes = {h: _codes(form, at + 2 * h, k % pairs) for h in (0, 8)}
+                        at = k // pairs * 2 * PANEL
+                        codes = [_codes(form, stored[p] + at + 2 * h, k % pairs) for p, h in halves]
                         for r in range(rows):
                             pair = (heads[r] + word * pairs)[_HEAD + k]
-                            for half, x in codes.items():
-                                total = sums[r, half]
+                            for (p, h), x in zip(halves, codes):
+                                total = sums[r, p, h]
                                 total.set(total.get() + _pair_sums(machine, pair, x))
-                scales = {half: from_bfloat16(code.load(group + half, 8)) for half in (0, 8)}
-                for r, half in places:
-                    scale = scales[half] * code.bitcast(heads[r][0], FLOAT32)
-                    place, part = totals + (r * pitch + half), sums[r, half].get()
-                    part, before = code.cast(part, FLOAT32), code.load(place, 8)
-                    code.store(place, vectors.multiply_add(part, scale, before, fuses))
+                scales = {(p, h): from_bfloat16(code.load(group[p] + h, 8)) for p, h in halves}
+                for (r, p, h), place in places.items():
+                    scale = scales[p, h] * code.bitcast(heads[r][0], FLOAT32)
+                    part = code.cast(sums[r, p, h].get(), FLOAT32)
+                    code.store(place, vectors.multiply_add(part, scale, code.load(place, 8), fuses))
     return made
 
 
@@ -207,41 +243,48 @@ def byte_strip(
     The instruction takes unsigned codes, so 8 is added to each, and a sum starts at minus what
     that adds to it. It may wrap around on the way, and still ends right.
     """
-    pairs = Type(INT16, PANEL)
-    step = next(n for n in (4, 2, 1) if form.words % n == 0 and (n * rows <= 8 or n == 1))
+    pairs, together = Type(INT16, PANEL), _streams(rows)
+    places = list(itertools.product(range(rows), range(together)))
+    most, ahead = 8 // len(places), _ahead(together)
+    step = next(n for n in (4, 2, 1) if form.words % n == 0 and (n <= most or n == 1))
 
     def spread(word: Reg, kind: Type) -> Reg:
         return code.pure("bitcast", kind, code.splat(word, PANEL // 2))
 
     with code.function(name, *_STRIP) as (made, (a, onward, b, c, groups, panels)):
-        with code.loop(0, panels) as panel:
-            totals = [code.Variable(code.const(0, FLOAT32, PANEL)) for _ in range(rows)]
+        with _far_apart(panels, together) as chosen:
+            totals = {place: code.Variable(code.const(0, FLOAT32, PANEL)) for place in places}
             with code.loop(0, groups) as g:
-                group = b + (panel * groups + g) * ((1 + form.words) * PANEL)
+                group = _groups(b, form, groups, panels, chosen, g)
                 heads = _heads(machine, form, a + g * onward, rows)
-                sums = [code.Variable(spread(head[1], pairs)) for head in heads]
+                sums = {(r, p): code.Variable(spread(heads[r][1], pairs)) for r, p in places}
                 with code.loop(0, form.words, step) as first:
-                    stored = group + (first + 1) * PANEL
-                    for line in range(0, step * PANEL, 32):
-                        code.prefetch(stored + (tuning.QUANTIZED_PREFETCH_BYTES // 2 + line))
+                    stored = [x + (first + 1) * PANEL for x in group]
+                    for x, line in itertools.product(stored, range(0, step * PANEL, 32)):
+                        code.prefetch(x + (ahead // 2 + line))
                     for k in range(2 * step):
-                        words = code.load(stored + k // 2 * PANEL, PANEL) ^ -0x7778  # 0x8888
-                        codes = (words >> 4 if k % 2 else words) & 0x0F0F
-                        codes = code.pure("bitcast", Type(_INT8, 2 * PANEL), codes)
-                        for head, total in zip(heads, sums):
-                            pair = spread((head + first * 2)[_HEAD + k], codes.type)
-                            products = code.call("llvm.x86.avx2.pmadd.ub.sw", pairs, codes, pair)
-                            total.set(total.get() + products)
-                scales = storage.dealt_bfloat16(code.load(group, PANEL))
-                for head, part, total in zip(heads, sums, totals):
-                    wide = storage.dealt(part.get(), lambda x: x << 16 >> 16, lambda x: x >> 16)
-                    scale = scales * code.bitcast(head[0], FLOAT32)
+                        codes = [_nibbles(x + k // 2 * PANEL, k % 2) for x in stored]
+                        for (r, p), part in sums.items():
+                            pair = spread((heads[r] + first * 2)[_HEAD + k], codes[p].type)
+                            part.set(part.get() + code.call(_BYTE_SUMS, pairs, codes[p], pair))
+                scales = [storage.dealt_bfloat16(code.load(x, PANEL)) for x in group]
+                for (r, p), total in totals.items():
+                    wide = storage.dealt(
+                        sums[r, p].get(), lambda x: x << 16 >> 16, lambda x: x >> 16
+                    )
+                    scale = scales[p] * code.bitcast(heads[r][0], FLOAT32)
                     total.set(
                         vectors.multiply_add(code.cast(wide, FLOAT32), scale, total.get(), fuses)
                     )
-            for r, total in enumerate(totals):
-                code.store(c + panel * PANEL + r * pitch, storage.undealt(total.get()))
+            for (r, p), total in totals.items():
+                code.store(c + chosen[p] * PANEL + r * pitch, storage.undealt(total.get()))
     return made
+
+
+def _nibbles(at: Reg, high: int) -> Reg:
+    """The low or high halves of a panel's words, as unsigned bytes."""
+    words = code.load(at, PANEL) ^ -0x7778  # 0x8888
+    return code.pure("bitcast", Type(_INT8, 2 * PANEL), (words >> 4 if high else words) & 0x0F0F)
 
 
 def quad_strip(
@@ -249,8 +292,7 @@ def quad_strip(
 ) -> Function:
     """`byte_strip` for a processor that adds four products of bytes to each int32.
 
-    Two panels go together if there are enough rows, which halves the loads of their codes. Past the
-    last panel it is repeated, into spare room in the buffer.
+    Two panels go together if there are enough rows, which halves the loads of their codes.
     """
     together, size = 1 if rows < 4 else 2, (1 + form.words) * PANEL
     height = rows if rows <= 8 else -(-rows // 2)  # More sums would not stay in registers.
@@ -279,12 +321,12 @@ def quad_strip(
     with code.function(name, *_STRIP) as (made, (a, onward, b, c, groups, panels)):
         ahead = groups * size * 2 if together > 1 else tuning.QUANTIZED_PREFETCH_BYTES // 2
         with code.loop(0, panels, together) as panel, code.loop(0, rows, height) as row:
-            chosen = [code.minimum(panel + p, panels - 1) for p in range(together)]
+            chosen = [panel + p for p in range(together)]
             totals, lefts = c + panel * PANEL + row * pitch, a + row * rounded_words(machine, form)
             for r, p in places:
                 code.store(totals + (r * pitch + p * PANEL), code.const(0, FLOAT32, PANEL))
             with code.loop(0, groups) as g:
-                stored = [b + (p * groups + g) * size for p in chosen]
+                stored = _groups(b, form, groups, panels, chosen, g)
                 heads = _heads(machine, form, lefts + g * onward, height)
                 add_group(heads, stored, totals, code.integer(ahead))
     return made

@@ -29,6 +29,13 @@ def in_memory(storage: Storage, dtype: DType) -> DType:
     return np.dtype(np.uint16) if kind(storage) == "f" else storage
 
 
+def most_rows(machine: Machine, storage: Storage) -> int:
+    """Up to how many rows it is quicker to decode panels for each strip than once, ahead."""
+    if not isinstance(storage, Format):
+        return tuning.UNWIDENED_ROWS
+    return tuning.UNDECODED_ROWS[machine.vector_bytes == 64]
+
+
 def suffix(storage: Storage) -> str:
     """What tells a function for this storage from the others."""
     if isinstance(storage, Format):
@@ -116,7 +123,7 @@ def four_columns(form: Format, panel: Reg, column: Reg, lanes: int) -> list[Reg]
 
 def widener(name: str, machine: Machine, storage: Storage, width: int) -> Function:
     """Copies `columns` of stored panels into panels of float32, which are `width` wide."""
-    stored, lanes = Type(in_memory(storage, FLOAT32), 1, True), machine.lanes(FLOAT32)
+    stored, lanes = Type(in_memory(storage, FLOAT32), 1, True), min(width, PANEL)
     with code.function(name, stored, _FLOATS, _WORD, _WORD) as (made, (b, panels, depth, columns)):
         if not isinstance(storage, Format):
             with code.loop(0, ((columns + (width - 1)) & -width) * depth, width) as k:

@@ -194,16 +194,23 @@ def _dotter(
     wide = lanes * (2 if height == 1 else 1)  # One row needs more sums to hide the latency.
     if isinstance(storage, Format):
         together, wide = 4, min(wide, PANEL)
+    # Short columns that are neighbours would make only one stream, and memory is quicker with four.
+    is_spread = height == 1 and storage is not None and not isinstance(storage, Format)
     with code.function(name, pointer, word, stored, pointer, *[word] * 5) as (made, given):
         a, down, b, c, apart, start, rows, depth, columns = given
         whole, passes = depth & -wide, (rows + (height - 1)) / height
         rest = code.ramp(wide, INT32) < code.cast(depth - whole, INT32)
         # Each pass over these columns prefetches its share of those after the next.
         pace = (passes + (together - 1)) / code.maximum(passes, 1)
-        with code.loop(0, columns, together) as j, code.loop(0, passes) as turn:
+        span = (columns + (together - 1)) / together
+        firsts = code.loop(0, span) if is_spread else code.loop(0, columns, together)
+        with firsts as j, code.loop(0, passes) as turn:
             i = turn * height
             lines = vectors.row_starts(a + i * down, down, rows - i, height)
             starts = vectors.row_starts(b + j * apart, apart, columns - j, together)
+            if is_spread:
+                chosen = [code.minimum(j + span * p, columns - 1) for p in range(together)]
+                starts = [b + column * apart for column in chosen]
             upcoming = b + (j + 2 * together) * apart + together * apart * turn / passes
             sums = [[code.Variable(code.const(0, dtype, wide)) for _ in starts] for _ in lines]
 
@@ -212,8 +219,12 @@ def _dotter(
                     panel = b + k / PANEL * apart + (k & (PANEL - 1))
                     return four_columns(storage, panel, start + j, wide)
                 count = -(-together * wide * stored.dtype.itemsize // 64)
-                for line in range(count if mask is None else 0):
-                    code.prefetch(upcoming + k * pace + pace * (line * wide) / count)
+                if is_spread:
+                    places = [column + 2 * apart + k for column in starts]
+                else:
+                    places = [upcoming + k * pace + pace * (n * wide) / count for n in range(count)]
+                for place in places if mask is None else ():
+                    code.prefetch(place)
                 return [load(storage, machine, column + k, wide, mask) for column in starts]
 
             def advance(k: Reg, mask: Reg | None) -> None:
@@ -234,5 +245,10 @@ def _dotter(
                 first = r * together
                 low, high = folded[first // lanes], folded[(first + together - 1) // lanes]
                 own = code.shuffle(low, high, range(first % lanes, first % lanes + together))
-                code.store(c + (i + r) * (columns + _DOTTED_COLUMNS) + j, own)
+                results = c + (i + r) * (columns + _DOTTED_COLUMNS)
+                if is_spread:
+                    for p, column in enumerate(chosen):
+                        results[column] = code.extract(own, p)
+                else:
+                    code.store(results + j, own)
     return made

@@ -124,8 +124,11 @@ def _equal_area(
     return context.symbol(edge(part), 0), context.symbol(edge(part + 1) - edge(part), 0, columns)
 
 
-def _is_tall(context: CpuContext, rows: Size) -> Reg:
-    return context.size(rows) > tuning.WIDENING_STRIPS * tile_rows(context.machine)
+def _is_widened(context: CpuContext, product: Product, rows: Size) -> Reg:
+    """Whether there are so many rows that its stored panels are best widened ahead."""
+    if product.storage is None or _stays_in_integers(context.machine, product):
+        return code.const(False, BOOL)
+    return context.size(rows) > storage.most_rows(context.machine, product.storage)
 
 
 def _round_lefts(
@@ -138,8 +141,7 @@ def _round_lefts(
         left, form = nest.inputs[product.left], product.storage
         assert isinstance(form, Format)
         if (key := (left, form._replace(rows=0))) not in made:
-            always = code.const(_in_bytes(context.machine, product), BOOL)
-            is_wanted = code.select(always, always, ~_is_tall(context, nest.shape[-2]))
+            is_wanted = ~_is_widened(context, product, nest.shape[-2])
             made[key] = Value(INT32), integers.rounded(context, left, form, is_wanted)
         rounded[product] = made[key]
     return rounded
@@ -151,10 +153,11 @@ def _in_integers(product: Product) -> bool:
     return is_rounded and not product.turned
 
 
-def _in_bytes(machine: Machine, product: Product) -> bool:
-    """Only this is quicker than floats for any number of rows."""
+def _stays_in_integers(machine: Machine, product: Product) -> bool:
     form = product.storage
-    return isinstance(form, Format) and _in_integers(product) and integers.uses_bytes(machine, form)
+    return (
+        isinstance(form, Format) and _in_integers(product) and integers.beats_floats(machine, form)
+    )
 
 
 def _prefers_columns(machine: Machine, rows: int, columns: int, width: int) -> bool:
@@ -185,13 +188,13 @@ class _Matrix:
         self.context, self.nest, self.products, self.width = context, nest, products, width
         self.rows, self.columns = nest.shape
         self.strip = tile_rows(context.machine)
+        self.is_widened = {p: _is_widened(context, p, self.all_rows) for p in products}
         self.block = self._block_columns()
-        self.is_tall = _is_tall(context, self.all_rows)
 
     def _block_columns(self) -> Size:
         machine = self.context.machine
         column = sizes.total(
-            p.depth * (1 if _in_bytes(machine, p) else p.result.dtype.itemsize)
+            p.depth * (1 if _stays_in_integers(machine, p) else p.result.dtype.itemsize)
             for p in self.products
         )
         room = min(max(tuning.BLOCK_BYTES, machine.l2_bytes // 4), machine.l2_bytes // 2)
@@ -205,7 +208,10 @@ class _Matrix:
         least = code.select(size(self.rows) < self.strip, 4, 1 if self.strip > 6 else 2)
         count = code.minimum(code.maximum(count, least), most)
         if all(p.right_step is None for p in self.products):  # One strip reads nothing twice.
-            count = code.select(size(self.rows) <= self.strip, most, count)
+            is_lone = size(self.rows) <= self.strip
+            for is_widened in self.is_widened.values():
+                is_lone &= ~is_widened
+            count = code.select(is_lone, most, count)
         return self.context.symbol(count, 1, most) * self.width
 
     def run(self, trip: Reg | None, work: Size) -> None:
@@ -220,7 +226,7 @@ class _Matrix:
                 p.result.dtype, (self.block + self.width * self._halves(p), p.depth)
             )
             for p in self.products
-            if p.right_step is not None or self._may_widen(p)
+            if p.right_step is not None or self.is_widened[p].constant != 0
         }
         self.offsets = {
             p: patches.row_offsets(context, p.patches) for p in self.products if p.patches
@@ -249,10 +255,6 @@ class _Matrix:
         for room in (*rooms.values(), *self.offsets.values()):
             context.release(room.memory)
 
-    def _may_widen(self, product: Product) -> bool:
-        is_widened = product.storage is not None and not _in_bytes(self.context.machine, product)
-        return is_widened and self.is_tall.constant != 0
-
     def _halves(self, product: Product) -> bool:
         """Whether the last panel is taken as half a one. A few columns may then follow that."""
         is_plain = product.storage is None and not product.paired
@@ -278,7 +280,7 @@ class _Matrix:
         if product.right_step is None:
             stored, wide = context.address(right), context.address(room)
             width = panel_width(context.machine, dtype)
-            with code.when(self.is_tall):
+            with code.when(self.is_widened[product]):
                 context.call(
                     f"widen{storage.suffix(product.storage)}",
                     lambda name: storage.widener(name, context.machine, product.storage, width),
@@ -364,7 +366,10 @@ class _Matrix:
             start += leap * panels * before / sharing
             ahead = either(is_wanted, Ahead(start, leap * share >> RATE_BITS, pace, share), ahead)
             if product.right_step is None:
-                own = Ahead(place(right, 0) + tuning.PREFETCH_BYTES * 2, leap, pace, whole)
+                # A full strip of six fetches only two pieces for every four rows.
+                skip = code.cast(rows.eq(6), INT64) * int(self.strip == 6)
+                start = place(right, 0) + tuning.PREFETCH_BYTES * 2
+                own = Ahead(start, leap, pace << skip, whole >> skip)
                 ahead = either(rows <= self.strip, own, ahead)
         elif right.strides[1] == 1 and product.right_step is not None:
             # Of a line that two panels share, the first fetches it.
@@ -394,10 +399,10 @@ class _Matrix:
 
         if right.stored is None:
             multiply(right.panels, product.storage if product.right_step is None else None)
-        elif self.is_tall.constant == 1:
+        elif self.is_widened[product].constant == 1:
             multiply(right.panels, None)
         else:
-            with code.when(self.is_tall):
+            with code.when(self.is_widened[product]):
                 multiply(right.panels, None)
             with code.otherwise():
                 multiply(right.stored, product.storage)
