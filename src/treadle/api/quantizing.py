@@ -10,6 +10,7 @@ import numpy as np
 from treadle.errors import ShapeError, UnsupportedError, located
 from treadle.graph.dtypes import FLOAT32, UINT32, Array, kind
 from treadle.graph.quantized import INT16, PANEL, Format, encode
+from treadle.pages import aligned_empty
 from treadle.tracing import foreign
 from treadle.tracing.operands import holds_tracer
 from treadle.tracing.quantized import Quantized
@@ -51,7 +52,7 @@ def quantize(
         raise ValueError(located(f"group must be a multiple of 4, or a whole row, not {group}"))
     group = -(-min(group, columns) // 4) * 4
     form = Format(rows, columns, bits, group, activations is not None)
-    blocks = np.empty(form.stored_shape, INT16)
+    blocks = aligned_empty(form.stored_shape, INT16)
     panels = max(_CHUNK // (PANEL * columns), 1)
     for first in range(0, len(blocks), panels):
         part = matrix[first * PANEL : (first + panels) * PANEL]

@@ -72,6 +72,10 @@ class Packed(NamedTuple):
     matrix: Array
     width: int
     start: int  # The part of the packed array that is wanted, in bytes from its start.
+    alive: object = None  # What keeps the compile's own packed copy, until the code is loaded.
+
+    def __reduce__(self) -> Any:
+        return Packed, self[:3]
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 from treadle.api import quantizing
 from treadle.errors import UnsupportedError, located
 from treadle.graph.quantized import Format, decode
+from treadle.pages import aligned_copy
 from treadle.torch._registry import converter
 from treadle.tracing.operands import conform, dequantized
 from treadle.tracing.tracer import wrap
@@ -79,7 +80,9 @@ def quantize(module: M, bits: int = 8, *, group: int = 32, activations: int | No
             raise UnsupportedError(located(f"{message}. Call .float() on the module first."))
         if id(layer.weight) not in made:
             small = quantizing.quantize(layer.weight, bits, group=group, activations=activations)
-            blocks = nn.Parameter(torch.tensor(small._blocks), requires_grad=False)
+            blocks = nn.Parameter(
+                torch.from_numpy(aligned_copy(small._blocks)), requires_grad=False
+            )
             made[id(layer.weight)] = blocks, small._format
     for layer, (blocks, form) in [(layer, made[id(layer.weight)]) for _, layer in layers]:
         layer.weight = blocks

@@ -10,6 +10,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from treadle.graph.dtypes import FLOAT32, Array
 from treadle.graph.quantized import Format, decode
+from treadle.pages import aligned_copy
 
 
 class Quantized(NDArrayOperatorsMixin):
@@ -67,9 +68,13 @@ class Quantized(NDArrayOperatorsMixin):
         return bool(self._read_only())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Quantized, (self._blocks, self._format)
+        return _copied, (self._blocks, self._format)
 
     def __repr__(self) -> str:
         form = self._format
         options = f"bits={form.bits}, group={form.group}" + ", activations=8" * form.rounds
         return f"Quantized(shape={self.shape}, {options})"
+
+
+def _copied(blocks: Array, form: Format) -> Quantized:
+    return Quantized(aligned_copy(blocks), form)  # type: ignore[abstract]

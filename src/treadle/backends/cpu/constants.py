@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Iterable
 
@@ -11,19 +10,12 @@ from numpy.lib.array_utils import byte_bounds
 
 from treadle.backends.artifact import Packed
 from treadle.graph import ops
-from treadle.graph.dtypes import Array, DType
+from treadle.graph.dtypes import Array
 from treadle.graph.ir import Value
+from treadle.pages import aligned_copy, aligned_empty
 
 # Every program that multiplies by a matrix shares one packed copy, by the panels' width.
 _packed: weakref.WeakKeyDictionary[Value, dict[int, Value]] = weakref.WeakKeyDictionary()
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
-    """An array that starts on a cache line."""
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def pack(b: Value, width: int) -> Value:
@@ -46,14 +38,14 @@ def described(
     entries: Iterable[Array | str], packs: list[tuple[Value, int]]
 ) -> list[Array | Packed | str]:
     """A table's entries, with those that lie in one of these packed matrices named as such."""
-    spans = [(b.data, width, *byte_bounds(np.asarray(pack(b, width).data))) for b, width in packs]
+    spans = [(b, width, *byte_bounds(np.asarray(pack(b, width).data))) for b, width in packs]
 
     def describe(entry: Array | str) -> Array | Packed | str:
         if isinstance(entry, np.ndarray) and entry.flags.c_contiguous:
             address = entry.ctypes.data
-            for matrix, width, start, stop in spans:
-                if matrix is not None and start <= address < stop:
-                    return Packed(matrix, width, address - start)
+            for b, width, start, stop in spans:
+                if b.data is not None and start <= address < stop:
+                    return Packed(b.data, width, address - start, b)
         return entry
 
     return list(map(describe, entries))
@@ -69,6 +61,4 @@ def prepared(entry: Array | Packed, alive: list[Value]) -> Array:
     is_large = entry.nbytes > (1 << 14 if entry.itemsize <= 2 else 1 << 20)
     if entry.flags.c_contiguous and (is_large or entry.ctypes.data % 64 == 0):
         return entry
-    copy = aligned_empty(entry.shape, entry.dtype)
-    copy[...] = entry
-    return copy
+    return aligned_copy(entry)
