@@ -3,10 +3,12 @@
     python benchmarks/small_weights.py [--rows 1,8,128] [--layers 24] [--threads N] [--eager]
 
 Each call is a chain of `x @ w.T` through 1024 x 1024 matrices that do not fit the caches together.
-With `--eager` it is a PyTorch module, and the speed-up is that of `torch.compile` over eager.
+With `--eager` it is a PyTorch module, and the speed-up is over eager PyTorch in the same dtype. A
+quantized module has `activations=8`, and is compared with eager float32.
 """
 
 import argparse
+import copy
 from time import perf_counter, thread_time
 
 import numpy as np
@@ -53,20 +55,33 @@ def show(name, times, others):
 def beside_eager(matrices, inputs, timing):
     import torch
 
+    import treadle.torch
+
     torch.set_grad_enabled(False)
     torch.set_num_threads(td.get_num_threads())
-    for dtype in (torch.bfloat16, torch.float16):
+    kinds = {
+        "float32": (torch.float32, None),
+        "bfloat16": (torch.bfloat16, None),
+        "float16": (torch.float16, None),
+        "8 bits": (torch.float32, 8),
+        "4 bits": (torch.float32, 4),
+    }
+    for kind, (dtype, bits) in kinds.items():
         model = torch.nn.Sequential()
         for w in matrices:
             model.extend([torch.nn.Linear(1024, 1024, bias=False), torch.nn.Hardtanh()])
             model[-2].weight.copy_(torch.from_numpy(w))
         model, given = model.to(dtype), [torch.from_numpy(x).to(dtype) for x in inputs]
         functions = {"eager": model}
+        if bits:
+            model = treadle.torch.quantize(copy.deepcopy(model), bits, activations=8)
         torch.compiler.reset()
         for name, freeze in (("frozen", True), ("live", False)):
-            options = {"freeze": freeze}
-            functions[f"{dtype}, {name}"] = torch.compile(model, backend="treadle", options=options)
+            functions[f"td.jit, {name}"] = td.jit(model, freeze=freeze)
+            options = {"backend": "treadle", "options": {"freeze": freeze}}
+            functions[f"torch.compile, {name}"] = torch.compile(model, **options)
         best = least_times(functions, given, *timing)
+        print(kind)
         for name in list(best)[1:]:
             show(name, best[name], best["eager"])
 

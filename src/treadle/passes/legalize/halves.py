@@ -84,7 +84,13 @@ class Halves(Retyper):
         return copies
 
     def wide(self, x: Value, keep: bool) -> Value:
-        return widen(self(x), x.dtype, keep) if self.replaces(x.dtype) else self(x)
+        if not self.replaces(x.dtype):
+            return self(x)
+        base, window = ops.unview(x)
+        cast = base.made_by(ops.cast) if keep and x.shape else None
+        if cast is not None and cast.inputs[0].dtype.itemsize == 1:  # A half holds any byte.
+            return ops.view(ops.cast(self(cast.inputs[0]), dtype=FLOAT32), window.map(self.size))
+        return widen(self(x), x.dtype, keep)
 
     def node(self, node: Node) -> Sequence[Value]:
         op, how = node.op, node.params.get("how")
