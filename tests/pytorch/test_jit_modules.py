@@ -376,3 +376,11 @@ def test_the_parameters_of_skipped_code_get_no_gradient(backend):
         args = *sequence(3), torch.tensor(levels), torch.tensor(limit)
         close(gradients(compiled, args, own), gradients(module, args, own))
     assert compiled.compile_count == 1
+
+
+def test_rounding_gives_zeros_and_detaching_gives_none():
+    def run(a, b, c):
+        return a.round(), b.detach() * c.floor()
+
+    args = torch.randn(3, 2).unbind()
+    close(gradients(td.jit(run, backend="reference"), args), gradients(run, args))

@@ -55,7 +55,7 @@ class _Step:
 
     def __init__(self, graph: Block, wrt: tuple[int, ...], options: Options) -> None:
         self.graph, self.options, self.count = graph, options, len(graph.results)
-        active = flow.active_values(graph, [graph.inputs[k] for k in wrt], graph.results)
+        active = flow.connected_values(graph, [graph.inputs[k] for k in wrt], graph.results)
         self.wrt = [k for k in wrt if graph.inputs[k] in active]
         self.tracked = [k for k, x in enumerate(graph.results) if x in active]
         self._reached = {tuple(self.tracked): set(self.wrt)}
@@ -77,7 +77,7 @@ class _Step:
         """The inputs that these results depend on. Only they get a gradient, as in eager."""
         if results not in self._reached:
             graph, ends = self.graph, [self.graph.results[k] for k in results]
-            active = flow.active_values(graph, [graph.inputs[k] for k in self.wrt], ends)
+            active = flow.connected_values(graph, [graph.inputs[k] for k in self.wrt], ends)
             self._reached[results] = {k for k in self.wrt if graph.inputs[k] in active}
         return self._reached[results]
 

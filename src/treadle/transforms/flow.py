@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from treadle.graph import ops
 from treadle.graph.dtypes import BOOL, is_inexact
-from treadle.graph.ir import Block, Node, Value
-from treadle.transforms.custom import FROM_BITS, READ, WITH_PULLBACK
+from treadle.graph.ir import Block, Node, Primitive, Value
+from treadle.transforms.custom import FROM_BITS, READ, STOP_GRADIENT, WITH_PULLBACK
 from treadle.transforms.partials import FLAT
 from treadle.transforms.shifts import cancelling
 from treadle.transforms.windows import shows_all
@@ -41,26 +41,35 @@ def passing(node: Node) -> Iterator[Edge]:
         yield from zip([*carries, *block.results[len(carries) :]], node.outputs)
 
 
-def _derivative_edges(block: Block) -> Iterator[Edge]:
+def _derivative_edges(block: Block, flat: Container[Primitive] = FLAT) -> Iterator[Edge]:
     idle = cancelling(block)
     for node in block.nodes:
         if node.op in (ops.LOOP, ops.COND):
             yield from passing(node)
             for inner in node.blocks:
-                yield from _derivative_edges(inner)
-        elif node.op not in FLAT and node not in idle:
+                yield from _derivative_edges(inner, flat)
+        elif node.op not in flat and node not in idle:
             sources: Sequence[Value] = node.reads() if node.blocks else node.inputs
             if node.op is WITH_PULLBACK:
                 sources = node.inputs[: len(node.blocks[0].results)]
             yield from ((x, y) for y in node.outputs for x in sources)
 
 
-def active_values(block: Block, inputs: Iterable[Value], results: Iterable[Value]) -> set[Value]:
+def active_values(
+    block: Block,
+    inputs: Iterable[Value],
+    results: Iterable[Value],
+    flat: Container[Primitive] = FLAT,
+) -> set[Value]:
     """The values, in inner blocks too, on a differentiable path from the inputs to the results."""
-    edges = [
-        (x, y) for x, y in _derivative_edges(block) if is_inexact(x.dtype) and is_inexact(y.dtype)
-    ]
-    return reach(inputs, edges) & reach(results, ((y, x) for x, y in edges))
+    edges = _derivative_edges(block, flat)
+    floats = [(x, y) for x, y in edges if is_inexact(x.dtype) and is_inexact(y.dtype)]
+    return reach(inputs, floats) & reach(results, ((y, x) for x, y in floats))
+
+
+def connected_values(block: Block, inputs: Iterable[Value], results: Iterable[Value]) -> set[Value]:
+    """The same, as PyTorch sees it: `floor` and its kin pass on a gradient, which is zero."""
+    return active_values(block, inputs, results, (ops.bitcast, STOP_GRADIENT))
 
 
 def lost_in_bits(block: Block, inputs: Iterable[Value], results: Iterable[Value]) -> Node | None:

@@ -29,7 +29,7 @@ def with_uses(graph: Block, wrt: Sequence[int]) -> tuple[Block, dict[int, int]]:
     if not (doubtful := [k for k in wrt if graph.inputs[k] not in sure]):
         return graph, {}
     graph = Rewriter().graph(graph)
-    active = flow.active_values(graph, [graph.inputs[k] for k in doubtful], graph.results)
+    active = flow.connected_values(graph, [graph.inputs[k] for k in doubtful], graph.results)
     graph, flags = _flagged(graph, active)
     found = {k: flags.get(graph.inputs[k], _YES) for k in doubtful}
     added = list(dict.fromkeys(flag for flag in found.values() if flag is not _YES))
