@@ -91,7 +91,7 @@ def test_a_product_of_halves_is_rounded_once(freeze):
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16])
 def test_bytes_that_meet_halves_are_still_read_as_bytes(dtype):
     w, x = weights((200, 128), np.int8), rows(3, 128).astype(dtype)
-    f = td.jit(lambda x, w: x @ w.astype(dtype)[1:].T, dynamic=True)
+    f = td.jit(lambda x, w: x @ w.astype(dtype)[1:].T, shapes={"x": "m 128"})
     wanted = x.astype(np.float64) @ w[1:].T
     np.testing.assert_allclose(f(x, w).astype(np.float64), wanted, rtol=4e-3, atol=1e-3)
     assert stored_as(f, x, w) == [np.int8]
