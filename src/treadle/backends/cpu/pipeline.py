@@ -34,6 +34,7 @@ from treadle.loops.math.floats import fusing
 from treadle.lower.abi import write_main
 from treadle.lower.control import LoopWriter
 from treadle.lower.frame import Frame
+from treadle.lower.fusion import Step
 from treadle.lower.memory import Ref
 from treadle.lower.nest import Nest, Product
 from treadle.passes.bounds import hoist_checks
@@ -94,7 +95,8 @@ class _Processor(CpuContext):
             nest = replace(nest, upcoming=upcoming(frame, self.machine))
         # LLVM is slow on long functions, but in a short loop a call would be felt.
         outline = not frame.in_loop or self.body_steps > tuning.LONG_BODY
-        if not outline and (short := short_axes(nest := nest.merged())):
+        is_felt = not outline or (frame.in_loop and self.body_kernels <= tuning.FEW_KERNELS)
+        if is_felt and (short := short_axes(nest := nest.merged(), self.machine)):
             return run_by_length(self, nest, short)
         return run_nest(self, nest, outline=outline and bool(nest.shape))
 
@@ -102,9 +104,10 @@ class _Processor(CpuContext):
         return run_products(self, nest, products, trip)
 
     def run_trips(self, loop: LoopWriter, independent: bool) -> None:
-        outer, self.body_steps = self.body_steps, _steps(loop, loop.body)
+        outer, steps = (self.body_steps, self.body_kernels), _steps(loop, loop.body)
+        self.body_steps, self.body_kernels = len(steps), sum(bool(x.shape) for x in steps)
         run_trips(self, loop, independent)
-        self.body_steps = outer
+        self.body_steps, self.body_kernels = outer
 
     def fail(self, check: Node, frame: Frame) -> None:
         details = check.inputs[1:]
@@ -117,10 +120,10 @@ class _Processor(CpuContext):
         return call_subgraph(self, node, frame)
 
 
-def _steps(loop: LoopWriter, block: Block) -> int:
+def _steps(loop: LoopWriter, block: Block) -> list[Step]:
     """Those of a block and of its branches."""
     branches = (x for node in block.nodes if node.op is ops.COND for x in node.blocks)
-    return len(loop.writer.plan(block).steps) + sum(_steps(loop, x) for x in branches)
+    return loop.writer.plan(block).steps + [step for x in branches for step in _steps(loop, x)]
 
 
 def checking() -> bool:

@@ -17,6 +17,7 @@ TINY_NODES = 10  # A body of at most this many scalar nodes is unrolled,
 UNROLL = 4  # this many times.
 LONG_BODY = 40  # In a loop of more steps than this, each kernel is a function of its own.
 CROWDED_BODY = 100  # In one of more than this, so are rather small ones.
+FEW_KERNELS = 4  # A loop of no more kernels is quick, however many scalar steps it has.
 
 # Subgraphs
 LONG_GRAPH = 200  # Repeats are looked for in a block of so many nodes.
@@ -24,7 +25,8 @@ SHORTEST_SUBGRAPH = 12  # In nodes that compute.
 FEWEST_PACKED_REPEATS = 4  # Of layers whose weights are packed, which share only their code.
 
 # Kernels
-SHORT_AXES = 512, 64  # In a loop, one axis or two of up to this length get a plain loop in place,
+SHORT_VECTORS = 32  # In a loop, an axis of up to so many vectors gets a plain loop in place,
+SHORT_AXES = 64  # and so do two axes of up to this length,
 SHORT_OPERATIONS = 48  # if an index takes no more than this.
 BAND_ROWS = 16  # About as many streams as the processor prefetches.
 SHORT_ROW = 4  # Totals of rows of up to so many vectors are folded several rows at a time.

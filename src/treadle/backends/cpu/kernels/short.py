@@ -14,20 +14,22 @@ from treadle.backends.cpu.kernels.context import CpuContext
 from treadle.backends.cpu.kernels.nests import run_nest
 from treadle.graph import cost, sizes
 from treadle.loops import code
+from treadle.loops.ir import Machine
 from treadle.lower.nest import Nest
 
 
-def short_axes(nest: Nest) -> dict[int, int]:
+def short_axes(nest: Nest, machine: Machine) -> dict[int, int]:
     """The axes of unknown length, each with the most that is short. Empty if there is no use."""
     unknown = [k for k, n in enumerate(nest.shape) if not isinstance(n, int)]
-    if not 0 < len(unknown) <= len(tuning.SHORT_AXES):
+    if not 0 < len(unknown) <= 2:
         return {}
-    is_bounded = len(nest.shape) == 1 and sizes.at_least(tuning.SHORT_AXES[0], nest.shape[0])
+    longest = tuning.SHORT_VECTORS * machine.lanes(nest.element_type())
+    is_bounded = len(nest.shape) == 1 and sizes.at_least(longest, nest.shape[0])
     if not is_bounded and cost.is_at_most(nest.work(), 2 * tuning.THREAD_WORK):
         return {}
     each = sizes.product(n for n in nest.shape if isinstance(n, int)) * nest.operations()
     is_light = sizes.at_least(tuning.SHORT_OPERATIONS, each)
-    return dict.fromkeys(unknown, tuning.SHORT_AXES[len(unknown) - 1]) if is_light else {}
+    return dict.fromkeys(unknown, longest if len(unknown) == 1 else tuning.SHORT_AXES) if is_light else {}
 
 
 def run_by_length(context: CpuContext, nest: Nest, most: dict[int, int]) -> tuple[int | None, bool]:

@@ -19,10 +19,11 @@ def load(pointer: Reg, stride: Reg, lanes: int, mask: Reg | None) -> Reg:
         return code.load(pointer)
     if stride.constant == 1:
         return code.load(pointer, lanes, mask)
+    if stride.constant == -1:
+        turned = None if mask is None else _reversed(mask)
+        return _reversed(code.load(pointer + (1 - lanes), lanes, turned))
     if mask is not None:
         return code.gather(pointer, code.ramp(lanes) * stride, mask)
-    if stride.constant == -1:
-        return _reversed(code.load(pointer + (1 - lanes), lanes))
     if stride.constant == 2:  # The second vector ends with the last element, and not after it.
         low, high = code.load(pointer, lanes), code.load(pointer + (lanes - 1), lanes)
         return code.shuffle(low, high, [k + (k >= lanes) for k in range(0, 2 * lanes, 2)])
@@ -37,10 +38,11 @@ def store(pointer: Reg, stride: Reg, value: Reg, mask: Reg | None) -> None:
             code.store(pointer, value, mask)
         with code.otherwise():
             code.store(pointer, value)
+    elif stride.constant == -1:
+        turned = None if mask is None else _reversed(mask)
+        store(pointer + (1 - value.lanes), code.const(1), _reversed(value), turned)
     elif mask is not None:
         code.scatter(pointer, code.ramp(value.lanes) * stride, value, mask)
-    elif stride.constant == -1:
-        code.store(pointer + (1 - value.lanes), _reversed(value))
     else:
         for lane in range(value.lanes):
             pointer[stride * lane] = code.extract(value, lane)
