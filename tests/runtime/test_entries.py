@@ -147,6 +147,24 @@ def test_writes_are_made_once_and_only_where_they_may_be():
         made(totals, places, x)
 
 
+def test_a_large_array_is_written_if_no_check_follows():
+    def rescale(rows, k, spare):
+        first, total = rows[k, 0], np.cumsum(np.ones(spare))[::2].sum()
+        rows *= first
+        return total
+
+    rows = np.full((300, 300), 1.0)
+    made = entered(rescale, rows, 5, 3)
+    rows[7, 0] = 2
+    assert natively(made, rows, 7, 3) == 4 and rows.sum() == 180_002
+    with pytest.raises(IndexError):
+        made(rows, 300, 3)
+    assert rows.sum() == 180_002
+    with pytest.raises(MemoryError):
+        made(rows, 0, 2**45)
+    assert rows.sum() in (180_002, 360_004)
+
+
 def test_threads_share_an_entry():
     rows = [np.full((300, 300), float(k)) for k in range(3)]
     made, results = entered(lambda x: (x @ x).T @ x, rows[0]), {}

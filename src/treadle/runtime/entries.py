@@ -64,6 +64,7 @@ def _entry(program: Program, classes: list[type]) -> Callable[..., Any]:
         ],
         [(guard.size, guard.relation) for guard in traced.guards],
         None if program.is_single else _finishing(traced, program.returned),
+        program.is_exposed,
     )
     return native_entry(signature, native.loaded(program.run), MISMATCH)
 

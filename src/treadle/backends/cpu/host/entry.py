@@ -1,7 +1,8 @@
 """A call's checks and allocations as machine code, for a program that takes less time than they do.
 
 An entry either makes the whole call or does nothing, and leaves the call to Python. It also does
-that when the program fails, so the program may have no effect but writes that can be taken back.
+that when the program fails, so the program may have no effect but writes that can be taken back,
+or that come after its last check.
 """
 
 from __future__ import annotations
@@ -60,6 +61,7 @@ class Signature(NamedTuple):
     inputs: Sequence[Input]
     guards: Sequence[tuple[Size, str]]  # Each stands in that relation to zero.
     finish: Callable[..., Any] | None  # Takes the leaves, then the results. None returns the first.
+    is_exposed: bool  # Whether a check may fail after a write.
 
 
 def native_entry(signature: Signature, loaded: Loaded, mismatch: object) -> Callable[..., Any]:
@@ -148,8 +150,9 @@ class _Writer:
         with code.inside(attempt), code.forever():  # Whatever fails leaves this loop.
             leaves = self._leaves(function, arguments)
             self._bind(words_at(leaves) + _ITEMS)
-            saved, wanted = self._saved(), self.signature.graph.results
-            results = [self._own(self._empty(x)) for x in wanted[: len(wanted) - len(saved)]]
+            written, wanted = self._written(), self.signature.graph.results
+            saved = self._saved(written) if self.signature.is_exposed else []
+            results = [self._own(self._empty(x)) for x in wanted[: len(wanted) - len(written)]]
             with code.when(~(succeeds := self._run([words_at(x)[_DATA] for x in results]))):
                 for data, copy, size in saved:
                     code.call("memcpy", WORDS, data, copy, size)
@@ -228,19 +231,24 @@ class _Writer:
     def _bytes(self, x: Value) -> Reg:
         return _word(math.prod(map(self._size, x.shape), start=x.dtype.itemsize))
 
-    def _saved(self) -> list[tuple[Reg, Reg, Reg]]:
-        """Copy the arrays that are written. Gives each one's data, copy and size."""
-        arrays = [x for x in self.signature.inputs if x.cls is np.ndarray]
-        written, saved, used = [x for x in arrays if x.is_written], [], code.const(0)
-        room = code.local(UINT8, _MOST_WRITTEN * bool(written))
-        for x in written:
+    def _written(self) -> list[tuple[Reg, Reg]]:
+        """The data and size of each array that is written, which must overlap no other."""
+        arrays, found = [x for x in self.signature.inputs if x.cls is np.ndarray], []
+        for x in (x for x in arrays if x.is_written):
             start, size = self.data[x.value], self._bytes(x.value)
-            _require(size <= _MOST_WRITTEN - used)
             for other in (y.value for y in arrays if y is not x):
                 theirs = self.data[other]
                 _require((start + size <= theirs) | (theirs + self._bytes(other) <= start))
-            code.call("memcpy", WORDS, room + used, words_at(start), size)
-            saved.append((words_at(start), room + used, size))
+            found.append((words_at(start), size))
+        return found
+
+    def _saved(self, written: list[tuple[Reg, Reg]]) -> list[tuple[Reg, Reg, Reg]]:
+        """Copy those arrays. Gives each one's data, copy and size."""
+        room, saved, used = code.local(UINT8, _MOST_WRITTEN), [], code.const(0)
+        for data, size in written:
+            _require(size <= _MOST_WRITTEN - used)
+            code.call("memcpy", WORDS, room + used, data, size)
+            saved.append((data, room + used, size))
             used += size
         return saved
 
@@ -276,9 +284,13 @@ class _Writer:
         _require(attribute(space, "threads").eq(attribute(self._object(threads), "chosen")))
         root = words_at(code.call("PyLong_AsLongLong", WORD, attribute(space, "address")))
         status = support.run(program, root, self._object(id), words, table)  # `id` ignores a site.
-        with code.when(succeeds := status.eq(0) & code.call("PyErr_Occurred", WORD).eq(0)):
+        if not self.signature.is_exposed and any(x.is_written for x in self.signature.inputs):
+            with code.when((status & state.OUT_OF_MEMORY).ne(0)):  # Python must not write again.
+                code.call("PyErr_NoMemory", WORD)
+        has_no_error = code.call("PyErr_Occurred", WORD).eq(0)
+        with code.when(status.eq(0) & has_no_error):
             code.call("PyList_Append", C_INT, self._object(idle), space)
-        return succeeds  # type: ignore[no-any-return]
+        return (status & ~state.TOO_LARGE_TO_KEEP).eq(0) & has_no_error  # type: ignore[no-any-return]
 
     def _finished(self, leaves: Reg, results: list[Reg]) -> Reg:
         if self.signature.finish is not None:

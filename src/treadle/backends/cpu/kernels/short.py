@@ -29,7 +29,11 @@ def short_axes(nest: Nest, machine: Machine) -> dict[int, int]:
         return {}
     each = sizes.product(n for n in nest.shape if isinstance(n, int)) * nest.operations()
     is_light = sizes.at_least(tuning.SHORT_OPERATIONS, each)
-    return dict.fromkeys(unknown, longest if len(unknown) == 1 else tuning.SHORT_AXES) if is_light else {}
+    return (
+        dict.fromkeys(unknown, longest if len(unknown) == 1 else tuning.SHORT_AXES)
+        if is_light
+        else {}
+    )
 
 
 def run_by_length(context: CpuContext, nest: Nest, most: dict[int, int]) -> tuple[int | None, bool]:

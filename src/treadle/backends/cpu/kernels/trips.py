@@ -66,7 +66,10 @@ def _trips(context: CpuContext, loop: LoopWriter, start: sizes.Size, count: size
     """The loop itself. A quick body runs in stretches, to look for Ctrl-C only between them."""
     work = cost.settled(cost.work(loop.body), context.scalars.__contains__)
     first, stop = context.size(start), context.size(start + count)
-    if cost.is_at_most(work * count, services.POLL_WORK // 16):
+    brief, few = services.POLL_WORK // 16, 4 * tuning.UNROLL  # The prover is weak on products.
+    if cost.is_at_most(work * count, brief) or (
+        sizes.at_least(few, count) and sizes.at_least(brief // few, work)
+    ):
         _stretch(context, loop, first, stop)
         return
     amount = min(work, 2**40) if isinstance(work, int) else work
