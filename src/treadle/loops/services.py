@@ -60,6 +60,14 @@ def call_subgraph(name: str, words: Sequence[Reg], table: Reg) -> None:
     code.instruction("subgraph", None, _stored(words), table, detail=name)
 
 
+def copy_bytes(target: Reg, source: Reg | None, size: Reg, parts: Reg) -> None:
+    """Copy, or with no `source` write zeros, on so many threads. All programs share this code."""
+    start = code.const(0) if source is None else code.address(source)
+    code.instruction(
+        "subgraph", None, code.address(target), start, size, parts, detail="treadle_copy"
+    )
+
+
 def _stored(words: Sequence[Reg]) -> Reg:
     block = code.local(INT64, len(words))
     for k, word in enumerate(words):

@@ -171,3 +171,17 @@ def test_pieces_that_overwrite_what_the_next_one_reads():
         return out
 
     agrees(fill, normal(50))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float64])
+def test_dense_copies_and_zeros_of_any_length(dtype):
+    def padded(x):
+        out = np.full(2 * len(x) + 3, -0.0, x.dtype)
+        out[1 : 1 + len(x)] = x
+        out[2 + len(x) : -1] = 0
+        return out, x[::-1].copy()
+
+    compiled = td.jit(padded, dynamic=True)
+    for length in (0, 1, 65, 100_003, 2_500_001):
+        x = (np.arange(length) % 251 + 1).astype(dtype)
+        assert [y.tobytes() for y in compiled(x)] == [y.tobytes() for y in padded(x)]

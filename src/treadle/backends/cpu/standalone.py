@@ -79,6 +79,7 @@ def object_file(job: Job, interface: Interface, target: Target) -> bytes:
         _poll(),
         _set_threads(),
         support.grow(),
+        support.copy(),
         support.report(),
     ]
     module = Module([*plan.functions, *own, *pool.functions()], target)

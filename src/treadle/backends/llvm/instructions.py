@@ -196,7 +196,7 @@ class Writer:
         return self.put(f"trunc {wide} {high} to {type_name(kind)}")
 
     def _select(self, kind: Type, _: None, *args: Register) -> str:
-        if kind.lanes == 1 and self.target.machine.vector_bytes == 32 and args[0] in self.tests:
+        if kind.lanes == 1 and args[0] in self.tests and self.target.stops_at_avx2:
             test, is_inverted = self.tests[args[0]]
             if test.args[0].type == kind and set(test.args) != set(args[1:]):  # Else an extreme.
                 return self._blend(kind, test, *(args[:0:-1] if is_inverted else args[1:]))

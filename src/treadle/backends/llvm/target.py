@@ -34,6 +34,10 @@ class Target(NamedTuple):
         return self.triple.startswith("x86")
 
     @property
+    def stops_at_avx2(self) -> bool:
+        return "+avx2" in self.features and "+avx512f" not in self.features
+
+    @property
     def is_scattered(self) -> bool:
         """Whether the loader may put a module's sections at any distance from each other."""
         return self.triple.endswith(_LOADED_ON_WINDOWS)

@@ -15,8 +15,8 @@ import pickle
 import re
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from types import CodeType
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
 from treadle.errors import BLOCK
@@ -140,7 +140,9 @@ def _definition(code: CodeType, module: dict[str, Any]) -> ast.FunctionDef | Non
         if any(name.startswith("@py") for name in _names_in(code)):
             return node  # pytest has rewritten its assertions.
         try:
-            again = _compile(node, code)
+            # Python calls an attribute of an imported name by other instructions.
+            modules = [x for x in _names_in(code) if isinstance(module.get(x), ModuleType)]
+            again = _compile(node, code, modules)
         except SyntaxError:
             continue
         if _bytecode(again) == _bytecode(code) or list(_essence(again)) == list(_essence(code)):
@@ -175,7 +177,7 @@ def _essence(code: CodeType) -> Iterator[Any]:
             yield step.argval if isinstance(step.argval, frozenset) else repr(step.argval)
 
 
-def _compile(node: ast.FunctionDef, like: CodeType) -> CodeType:
+def _compile(node: ast.FunctionDef, like: CodeType, imported: Sequence[str] = ()) -> CodeType:
     """Compile a function among the free variables of `like`, and in its class if it has one."""
     inner: Any = node
     path = like.co_qualname.split(".")
@@ -184,7 +186,8 @@ def _compile(node: ast.FunctionDef, like: CodeType) -> CodeType:
         inner = ast.parse(f"class ___{classes[-1]}: pass").body[0]
         inner.body = [node]
     outer = define("outer", parameters([RUNTIME, *like.co_freevars]), [])
-    module = ast.fix_missing_locations(ast.Module([outer], []))
+    imports = [ast.Import([ast.alias(name)]) for name in imported]
+    module = ast.fix_missing_locations(ast.Module([*imports, outer], []))
     outer.body = [inner]
     flags = like.co_flags & __future__.annotations.compiler_flag
     with warnings.catch_warnings(action="ignore"):

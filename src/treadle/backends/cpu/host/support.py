@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from treadle.backends.cpu import tuning
 from treadle.backends.cpu.host import pool
 from treadle.backends.cpu.host.pool import C_INT, WORD, WORDS
 from treadle.backends.llvm import state
 from treadle.graph.dtypes import INT64, UINT64
-from treadle.loops import code, system_calls
+from treadle.loops import code, services, system_calls
 from treadle.loops.code import Reg
 from treadle.loops.ir import Function
 from treadle.loops.services import POLL_WORK
@@ -15,6 +16,7 @@ from treadle.loops.system_calls import HUGE_PAGE
 _POLL_MILLISECONDS = 50
 HEADER = object.__basicsize__ // 8  # An object's type is the last word of its header.
 _FIXED_ARGUMENTS = 4
+_COPIED = 1 << 20  # Bytes between two looks for Ctrl-C.
 _STAGGER = 25 * 64
 
 
@@ -123,6 +125,23 @@ def _python() -> Function:
     return function
 
 
+def copy() -> Function:
+    with code.function("treadle_copy", WORDS, WORD, WORD, WORD, WORD) as (function, given):
+        _, target, source, size, parts = given
+        pieces = code.minimum(code.maximum(size / (parts * 4 * _COPIED), 1), tuning.MOST_PIECES)
+        with code.task(parts, pieces) as (part, count):
+            share = (size / count | 63) + 1
+            stop = code.minimum(share * (part + 1), size)
+            with code.loop(share * part, stop, _COPIED) as start:
+                place, length = words_at(target + start), code.minimum(stop - start, _COPIED)
+                with code.when(source.eq(0)):
+                    code.call("memset", WORDS, place, code.const(0, C_INT.dtype), length)
+                with code.otherwise():
+                    code.call("memmove", WORDS, place, words_at(source + start), length)
+                services.spend(length >> 1)
+    return function
+
+
 def report() -> Function:
     with code.function("treadle_report", WORDS, WORD, WORD, WORD) as (function, given):
         (own, site, *details), words = given, code.local(INT64, 4)
@@ -133,4 +152,4 @@ def report() -> Function:
 
 
 def functions() -> list[Function]:
-    return [_call(), grow(), report(), _poll(), _python(), *pool.functions()]
+    return [_call(), grow(), copy(), report(), _poll(), _python(), *pool.functions()]

@@ -16,8 +16,9 @@ from treadle.graph.dtypes import FLOAT32, FLOAT64
 from treadle.graph.ir import Value
 from treadle.graph.rounding import Rounding
 from treadle.graph.window import Window
-from treadle.loops import code, scalar
-from treadle.lower.memory import Ref
+from treadle.loops import code, scalar, services
+from treadle.loops.code import Reg
+from treadle.lower.memory import Ref, byte_count
 from treadle.lower.nest import Nest, Output
 
 _MOST_THREADS = 256
@@ -37,6 +38,8 @@ def run_nest(context: CpuContext, nest: Nest, *, outline: bool = False) -> tuple
         with _maybe_task(outline and cost.guess(work) > least):
             _in_blocks(context, nest, vector)
         return vector, False
+    if _copy_bytes(context, nest, parts):
+        return vector, True
     # With nothing but reduced axes, each thread's result goes to a place of its own.
     totals = nest.reductions if axis in nest.reduced else []
     buffers = [context.allocate(total.value.dtype, (_MOST_THREADS,)) for total in totals]
@@ -57,6 +60,23 @@ def run_nest(context: CpuContext, nest: Nest, *, outline: bool = False) -> tuple
     for buffer in buffers:
         context.release(buffer.memory)
     return vector, True
+
+
+def _copy_bytes(context: CpuContext, nest: Nest, parts: Reg) -> bool:
+    """If a nest is a dense copy or writes zeros, call shared code in place of a kernel."""
+    if len(nest.shape) != 1 or len(nest.stores) != 1 or nest.reductions or nest.scatters:
+        return False
+    if len(nest.inputs) != 1 or any(node.op is not ops.copy for node in nest.members):
+        return False
+    (source,), (store,) = nest.inputs.values(), nest.stores
+    if store.how != "set" or not store.ref.is_dense or source.pointer is None:
+        return False
+    target, is_zero = context.address(store.ref), repr(source.pointer.constant) in ("0", "0.0")
+    if source.pointer.dtype != target.dtype or not (source.is_dense or is_zero):
+        return False
+    size = context.size(byte_count(target.dtype, nest.shape))
+    services.copy_bytes(target, None if is_zero else context.address(source), size, parts)
+    return True
 
 
 @contextmanager
