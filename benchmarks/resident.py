@@ -6,7 +6,6 @@ The interpreter's share is what is resident once a tiny function has been compil
 """
 
 import argparse
-import copy
 import gc
 from pathlib import Path
 
@@ -33,9 +32,9 @@ def main():
     def weights(shape):
         return llama.STORE[args.kind](0.02 * rng.standard_normal(shape, np.float32))
 
-    table, layer = weights((llama.WORDS, llama.WIDTH)), list(map(weights, llama.MATRICES.values()))
-    layers = [copy.deepcopy(layer) for _ in range(llama.LAYERS - 1)] + [layer]
-    stored = table.nbytes + llama.LAYERS * sum(w.nbytes for w in layer)
+    table = weights((llama.WORDS, llama.WIDTH))
+    layers = [list(map(weights, llama.MATRICES.values())) for _ in range(llama.LAYERS)]
+    stored = table.nbytes + sum(w.nbytes for layer in layers for w in layer)
     f, cache = td.jit(llama.llama(table, layers), freeze=not args.live), llama.empty_cache(1)
     for position in range(16):
         f(cache, np.array([[position]]), position)
