@@ -20,7 +20,7 @@ from treadle.graph.ir import Block, Node, Primitive, Value
 from treadle.graph.sizes import Atom, Compound, Expr
 from treadle.graph.window import Window
 
-LARGE_BYTES = 1 << 16  # A constant above this size is referred to, and never copied.
+LARGE_BYTES = 1 << 14  # A constant above this size is referred to, and never copied.
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _PASSED_ON = ("failure", "target")
 

@@ -140,11 +140,15 @@ def emit(op: Primitive, *inputs: Value, **params: Any) -> list[Value]:
     return list(outputs)
 
 
-def constant(data: Any, dtype: DType | None = None) -> Value:
-    """A constant, which belongs to no block. A large array is not copied, and must never change."""
+def constant(data: Any, dtype: DType | None = None, *, as_it_is: bool = False) -> Value:
+    """A constant, which belongs to no block. A large array is not copied, and must never change.
+
+    With `as_it_is` that holds for a small one too.
+    """
     array = np.asarray(data, dtype)
     key: tuple[Any, ...]
-    if array.nbytes <= 1 << 16:  # By bits: two copies are one value, but 0.0 and -0.0 are two.
+    if array.nbytes <= 1 << 16 and not as_it_is:
+        # By bits: two copies are one value, but 0.0 and -0.0 are two.
         array = array.copy()
         key = (array.dtype, array.shape, array.tobytes())
     else:

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.backends import cache
-from treadle.backends.fingerprint import LARGE_BYTES
 from treadle.backends.keeping import own_source
 from treadle.errors import UnsupportedError
 from treadle.graph.dtypes import Array
 from treadle.graph.ir import Block
 from treadle.saving.graphs import Reader, Writer
+
+_MOST_BYTES = 1 << 20  # Of an entry's tensors.
 
 
 class Proved(NamedTuple):
@@ -45,7 +46,7 @@ def keep(checksum: str, graph: Block, reader: Reader) -> Proved | None:
         proved = Proved(writer.block(graph), writer.constants, writer.tensors)
     except UnsupportedError:
         return None
-    if sum(x.nbytes for x in proved.tensors.values()) > 16 * LARGE_BYTES:
+    if sum(x.nbytes for x in proved.tensors.values()) > _MOST_BYTES:
         return None
     cache.keep(_key(checksum), pickle.dumps(proved))
     return proved

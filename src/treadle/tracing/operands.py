@@ -81,7 +81,8 @@ def lift(x: Any) -> Tracer:
         parts = [conform(value_of(row, dtype), shape, "the rows of an array") for row in rows]
         return wrap(ops.concat([ops.broadcast(part, (1, *shape)) for part in parts], 0))
     if isinstance(x, Quantized):
-        return dequantized(Tracer(Box(ops.constant(x._blocks), CAPTURED)), x._format)
+        blocks = ops.constant(x._blocks, as_it_is=True)
+        return dequantized(Tracer(Box(blocks, CAPTURED)), x._format)
     array = x if type(x) is np.ndarray else foreign.on_host(x)
     outside = array is not None
     array = np.asarray(x if array is None else array)
