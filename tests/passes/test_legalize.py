@@ -78,6 +78,17 @@ def test_every_half_converts_and_rounds_as_numpy_does(dtype):
         assert_same_bits(a, b)
 
 
+@pytest.mark.parametrize("source", [np.int32, np.int64, np.uint64])
+def test_large_ints_round_to_bfloat16_as_they_do_in_numpy(source):
+    bits = np.iinfo(source).max.bit_length()
+    near_ties = [
+        2**k + 2 ** (k - 8) * odd + d for k in range(9, bits) for odd in (1, 3) for d in (-1, 0, 1)
+    ]
+    ints = np.array(near_ties, source)
+    ints = np.r_[ints, -ints]
+    assert_same_bits(td.jit(lambda x: x.astype(HALVES[1]))(ints), ints.astype(HALVES[1]))
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_sums_and_products_of_halves_round_once(dtype):
     ones = np.ones(5000, dtype)

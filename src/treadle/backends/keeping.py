@@ -41,7 +41,8 @@ def kept(graph: Block, options: object, make: Callable[[], Artifact]) -> Artifac
     except Opaque:
         return make()
     # Looking at Treadle's source takes time, so its digest is in the entry: a miss need not wait.
-    key = cache.key_of((marks.digest, options, _ROOT, sys.version, np.__version__))
+    releases = sys.version, np.__version__, getattr(sys.modules.get("ml_dtypes"), "__version__", "")
+    key = cache.key_of((marks.digest, options, _ROOT, releases))
     if (data := cache.fetch(key)) is not None and data[:64].decode() == own_source():
         with contextlib.suppress(Exception):  # It may name a class that has since gone.
             artifact, scipy = _Reader(data[64:], marks).load()

@@ -44,18 +44,32 @@ def _nearest_even(bits: Term, dropped: int) -> Term:
 
 
 def _rounded_to_odd(x: Term) -> Term:
-    """A float64 as a float32 that rounds to the same float16, which the nearest one may not."""
+    """A float64 as a float32 that rounds to the same half, which the nearest one may not."""
     near = x.cast(FLOAT32)
     back, bits = near.cast(FLOAT64), near.bits_as(INT32)
     toward_zero = bits - (abs(back) > abs(x)).cast(INT32)
     return f.where(back.eq(x), bits, toward_zero | 1).bits_as(FLOAT32)
 
 
+def _as_double(x: Term) -> Term:
+    """A number as a float64 that rounds to the same half."""
+    if x.dtype.kind in "iu" and x.dtype.itemsize == 8:
+        odd = ((x >> 11) | f.minimum(x & 0x7FF, 1)) << 11
+        x = f.where(abs(x.cast(FLOAT64)) < 2.0**53, x, odd)
+    return x.cast(FLOAT64)
+
+
+def _rounds_once(bfloat16: DType) -> bool:
+    """Older releases of ml_dtypes round to float32 first."""
+    return bool(np.array(1 + 2**-8 + 2**-40).astype(bfloat16).astype(FLOAT64) > 1)
+
+
 def narrow(value: Value, dtype: DType) -> Value:
     """The bits of the half nearest to a number of any real type."""
     x = Term(value)
-    if dtype != np.float16:  # ml_dtypes rounds to float32 first, too.
-        x = x.cast(FLOAT32)
+    if dtype != np.float16:
+        is_direct = x.dtype != FLOAT32 and x.dtype.itemsize > 2 and _rounds_once(dtype)
+        x = _rounded_to_odd(_as_double(x)) if is_direct else x.cast(FLOAT32)
         bits = x.bits_as(UINT32)
         return f.where(f.is_nan(x), (bits >> 16) | 0x40, _nearest_even(bits, 16)).cast(UINT16).value
     bits = (_rounded_to_odd(x) if x.dtype == FLOAT64 else x.cast(FLOAT32)).bits_as(INT32)
