@@ -74,6 +74,10 @@ class Walker:
             is_chained = self.vector not in nest.reduced and sums == [nest.element_type()]
             is_known = isinstance(nest.shape[self.vector], int)
             return registers // 2 if is_chained and is_known else 4
+        length = nest.shape[self.vector]
+        is_long = isinstance(length, int) and length >= 32 * self.width
+        if is_long and self.operations <= 36 and self.vector in nest.reduced:
+            return 4  # A total lengthens each vector's chain, so more of them must overlap.
         return registers // 8 if self.operations <= 120 else 1
 
     def _sum_type(self, output: Output) -> DType:
