@@ -1,6 +1,7 @@
 """What the tests of the services share."""
 
 import contextlib
+import importlib
 import json
 import re
 import subprocess
@@ -54,6 +55,7 @@ def events_of(text):
 @contextlib.contextmanager
 def server(*arguments, **options):
     """Runs `treadle serve` on a free loopback port. Gives the process and its address."""
+    importlib.import_module("treadle.serving.http")  # Without the extra, this skips the test.
     command = [sys.executable, "-m", "treadle.cli", "serve", *map(str, arguments), "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
