@@ -113,7 +113,9 @@ def test_export_writes_an_object_and_a_header(treadle):
 )
 def test_errors_take_one_line(treadle, line, message):
     if line.startswith("serve"):
-        importlib.import_module("treadle.serving.http")  # Where the extra is missing, this skips the test.
+        importlib.import_module(
+            "treadle.serving.http"
+        )  # Where the extra is missing, this skips the test.
     np.save("objects.npy", np.array([{}]))
     status, text = treadle(line)
     assert status == 1 and text.startswith("treadle: ") and text.count("\n") == 1
