@@ -41,16 +41,16 @@ def test_splitting_folding_and_bits():
 
 
 def test_uniform_is_exact():
-    def draw(r, key, high):
+    def draw(r, key):
         halves = [r.uniform(key, (70,), t).astype(F32) for t in (np.float16, ml_dtypes.bfloat16)]
-        return (
-            r.uniform(key),
-            r.uniform(key, (0, 2)),
-            r.uniform(key, (99, 3), F32, -0.3, high),
-            halves,
-        )
+        return r.uniform(key), r.uniform(key, (0, 2)), halves
 
-    draws_as_jax(draw, np.array([1, 2.7, 1e3], F32))
+    draws_as_jax(draw)
+    # Whether JAX rounds the scaling once or twice depends on its release. Ours is rounded once.
+    low, high = F32(-0.3), np.array([1, 2.7, 1e3], F32)
+    unit = np.asarray(jax.random.uniform(jax.random.PRNGKey(7), (99, 3)), np.float64)
+    got = td.jit(lambda key: td.random.uniform(key, (99, 3), F32, low, high))(td.random.key(7))
+    assert_same(got, (unit * (high - low) + low).astype(F32), 0)
     draws_as_jax(lambda r, key: r.uniform(key, (37,), np.float64), x64=True)
 
 

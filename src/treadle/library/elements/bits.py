@@ -68,7 +68,9 @@ def _nextafter(x: Value, goal: Value) -> Value:
     bits = ops.select(outwards, ops.add(_bits(x), 1), ops.sub(_bits(x), 1))
     least = ops.copysign(ops.constant(float_info(x.dtype).smallest_subnormal, x.dtype), goal)
     moved = ops.select(ops.eq(x, 0), least, ops.bitcast(bits, dtype=x.dtype))
-    moved = ops.select(ops.eq(x, goal), x if x.dtype == np.float16 else goal, moved)
+    # Between the two zeros, older releases of NumPy leave a float16 where it is.
+    stays = np.signbit(np.nextafter(*np.array([-0.0, 0.0], x.dtype)))
+    moved = ops.select(ops.eq(x, goal), x if stays else goal, moved)
     moved = ops.select(ops.bit_or(is_nan(x), is_nan(goal)), np.nan, moved)
     return with_slopes_of(Term(moved), Term(x)).value
 

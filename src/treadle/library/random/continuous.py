@@ -62,7 +62,7 @@ def unit(key: Term, shape: Shape, dtype: DType) -> Term:
 
 
 def _between(key: Term, shape: Shape, low: Term, high: Term) -> Term:
-    # JAX rounds this once. In float64 so do we, whether or not multiply and add are fused.
+    # JAX 0.10 rounds this once. In float64 so do we, whether or not multiply and add are fused.
     wide = FLOAT64 if low.dtype == FLOAT32 else low.dtype
     x = (unit(key, shape, low.dtype).cast(wide) * (high - low).cast(wide) + low.cast(wide)).cast(
         low.dtype
