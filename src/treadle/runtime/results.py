@@ -74,9 +74,11 @@ def _expect_growth(exporter: Exporter, holders: list[Ref]) -> None:
     lengths = (n for views in exporter.views.values() for x in views for n in x.dims)
     axes = [(x, ref) for x, ref in trace.world.spelling.items() if x.low is not None]
     held = [x for x, ref in axes if any(map(ref.is_under, holders))]
-    for symbol in [*values_in(lengths), *held]:
-        if trace.examples.get(symbol) != 1:
-            trace.loop_lengths.add(symbol)
+    growing = [x for x in [*values_in(lengths), *held] if trace.examples.get(x) != 1]
+    # The mask that goes with a sequence is as long as that is.
+    now = {trace.examples.get(x) for x in growing}
+    masks = [x for x, ref in axes if ref.code.startswith("leaves") and ref.value in now]
+    trace.loop_lengths.update(growing + masks)
 
 
 def _as_tree(graph: Block, result: Any, outside: Outside, by_value: bool) -> Traced | None:
