@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -145,6 +146,16 @@ def constant(data: Any, dtype: DType | None = None, *, as_it_is: bool = False) -
 
     With `as_it_is` that holds for a small one too.
     """
+    return _number(data, dtype) if type(data) in (int, bool) else _interned(data, dtype, as_it_is)
+
+
+@functools.lru_cache(maxsize=512, typed=True)
+def _number(data: int, dtype: DType | None) -> Value:
+    """Most of these would otherwise be made, dropped and made again, thousands of times."""
+    return _interned(data, dtype, False)
+
+
+def _interned(data: Any, dtype: DType | None, as_it_is: bool) -> Value:
     array = np.asarray(data, dtype)
     key: tuple[Any, ...]
     if array.nbytes <= 1 << 16 and not as_it_is:

@@ -299,7 +299,16 @@ def minimum(a: Size, b: Size) -> Size:
 
 def at_least(a: Size, b: Size) -> bool:
     """Whether `a >= b` can be proved. False means only that it could not."""
-    return _never_negative(a - b, [200])
+    gap = a - b
+    return not _can_be_negative(gap) and _never_negative(gap, [200])
+
+
+def _can_be_negative(size: Size) -> bool:
+    """Whether it is so with each symbol at its least. A proof through quotients fails slowly."""
+    if isinstance(size, int) or not isinstance(size.terms[0][0][0], Compound):
+        return False
+    are_free = all(isinstance(x.low, int) and x.high is None for x in size.symbols)
+    return are_free and bool(fold(size, lambda symbol: symbol.low) < 0)
 
 
 def _never_negative(size: Size, budget: list[int]) -> bool:

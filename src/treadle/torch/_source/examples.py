@@ -45,7 +45,7 @@ class _Like(NamedTuple):
     shape: tuple[int, ...]
     order: tuple[int, ...]
 
-    def zeros(self, device: str) -> torch.Tensor:
+    def zeros(self, device: str, invertible: bool = False) -> torch.Tensor:
         dtype = torch_dtype(self.dtype)
         made = torch.empty_permuted(self.shape, self.order, dtype=dtype, device=device)
         if device == "meta":
@@ -55,8 +55,8 @@ class _Like(NamedTuple):
             made = blank.as_strided(made.shape, made.stride())
         else:
             made.zero_()
-        if made.ndim > 1 and kind(self.dtype) in "fc":
-            made.diagonal(0, -2, -1).fill_(1)  # So that a matrix has an inverse.
+        if invertible and made.ndim > 1 and kind(self.dtype) in "fc":
+            made.diagonal(0, -2, -1).fill_(1)
         return made
 
 
@@ -156,7 +156,9 @@ def filled(given: Any, values: Any) -> Any:
 
 def _run(op: Any, given: Any, likes: list[Any], device: str) -> tuple[Any, bool]:
     """The result, and whether it shares the memory of the first argument."""
-    args, kwargs = filled(given, (x.zeros(device) if type(x) is _Like else x for x in likes))
+    invertible = torch.Tag.pointwise not in op.tags and "_norm" not in op._opname
+    tensors = (x.zeros(device, invertible) if type(x) is _Like else x for x in likes)
+    args, kwargs = filled(given, tensors)
     if op in _LIKE_FIRST:
         return args[0], False
     if op is aten.masked_scatter.default:

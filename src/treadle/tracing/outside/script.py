@@ -6,9 +6,11 @@ Tracing runs each line as it writes it, so the trace and later calls cannot read
 from __future__ import annotations
 
 import collections
+import functools
 import keyword
 import marshal
 import re
+import types
 from collections.abc import Callable, Container, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
@@ -108,6 +110,13 @@ _HELPERS = {
 }  # fmt: skip
 
 
+@functools.lru_cache(maxsize=1024)
+def _as_code(how: str, count: int) -> Any:
+    """An expression as a function of its `{}`. Most lines are alike, and compiling each is slow."""
+    names = [f"part{k}" for k in range(count)]
+    return eval(f"lambda {', '.join(names)}: {how.format(*names)}").__code__
+
+
 class Script:
     def __init__(self, function: Any, leaves: Sequence[Any], log: Log) -> None:
         self.log, self.has_effects = log, False
@@ -164,9 +173,8 @@ class Script:
     ) -> Ref:
         if key not in self._reads:
             variable, code = f"v{len(self._reads)}", how.format(*(part.code for part in parts))
-            self._now[variable] = value = getattr(self.log, method)(
-                key, lambda: eval(code, self._now)
-            )
+            action = functools.partial(self._evaluate, how, parts)
+            self._now[variable] = value = getattr(self.log, method)(key, action)
             self._reads[key] = ref = Ref(variable, path, name, value)
             self._lines.append(_Read(variable, code, key, method, type(value) is Raised))
             if type(value) is Raised:
@@ -174,6 +182,11 @@ class Script:
         if type((ref := self._reads[key]).value) is Raised:
             raise ref.value.error.with_traceback(None)
         return ref
+
+    def _evaluate(self, how: str, parts: Sequence[Ref]) -> Any:
+        now = self._now
+        values = [now[x.code] if x.code in now else eval(x.code, now) for x in parts]
+        return types.FunctionType(_as_code(how, len(parts)), now)(*values)
 
     def guard(self, ref: Ref, test: str, *constants: Any) -> None:
         """Use the program only if a test holds. Its `{0}` is the object, and the rest constants."""

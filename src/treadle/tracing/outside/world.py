@@ -223,7 +223,7 @@ class World:
             return self.remember(ref, TORCH["wrapper"](self, ref))
         if foreign.is_tensor(x):
             return self.remember(ref, TORCH["given"](lift(self._array(ref)), ref))
-        if foreign.is_array(x):
+        if not tensors.is_module(x) and foreign.is_array(x):
             return self.remember(ref, self._array(ref))
         if isinstance(x, Quantized):
             return self.remember(ref, self._quantized(ref))

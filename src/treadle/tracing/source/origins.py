@@ -35,13 +35,21 @@ def _is_installed(file: str) -> bool:
     return file.startswith(_INSTALLED) or "site-packages" in file
 
 
-def _is_users(file: str, module: str | None) -> bool:
+@functools.cache
+def _is_always_users(file: str) -> bool | None:
+    """None for an installed file, of which that depends on the trace."""
     if file.endswith(tuple(importlib.machinery.EXTENSION_SUFFIXES)):
         return False
     if _is_installed(file):
-        trace = active.trace
-        return trace is not None and (package_of(module) in trace.packages or is_converted(module))
+        return None
     return not file.startswith(_STANDARD) and not is_library_file(file)
+
+
+def _is_users(file: str, module: str | None) -> bool:
+    if (known := _is_always_users(file)) is not None:
+        return known
+    trace = active.trace
+    return trace is not None and (package_of(module) in trace.packages or is_converted(module))
 
 
 def package_of(module: str | None) -> str:
