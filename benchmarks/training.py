@@ -2,10 +2,12 @@
 
 The programs are those of `make torch-libraries`, which installs them. `first` is the first call,
 `first backward` the first backward pass, and `resized` the first step at another length.
-Inductor unrolls the loops, so it is stopped after `PATIENCE` seconds.
+Inductor unrolls the loops, so it is stopped after `PATIENCE` seconds. That and `STEPS` can be set in
+the environment.
 """
 
 import copy
+import os
 import signal
 import sys
 import warnings
@@ -15,7 +17,7 @@ import run
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-STEPS, PATIENCE = 200, 300
+STEPS, PATIENCE = int(os.environ.get("STEPS", 200)), int(os.environ.get("PATIENCE", 300))
 NAMED = (
     "lstm_cell sinkhorn packed_lstm crf_likelihood snntorch torchdiffeq_rk4 torchdiffeq_dopri5 "
     "transformers_mamba"
