@@ -5,6 +5,7 @@ import ctypes
 import shutil
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -384,3 +385,18 @@ def test_rounding_gives_zeros_and_detaching_gives_none():
 
     args = torch.randn(3, 2).unbind()
     close(gradients(td.jit(run, backend="reference"), args), gradients(run, args))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_a_parameter_is_followed_wherever_its_data_goes(dtype):
+    layer, x = nn.Linear(3, 3).to(dtype), torch.eye(3, dtype=dtype)
+    compiled, data = td.jit(layer), layer.weight.data
+    for new in (data, data, data.t(), data._neg_view(), data * 2, data, data[:1].expand(3, 3)):
+        layer.weight.data = new
+        close(compiled(x), layer(x), 0.02)
+    layer.weight.data = data.clone()
+    storage = weakref.ref(layer.weight.untyped_storage())
+    compiled(x), compiled(x)
+    layer.weight.data = data
+    assert storage() is None

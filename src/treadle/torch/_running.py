@@ -7,7 +7,6 @@ import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -208,10 +207,7 @@ class _Viewer:
 
 
 def _by_address(x: torch.Tensor) -> Any:
-    array = _as_argument(x)
-    if array.size and array.ctypes.data == x.data_ptr() and array.dtype.kind != "V":
-        return np.asarray(SimpleNamespace(__array_interface__=array.__array_interface__))
-    return None
+    return foreign.by_address(x, _as_argument(x))
 
 
 class TorchPart:

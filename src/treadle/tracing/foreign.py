@@ -11,7 +11,8 @@ import functools
 import inspect
 import mmap
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -155,6 +156,38 @@ def tensor_as_numpy(x: Any) -> Array:
     if x.is_conj() or x.is_neg():  # Then this is a copy, and a write to it would be lost.
         array.flags.writeable = False
     return array
+
+
+def by_address(x: Any, array: Array) -> Array | None:
+    """A tensor's view again, but one that keeps nothing alive. None if `array` is a copy."""
+    if not array.size or array.ctypes.data != x.data_ptr():
+        return None
+    bits = array.view(np.int16) if array.dtype.kind == "V" else array
+    loose = np.asarray(SimpleNamespace(__array_interface__=bits.__array_interface__))
+    return loose.view(array.dtype)
+
+
+def weight_viewer() -> Callable[[Any, Any], Array]:
+    """`tensor_as_numpy` for one parameter, which gives the last view again if that has not moved.
+
+    The view must not keep an old weight alive, so the memory is held by each call's `Log`.
+    """
+    last: tuple[Any, Any] = None, None
+
+    def view(x: Any, log: Any) -> Array:
+        nonlocal last
+        if log is None or not x.is_cpu or x.is_neg():
+            return tensor_as_numpy(x)
+        log.held.append(x.untyped_storage())
+        place = x.data_ptr(), x.shape, x.stride(), x.dtype
+        if place != (found := last)[0]:
+            array = tensor_as_numpy(x)
+            if array.dtype.kind == "c" or (loose := by_address(x, array)) is None:
+                return array
+            last = found = place, loose
+        return found[1]  # type: ignore[no-any-return]
+
+    return view
 
 
 def as_tensor(array: Any) -> Any:

@@ -71,6 +71,7 @@ class Log:
         self.found: dict[Any, Any] = {}
         self.has_effects = False
         self.entered: list[Any] = []  # The context managers that are open.
+        self.held: list[Any] = []  # Memory that must last as long as the call.
 
     def read(self, key: Any, action: Callable[[], Any]) -> Any:
         if key not in self.found:

@@ -257,10 +257,14 @@ class World:
         script, x = self.script, owner.value
         script.describe(owner, "type({0}) is {1}", type(x))
         ref = owner
-        if type(x) is not np.ndarray:  # Each of these fails for an array that has been moved.
-            on_cpu = foreign.tensor_as_numpy if foreign.is_tensor(x) else foreign.as_numpy
-            read = gpu_arrays.view if gpu_arrays.is_on_gpu(x) else on_cpu
-            ref = script.read("{}({})", owner.name, script.constant(read), owner)
+        # Each of these fails for an array that has been moved.
+        if gpu_arrays.is_on_gpu(x):
+            ref = script.read("{}({})", owner.name, script.constant(gpu_arrays.view), owner)
+        elif self.declare and foreign.is_tensor(x) and type(x).__name__ == "Parameter":
+            viewer = script.constant(foreign.weight_viewer())
+            ref = script.read("{}({}, log)", owner.name, viewer, owner)
+        elif type(x) is not np.ndarray:
+            ref = script.read("{}({})", owner.name, script.constant(foreign.as_numpy), owner)
         array, thawed = ref.value, owner.path in self.habits.thawed
         if type(array) is gpu_arrays.GpuArray:
             if self.declare is None and self.frozen is None:
