@@ -15,11 +15,17 @@ from collections.abc import Iterator
 from treadle import system
 
 _MANY = 20_000  # Objects, of about 2 MB in all.
+_SHARE = 16
+
+
+def _is_many(count: int) -> bool:
+    """Beside a heap as large as PyTorch's, a compile's garbage is not worth a collection's time."""
+    return count > _MANY and count > sys.getallocatedblocks() // _SHARE
 
 
 def end_stage() -> None:
     """It visits only the objects that are new, and none after a small stage."""
-    if gc.isenabled() and gc.get_count()[0] > _MANY:
+    if gc.isenabled() and _is_many(gc.get_count()[0]):
         gc.collect(0)
 
 
@@ -29,7 +35,7 @@ def given_back() -> Iterator[None]:
     end_stage()
     before = sys.getallocatedblocks()
     yield
-    if sys.getallocatedblocks() > before + _MANY:
+    if _is_many(sys.getallocatedblocks() - before):
         if gc.isenabled():
             gc.collect(1)
         system.trim_heap()

@@ -74,14 +74,23 @@ def open_blocks() -> list[Block]:
     return [block for block, _ in _state.scopes]
 
 
-@contextmanager
-def at_source(source: Source | None) -> Iterator[None]:
-    """Credit the nodes emitted meanwhile to this line instead of the one now running."""
-    outer, _state.source = _state.source, source or _state.source
-    try:
-        yield
-    finally:
-        _state.source = outer
+class at_source:
+    """Credit the nodes emitted meanwhile to this line instead of the one now running.
+
+    It is entered for every node of every copy, and a generator would take three times as long.
+    """
+
+    __slots__ = ("outer", "source")
+
+    def __init__(self, source: Source | None) -> None:
+        self.source = source
+
+    def __enter__(self) -> None:
+        self.outer = _state.source
+        _state.source = self.source or self.outer
+
+    def __exit__(self, *error: object) -> None:
+        _state.source = self.outer
 
 
 @contextmanager

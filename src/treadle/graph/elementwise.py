@@ -40,9 +40,9 @@ def _define(
     def infer(*operands: Value, **params: Any) -> Value:
         last = operands[-1]
         ensure(kind(last.dtype) in kinds, name, "does not take", last.dtype)
-        for x in operands[name == "select" :]:
-            ensure(x.dtype == last.dtype, name, "of", operands)
-        ensure(all(x.shape == last.shape for x in operands), name, "of", operands)
+        for k, x in enumerate(operands[:-1]):
+            has_dtype = x.dtype == last.dtype or (name == "select" and not k)
+            ensure(has_dtype and x.shape == last.shape, name, "of", operands)
         return Value(result(last.dtype, *params.values()), last.shape)
 
     def evaluate(*arrays: Array, **params: Any) -> Array:

@@ -8,6 +8,7 @@ the node. Every int64 scalar can be a symbol, so shapes refer to values like any
 from __future__ import annotations
 
 import enum
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -98,8 +99,11 @@ class Node:
     _reads: list[Value] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
-        self.blocks = [x for x in _leaves(self.params.values()) if isinstance(x, Block)]
-        self.effect = max([self.op.effect] + [n.effect for b in self.blocks for n in b.nodes])
+        self.blocks, self.effect = [], self.op.effect
+        if self.params:
+            self.blocks = [x for x in _leaves(self.params.values()) if type(x) is Block]
+        if self.blocks:
+            self.effect = max([self.effect] + [n.effect for b in self.blocks for n in b.nodes])
 
     @property
     def output(self) -> Value:
@@ -109,10 +113,14 @@ class Node:
     def reads(self) -> list[Value]:
         """Every earlier value that the node needs: operands, symbols and its blocks' captures."""
         if self._reads is None:
-            sizes = [x for x in _leaves(self.params.values()) if isinstance(x, Expr)]
-            sizes += [n for value in self.outputs for n in value.shape if isinstance(n, Expr)]
-            found = [*self.inputs, *(v for v in values_in(sizes) if v.node is not self)]
-            found += [value for block in self.blocks for value in block.captures()]
+            sizes = [n for value in self.outputs for n in value.shape if type(n) is Expr]
+            if self.params:
+                sizes[:0] = [x for x in _leaves(self.params.values()) if type(x) is Expr]
+            found = list(self.inputs)
+            if sizes:
+                found += [v for v in values_in(sizes) if v.node is not self]
+            for block in self.blocks:
+                found += block.captures()
             self._reads = list(dict.fromkeys(found))
         return self._reads
 
@@ -159,7 +167,7 @@ def _leaves(params: Iterable[Any]) -> Iterator[Any]:
         if type(param) is tuple:
             yield from _leaves(param)
         elif isinstance(param, Window):
-            yield from param.sizes()
+            yield from param.symbolic()
         else:
             yield param
 
@@ -171,5 +179,7 @@ def map_param(param: Any, size: Callable[[Expr], Any], block: Callable[[Block], 
     if isinstance(param, Expr):
         return size(param)
     if isinstance(param, Window):
-        return param.map(lambda n: size(n) if isinstance(n, Expr) else n)
+        new = {n: size(n) for n in param.symbolic()}
+        is_same = all(map(operator.is_, new, new.values()))
+        return param if is_same else param.map(lambda n: new.get(n, n))  # type: ignore[arg-type]
     return block(param) if isinstance(param, Block) else param

@@ -34,7 +34,7 @@ class Rewriter:
         if not isinstance(size, Expr):
             return size
         old = values_in([size])
-        new = [self(symbol) for symbol in old]
+        new = list(map(self, old))
         if new != old and (key := (size, *new)) not in self._renamed_sizes:
             self._renamed_sizes[key] = sizes.fold(size, lambda symbol: ops.as_size(self(symbol)))
         return size if new == old else self._renamed_sizes[key]
@@ -43,11 +43,13 @@ class Rewriter:
         return tuple(map(self.size, shape))
 
     def params(self, node: Node) -> dict[str, Any]:
+        if not node.params:
+            return {}
         return {name: map_param(x, self.size, self.block) for name, x in node.params.items()}
 
     def node(self, node: Node) -> Sequence[Value]:
         """The replacements for the node's outputs."""
-        inputs = [self(x) for x in node.inputs]
+        inputs = list(map(self, node.inputs))
         if node.op is ops.COND:
             branches = [lambda b=b: self.inline(b) for b in node.blocks]
             return ops.cond(inputs[0], branches)

@@ -25,16 +25,19 @@ class Atom:
 class Symbol(Atom):
     """An integer known only at run time. Its bounds are inclusive, and may use earlier symbols."""
 
-    __slots__ = ("high", "low")
+    __slots__ = ("_expr", "high", "low")
 
     def __init__(self) -> None:
         self.key = (next(_ids), 0)
         self.low: Size | None = None
         self.high: Size | None = None
+        self._expr: Expr | None = None
 
     @property
     def expr(self) -> Expr:
-        return Expr((((self,), 1),))
+        if self._expr is None:
+            self._expr = _of(self)
+        return self._expr
 
 
 class Compound(Atom):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from treadle.graph.sizes import Shape, Size, at_least, positive, total
+from treadle.graph.sizes import Expr, Shape, Size, at_least, positive, total
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,7 @@ class Window:
     shape: Shape
     starts: Shape
     steps: tuple[Shape, ...]
+    _symbolic: tuple[Expr, ...] | None = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if 1 in self.shape:  # An axis of one element takes no step, so that equal maps are equal.
@@ -73,7 +75,14 @@ class Window:
         return Window(each(self.shape), each(self.starts), tuple(map(each, self.steps)))
 
     def sizes(self) -> list[Size]:
-        return [*self.shape, *self.starts, *(d for step in self.steps for d in step)]
+        return [*self.shape, *self.starts, *itertools.chain(*self.steps)]
+
+    def symbolic(self) -> tuple[Expr, ...]:
+        """The sizes that are no constants. Every copy of a graph asks, and most have none."""
+        if (found := self._symbolic) is None:
+            found = tuple([n for n in self.sizes() if type(n) is Expr])
+            object.__setattr__(self, "_symbolic", found)
+        return found
 
     def repeated_axes(self) -> tuple[int, ...]:
         """The axes along which the view is a broadcast."""
