@@ -2,8 +2,8 @@
 
 The programs are those of `make torch-libraries`, which installs them. `first` is the first call,
 `first backward` the first backward pass, and `resized` the first step at another length.
-Inductor unrolls the loops, so it is stopped after `PATIENCE` seconds. That and `STEPS` can be set in
-the environment.
+Inductor unrolls the loops, so it is stopped after `PATIENCE` seconds. The environment can set that,
+and `STEPS`.
 """
 
 import copy

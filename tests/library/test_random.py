@@ -61,6 +61,8 @@ def test_continuous_distributions(dtype, tolerance):
         others = r.truncated_normal(key, -1, 2, (50,), dtype), r.gumbel(key, (9,), dtype, "high")
         return named, others, r.normal(key, (5,), np.result_type(dtype, np.complex64))
 
+    if dtype == F32 and jax.__version_info__ >= (0, 11):
+        tolerance *= 3  # Its normals' tails are that far from those of 0.10, which ours follow.
     draws_as_jax(draw, tolerance=tolerance, x64=dtype != F32)
 
 
