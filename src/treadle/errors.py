@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import linecache
 import os
 import sys
+import threading
+from collections.abc import Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -63,7 +67,35 @@ def source_at(frame: FrameType | None, inside: str | None = None) -> Source | No
     if "-packages" not in code.co_filename:
         return Source(code.co_filename, frame.f_lineno)
     block = code.co_qualname if code.co_qualname.endswith(BLOCK) else ""
-    return Source(code.co_filename, frame.f_lineno, source_at(frame.f_back, block))
+    return Source(code.co_filename, frame.f_lineno, _caller_of(frame, block))
+
+
+class _Callers(threading.local):
+    known: dict[FrameType, Source | None] | None = None  # Of the open frames, outermost first.
+
+
+_callers = _Callers()
+
+
+@contextlib.contextmanager
+def remembering_callers() -> Iterator[None]:
+    """For a trace, which asks for the same long chain of a library's callers at every node."""
+    outer, _callers.known = _callers.known, {}
+    try:
+        yield
+    finally:
+        _callers.known = outer
+
+
+def _caller_of(frame: FrameType, block: str) -> Source | None:
+    known = _callers.known
+    if known is None or frame.f_code.co_flags & inspect.CO_GENERATOR:  # Its caller may change.
+        return source_at(frame.f_back, block)
+    if frame not in known:
+        known[frame] = source_at(frame.f_back, block)
+    while next(reversed(known)) is not frame:  # Those have returned.
+        known.popitem()
+    return known[frame]
 
 
 def located(message: str, source: Source | None = None) -> str:

@@ -82,3 +82,14 @@ def test_a_convolution_keeps_the_order_of_its_images(order):
     close(td.jit(run, backend="reference")(*args), run(*args))
     with pytest.raises((RuntimeError, ValueError), match="channels"):
         td.jit(run, backend="reference")(args[0], torch.randn(4, 2, 3, 3))
+
+
+def test_large_operands_keep_their_order_and_their_errors():
+    def run(x, y):
+        total = x + y
+        return total, total.is_contiguous(), total.permute(2, 0, 1).is_contiguous()
+
+    x = torch.randn(70, 30, 20).permute(1, 2, 0)
+    close(td.jit(run, backend="reference")(x, x[:1, :1]), run(x, x[:1, :1]))
+    with pytest.raises((RuntimeError, ValueError), match="70"):
+        td.jit(run, backend="reference")(x, torch.randn(69))

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import ShapeError, TraceError, TreadleError, WrongType
+from treadle.errors import ShapeError, TraceError, TreadleError, WrongType, remembering_callers
 from treadle.graph import ops, sizes
 from treadle.graph.build import before_failing, building, open_blocks
 from treadle.graph.common_work import CommonWork
@@ -139,7 +139,7 @@ class Specialiser:
 
     def run(self) -> Traced:
         call, world = self.call, self.world
-        with tracing(self.trace), building(alone=True) as graph:
+        with tracing(self.trace), remembering_callers(), building(alone=True) as graph:
             adopt(call.function)
             root = Ref("function", "(function)", "self", call.function)
             function = world.enter(root if call.is_method else world.script.constant(call.function))

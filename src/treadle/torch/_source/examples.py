@@ -7,6 +7,7 @@ example holds zeros, since PyTorch's kernels for tensors without data import Dyn
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from treadle.graph.sizes import Size
 from treadle.torch._metadata import (
     aten,
     is_random,
+    memory_order,
     operators,
     shares_memory,
     tensors_in,
@@ -37,6 +39,7 @@ from treadle.tracing.tracer import Tracer
 _LIKE_FIRST = operators("index_put.default _unsafe_index_put.default")
 _ANY_ORDER = operators("view.default view.dtype view_as_complex.default as_strided.default")
 _CONVOLUTIONS = operators("conv1d.default conv2d.default conv3d.default convolution.default")
+_SAME_SIZES = operators("batch_norm.default copy_.default")
 _LARGE_BYTES = 1 << 20
 
 
@@ -45,7 +48,7 @@ class _Like(NamedTuple):
     shape: tuple[int, ...]
     order: tuple[int, ...]
 
-    def zeros(self, device: str, invertible: bool = False) -> torch.Tensor:
+    def zeros(self, device: str) -> torch.Tensor:
         dtype = torch_dtype(self.dtype)
         made = torch.empty_permuted(self.shape, self.order, dtype=dtype, device=device)
         if device == "meta":
@@ -55,8 +58,8 @@ class _Like(NamedTuple):
             made = blank.as_strided(made.shape, made.stride())
         else:
             made.zero_()
-        if invertible and made.ndim > 1 and kind(self.dtype) in "fc":
-            made.diagonal(0, -2, -1).fill_(1)
+        if made.ndim > 1 and kind(self.dtype) in "fc":
+            made.diagonal(0, -2, -1).fill_(1)  # So that a matrix has an inverse.
         return made
 
 
@@ -156,9 +159,7 @@ def filled(given: Any, values: Any) -> Any:
 
 def _run(op: Any, given: Any, likes: list[Any], device: str) -> tuple[Any, bool]:
     """The result, and whether it shares the memory of the first argument."""
-    invertible = torch.Tag.pointwise not in op.tags and "_norm" not in op._opname
-    tensors = (x.zeros(device, invertible) if type(x) is _Like else x for x in likes)
-    args, kwargs = filled(given, tensors)
+    args, kwargs = filled(given, (x.zeros(device) if type(x) is _Like else x for x in likes))
     if op in _LIKE_FIRST:
         return args[0], False
     if op is aten.masked_scatter.default:
@@ -192,9 +193,30 @@ def _convolved(op: Any, given: Any, likes: list[Any]) -> torch.Tensor | None:
     return None
 
 
+def _in_miniature(op: Any, given: Any, likes: list[Any]) -> torch.Tensor | None:
+    """For an operator whose result has only its operands' sizes, and which is given large ones."""
+    shapes = [x.shape for x in likes if type(x) is _Like]
+    if max(map(math.prod, shapes), default=0) < _LARGE_BYTES // 64:
+        return None
+    lengths = sorted({0, 1}.union(*shapes))
+    small = [
+        x._replace(shape=tuple(map(lengths.index, x.shape))) if type(x) is _Like else x
+        for x in likes
+    ]
+    with contextlib.suppress(RuntimeError, IndexError, ValueError):
+        made, is_view = _run(op, given, small, "cpu")
+        if type(made) is torch.Tensor and not is_view and (order := memory_order(made)) is not None:
+            shape = [lengths[n] for n in made.shape]
+            return torch.empty_permuted(shape, order, dtype=made.dtype, device="meta")
+    return None
+
+
 def _result(op: Any, given: Any, likes: list[Any]) -> tuple[Any, bool]:
     """The kernels of others may have effects, and zeros may be no good as indices or matrices."""
     if op in _CONVOLUTIONS and (found := _convolved(op, given, likes)) is not None:
+        return found, False
+    keeps_sizes = op.namespace == "aten" and (torch.Tag.pointwise in op.tags or op in _SAME_SIZES)
+    if keeps_sizes and (found := _in_miniature(op, given, likes)) is not None:
         return found, False
     is_ours = op.namespace in ("aten", "prims")
     try:
