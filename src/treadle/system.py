@@ -69,6 +69,14 @@ def c_address(name: str) -> int:
     return 0
 
 
+def is_in_c_library(name: str) -> bool:
+    """`c_address` would also find the functions of whatever else is loaded, such as a BLAS."""
+    from ctypes.util import find_library
+
+    own = _libraries() if WINDOWS else [ctypes.CDLL(find_library(part)) for part in "cm"]
+    return any(hasattr(library, name) for library in own)
+
+
 def _call(name: str, *words: Any) -> int:
     """Call a function that takes integers and pointers, and returns a C int."""
     signature = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * len(words))

@@ -1,5 +1,6 @@
 """Exported functions, linked into real C and C++ programs and compared with NumPy."""
 
+import ctypes
 import importlib
 import shutil
 import subprocess
@@ -186,3 +187,9 @@ def test_sorts_and_transforms_need_no_library(tmp_path, run):
         """
     )
     np.testing.assert_allclose([float(word) for word in line.split()], summary(x), atol=1e-12)
+
+
+def test_a_name_that_only_a_loaded_library_has_is_free(tmp_path):
+    assert hasattr(ctypes.pythonapi, "Py_Initialize")
+    td.export(tmp_path / "f", np.tanh, np.ones(3), name="Py_Initialize")
+    assert "Py_Initialize(" in (tmp_path / "f.h").read_text()

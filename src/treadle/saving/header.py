@@ -38,7 +38,7 @@ def function_name(given: str | None, stem: str) -> str:
         problem = "is not a name that C and C++ allow"
     elif name.startswith("treadle_"):
         problem = "starts as Treadle's own names do"
-    elif system.c_address(name):
+    elif system.is_in_c_library(name):
         problem = "is already a function of the C library"
     else:
         return name
