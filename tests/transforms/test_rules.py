@@ -96,8 +96,8 @@ def test_elementwise_rules_agree_with_jax(dtype):
 def test_ties_and_kinks_follow_jax():
     def f(xp, x):
         parts = [xp.abs(x), xp.maximum(x, 0), xp.minimum(x, x[::-1]), xp.clip(x, 0, 2), x**2.0]
-        # JAX's slope of `hypot` at the origin is 0 in 0.10, and NaN in 0.12.
-        parts += [np.hypot(x, x[0] * 0) if xp is np else jnp.where(x == 0, 0, abs(x))]
+        # JAX's slope of `hypot` at the origin is 0.5 in 0.10, and NaN in 0.12.
+        parts += [np.hypot(x, x[0] * 0) if xp is np else jnp.where(x == 0, x / 2, abs(x))]
         parts += [x.max() * x, x.min() + x, xp.abs(x) ** (x + 3)]
         return sum((k + 1.5) * part.sum() for k, part in enumerate(parts))
 
