@@ -400,3 +400,25 @@ def test_a_parameter_is_followed_wherever_its_data_goes(dtype):
     compiled(x), compiled(x)
     layer.weight.data = data
     assert storage() is None
+
+
+def test_a_custom_function_may_fail_inside_a_try():
+    class Pick(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, k):
+            return x * x[k]
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return 3 * gradient, None
+
+    def run(x, k):
+        try:
+            return Pick.apply(x, k)
+        except IndexError:
+            return -x
+
+    compiled = td.jit(run, backend="reference")
+    for k in (1, 7):
+        args = torch.randn(3), torch.tensor(k)
+        close(gradients(compiled, args), gradients(run, args))

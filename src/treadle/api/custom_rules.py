@@ -6,14 +6,17 @@ import functools
 import threading
 import types
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from treadle.api.transformations import fitted, order
 from treadle.api.transformed import Tree, trace_body
 from treadle.errors import TraceError, UnsupportedError, located
 from treadle.graph import ops
+from treadle.graph.build import before_failing, building, intercepting, open_blocks
 from treadle.graph.dtypes import is_inexact
 from treadle.graph.ir import Block, Value
+from treadle.graph.rewrite import Rewriter
 from treadle.runtime.compiled import signature_of
 from treadle.tracing import trees
 from treadle.tracing.dispatch import Inlined
@@ -55,6 +58,8 @@ class custom_vjp(Inlined):
         >>> print(td.grad(lambda x: rounded(x) ** 2)(2.6))
         6.0
     """
+
+    _fwd_is_fun = False  # Whether `fwd` just calls `fun`, which then need not be traced too.
 
     def __init__(self, fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
         functools.update_wrapper(self, fun, updated=())
@@ -102,11 +107,19 @@ class custom_vjp(Inlined):
             _nesting.left.update({} if outer is None else {self: outer})
 
 
+def _with_fixed_sizes(primal: Block) -> Block:
+    if has_own_sizes(primal):
+        message = "the sizes of a custom_vjp function's result cannot come from data"
+        raise UnsupportedError(located(message))
+    return primal
+
+
 class _Application:
     """One traced call. Its operands are the floats among the arguments that are not constants."""
 
     def __init__(self, function: custom_vjp, args: Sequence[Any]) -> None:
         self.fun, self.args = function.fun, args
+        self.fwd_is_fun = function._fwd_is_fun
         self.fixed = sorted(n % len(args) for n in function.nondiff_argnums)
         self.given = Tree(tuple(x for k, x in enumerate(args) if k not in self.fixed))
         values = enumerate(self.given.values)
@@ -129,29 +142,37 @@ class _Application:
         return body.block
 
     def emit(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> Any:
+        primal: Block | None = None
+
         def plainly(operands: list[Tracer]) -> list[Tracer]:
             self.result = Tree(self.call(self.fun, operands))
             return self.result.arrays
 
         def by_rule(operands: list[Tracer]) -> list[Value]:
+            nonlocal primal
             arguments = [x.value for x in operands]
             pair = self.call(fwd, operands)
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise TraceError(located("fwd must return a pair (result, residuals)"))
-            what = "the result of fwd"
-            results = [
-                conform(value_of(x, like.dtype), like.shape, what)
-                for x, like in zip(self.result.matching(pair[0], what), primal.results)
-            ]
+            if primal is None:
+                self.result = Tree(pair[0])
+                values, so_far = self.result.values, open_blocks()[-1]
+                # The copy shares no node with the rule, whose checks have been seen to already.
+                with building(alone=True), before_failing(None), intercepting(None):
+                    primal = _with_fixed_sizes(Rewriter().block(replace(so_far, results=values)))
+                results = values
+            else:
+                what = "the result of fwd"
+                results = [
+                    conform(value_of(x, like.dtype), like.shape, what)
+                    for x, like in zip(self.result.matching(pair[0], what), primal.results)
+                ]
             like = [wrap(x) for x in results]
             pullback = self.block(lambda cts: self.pull(bwd, pair[1], cts, arguments), like)
             return ops.emit(custom.WITH_PULLBACK, *arguments, *results, pullback=pullback)
 
         operands = [self.given.arrays[k] for k in self.wrt]
-        primal = self.block(plainly, operands)
-        if has_own_sizes(primal):
-            message = "the sizes of a custom_vjp function's result cannot come from data"
-            raise UnsupportedError(located(message))
+        primal = None if self.fwd_is_fun else _with_fixed_sizes(self.block(plainly, operands))
         rule = self.block(by_rule, operands)
         values = [x.value for x in operands]
         return self.result.wrapping(ops.emit(custom.CUSTOM_VJP, *values, primal=primal, rule=rule))

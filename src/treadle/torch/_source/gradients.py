@@ -200,6 +200,7 @@ def apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         return forward([args[k] for k in places])[0]
     function = custom_vjp(lambda tensors: forward(tensors)[0])
     function.defvjp(forward, backward)
+    function._fwd_is_fun = True
     result = function([args[k] for k in places])
     cut = {id(y) for k, y in enumerate(found_in(result)) if k in constants}
     return mapped(lambda y: call(torch.detach, y) if id(y) in cut else y, result)

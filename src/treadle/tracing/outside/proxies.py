@@ -142,8 +142,10 @@ def _proxy_type(cls: type, is_array_like: bool) -> type:
 
 def member_of(cls: type, name: str, after: type | None = None) -> Any:
     """What a class has under a name, before any descriptor acts. None if it has nothing."""
-    bases = cls.__mro__[0 if after is None else cls.__mro__.index(after) + 1 :]
-    return next((vars(base)[name] for base in bases if name in vars(base)), None)
+    for base in cls.__mro__[0 if after is None else cls.__mro__.index(after) + 1 :]:
+        if name in (members := vars(base)):
+            return members[name]
+    return None
 
 
 def _is_users(member: Any) -> bool:

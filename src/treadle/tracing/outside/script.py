@@ -207,7 +207,8 @@ class Script:
 
     def fix(self, ref: Ref) -> Any:
         """An immutable value, which every call must then have."""
-        self.guard(ref, "{0} is {1} or identical({0}, {1})", ref.value)
+        is_unique = ref.value is None or type(ref.value) is bool
+        self.guard(ref, "{0} is {1}" + " or identical({0}, {1})" * (not is_unique), ref.value)
         return ref.value
 
     def hand(self, ref: Ref) -> int:

@@ -30,6 +30,7 @@ FOLDERS = tuple(
     for name in ("source", "outside")
 )
 _ATOMS = {int, float, bool, str, type(None), types.ModuleType, type}
+_WITHOUT_FIELDS = {*_ATOMS, dict, list, types.CellType, types.FunctionType, Tracer}
 
 
 class Marker:
@@ -198,13 +199,10 @@ def slot_names(cls: type) -> tuple[str, ...]:
 
 def has_fields(x: Any) -> bool:
     """Whether `x` is an object whose attributes are state."""
-    cls = type(x)
+    if (cls := type(x)) in _WITHOUT_FIELDS or cls is not x.__class__ or isinstance(x, type | tuple):
+        return False
     plain = cls is types.SimpleNamespace or dataclasses.is_dataclass(cls)
-    return (
-        cls is x.__class__
-        and not isinstance(x, type | tuple)
-        and (plain or origins.is_open_class(cls))
-    )
+    return plain or origins.is_open_class(cls)
 
 
 def contents(place: Any) -> Any:
@@ -320,9 +318,10 @@ class Snapshot:
             if is_variable(x):
                 return [held]
             inner = held.values() if isinstance(held, dict) else held
-            if isinstance(x, dict | list) and has_fields(x) and type(x).__dictoffset__:
+            is_object = has_fields(x)
+            if isinstance(x, dict | list) and is_object and type(x).__dictoffset__:
                 inner = [*inner, vars(x)]  # A subclass's attributes.
-            methods = vars(type(x)).values() if has_fields(x) else ()
+            methods = vars(type(x)).values() if is_object else ()
             return [*inner, *(m for m in methods if isinstance(m, types.FunctionType))]
         return ()
 
