@@ -422,3 +422,12 @@ def test_a_custom_function_may_fail_inside_a_try():
     for k in (1, 7):
         args = torch.randn(3), torch.tensor(k)
         close(gradients(compiled, args), gradients(run, args))
+
+
+def test_the_statistics_of_a_norm_have_no_gradient():
+    def run(x):
+        by_row = torch.native_layer_norm(x, (3,), None, None, 1e-5)
+        return by_row, torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)
+
+    args = (torch.randn(5, 3),)
+    close(gradients(td.jit(run, backend="reference"), args), gradients(run, args), 1e-4)

@@ -102,3 +102,31 @@ def test_a_gradient_that_pytorch_would_take_of_the_outer_operator_is_refused(lay
     layer.weight.requires_grad_()
     with pytest.raises(td.UnsupportedError, match="Scaled that needs a gradient"):
         td.jit(layer)(torch.randn(4, 16))
+
+
+GAIN, OPTIONS = 1.0, {"shift": 0.0}
+
+
+class Tuned(Scaled):
+    negated = False
+
+    def wide(self):
+        return super().wide() * (-GAIN if self.negated else GAIN) + OPTIONS["shift"]
+
+
+def test_the_settings_that_a_subclass_reads_are_followed(monkeypatch):
+    w = Tuned(torch.ones(2, 2, dtype=torch.int8), torch.rand(2), 0.5)
+
+    def use(x):
+        return x @ w
+
+    compiled, x = td.jit(use, backend="reference"), torch.randn(3, 2)
+    for change in (
+        lambda: None,
+        lambda: monkeypatch.setitem(globals(), "GAIN", 3.0),
+        lambda: monkeypatch.setitem(OPTIONS, "shift", 1.0),
+        lambda: monkeypatch.setattr(Tuned, "negated", True),
+    ):
+        change()
+        with torch.no_grad():
+            torch.testing.assert_close(compiled(x), use(x))

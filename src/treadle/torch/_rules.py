@@ -6,6 +6,7 @@ so that linear layers, attention, norms and recurrent layers reach their convert
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -45,6 +46,16 @@ def rules_for(op: OpOverload) -> list[Callable[..., Any]]:
     if not is_random(op):  # The table's rules would draw other numbers than the kernels do.
         rules.append(decomposition_table.get(op))
     return [rule for rule in rules if rule is not None]
+
+
+def _with_constant_statistics(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """In eager a norm's mean and scale have no gradient, though its rule would give them one."""
+    result, *statistics = decomposition_table[op](*args, **kwargs)
+    return result, *(x.detach() for x in statistics)
+
+
+for _norm in operators("native_layer_norm native_batch_norm _native_batch_norm_legit"):
+    OWN.update({op: functools.partial(_with_constant_statistics, op) for op in overloads(_norm)})
 
 
 @decomposes("native_dropout")

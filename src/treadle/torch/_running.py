@@ -197,17 +197,16 @@ class _Viewer:
         addresses = [*map(torch.Tensor.data_ptr, itertools.compress(given, self.resident))]
         before, kept, others = self.last
         if addresses != before:
-            kept = [_by_address(x) if stays else None for x, stays in zip(given, self.resident)]
+            kept = [
+                foreign.by_address(x, _as_argument(x)) if stays else None
+                for x, stays in zip(given, self.resident)
+            ]
             others = [k for k, array in enumerate(kept) if array is None]
             self.last = addresses, kept, others
         arrays = kept.copy()
         for k in others:
             arrays[k] = _as_argument(given[k])
         return arrays
-
-
-def _by_address(x: torch.Tensor) -> Any:
-    return foreign.by_address(x, _as_argument(x))
 
 
 class TorchPart:

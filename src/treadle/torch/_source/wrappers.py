@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ import torch
 
 from treadle.errors import UnsupportedError, located
 from treadle.tracing.dispatch import TORCH
+from treadle.tracing.outside import namespaces
 from treadle.tracing.outside.purity import ARITHMETIC
 from treadle.tracing.outside.script import Ref
 from treadle.tracing.outside.world import World
@@ -71,4 +73,8 @@ def shadow(world: World, ref: Ref) -> Wrapper:
     script.guard(ref, "type({0}) is {1} and not {0}.requires_grad", type(x))
     layout = x.shape, copy.deepcopy(x.__tensor_flatten__())
     script.guard(ref, "({0}.shape, {0}.__tensor_flatten__()) == {1}", layout)
+    classes = [cls for cls in type(x).__mro__ if cls not in torch.Tensor.__mro__]
+    members = (member for cls in classes for member in vars(cls).values())
+    methods = (getattr(m, "fget", None) or getattr(m, "__func__", m) for m in members)
+    namespaces.fix_reads(world, [m for m in methods if inspect.isfunction(m)], classes)
     return Wrapper(x, lambda name: world.enter(script.attribute(ref, name)))

@@ -8,7 +8,7 @@ import functools
 import inspect
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -345,7 +345,13 @@ def fix_hidden_reads(world: World, cls: type) -> None:
         and name not in _SEEN_CALLS
         and (name.startswith("__") or not has_source(member.__code__, member.__globals__))
     ]
-    script, done = world.script, set()
+    fix_reads(world, waiting)
+
+
+def fix_reads(world: World, functions: list[Any], owners: Sequence[type] = ()) -> None:
+    """Guard what some functions read when they run as plain Python: their variables, and the
+    settings that those or the `owners` hold under the names in their code."""
+    script, waiting, done = world.script, list(functions), set()
     while waiting:
         if (function := waiting.pop()) in done:
             continue
@@ -355,14 +361,35 @@ def fix_hidden_reads(world: World, cls: type) -> None:
         refs = [script.read("{}[{}]", name, space, script.constant(name)) for name in names]
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             refs.append(script.read("{}.cell_contents", name, script.constant(cell)))
+        for holder in [*refs, *map(script.constant, owners)]:
+            held = vars(holder.value) if _holds_settings(holder.value, owners) else {}
+            attributes = sorted(names_by(code, "LOAD_ATTR") & held.keys())
+            refs += [script.attribute(holder, x) for x in attributes if _is_setting(held[x])]
         for ref in refs:
             x = ref.value
             if type(x) is types.FunctionType and origins.is_users_function(x):
                 waiting.append(x)
             if form_of(x) is not None:
                 script.guard(ref, "same_bits({0}, {1})", np.asarray(x).tobytes())
+            elif type(x) in (dict, list) and _is_setting(x):
+                script.guard(ref, "repr({0}) == {1}", repr(x))
             else:
                 script.guard(ref, "{0} is {1}", x)
+
+
+def _holds_settings(x: Any, owners: Sequence[type]) -> bool:
+    if type(x) is types.ModuleType:
+        return origins.is_users_module(x.__name__)
+    if isinstance(x, type):
+        return x in owners or origins.is_users_class(x)
+    return state.has_fields(x) and hasattr(x, "__dict__")
+
+
+def _is_setting(x: Any, depth: int = 4) -> bool:
+    if type(x) in (dict, list, tuple):
+        parts = x.items() if type(x) is dict else x
+        return depth > 0 and len(x) <= 64 and all(_is_setting(y, depth - 1) for y in parts)
+    return x is None or type(x) in (bool, int, float, str)
 
 
 _SEEN_CALLS = ("__init__", "__call__", "__getitem__", "__setitem__", "__contains__")
