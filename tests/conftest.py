@@ -11,5 +11,8 @@ os.environ.setdefault("TREADLE_NUM_THREADS", "2")
 @pytest.fixture(autouse=True, scope="session")
 def _private_disk_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TREADLE_CACHE_DIR", str(tmp_path_factory.mktemp("disk_cache")))
+        shared = os.environ.get("TREADLE_TEST_CACHE")  # Among the environments of the matrix.
+        patch.setenv("TREADLE_CACHE_DIR", shared or str(tmp_path_factory.mktemp("disk_cache")))
+        if shared:
+            patch.setattr("treadle.backends.cache.LIMIT_BYTES", 8 << 30)
         yield

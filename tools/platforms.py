@@ -147,10 +147,12 @@ def environment(name):
     if contents == "extras":
         ours = ours + list(extra("ray")) + [x for x in extra("cuda") if "cublas" not in x]
         testers = [x for x in extra("dev") if name_of(x) not in ("torch", "mypy", "ruff")]
-        (torch,) = extra("torch")  # PyPI's build for Linux brings gigabytes of CUDA.
-        torch = torch.replace("torch", "pytorch")
+        (wanted,) = extra("torch")
+        torch = wanted.replace("torch", "pytorch")
         torch = re.sub(r">=([\d.]+).*", r"=\1", torch) if age == "lowest" else torch
         base = conda(f"{version}-{age}-torch", f"python={version}", torch, "pytorch=*=cpu*")
+        if base is None:  # PyPI's build for Linux brings gigabytes of CUDA, so it comes second.
+            ours = [*ours, wanted]
     base = base or required(conda(version, f"python={version}"))
     python = HOME / name / "bin/python"
     options = ["--allow-existing", "--system-site-packages", "--python", base / "bin/python"]
@@ -171,15 +173,16 @@ def describe(python, **options):
     return run(*python, "-c", script, stdout=subprocess.PIPE, text=True, **options).stdout.strip()
 
 
-def matrix(names, quick, tests):
-    lines = []
+def matrix(names, quick, tests, cache):
+    """The environments share a disk cache, so LLVM compiles each text once, as a user's would."""
+    lines, settings = [], os.environ | {"TREADLE_TEST_CACHE": cache}
     for name in names or MATRIX:
         python, chosen = environment(name), tests
         if quick and not tests:
             share = MATRIX.index(name) // 2  # The same with and without the extras.
             chosen = [f"--one-in={quick}", f"--share={share}", *(f"--whole={x}" for x in SENSITIVE)]
             chosen += [f"--deselect={x}" for x in SLOW]
-        failed = run(python, *PYTEST, *chosen, check=False).returncode
+        failed = run(python, *PYTEST, *chosen, env=settings, check=False).returncode
         lines.append(f"{'FAILED' if failed else 'passed'}  {name}: {describe([python])}")
         print(lines[-1], flush=True)
     print(*lines, sep="\n")
@@ -302,7 +305,10 @@ def main():
         parser.error(f"{', '.join(unknown)} is not one of {', '.join(MATRIX)}")
     HOME.mkdir(parents=True, exist_ok=True)
     if given.what == "matrix":
-        return matrix(given.cells, given.quick, tests)
+        with tempfile.TemporaryDirectory() as cache:
+            return matrix(
+                given.cells, given.quick, tests, os.environ.get("TREADLE_TEST_CACHE", cache)
+            )
     return install() if given.what == "install" else globals()[given.what](given.quick or 8, tests)
 
 

@@ -117,6 +117,16 @@ def test_the_least_recently_used_entries_go_first(folder):
     assert sorted(path.name for path in folder.iterdir()) == ["a.code", "c.code", "notes.txt"]
 
 
+def test_the_folder_stays_near_its_limit_and_is_seldom_listed(folder, monkeypatch):
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 300_000)
+    listed, entries = [], cache.entries
+    monkeypatch.setattr(cache, "entries", lambda: listed.append(found := entries()) or found)
+    for k in range(1000):
+        cache.keep(str(k), bytes(1000))
+    assert len(listed) < 150
+    assert 290_000 < max(sum(status.st_size for _, status in each) for each in listed) < 400_000
+
+
 SCRIPT = """
     import sys
     import settings

@@ -55,11 +55,13 @@ def keep(key: str, code: bytes) -> None:
         draft = folder / f"{os.urandom(8).hex()}{_SUFFIX}"
         try:
             with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.write(_digest(key, code) + code)
+                file.write((digest := _digest(key, code)) + code)
             os.replace(draft, folder / (key + _SUFFIX))
         finally:
             draft.unlink(missing_ok=True)
-        if key.startswith("0") or len(code) > LIMIT_BYTES >> 8:  # Listing the folder is slow.
+        # Listing a full folder takes as long as a compile, so it is done once for about every
+        # thirtieth of the limit that is written. The digest serves as the dice.
+        if int.from_bytes(digest[:4]) / 2**32 < 30 * len(code) / LIMIT_BYTES:
             trim(LIMIT_BYTES)
 
 
