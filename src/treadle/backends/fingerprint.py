@@ -44,26 +44,31 @@ class Fingerprint:
         self.arrays: list[Array] = []  # The large constants.
         self._equals: dict[Any, int] = {}
         self._numbers: dict[Value, int] = {}
-        self._words: list[Any] = []
+        self._hash = hashlib.sha256()
         self._block(graph)
-        self.digest = hashlib.sha256(repr(self._words).encode()).hexdigest()
+        self.digest = self._hash.hexdigest()
+        self._numbers = {}
+
+    def _add(self, word: Any) -> None:
+        """Kept until the end, the words would take more memory than the graph does."""
+        self._hash.update(f"{word!r}\n".encode())
 
     def _block(self, block: Block) -> None:
         self._declare(block.inputs)
         for node in block.nodes:
             self._node(node)
-        self._words.append([self._value(x) for x in block.results])
+        self._add([self._value(x) for x in block.results])
 
     def _node(self, node: Node) -> None:
         if not _is_ours(node.op):
             raise Opaque
         inputs = [self._value(x) for x in node.inputs]
-        self._words.append((node.op.name, inputs, self._object(node.source)))
+        self._add((node.op.name, inputs, self._object(node.source)))
         for name, param in node.params.items():
             if name in _PASSED_ON:
-                self._words.append((name, self._object(param), _kind(param)))
+                self._add((name, self._object(param), _kind(param)))
             elif (node.op.name, name) != ("empty", "tag"):  # That only keeps two nodes apart.
-                self._words.append((name, self._param(param)))
+                self._add((name, self._param(param)))
         self._declare(node.outputs)
 
     def _declare(self, values: list[Value]) -> None:
@@ -74,14 +79,14 @@ class Fingerprint:
             (self._numbers[x], x.dtype.str, param(x.shape), param(x.low), param(x.high))
             for x in values
         ]
-        self._words.append((names, types))
+        self._add((names, types))
 
     def _value(self, x: Value) -> int:
         if x not in self._numbers:
             if x.data is None:
                 raise Opaque
             self._numbers[x] = len(self._numbers)
-            self._words.append((x.dtype.str, x.shape, self._contents(x, x.data)))
+            self._add((x.dtype.str, x.shape, self._contents(x, x.data)))
         return self._numbers[x]
 
     def _contents(self, x: Value, array: Array) -> Any:

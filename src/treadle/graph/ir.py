@@ -54,6 +54,9 @@ class Effect(enum.IntEnum):
 
 
 PRIMITIVES: dict[str, Primitive] = {}
+_NO_PARAMS: dict[
+    str, Any
+] = {}  # A model's graph has thousands of nodes, which share what they can.
 
 
 @dataclass(eq=False, repr=False)
@@ -94,14 +97,16 @@ class Node:
     params: dict[str, Any]
     outputs: list[Value]
     source: Source | None
-    blocks: list[Block] = field(init=False)
+    blocks: tuple[Block, ...] = field(init=False)
     effect: Effect = field(init=False)
-    _reads: list[Value] | None = field(init=False, default=None)
+    _reads: tuple[Value, ...] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
-        self.blocks, self.effect = [], self.op.effect
+        self.blocks, self.effect = (), self.op.effect
         if self.params:
-            self.blocks = [x for x in _leaves(self.params.values()) if type(x) is Block]
+            self.blocks = tuple([x for x in _leaves(self.params.values()) if type(x) is Block])
+        else:
+            self.params = _NO_PARAMS
         if self.blocks:
             self.effect = max([self.effect] + [n.effect for b in self.blocks for n in b.nodes])
 
@@ -110,7 +115,7 @@ class Node:
         (only,) = self.outputs
         return only
 
-    def reads(self) -> list[Value]:
+    def reads(self) -> tuple[Value, ...]:
         """Every earlier value that the node needs: operands, symbols and its blocks' captures."""
         if self._reads is None:
             sizes = [n for value in self.outputs for n in value.shape if type(n) is Expr]
@@ -121,7 +126,8 @@ class Node:
                 found += [v for v in values_in(sizes) if v.node is not self]
             for block in self.blocks:
                 found += block.captures()
-            self._reads = list(dict.fromkeys(found))
+            reads = tuple(dict.fromkeys(found))
+            self._reads = self.inputs if reads == self.inputs else reads
         return self._reads
 
     def __repr__(self) -> str:

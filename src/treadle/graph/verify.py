@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from treadle.graph import sizes
 from treadle.graph.ir import Block, Node, Value, ensure, values_in
 
@@ -25,7 +27,7 @@ def _block(block: Block, visible: set[Value]) -> None:
         use(values_in(n for value in values for n in value.shape))
         ensure(all(sizes.at_least(n, 0) for x in values for n in x.shape if isinstance(n, int)))
 
-    def use(values: list[Value]) -> None:
+    def use(values: Sequence[Value]) -> None:
         for value in values:
             ensure(value.data is not None or value in visible, value.node or value, "is undefined")
 

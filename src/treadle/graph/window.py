@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -31,8 +33,7 @@ class Window:
     @staticmethod
     def arrange(rank: int, axes: Sequence[int | None], shape: Sequence[Size]) -> Window:
         """Axis `k` of the view walks axis `axes[k]` of the array, or repeats if that is None."""
-        steps = tuple(tuple(int(a == axis) for a in range(rank)) for axis in axes)
-        return Window(tuple(shape), (0,) * rank, steps)
+        return Window(tuple(shape), *_arranged(rank, tuple(axes)))
 
     @staticmethod
     def whole(shape: Shape) -> Window:
@@ -70,7 +71,8 @@ class Window:
 
     def map(self, change: Callable[[Size], Size]) -> Window:
         def each(sizes: Shape) -> Shape:
-            return tuple(map(change, sizes))
+            new = tuple(map(change, sizes))
+            return sizes if all(map(operator.is_, new, sizes)) else new  # Graphs then share it.
 
         return Window(each(self.shape), each(self.starts), tuple(map(each, self.steps)))
 
@@ -111,6 +113,11 @@ class Window:
         """Whether the two windows provably share no element."""
         spans = ((self.span(a), other.span(a)) for a in range(len(self.starts)))
         return any(at_least(b[0], a[1] + 1) or at_least(a[0], b[1] + 1) for a, b in spans)
+
+
+@functools.lru_cache(maxsize=1024)
+def _arranged(rank: int, axes: tuple[int | None, ...]) -> tuple[Shape, tuple[Shape, ...]]:
+    return (0,) * rank, tuple(tuple(int(a == axis) for a in range(rank)) for axis in axes)
 
 
 def restrided(shape: Shape, steps: Shape, new: Shape) -> Shape | None:

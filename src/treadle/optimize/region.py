@@ -7,7 +7,7 @@ a leaf. So is everything from outside the block, which keeps work from moving in
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -83,7 +83,7 @@ class Region(EGraph):
             if x not in self:
                 self.add(x, None, Facts(Stage.CONSTANT if cost.is_constant(x) else Stage.INVARIANT))
 
-    def _facts(self, node: Node, reads: list[Value]) -> Facts:
+    def _facts(self, node: Node, reads: Sequence[Value]) -> Facts:
         stage, ready, checks, depth = Facts(Stage.CONSTANT)
         constant = node.op is ops.VIEW and cost.is_constant(node.output)  # To any size.
         for x in reads:

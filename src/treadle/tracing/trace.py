@@ -197,7 +197,7 @@ class Trace:
             if value.node is not None and value.node.effect < Effect.CALLS:
                 reads = value.node.reads()
             elif value.data is not None or (value in self.examples and (arrays or not value.shape)):
-                reads = values_in(value.shape)
+                reads = tuple(values_in(value.shape))
             else:
                 return None
             new = [x for x in dict.fromkeys(reads) if x not in found]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from treadle.errors import TraceError
 from treadle.graph import formula, ops
-from treadle.graph.dtypes import BOOL, FLOAT32, INT64, UINT64, kind
+from treadle.graph.dtypes import BOOL, FLOAT32, INT64, UINT64, DType, kind
 from treadle.graph.formula import Term
 from treadle.graph.ir import Value
 from treadle.library.arguments import as_array, on_cpu, ordinary, refuse
@@ -305,8 +306,29 @@ def where(condition: Any, x: Any = None, y: Any = None, /) -> Any:
         refuse("either both or neither of x and y should be given", ValueError)
     operands = [lift(condition), lift(x), lift(y)]
     dtype = result_type(*operands[1:])
-    values = [value_of(z, wanted) for z, wanted in zip(operands, (BOOL, dtype, dtype))]
+    values = [value_of(operands[0], BOOL), *(_choice(z, dtype) for z in operands[1:])]
     return laid_out(wrap(ops.select(*broadcast_all(values)), Form.ARRAY), "K", *operands)
+
+
+@functools.cache
+def _where_wraps() -> bool:
+    """Newer releases refuse a Python int that does not fit."""
+    try:
+        return bool(np.where(False, np.uint8(0), 257) == 1)
+    except OverflowError:
+        return False
+
+
+def _choice(x: Tracer, dtype: DType) -> Value:
+    if (
+        x.weak
+        and x.dtype == INT64
+        and kind(dtype) in "iu"
+        and dtype.itemsize < 8
+        and _where_wraps()
+    ):
+        return ops.cast(value_of(x, INT64), dtype=dtype)
+    return value_of(x, dtype)
 
 
 def _bound(a: Tracer, bound: Any, is_low: bool) -> Any:
