@@ -271,8 +271,9 @@ def scatter(pointer: Reg, offsets: Reg, value: Reg, mask: Reg | None = None) -> 
     instruction("scatter", None, pointer, offsets, value, *(() if mask is None else (mask,)))
 
 
-def prefetch(pointer: Reg) -> None:
-    instruction("prefetch", None, pointer)
+def prefetch(pointer: Reg, to_write: bool = False) -> None:
+    """A line that is `to_write` is also taken from the caches of other cores."""
+    instruction("prefetch", None, pointer, detail=to_write or None)
 
 
 def local(dtype: DType, count: int) -> Reg:

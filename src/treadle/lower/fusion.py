@@ -205,6 +205,8 @@ class Plan:
         updates = [n for n in (node, *step.nodes) if n.op is ops.UPDATE]
         if not all(n.params["window"].is_injective() for n in updates):
             return False
+        if any(n.inputs[1].made_by(ops.LOOP) for n in updates):
+            return False  # Alone, it may be no work at all: the loop can write there directly.
         return node.op is not ops.UPDATE or under(node.inputs[0])[0] not in step.reads
 
     def _obstacle(self, node: Node, shape: Shape, step: Step) -> str:

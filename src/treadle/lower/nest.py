@@ -74,7 +74,8 @@ class Nest:
     scatters: list[Output] = field(default_factory=list)
     is_copy: bool = False  # It only moves an array, on the way to the step's own work.
     is_short: bool = False  # Its axes are, so unrolling would not pay.
-    upcoming: list[Ref] = field(default_factory=list)  # Memory to prefetch on the way.
+    # Memory to prefetch on the way, and whether it is to be written.
+    upcoming: list[tuple[Ref, bool]] = field(default_factory=list)
     overlapping: bool = False  # Whether a store may reach one element from two indices.
     in_order: bool = False  # Whether reductions must take their elements one after another.
     tables: dict[Value, Ref] = field(default_factory=dict)  # What gathers read from.
@@ -83,7 +84,7 @@ class Nest:
 
     def refs(self) -> Iterator[Ref]:
         yield from self.inputs.values()
-        yield from self.upcoming
+        yield from (ref for ref, _ in self.upcoming)
         yield from (output.ref for output in (*self.stores, *self.reductions))
         yield from (ref for refs in self.pieces.values() for ref in refs)
 
@@ -92,7 +93,7 @@ class Nest:
             self,
             shape=shape,
             inputs={value: change(ref) for value, ref in self.inputs.items()},
-            upcoming=list(map(change, self.upcoming)),
+            upcoming=[(change(ref), to_write) for ref, to_write in self.upcoming],
             stores=[replace(output, ref=change(output.ref)) for output in self.stores],
             reductions=[replace(output, ref=change(output.ref)) for output in self.reductions],
             pieces={node: list(map(change, refs)) for node, refs in self.pieces.items()},

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from treadle.backends import garbage
 from treadle.backends.artifact import Artifact, Job, listings, operands, results_of, site_of
@@ -12,7 +12,7 @@ from treadle.backends.cpu import constants, tuning
 from treadle.backends.cpu.kernels.calls import call_subgraph
 from treadle.backends.cpu.kernels.context import CpuContext
 from treadle.backends.cpu.kernels.nests import run_nest
-from treadle.backends.cpu.kernels.prefetch import upcoming
+from treadle.backends.cpu.kernels.prefetch import fetching
 from treadle.backends.cpu.kernels.short import run_by_length, short_axes
 from treadle.backends.cpu.kernels.template import run_products
 from treadle.backends.cpu.kernels.trips import run_trips
@@ -48,6 +48,7 @@ from treadle.passes.idioms import narrow_positions
 from treadle.passes.legalize import legalize
 from treadle.passes.masks import spread_masks
 from treadle.passes.odds import compare_logarithms
+from treadle.passes.private import store_by_tiles
 from treadle.passes.proofs import prove_checks
 from treadle.passes.segments import shorten_segments
 from treadle.passes.selects import choose_values
@@ -92,7 +93,7 @@ class Schedule:
 class _Processor(CpuContext):
     def run_nest(self, nest: Nest, frame: Frame) -> tuple[int | None, bool]:
         if not nest.is_copy:
-            nest = replace(nest, upcoming=upcoming(frame, self.machine))
+            nest = fetching(nest, frame, self.machine)
         # LLVM is slow on long functions, but in a short loop a call would be felt.
         outline = not frame.in_loop or self.body_steps > tuning.LONG_BODY
         is_felt = not outline or (frame.in_loop and self.body_kernels <= tuning.FEW_KERNELS)
@@ -164,6 +165,7 @@ def _shaped(
         "tile_stencils": lambda g: tile_stencils(g, room),
         "alternate_sweeps": alternate_sweeps,
         "tile": lambda g: tile(g, CacheTiles(machine)),
+        "store_by_tiles": store_by_tiles,
         "batch_products": batch_products,
         "share_passes": lambda g: share_passes(g, machine),
         "hoist_again": hoist,

@@ -8,6 +8,7 @@ MOST_PIECES = 16  # Of each thread's part.
 # Memory
 STACK_BUFFER = 2048  # Arrays up to this many bytes go on the stack, and may end up in registers.
 STACK_TOTAL = 96 << 10
+STAGED_TOTAL = 256 << 10  # Of the buffers between stages, which are on the stack too.
 
 # Loops
 QUICK_TRIP = 200  # A trip of no more work than this is too quick to count by itself.
@@ -28,10 +29,17 @@ FEWEST_PACKED_REPEATS = 4  # Of layers whose weights are packed, which share onl
 SHORT_VECTORS = 32  # In a loop, an axis of up to so many vectors gets a plain loop in place,
 SHORT_AXES = 64  # and so do two axes of up to this length,
 SHORT_OPERATIONS = 48  # if an index takes no more than this.
+LONG_CHAIN = 32  # A trip whose operations wait on each other for more cycles than this
+STAGE_CHAIN = 28  # is cut into stages of at most so many,
+STAGED_TRIPS = 16  # each of which runs this many trips at a time,
+FEWEST_STAGED = 4  # unless the loop has fewer than these,
+MOST_STAGED = 400  # or more instructions than these,
+DIVISION_WORK = 20  # or fewer than these for each division.
 BAND_ROWS = 16  # About as many streams as the processor prefetches.
 SHORT_ROW = 4  # Totals of rows of up to so many vectors are folded several rows at a time.
 BAND_COLUMNS = 64  # Of a band, where strides would waste cache lines.
-PREFETCHED_BYTES = range(1 << 10, 1 << 16)  # The sizes of tile that are worth prefetching.
+PREFETCHED_BYTES = range(1 << 8, 1 << 16)  # The sizes of tile that are worth prefetching.
+FETCHING_OPERATIONS = 24  # With so many, even a loop's only kernel prefetches.
 TURNED_ROWS = 32  # Of a tile that is transposed in registers.
 MOST_TURNED = 4  # The inputs of one kernel that may be.
 LEAST_TURNED = 2048  # The fewest elements for which that pays.
@@ -55,6 +63,7 @@ PREFETCH_BYTES = 1024  # How far ahead a panel is fetched.
 FETCHING_STRIPS = 32  # How many share the prefetching of the next block,
 FETCHING_ROWS_STRIPS = 4  # and how many if its rows are far apart, and so stay less long.
 BLOCK_BYTES = 256 << 10  # Of a block of panels, if that is a quarter to a half of the second cache.
+CACHED_PANELS = 4  # A loop's panels of this share of the second cache need no prefetching.
 THIN_VECTORS = 8  # A product with no more than these takes as long as reading its matrix.
 TRIANGLE_VECTORS = 12  # A symmetric product that is this many vectors wide and deep is halved.
 UNCOPIED_COLUMNS = 256  # For more, a left operand is first given dense rows.

@@ -355,8 +355,8 @@ class Writer:
     ) -> None:
         self._masked("scatter", x.type, self._places(base, at), mask, x)
 
-    def _prefetch(self, _: None, __: None, pointer: Register) -> None:
-        options = [("i32", "0"), ("i32", "3"), ("i32", "1")]  # Read, keep close, data.
+    def _prefetch(self, _: None, to_write: bool | None, pointer: Register) -> None:
+        options = [("i32", "1" if to_write else "0"), ("i32", "3"), ("i32", "1")]  # Close, data.
         self.call("llvm.prefetch.p0", "void", *self.pairs(pointer), *options)
 
     def allocate(self, text: str) -> str:

@@ -23,6 +23,7 @@ class CpuContext(Context):
     functions: dict[str, Function] = field(default_factory=dict)  # Besides `main`.
     body_steps: int = 0  # Of the innermost loop that is being written, with its branches.
     body_kernels: int = 0  # How many of those are kernels.
+    staged_bytes: int = 0  # Of the stack, between the stages of loops.
     _stack_bytes: int = 0
 
     def allocate(self, dtype: DType, shape: Shape, *, heap: bool = False) -> Ref:

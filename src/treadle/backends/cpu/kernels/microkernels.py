@@ -73,6 +73,7 @@ class Strip(NamedTuple):
     unit: str  # As for `packer`, of the left operand. Only exactly `rows` may be "down".
     storage: Storage
     is_half: bool = False  # Whether it takes only the first half of a panel.
+    is_cached: bool = False  # Whether its panels are so near that prefetches would only cost.
 
 
 def strip(machine: Machine, form: Strip, add: MultiplyAdd, name: str) -> Function:
@@ -80,7 +81,7 @@ def strip(machine: Machine, form: Strip, add: MultiplyAdd, name: str) -> Functio
 
     A strip that is not full takes the panels from last to first if `back` is 1.
     """
-    dtype, rows, unit, storage, is_half = form
+    dtype, rows, unit, storage, is_half, is_cached = form
     pointer, width = Type(dtype, 1, True), panel_width(machine, dtype)
     stored, is_full = Type(in_memory(storage, dtype), 1, True), rows == tile_rows(machine)
     used = width // 2 if is_half else width
@@ -115,7 +116,7 @@ def strip(machine: Machine, form: Strip, add: MultiplyAdd, name: str) -> Functio
                     for x, total in zip(right, row):
                         total.set(add(left, x, total.get()))
                 if rows < 4:  # These are bound by reading their own panels.
-                    for place, byte in itertools.product(places, lines):
+                    for place, byte in itertools.product(places, () if is_cached else lines):
                         code.prefetch(code.pointer_to(place, UINT8) + tuning.PREFETCH_BYTES + byte)
                 elif offset % max(steps // 2, 1) == 0:
                     piece = upcoming + (k * ahead.rate >> RATE_BITS) * ahead.pace

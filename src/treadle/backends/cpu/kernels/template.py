@@ -450,6 +450,8 @@ class _Matrix:
         lines = [context.address(left), size(left.strides[0])]
         panels = (right.paneled + (width - 1)) / width
         back = code.const(0) if backwards is None else code.cast(backwards, INT64)
+        reread = self.all_columns * product.depth * dtype.itemsize * tuning.CACHED_PANELS
+        is_cached = backwards is not None and sizes.at_least(context.machine.l2_bytes, reread)
         is_half = code.const(False, BOOL)
         if self._halves(product):
             is_half = (right.paneled & (width - 1)).ne(0)
@@ -459,14 +461,14 @@ class _Matrix:
             def call(form: microkernels.Strip, first: Reg, count: Reg) -> None:
                 name = f"product_{dtype.name}_{height}{kind}" + f"_{unit}" * (unit != "across")
                 context.call(
-                    name + "_half" * form.is_half,
+                    name + "_half" * form.is_half + "_cached" * form.is_cached,
                     partial(microkernels.strip, context.machine, form, add),
                     *(*lines, size(product.left_step), size(rows)),
                     *(right.panels + first * width * depth, buffer + first * width),
                     *(depth, count, back, *ahead._replace(start=ahead.start + first * ahead.leap)),
                 )
 
-            form = microkernels.Strip(dtype, height, unit, stored)
+            form = microkernels.Strip(dtype, height, unit, stored, is_cached=is_cached)
             if not (self._halves(product) and sizes.at_least(width - 1, self.all_columns)):
                 call(form, code.const(0), whole)
             if self._halves(product):

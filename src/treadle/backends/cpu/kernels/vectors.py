@@ -98,10 +98,12 @@ def fold_each(how: str, rows: Sequence[Reg]) -> Reg:
     """One lane for each row, as `fold` would give it. There are as many rows as lanes."""
     lanes = half = len(rows)
     while half := half // 2:
-        low = [k for k in range(2 * lanes) if not k & half]
+        # No lane moves further than `half`, so only the first shuffles cross a register's halves.
+        low = [k if k & half == 0 else lanes + k - half for k in range(lanes)]
+        high = [k + half for k in low]
         rows = [
-            scalar.compute(how, *(code.shuffle(a, b, [k + x for k in low]) for x in (0, half)))
-            for a, b in zip(rows[0::2], rows[1::2])
+            scalar.compute(how, code.shuffle(a, b, low), code.shuffle(a, b, high))
+            for a, b in zip(rows[:half], rows[half:])
         ]
     return rows[0]
 

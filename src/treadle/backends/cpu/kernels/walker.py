@@ -15,6 +15,7 @@ from functools import partial
 from treadle.backends.cpu import tuning
 from treadle.backends.cpu.kernels import vectors
 from treadle.backends.cpu.kernels.context import CpuContext
+from treadle.backends.cpu.kernels.stages import in_stages
 from treadle.graph import cost, ops, sizes
 from treadle.graph.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
 from treadle.graph.ir import Node, Value
@@ -88,7 +89,11 @@ class Walker:
         return FLOAT64 if (dtype, output.how) == (FLOAT32, "add") and not short else dtype
 
     def run(self) -> None:
+        written = code.here()[-1][0]
+        start = len(written)
         self._walk(0, _Point())
+        if self.vector is not None and not (self.nest.scatters or self.nest.overlapping):
+            written[start:] = in_stages(written[start:], self.context)
 
     def _walk(self, depth: int, point: _Point) -> None:
         self._compute(point)
@@ -328,10 +333,11 @@ class Walker:
 
     def _write(self, point: _Point) -> None:
         fuses = self.context.fuses_sums
-        for ref in self.nest.upcoming:
-            if ref.pointer is not None and self._stride(ref).constant == 1:
-                for lane in range(0, point.lanes, 64 // ref.pointer.dtype.itemsize):
-                    code.prefetch(ref.pointer + self._offset(ref, point) + lane)
+        for ref, to_write in self.nest.upcoming:
+            if ref.pointer is not None and (stride := self._stride(ref).constant) in (0, 1):
+                lanes = point.lanes if stride else 1
+                for lane in range(0, lanes, 64 // ref.pointer.dtype.itemsize):
+                    code.prefetch(ref.pointer + self._offset(ref, point) + lane, to_write)
         groups = self.interleaved if point.mask is None else []
         for group in groups:
             first = group[0].ref
