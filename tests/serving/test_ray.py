@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import ray  # noqa: F401  # Where it is missing, this says so.
 
 HERE = Path(__file__).parent
 

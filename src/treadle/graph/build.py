@@ -20,7 +20,7 @@ Intercept = Callable[[Primitive, Sequence[Value], dict[str, Any]], list[Value] |
 
 class _State(threading.local):
     def __init__(self) -> None:
-        self.scopes: list[tuple[Block, dict[Any, list[Value]]]] = []
+        self.scopes: list[tuple[Block, dict[Any, Any]]] = []  # With outputs, and parameters.
         self.source: Source | None = None
         self.before_failing: Callable[[Primitive, Sequence[Value]], None] | None = None
         self.intercept: Intercept | None = None
@@ -140,10 +140,12 @@ def emit(op: Primitive, *inputs: Value, **params: Any) -> list[Value]:
             action(op, inputs)
     made = op.infer(*inputs, **params)
     outputs = made if isinstance(made, list) else [made]
+    block, seen = _state.scopes[-1]
+    if "window" in params:  # A model's layers are alike, so its thousands of views can share a few.
+        params = seen.setdefault((op, None, *key[2:]), params)
     node = Node(op, inputs, params, outputs, current_source())
     for value in outputs:
         value.node = node
-    block, seen = _state.scopes[-1]
     block.nodes.append(node)
     if node.effect < Effect.CALLS:
         seen[key] = outputs
