@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 
-PATIENCE = 1800  # Seconds, for one tester's part of a round.
+PATIENCE = 600  # Seconds, for one tester's part of a round.
 VIEWS = "tests/tracing/source/test_random_views.py"
 # Each tester's programs in a round, and its arguments. The slow ones get fewer.
 TESTERS = {
@@ -31,7 +31,7 @@ ROUND = sum(count for count, _ in TESTERS.values())
 
 
 def passes(command, first, count, guarded):
-    """Whether a tester finds no fault. If it does, all that it has said is printed."""
+    """Whether a tester finds no fault. Prints its refusals, or after a fault all that it said."""
     arguments = command.format(first=first, count=count, stop=first + count).split()
     with tempfile.TemporaryDirectory() as cache:
         settings = {"TREADLE_FUZZ_FIRST": str(first), "TREADLE_FUZZ_CASES": str(count)}
@@ -40,12 +40,15 @@ def passes(command, first, count, guarded):
         )
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "timeout": PATIENCE}
         try:
-            subprocess.run(
+            done = subprocess.run(
                 [sys.executable, *arguments], env=os.environ | settings, check=True, **options
             )
         except subprocess.SubprocessError as error:
             print(error, (error.output or b"").decode(), sep="\n", flush=True)
             return False
+    for line in done.stdout.decode().splitlines():
+        if "('refused'" in line:
+            print(line)
     return True
 
 

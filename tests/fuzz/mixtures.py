@@ -123,28 +123,40 @@ def _outcome(function, args):
         return error
 
 
-def _shown(x):
+def _shown(x, digits=None):
     """A result as text that has every type and bit, but for the sign of a zero."""
     if isinstance(x, tuple | list | dict):
-        return [_shown(part) for part in (x.values() if isinstance(x, dict) else x)]
+        return [_shown(part, digits) for part in (x.values() if isinstance(x, dict) else x)]
     if isinstance(x, type):
         return x.__name__
     array = np.asarray(x)
     numbers = (array + 0.0 if array.dtype.kind == "f" else array).tolist()
+    if digits and array.dtype.kind == "f":
+        numbers = array.shape, [f"{number:.{digits}g}" for number in array.ravel() + 0.0]
     return f"{array.dtype} {numbers}"
 
 
 def fault(program, backend):
-    """How the compiled program differs from Python, or None."""
+    """How the compiled program differs from Python, or None.
+
+    A `sum` of floats may be added up in another order, but not with `exact=True`.
+    """
+    found = _fault(program, backend=backend)
+    if found and "sum(" in str(program) and not _fault(program, backend=backend, exact=True):
+        return _fault(program, digits=3, backend=backend)
+    return found
+
+
+def _fault(program, digits=None, **options):
     function = program.function()
-    compiled = td.jit(function, backend=backend)
+    compiled = td.jit(function, **options)
     for args in program.calls():
         want, got = _outcome(function, args), _outcome(compiled, args)
         if isinstance(want, Exception):
             # A wrong type that every path meets is found while tracing, before any other error.
             agree = isinstance(got, type(want) | td.TraceError)
         else:
-            agree = not isinstance(got, Exception) and _shown(got) == _shown(want)
+            agree = not isinstance(got, Exception) and _shown(got, digits) == _shown(want, digits)
         if not agree:
             shown = (repr(x) if isinstance(x, Exception) else _shown(x) for x in (got, want))
             return "on {}: {} instead of {}".format(args, *shown)

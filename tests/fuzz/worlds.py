@@ -232,6 +232,13 @@ def _is_as_wrong(error, wanted):
     return isinstance(error, (type(wanted), *kinds))
 
 
+def _has_long_int(shown):
+    """Whether Python has made an int that 64 bits cannot hold."""
+    if isinstance(shown, list | tuple):
+        return any(map(_has_long_int, shown))
+    return isinstance(shown, np.ndarray) and (shown.dtype == object or shown.dtype == np.uint64)
+
+
 def fault(program, backend):
     """None, or whether the compiled program is "refused" or "differs" from Python, and how."""
     plain = _outcomes(program, lambda f: f)
@@ -242,6 +249,7 @@ def fault(program, backend):
         for k, ((wanted, want), (result, got)) in enumerate(zip(plain, compiled, strict=True)):
             is_refused = isinstance(result, td.TraceError | td.UnsupportedError)
             is_refused &= not isinstance(result, WrongType)
+            is_refused |= isinstance(result, OverflowError) and _has_long_int(want)
             if isinstance(wanted, Exception) and _is_as_wrong(result, wanted) and not is_refused:
                 got[0] = want[0]
             for how in _differences(got, want, ulps):
@@ -281,11 +289,13 @@ def main(first, count, every=2):
             print(f"# at seed {seed}", file=sys.stderr, flush=True)
         found = fault(generate(seed), backend := backend_for(seed, every))
         counts[found[0] if found else "agreed"] += 1
-        if found:
+        if found:  # A refusal is no wrong result, so it is only shown.
+            print(f"# seed {seed}, {backend}: {found}", flush=True)
+        if found and found[0] == "differs":
             small = shrink(generate(seed), backend, found[0])
-            print(f"# seed {seed}, {backend}\n{small}# {fault(small, backend)}\n", flush=True)
+            print(f"{small}# {fault(small, backend)}\n", flush=True)
     print(dict(counts))
-    return counts["agreed"] < count
+    return counts["differs"] > 0 or counts["refused"] > 1 + count // 100
 
 
 if __name__ == "__main__":
