@@ -35,7 +35,8 @@ def isolated(checks, fault=fault):
             while checks:
                 checks = checks[1:]
                 try:
-                    if not receiver.poll(PATIENCE):
+                    # By the second, so that a run which was paused is not taken for a hang.
+                    if not any(receiver.poll(1) for _ in range(PATIENCE)):
                         yield "hang: no answer"
                         break
                     yield receiver.recv()

@@ -98,13 +98,14 @@ def _first_stage(body: Body, machine: Machine) -> set[Instruction]:
         return set()
     wanted = length / math.ceil(length / tuning.STAGE_CHAIN)
     best, least = set[Instruction](), math.inf
-    for cut in range(int(wanted * 0.6), int(wanted * 1.4)):
+    for cut in range(int(wanted * 0.6), min(int(wanted * 2.2), length - 12)):
         soonest = {x for x in movable - spare if ends[x] <= cut and x.op != "prefetch"}
         for early in (soonest, {x for x in soonest if heights[x] >= length - cut + _latency(x)}):
             crossing = _crossing(body, early)
             cost = sum(x.lanes / machine.lanes(x.dtype) for x in crossing)
             cost += abs(cut - wanted) / 4  # A value that crosses costs as much as four cycles.
-            is_cheap = 0 < len(crossing) * 1.5 <= len(early)
+            # Many values fill the first cache, so they pay only after a much longer stage.
+            is_cheap = 0 < len(crossing) * (len(crossing) + 1) <= len(early)
             if cost < least and is_cheap and all(x.dtype != BOOL for x in crossing):
                 best, least = early, cost
     return best
