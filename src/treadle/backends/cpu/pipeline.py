@@ -46,6 +46,7 @@ from treadle.passes.forwarding import forward_stores
 from treadle.passes.hoist import hoist
 from treadle.passes.idioms import narrow_positions
 from treadle.passes.legalize import legalize
+from treadle.passes.log_space import factor_exponentials
 from treadle.passes.masks import spread_masks
 from treadle.passes.odds import compare_logarithms
 from treadle.passes.private import store_by_tiles
@@ -166,6 +167,7 @@ def _shaped(
         "alternate_sweeps": alternate_sweeps,
         "tile": lambda g: tile(g, CacheTiles(machine)),
         "store_by_tiles": store_by_tiles,
+        "factor_exponentials": lambda g: factor_exponentials(g, rounding),
         "batch_products": batch_products,
         "share_passes": lambda g: share_passes(g, machine),
         "hoist_again": hoist,

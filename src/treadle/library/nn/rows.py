@@ -111,6 +111,17 @@ def logsumexp(
     return arrays if return_sign else arrays[0]
 
 
+@compiled
+def plain_logsumexp(a: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    """As PyTorch computes it, which takes less time, and has fewer digits in a result near 0."""
+    x = working(a, dtype := float_type(a))
+    axes = axes_of(axis, x.rank) if x.rank else ()
+    peak = f.where(f.is_finite(peak := _peak(x, axes)), peak, 0)
+    result = f.log(f.exp(x - peak).reduce("add", *axes, keep=True)) + peak
+    left = [n for k, n in enumerate(x.shape) if k not in axes]
+    return finished(result if keepdims else result.reshape(*left), dtype)
+
+
 def _is_array(shape: Any) -> bool:
     """Whether what stands in the place of `normalized_shape` is a weight."""
     return hasattr(shape, "dtype") and kind(lift(shape).dtype) == "f"

@@ -34,7 +34,7 @@ converts("prod")(functools.partial(_reduction, td.prod))
 converts("mean")(functools.partial(_reduction, td.mean))
 converts("amax max.default")(functools.partial(_reduction, td.max))
 converts("amin min.default")(functools.partial(_reduction, td.min))
-converts("logsumexp")(functools.partial(_reduction, rows.logsumexp))
+converts("logsumexp")(functools.partial(_reduction, rows.plain_logsumexp))
 
 
 def _logical(function: Any, x: Tracer, dim: Any = None, keepdim: bool = False) -> Any:
