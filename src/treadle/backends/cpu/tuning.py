@@ -45,7 +45,7 @@ MOST_TURNED = 4  # The inputs of one kernel that may be.
 LEAST_TURNED = 2048  # The fewest elements for which that pays.
 
 # Tiles
-ROW_TILE_BYTES = 8192  # Of a tile of rows, as of a softmax.
+ROW_TILES = 6  # So many tiles of rows, as of a softmax, fill the first cache.
 PRODUCT_TILE_ROWS = 48  # Of a tile that holds a product, as in attention.
 HEAD_SIZE = 64  # The inner axis of such a product, if its length is not known.
 SETTLING = 4  # The vectors of float64 that go through a masked loop together.

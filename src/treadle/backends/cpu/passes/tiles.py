@@ -27,9 +27,8 @@ class CacheTiles:
         if node.op is ops.REDUCE and bytes_of(node.inputs[0]) > machine.l2_bytes // 4:
             axis = first_axis(node.output.shape, node.params["axes"][0])
             if axis is not None and (length := cost.guess(node.output.shape[axis])) > 1:
-                return Seed(
-                    axis, max(1, tuning.ROW_TILE_BYTES * length // bytes_of(node.inputs[0]))
-                )
+                tile = machine.l1_bytes // tuning.ROW_TILES
+                return Seed(axis, max(1, tile * length // bytes_of(node.inputs[0])))
         if node.op is ops.MATMUL and bytes_of(node.output) > machine.l2_bytes // 2:
             m, n = (cost.guess(size) for size in node.output.shape[-2:])
             k = cost.guess(node.inputs[0].shape[-1], tuning.HEAD_SIZE)
