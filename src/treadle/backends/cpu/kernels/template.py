@@ -461,7 +461,7 @@ class _Matrix:
             def call(form: microkernels.Strip, first: Reg, count: Reg) -> None:
                 name = f"product_{dtype.name}_{height}{kind}" + f"_{unit}" * (unit != "across")
                 context.call(
-                    name + "_half" * form.is_half + "_cached" * form.is_cached,
+                    "cached_" * form.is_cached + name + "_half" * form.is_half,
                     partial(microkernels.strip, context.machine, form, add),
                     *(*lines, size(product.left_step), size(rows)),
                     *(right.panels + first * width * depth, buffer + first * width),
