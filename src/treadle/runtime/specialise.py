@@ -171,10 +171,13 @@ class Specialiser:
             generators.prefer_early(self.world)  # Python may need the number that was drawn.
             world = self.world
             if not self.call.is_wrong or not (
-                world.written() or changes.pending(world) or world.generators.drawn()
+                self.trace.may_raise
+                or world.written()
+                or changes.pending(world)
+                or world.generators.drawn()
             ):
                 raise
-            # The run makes the changes that come before the error, and then raises it.
+            # The run does what comes before the error, and then raises it.
             self.trace.guard_examples(self.trace.asked)
             failures.defer_misuse(error)
             return None

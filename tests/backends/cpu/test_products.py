@@ -8,6 +8,7 @@ from support import agrees, assert_same, normal, schedule_of
 import treadle as td
 from treadle.backends.cpu import backend
 from treadle.backends.llvm import target
+from treadle.backends.llvm.target import named_target
 from treadle.graph.independence import why_not_parallel
 
 
@@ -106,7 +107,8 @@ def test_a_loop_makes_no_copy_of_a_huge_matrix_for_one_row():
 @pytest.mark.parametrize("columns", [1, 2, 3])
 def test_a_few_columns_are_dot_products(columns):
     x, w = normal(301, columns), normal(50, 301, seed=1)
-    assert "dots_float64" in agrees(lambda x, w: w @ x, x, w).explain(x, w).loops
+    plan = schedule_of(agrees(lambda x, w: w @ x, x, w), x, w, target=named_target("x86-64-v3"))
+    assert any(function.name.startswith("dots_float64") for function in plan.functions)
 
 
 @pytest.mark.parametrize("shape", [(1, 700, 900), (1, 2000, 40), (9, 150, 150)])

@@ -142,3 +142,16 @@ def test_a_refusal_names_the_construct_the_line_and_a_way_out(function, reason, 
     with pytest.raises(td.TraceError, match=reason) as caught:
         td.jit(function)(X)
     assert line in str(caught.value).split("test_failing.py:")[1]
+
+
+def test_a_raise_comes_before_a_later_mistake():
+    @td.jit
+    def guarded(x, part):
+        if x[0] > 0:
+            raise ValueError("positive")
+        return part.size
+
+    with pytest.raises(ValueError, match="positive"):
+        guarded(X, None)
+    with pytest.raises(AttributeError, match="size"):
+        guarded(-X, None)

@@ -410,3 +410,17 @@ def test_checks_of_a_stride_leave_the_loop():
     graph = assert_exact(function, arguments)._program_for(*arguments)[0].traced.graph
     loops = [node for node in hoist_checks(hoist(graph)).walk() if node.op is ops.LOOP]
     assert sorted(bool(loop.effect) for loop in loops) == [False, True]
+
+
+@pytest.mark.parametrize("first", [121, 5])
+def test_a_growing_int_is_not_checked_on_a_path_where_it_is_an_array(first):
+    def grow(a, k):
+        rows = 0
+        if a[0] > 100:
+            rows = rows + a
+        for _ in range(k):
+            rows = rows * 100
+        return rows
+
+    a = np.array([first, -3, 1])
+    np.testing.assert_array_equal(td.jit(grow)(a, 2), grow(a, 2), strict=True)

@@ -107,10 +107,10 @@ class Carried:
         self.positive.widen(bounds & UNSIGNED if hopes and (example or 0) >= 0 else bounds)
 
     def pack(self, x: Int | None) -> list[Value]:
-        """None gives values that nothing will read."""
+        """None gives a zero, which passes the check that a result gets on every path."""
         bounds = self.range
         if x is None:
-            return [ops.constant(0, dtype) for dtype in self._dtypes()]
+            return [ops.constant(int(dtype == BOOL), dtype) for dtype in self._dtypes()]
         is_inside = x.range in bounds or (has_example(x) and surely_fits(x, bounds))
         if not is_inside and x.checked and not is_large(x):
             x = word(converted(x, INT64), x.range)
