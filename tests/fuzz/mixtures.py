@@ -139,10 +139,10 @@ def _shown(x, digits=None):
 def fault(program, backend):
     """How the compiled program differs from Python, or None.
 
-    A `sum` of floats may be added up in another order, but not with `exact=True`.
+    A loop or a `sum` of floats may be added up in another order, but not with `exact=True`.
     """
     found = _fault(program, backend=backend)
-    if found and "sum(" in str(program) and not _fault(program, backend=backend, exact=True):
+    if found and "for " in str(program) and not _fault(program, backend=backend, exact=True):
         return _fault(program, digits=3, backend=backend)
     return found
 

@@ -19,6 +19,7 @@ from treadle.errors import ShapeError, TraceError, TreadleError, WrongType, reme
 from treadle.graph import ops, sizes
 from treadle.graph.build import before_failing, building, open_blocks
 from treadle.graph.common_work import CommonWork
+from treadle.graph.draws import can_fail
 from treadle.graph.dtypes import INT64
 from treadle.graph.ir import Block, Value, values_in
 from treadle.graph.rewrite import prune
@@ -171,7 +172,7 @@ class Specialiser:
             generators.prefer_early(self.world)  # Python may need the number that was drawn.
             world = self.world
             if not self.call.is_wrong or not (
-                self.trace.may_raise
+                any(map(can_fail, open_blocks()[-1].nodes))
                 or world.written()
                 or changes.pending(world)
                 or world.generators.drawn()

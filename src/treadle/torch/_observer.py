@@ -195,6 +195,8 @@ def _is_a_librarys_own(frame: FrameType) -> bool:
     package = package_of(_module_of(frame))
     if package in sys.stdlib_module_names or package in _PURE.split():
         return False
+    if frame.f_back and _module_of(frame.f_back) == "logging":  # Ray stamps every log record.
+        return False
     return not any(outer.f_code.co_name == "<module>" for outer in _called_by_export(frame))
 
 

@@ -62,7 +62,6 @@ class Trace:
         self.torch: Any = None  # See `treadle.torch._source.session`.
         self.fallbacks = 0  # See `source.branches.with_fallback`.
         self.is_wrong = False  # An earlier trace met an error of type or shape, as Python would.
-        self.may_raise = False  # The run may meet a `raise` of the function's own.
         self.asked: list[Size] = []  # The sizes whose examples have been looked at.
 
     def resolve(self, size: Size) -> Size:

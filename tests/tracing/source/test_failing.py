@@ -144,7 +144,7 @@ def test_a_refusal_names_the_construct_the_line_and_a_way_out(function, reason, 
     assert line in str(caught.value).split("test_failing.py:")[1]
 
 
-def test_a_raise_comes_before_a_later_mistake():
+def test_an_error_of_the_run_comes_before_a_later_mistake():
     @td.jit
     def guarded(x, part):
         if x[0] > 0:
@@ -155,3 +155,5 @@ def test_a_raise_comes_before_a_later_mistake():
         guarded(X, None)
     with pytest.raises(AttributeError, match="size"):
         guarded(-X, None)
+    with pytest.raises(IndexError):
+        td.jit(lambda x, k, part: x[k] + part.size)(X, 9, None)

@@ -227,7 +227,6 @@ def defer(error: BaseException, is_programs: bool = False) -> bool:
     )
     if not (is_programs or natural or error is state.context().raised):
         return False
-    current().may_raise |= is_the_programs(error)
     failure, details = _failure(error)
     with at_source(_origin(error)):
         ops.check(NO, failure, *details)
