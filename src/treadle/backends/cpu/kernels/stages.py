@@ -10,18 +10,20 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, cast
 
 from treadle.backends.cpu import tuning
 from treadle.backends.cpu.kernels.context import CpuContext
-from treadle.graph.dtypes import BOOL
+from treadle.graph.dtypes import BOOL, INT64
 from treadle.loops import code
 from treadle.loops.code import Reg
-from treadle.loops.ir import Instruction, Machine, Register, walk
+from treadle.loops.ir import Instruction, Machine, Register, Type, walk
 
 Body = list[Instruction]
+_WORD = Type(INT64)
 
 # In cycles, of the operations that only compute. Most take one on integers.
 _LATENCIES = {
@@ -34,20 +36,21 @@ _LATENCIES = {
 
 
 def _latency(each: Instruction) -> int:
-    cycles = _LATENCIES.get(each.op, 0)
+    if not (cycles := _LATENCIES.get(each.op, 0)) or each.args[0].type == _WORD:
+        return 0  # An address is ready long before it is needed.
     return cycles if any(x.dtype.kind == "f" for x in each.args) else min(cycles, 1)
 
 
-def _reads(each: Instruction) -> Iterator[Register]:
-    return (x for inner in walk([each]) for x in inner.args)
+def _reads(each: Instruction) -> Iterable[Register]:
+    return [x for inner in walk([each]) for x in inner.args] if each.bodies else each.args
 
 
-def _ends(body: Body, spare: set[Instruction]) -> dict[Instruction, int]:
+def _ends(body: Body) -> dict[Instruction, int]:
     """When each instruction is done, if it starts as soon as its operands are."""
     ready: dict[Register | None, int] = {}
     ends = {}
     for each in body:
-        own = 0 if each in spare else _latency(each)
+        own = _latency(each)
         ends[each] = ready[each.result] = max([0, *(ready.get(x, 0) for x in each.args)]) + own
     return ends
 
@@ -73,7 +76,8 @@ def _kinds(body: Body) -> tuple[set[Instruction], set[Instruction]]:
     for each in body:
         operands = {makers[x] for x in each.args if x in makers}
         is_free = each.op in _LATENCIES or (each.op == "load" and not has_stored)
-        has_stored |= any(x.op in ("store", "scatter") for x in walk([each]))
+        if each.result is None:
+            has_stored |= any(x.op in ("store", "scatter") for x in walk([each]))
         if each.op == "prefetch" and operands <= spare:
             movable.add(each)
         elif is_free and each.result is not None and operands <= movable:
@@ -84,26 +88,38 @@ def _kinds(body: Body) -> tuple[set[Instruction], set[Instruction]]:
     return movable, spare
 
 
-def _crossing(body: Body, early: set[Instruction]) -> list[Register]:
-    read = {x for each in body if each not in early for x in _reads(each)}
-    return [x.result for x in body if x in early and x.result in read and x.result is not None]
+def _readers(body: Body) -> dict[Register | None, set[Instruction]]:
+    readers: dict[Register | None, set[Instruction]] = defaultdict(set)
+    for each in body:
+        for x in _reads(each):
+            readers[x].add(each)
+    return readers
 
 
-def _first_stage(body: Body, machine: Machine) -> set[Instruction]:
+def _crossing(early: Body, readers: dict[Register | None, set[Instruction]]) -> list[Reg]:
+    """The values that later stages read."""
+    inside = set(early)
+    return [cast("Reg", x.result) for x in early if not readers[x.result] <= inside]
+
+
+def _first_stage(body: Body, machine: Machine) -> Body:
     """The early part of the chain, cut where the fewest values cross. It is empty if none pays."""
-    movable, spare = _kinds(body)
-    ends, heights = _ends(body, spare), _heights(body)
-    length = max(ends.values(), default=0)
-    if length <= tuning.LONG_CHAIN:
-        return set()
+    ends = _ends(body)
+    if (length := max(ends.values(), default=0)) <= tuning.LONG_CHAIN:
+        return []
+    (movable, spare), heights, readers = _kinds(body), _heights(body), _readers(body)
+    work = [x for x in body if x in movable and x not in spare and x.op != "prefetch"]
     wanted = length / math.ceil(length / tuning.STAGE_CHAIN)
-    best, least = set[Instruction](), math.inf
-    for cut in range(int(wanted * 0.6), min(int(wanted * 2.2), length - 12)):
-        soonest = {x for x in movable - spare if ends[x] <= cut and x.op != "prefetch"}
-        for early in (soonest, {x for x in soonest if heights[x] >= length - cut + _latency(x)}):
-            crossing = _crossing(body, early)
-            cost = sum(x.lanes / machine.lanes(x.dtype) for x in crossing)
-            cost += abs(cut - wanted) / 4  # A value that crosses costs as much as four cycles.
+    # The cycle by which each is done: if it runs as soon as it can, or as late as it may.
+    timings = ends, {x: length - heights[x] + _latency(x) for x in work}
+    cuts = range(int(wanted * 0.6), min(int(wanted * 2.2), length - 12))
+    best, least = Body(), math.inf
+    for cut in sorted(cuts, key=lambda cut: abs(cut - wanted)):
+        if (lopsided := abs(cut - wanted) / 4) + 1 >= least:  # A value costs four cycles.
+            break
+        for done in timings:
+            crossing = _crossing(early := [x for x in work if done[x] <= cut], readers)
+            cost = lopsided + sum(x.lanes / machine.lanes(x.dtype) for x in crossing)
             # Many values fill the first cache, so they pay only after a much longer stage.
             is_cheap = 0 < len(crossing) * (len(crossing) + 1) <= len(early)
             if cost < least and is_cheap and all(x.dtype != BOOL for x in crossing):
@@ -154,9 +170,9 @@ def _staged(loop: Instruction, context: CpuContext) -> Body:
             end = first + span if trips % together == 0 else code.minimum(first + span, stop)
         while early:
             movable, spare = _kinds(body)
-            early.update([x for x in body if x.op == "prefetch" and x in movable][::2])
-            head, tail = [x for x in body if x in early or x in spare], Body()
-            for x in cast("list[Reg]", _crossing(body, early)):
+            moved = {*early, *[x for x in body if x.op == "prefetch" and x in movable][::2]}
+            head, tail = [x for x in body if x in moved or x in spare], Body()
+            for x in _crossing(early, _readers(body)):
                 # An index counts the elements of a vector, or else its trips.
                 apart = -(-x.lanes // step.constant)
                 buffer = code.local(x.dtype, span * apart)
@@ -168,7 +184,7 @@ def _staged(loop: Instruction, context: CpuContext) -> Body:
                 tail[-1].result = x
             with code.loop(first, end, step) as own:
                 code.here()[-1][0].extend(_renamed(_pruned(head, spare), {index: own}))
-            body = _pruned(tail + [x for x in body if x not in early], spare)
+            body = _pruned(tail + [x for x in body if x not in moved], spare)
             early = _first_stage(body, machine)
         code.here()[-1][0].append(replace(loop, args=(first, end, step), bodies=(body,)))
     return made
