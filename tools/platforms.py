@@ -152,7 +152,7 @@ def environment(name):
         torch = re.sub(r">=([\d.]+).*", r"=\1", torch) if age == "lowest" else torch
         base = conda(f"{version}-{age}-torch", f"python={version}", torch, "pytorch=*=cpu*")
         if base is None:  # PyPI's build for Linux brings gigabytes of CUDA, so it comes second.
-            ours = [*ours, wanted]
+            ours = [wanted, *(x for x in ours if not x.startswith("cuda"))]  # It picks its own.
     base = base or required(conda(version, f"python={version}"))
     python = HOME / name / "bin/python"
     options = ["--allow-existing", "--system-site-packages", "--python", base / "bin/python"]
