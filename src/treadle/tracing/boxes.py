@@ -8,8 +8,9 @@ dead code unless the program really does read under the other name.
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -162,6 +163,23 @@ class Box:
                 holds = ops.bit_and(holds, outdated)
                 value, found = _either(holds, theirs, value), ops.bit_or(found, holds)
         return value, found
+
+    def take_back(self, dropped: Container[Box]) -> None:
+        """Recover the contents now, on a path where only boxes that are `dropped` hold them."""
+        outdated, value = self.flag("outdated"), self.get()
+        holders = {
+            box: ops.bit_and(same, ops.invert(box.flag("outdated")))
+            for box, same in self.twins().items()
+        }
+        is_safe = functools.reduce(
+            ops.bit_or, (x for b, x in holders.items() if b not in dropped), NO
+        )
+        for box in (box for box in holders if box in dropped):
+            holds = ops.bit_and(holders[box], ops.bit_and(outdated, ops.invert(is_safe)))
+            value = _either(holds, box.get(), value)
+            outdated = ops.bit_and(outdated, ops.invert(holds))
+        self.set(value)
+        self.set_flag("outdated", outdated)
 
     def read(self) -> Value:
         """The array's contents."""

@@ -377,3 +377,29 @@ def test_a_reshape_that_may_copy_notices_a_write_under_another_name():
 
     with pytest.raises(td.TraceError, match="may or may not copy"):
         td.jit(f)(normal(4, 4)[:, ::2], 1)
+
+
+def writes_then_rebinds(v, when):
+    for t in range(len(when)):
+        if when[t]:
+            v[1] = t + 10
+            v = v + 0.5
+    return v * 1
+
+
+def rebinds_between_writes(v, when):
+    for t in range(len(when)):
+        v[t % 3] += 1
+        if when[t]:
+            v = v * 2
+        v[0] -= 3
+    return v * 1
+
+
+@pytest.mark.parametrize("function", [writes_then_rebinds, rebinds_between_writes])
+def test_an_argument_keeps_the_writes_made_before_its_name_is_rebound(function):
+    compiled = td.jit(function)
+    for when in ([1, 1, 1], [0, 0, 1, 0, 1], [0, 0], [], [0, 1]):
+        ours, theirs, when = np.arange(3.0), np.arange(3.0), np.array(when, bool)
+        np.testing.assert_array_equal(compiled(ours, when), function(theirs, when))
+        np.testing.assert_array_equal(ours, theirs)

@@ -58,6 +58,7 @@ class Outcome:
     written: dict[Box, Value] = field(default_factory=dict)
     fails: bool = False  # The block never runs to its end.
     leaves: bool = False  # It gets there only with a failure for a `try` to catch.
+    is_rescued: bool = False  # See `Merge._rescue`.
 
 
 class Merge:
@@ -179,7 +180,18 @@ class Merge:
             self._find_shared(packed.containers)
             if current().world.habits.follows_views:
                 self._pack_wholes(packed)
+            if self.region.looping and not outcome.is_rescued:
+                outcome.is_rescued = True
+                self._rescue(outcome, [x.box.owner for _, x in packed.arrays])
             return packed, self._flags(packed)
+
+    def _rescue(self, outcome: Outcome, passed: list[Box]) -> None:
+        """A trip may write to an older array under a name that it then gives to another."""
+        for older in dict.fromkeys(twin for box in passed for twin in box.twins()):
+            if older.serial < self.region.serial and older.flags.get("outdated") in outcome.written:
+                own = [box for box in older.twins() if box.serial >= self.region.serial]
+                if dropped := set(own).difference(passed):
+                    older.take_back(dropped)
 
     def _pack_wholes(self, packed: Packed) -> None:
         found = parts.dropped([x for _, x in packed.arrays], self.region.serial)
