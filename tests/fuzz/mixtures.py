@@ -7,6 +7,7 @@ They use only operations that are rounded correctly, so a result must have Pytho
 import copy
 import linecache
 import random
+import re
 import sys
 import warnings
 from dataclasses import dataclass, replace
@@ -123,17 +124,22 @@ def _outcome(function, args):
         return error
 
 
-def _shown(x, digits=None):
+def _shown(x):
     """A result as text that has every type and bit, but for the sign of a zero."""
     if isinstance(x, tuple | list | dict):
-        return [_shown(part, digits) for part in (x.values() if isinstance(x, dict) else x)]
+        return [_shown(part) for part in (x.values() if isinstance(x, dict) else x)]
     if isinstance(x, type):
         return x.__name__
     array = np.asarray(x)
     numbers = (array + 0.0 if array.dtype.kind == "f" else array).tolist()
-    if digits and array.dtype.kind == "f":
-        numbers = array.shape, [f"{number:.{digits}g}" for number in array.ravel() + 0.0]
     return f"{array.dtype} {numbers}"
+
+
+def _is_near(got, want, slack):
+    """Whether two shown results are the same, but for this share of each float."""
+    ours, theirs = (re.split(r"(\d+\.\d+)", str(x)) for x in (got, want))
+    floats = zip(map(float, ours[1::2]), map(float, theirs[1::2]))
+    return ours[::2] == theirs[::2] and all(abs(a - b) <= slack * b for a, b in floats)
 
 
 def fault(program, backend):
@@ -143,11 +149,11 @@ def fault(program, backend):
     """
     found = _fault(program, backend=backend)
     if found and "for " in str(program) and not _fault(program, backend=backend, exact=True):
-        return _fault(program, digits=3, backend=backend)
+        return _fault(program, slack=2e-3, backend=backend)
     return found
 
 
-def _fault(program, digits=None, **options):
+def _fault(program, slack=0, **options):
     function = program.function()
     compiled = td.jit(function, **options)
     for args in program.calls():
@@ -156,7 +162,7 @@ def _fault(program, digits=None, **options):
             # A wrong type that every path meets is found while tracing, before any other error.
             agree = isinstance(got, type(want) | td.TraceError)
         else:
-            agree = not isinstance(got, Exception) and _shown(got, digits) == _shown(want, digits)
+            agree = not isinstance(got, Exception) and _is_near(_shown(got), _shown(want), slack)
         if not agree:
             shown = (repr(x) if isinstance(x, Exception) else _shown(x) for x in (got, want))
             return "on {}: {} instead of {}".format(args, *shown)

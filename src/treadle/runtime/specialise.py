@@ -171,11 +171,12 @@ class Specialiser:
         except Exception as error:
             generators.prefer_early(self.world)  # Python may need the number that was drawn.
             world = self.world
+            # A server must not compile for each wrong shape that it is sent, only to fail.
+            may_fail = not isinstance(error, ShapeError) and any(
+                map(can_fail, open_blocks()[-1].nodes)
+            )
             if not self.call.is_wrong or not (
-                any(map(can_fail, open_blocks()[-1].nodes))
-                or world.written()
-                or changes.pending(world)
-                or world.generators.drawn()
+                may_fail or world.written() or changes.pending(world) or world.generators.drawn()
             ):
                 raise
             # The run does what comes before the error, and then raises it.

@@ -403,3 +403,17 @@ def test_an_argument_keeps_the_writes_made_before_its_name_is_rebound(function):
         ours, theirs, when = np.arange(3.0), np.arange(3.0), np.array(when, bool)
         np.testing.assert_array_equal(compiled(ours, when), function(theirs, when))
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_list_that_is_stored_and_returned_on_one_path_is_one_list():
+    table = {"log": []}
+
+    @td.jit
+    def note(x):
+        if x[0] > 0:
+            return 0
+        table["log"] = [x[1]]
+        return 1, table["log"]
+
+    assert note(np.ones(2)) == 0 and table["log"] == []
+    assert note(-np.ones(2))[1] is table["log"] == [-1]

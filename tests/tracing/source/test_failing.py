@@ -157,3 +157,21 @@ def test_an_error_of_the_run_comes_before_a_later_mistake():
         guarded(-X, None)
     with pytest.raises(IndexError):
         td.jit(lambda x, k, part: x[k] + part.size)(X, 9, None)
+
+
+def test_each_arm_makes_its_changes_before_its_own_mistake():
+    state = {"seen": 0}
+
+    @td.jit
+    def hopeless(x, part):
+        if x[0] > 0:
+            state["seen"] = 1
+            return part.size
+        return part.shape
+
+    with pytest.raises(AttributeError, match="shape"):
+        hopeless(-X, None)
+    assert state["seen"] == 0
+    with pytest.raises(AttributeError, match="size"):
+        hopeless(X, None)
+    assert state["seen"] == 1

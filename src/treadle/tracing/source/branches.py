@@ -233,7 +233,8 @@ def choose(
             )
             with building() as outcome.block, merge.recording(outcome):
                 result.cell_contents = catching.run(catcher, run, scope, outcome)
-        if len(errors) == len(arms) and all(outcome.fails for outcome in outcomes):
+        is_hopeless = len(errors) == len(arms) and all(outcome.fails for outcome in outcomes)
+        if is_hopeless and not current().is_wrong:  # The next trace leaves each to its own arm.
             raise errors[0]
         merge.branch(index, outcomes)
     catching.go_on(not all(outcome.fails or outcome.leaves for outcome in outcomes))

@@ -93,6 +93,7 @@ class Packed:
     arrays: list[tuple[Numeric, Tracer]] = field(default_factory=list)
     containers: list[tuple[Option, Any]] = field(default_factory=list)
     kinds: dict[Layout, list[Any]] = field(default_factory=dict)  # Of the places that are choices.
+    same: dict[Option, Option] = field(default_factory=dict)  # See `unpacked`.
 
     def add(self, value: Value, varying: Sequence[int] = ()) -> None:
         self.varying += [(len(self.values), axis) for axis in varying]
@@ -329,9 +330,7 @@ class Parts:
 
     def unpack(self, values: Iterator[Value], out: Packed) -> Any:
         made = rebuilt(self.like, {k: x.unpack(values, out) for k, x in self.children.items()})
-        if self.mutable:
-            note_container(self, made, self.listed, out)
-        return made
+        return unpacked(self, made, self.listed, out) if self.mutable else made
 
     def copy(self) -> Parts:
         made = copy.copy(self)
@@ -350,6 +349,14 @@ def note_container(option: Any, x: Any, listed: bool, out: Packed) -> None:
         state.context().shared[id(x)] = x
     else:
         out.containers.append((option, x))
+
+
+def unpacked(option: Any, x: Any, listed: bool, out: Packed) -> Any:
+    """A new container, or the one that another option has given if they are always the same."""
+    if (other := out.same.get(option)) is not None:
+        x = next((made for each, made in out.containers if each is other), x)
+    note_container(option, x, listed, out)
+    return x
 
 
 _UNSIGNED = mixed.Type(Form.PYTHON, dtypes.UINT64)

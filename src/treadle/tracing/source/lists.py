@@ -33,6 +33,7 @@ from treadle.tracing.source.layouts import (
     Uneven,
     is_numeric,
     note_container,
+    unpacked,
 )
 from treadle.tracing.source.state import NOTHING, Unmergeable
 from treadle.tracing.tensors import dressed, found_in, like
@@ -506,9 +507,7 @@ class Items:
                 sizes.positive(ops.as_size(next(values))) if self.length is None else self.length
             )
             made = self.type([Rows(self.item.copy(), columns, length)])  # type: ignore[call-arg]
-        if self.type is list:
-            note_container(self, made, self.owner.listed, out)
-        return made
+        return unpacked(self, made, self.owner.listed, out) if self.type is list else made
 
     def copy(self) -> Items:
         made = copy.copy(self)

@@ -76,6 +76,7 @@ class Merge:
         self._wholes: list[Layout] = []  # Of arrays that live on only through views of them.
         self._shared: set[Any] = set()
         self._dropped: set[int] = set()
+        self._objects: dict[Any, dict[Outcome, Any]] = {}  # Each option's container, by outcome.
 
     @contextmanager
     def recording(self, outcome: Outcome) -> Iterator[None]:
@@ -173,6 +174,8 @@ class Merge:
                     )
                 before = len(packed.containers)
                 layout.pack(self._held(key, outcome), packed)
+                for option, x in packed.containers[before:]:
+                    self._objects.setdefault(option, {})[outcome] = x
                 if self.snapshot.names.get(key) == RESULT:
                     # Once it is set the function's variables are dead, so they are no other name.
                     self._find_shared(packed.containers[before:], returned=True)
@@ -259,6 +262,10 @@ class Merge:
     def unpack(self, values: Sequence[Value]) -> None:
         """Give every place and box its merged value."""
         left, made = iter(values), Packed()
+        first: dict[Any, Any] = {}
+        for option, held in () if self.region.looping else self._objects.items():
+            objects = frozenset((outcome, id(x)) for outcome, x in held.items())
+            made.same[option] = first.setdefault(objects, option)
         for key, layout in self.layouts.items():
             state.fill(self.snapshot.places[key][0], layout.unpack(left, made))
         named = len(made.arrays)
