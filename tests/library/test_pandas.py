@@ -1,5 +1,7 @@
 """Series and DataFrames beside traced values, against pandas."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from helpers import raises_at
@@ -68,7 +70,27 @@ def test_ways_to_walk_a_table():
     same(compiled(prices(33), normal(3)), walk(prices(33), normal(3)))
 
 
-def test_arithmetic_keeps_labels_and_skips_nans():
+@pytest.fixture
+def copy_on_write():
+    is_optional = pd.__version__.startswith("2.")
+    with pd.option_context("mode.copy_on_write", True) if is_optional else contextlib.nullcontext():
+        yield
+
+
+def test_a_change_in_place_is_refused_where_it_could_reach_a_table(monkeypatch):
+    def bump(x):
+        table = pd.DataFrame({"x": x})
+        column = table["x"]
+        column += 1
+        return table
+
+    same(td.jit(lambda x: pd.Series(x))(normal(3)), pd.Series(normal(3)))  # pandas is now known.
+    monkeypatch.setattr("treadle.library.objects.pandas_names._copies_on_write", lambda: False)
+    with pytest.raises(td.UnsupportedError, match="before pandas 3"):
+        td.jit(bump)(normal(3))
+
+
+def test_arithmetic_keeps_labels_and_skips_nans(copy_on_write):
     df = prices(7)
     df.iloc[2, 0] = np.nan
 

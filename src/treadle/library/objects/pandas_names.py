@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from treadle.errors import TraceError, located
+from treadle.errors import TraceError, UnsupportedError, located
 from treadle.graph.dtypes import kind
 from treadle.library.arguments import as_array, refuse
 from treadle.library.objects.base import (
@@ -182,7 +182,17 @@ def _reflected(function: Callable[..., Any], x: Any, other: Any) -> Series:
     return _elementwise(function, other, x)
 
 
+def _copies_on_write() -> bool:
+    return int(pd.__version__.split(".")[0]) >= 3 or pd.options.mode.copy_on_write is True
+
+
 def _in_place(function: Callable[..., Any], x: Series, other: Any) -> Series:
+    if not _copies_on_write():
+        problem = (
+            "before pandas 3, `+=` and the like may also change the table that a Series is from"
+        )
+        advice = "Write `s = s + ...`, or set pd.options.mode.copy_on_write = True."
+        raise UnsupportedError(located(f"{problem}. {advice}"))
     if (result := _elementwise(function, x, other)).dtype != x.dtype:
         x.refuse("an operator that changes the dtype in place")
     x.array[...] = result.array
