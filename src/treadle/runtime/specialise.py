@@ -34,6 +34,7 @@ from treadle.tracing.gpu_arrays import GpuArray
 from treadle.tracing.operands import supported
 from treadle.tracing.orders import order_of
 from treadle.tracing.outside import changes, generators
+from treadle.tracing.outside.leases import Lease
 from treadle.tracing.outside.purity import is_ours
 from treadle.tracing.outside.script import Log, Ref, Script
 from treadle.tracing.outside.world import Frozen, Habits, World
@@ -62,6 +63,7 @@ class Call:
     knows_arrays: bool = False  # The caller's arrays are as they were before the call that failed.
     is_wrong: bool = False  # Tracing meets an error of type or shape, as Python would.
     may_fall_back: bool = False  # PyTorch may run the operators that cannot be compiled.
+    leases: Sequence[Lease] = ()  # Of the generators that a failed trace was to draw from.
     found: Sequence[Any] = ()  # What the script gives for this call, once it has been traced.
 
 
@@ -91,12 +93,15 @@ def trace_call(call: Call, habits: Habits, frozen: Frozen | None) -> Traced:
     try:
         return _trace(call, habits, frozen, live=True)[0]
     except Exception as error:
+        states = [(lease, lease.state()) for lease in call.leases]
         # Python may need the outside values themselves, in a way that no guard can tell.
         with contextlib.suppress(Exception):
             if not habits.draws_in_turn:  # A fixed world would make some draws, and then refuse.
                 traced = _trace(call, habits, frozen, live=False)[0]
                 habits.fixed_because = f"{type(error).__name__}: {error}"
                 return traced
+        for lease, before in states:  # That trace has made its draws, which the run will make.
+            lease.restore(before)
         is_pythons = isinstance(error, ShapeError | WrongType) or not isinstance(
             error, TreadleError
         )
@@ -171,6 +176,7 @@ class Specialiser:
         except Exception as error:
             generators.prefer_early(self.world)  # Python may need the number that was drawn.
             world = self.world
+            self.call.leases = [x.lease.value for x in world.generators.lent.values()]
             # A server must not compile for each wrong shape that it is sent, only to fail.
             may_fail = not isinstance(error, ShapeError) and any(
                 map(can_fail, open_blocks()[-1].nodes)

@@ -175,3 +175,23 @@ def test_each_arm_makes_its_changes_before_its_own_mistake():
     with pytest.raises(AttributeError, match="size"):
         hopeless(X, None)
     assert state["seen"] == 1
+
+
+def test_a_draw_before_a_mistake_is_made_once():
+    def outcomes(jit):
+        rng, cells = np.random.default_rng(0), np.zeros(3)
+
+        @jit
+        def wrong(x, k):
+            if x[0] > 0:
+                cells[0] += x[k]
+            if rng.random() < 0.5:
+                cells[1] += 1
+            return -None
+
+        for k in (1, 0, 7, 2):
+            with pytest.raises(IndexError if k == 7 else TypeError):
+                wrong(X, k)
+            yield cells.tolist(), rng.bit_generator.state
+
+    assert list(outcomes(td.jit)) == list(outcomes(lambda f: f))

@@ -53,9 +53,10 @@ class Evaluation:
     def __init__(self) -> None:
         self.conditions: dict[Value, Source | None] = {}
         self._done: dict[tuple[Int, object], Words] = {}
+        self._source: Source | None = None  # Of the expression, for operands that have none.
 
     def need(self, holds: Value, x: Int) -> None:
-        self.conditions.setdefault(holds, x.source)
+        self.conditions.setdefault(holds, x.source or self._source)
 
     def holds(self) -> Value:
         return functools.reduce(ops.bit_and, self.conditions, ops.constant(True))
@@ -67,7 +68,9 @@ class Evaluation:
 
     def _once(self, x: Int, what: object, compute: Callable[[], Words]) -> Words:
         if (x, what) not in self._done:
+            outer, self._source = self._source, x.source or self._source
             self._done[x, what] = compute()
+            self._source = outer
         return list(self._done[x, what])
 
     def int64(self, x: Int) -> Value:
