@@ -374,6 +374,10 @@ def test_a_random_program_is_exact_or_overflows(seed):
     assert integers.check(seed) == 3 or seed % 2
 
 
+def test_a_wide_product_of_a_quotient_needs_no_wide_division():
+    assert integers.check(3064054) == 3
+
+
 def test_an_unsigned_bound_does_not_count_from_the_end():
     assert_exact(lambda x, ends: x[: ends[0]], (np.arange(4), LARGE[-1:]))
 

@@ -190,7 +190,10 @@ class Writer:
 
     def _mul_high(self, kind: Type, _: None, *args: Register) -> str:
         wide = type_name(kind).replace("i64", "i128")
-        a, b = (self.put(f"zext {self.typed(x)} to {wide}") for x in args)
+        # Unless they are frozen, LLVM's loop passes may widen a quotient to a 128-bit division,
+        # which is a call of a library that is not there.
+        frozen = [self.put(f"freeze {self.typed(x)}") for x in args]
+        a, b = (self.put(f"zext {type_name(kind)} {x} to {wide}") for x in frozen)
         product = self.put(f"mul {wide} {a}, {b}")
         high = self.put(f"lshr {wide} {product}, {'64' if kind.lanes == 1 else 'splat (i128 64)'}")
         return self.put(f"trunc {wide} {high} to {type_name(kind)}")
