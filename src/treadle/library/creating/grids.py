@@ -28,7 +28,6 @@ from treadle.tracing.operands import (
     length_of,
     lift,
     require,
-    result_type,
     shape_of,
     value_of,
 )
@@ -54,8 +53,12 @@ def linspace(
     device: Any = None,
 ) -> Any:
     on_cpu(device)
-    count, inner = length_of(num), result_type(start, stop)
-    inner = np.result_type(inner, 1.0)  # For bfloat16, that depends on the release of ml_dtypes.
+    # For bfloat16 the dtype depends on the releases of NumPy and ml_dtypes, so they are asked.
+    ones = [
+        np.ones((), x.dtype).item() if x.weak else np.ones(1, x.dtype)
+        for x in map(lift, (start, stop))
+    ]
+    count, inner = length_of(num), np.linspace(ones[0], ones[1], 2).dtype
     first, last = broadcast_arrays(as_array(start, inner), as_array(stop, inner))
     index = _on_axis(wrap(ops.iota([count])), 0, first.ndim + 1)
     gaps = sizes.maximum(count - 1 if endpoint else count, 1)
@@ -94,7 +97,10 @@ def logspace(
 def geomspace(
     start: Any, stop: Any, num: Any = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
 ) -> Any:
-    inner = np.result_type(lift(start).dtype, lift(stop).dtype, 1.0, np.dtype(dtype))
+    ends = [
+        np.zeros((), lift(x).dtype) for x in (start, stop)
+    ]  # bfloat16 promotes unlike its dtype.
+    inner = np.result_type(*ends, 1.0, np.zeros((), dtype))
     first, last = broadcast_arrays(as_array(start, inner), as_array(stop, inner))
     message = "a geometric sequence cannot include zero"
     require(value_of((first != 0) & (last != 0)), ValueError, message)
