@@ -241,7 +241,11 @@ class Specialiser:
     def _finish_script(self, traced: Traced) -> None:
         world, script = self.world, self.world.script
         written = [box for box, x in self.holders.items() if self.values.index(x) in traced.written]
-        targets = [world.arrays[box] for box in written if box in world.arrays]
+        # Some may be written only on the way to an error.
+        exposed = [box for box, ref in world.arrays.items() if ref.name in traced.outside.exposed]
+        targets = [
+            world.arrays[box] for box in dict.fromkeys(written + exposed) if box in world.arrays
+        ]
         for target in targets:
             if sum(ref.value is target.value for ref in world.arrays.values()) > 1:
                 self.habits.shares_arguments = True

@@ -195,3 +195,19 @@ def test_a_draw_before_a_mistake_is_made_once():
             yield cells.tolist(), rng.bit_generator.state
 
     assert list(outcomes(td.jit)) == list(outcomes(lambda f: f))
+
+
+def test_one_array_under_two_names_gets_both_writes_before_an_error():
+    table, log = {"w": np.zeros(2)}, []
+
+    @td.jit
+    def bump(a, n):
+        for _ in range(n):
+            a[0] += 1
+            table["w"][0] += 10
+            log.pop()
+
+    for a, wanted in ((np.zeros(2), 1), (table["w"], 21)):
+        with pytest.raises(IndexError):
+            bump(a, 2)
+        assert a[0] == wanted
