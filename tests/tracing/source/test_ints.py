@@ -378,6 +378,10 @@ def test_a_wide_product_of_a_quotient_needs_no_wide_division():
     assert integers.check(3064054) == 3
 
 
+def test_an_operand_that_overflows_names_the_line_of_its_expression():
+    assert integers.check(3052039) == 0  # Every call overflows, and `check` looks for the line.
+
+
 def test_an_unsigned_bound_does_not_count_from_the_end():
     assert_exact(lambda x, ends: x[: ends[0]], (np.arange(4), LARGE[-1:]))
 
