@@ -1,7 +1,8 @@
 """Runs the tests on other versions and platforms. docs/platforms.md says what each needs.
 
-Python and PyTorch's CPU build come from conda-forge, and everything else from PyPI. Environments
-are kept between runs. Whatever follows `--` goes to pytest, in place of the usual choice of tests.
+Python and PyTorch's CPU build come from conda-forge where it has them, and the rest from PyPI.
+Environments are kept between runs.
+Whatever follows `--` goes to pytest, in place of the usual choice of tests.
 """
 
 import argparse

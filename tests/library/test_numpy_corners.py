@@ -80,16 +80,17 @@ def test_a_product_of_two_norms_has_no_hessian_at_zero():
         hessian(np.zeros(2))
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint64])
 @pytest.mark.parametrize("number", [1000, -1, 7])
-def test_where_wraps_or_refuses_a_python_int_as_the_installed_numpy_does(number):
+def test_where_wraps_or_refuses_a_python_int_as_the_installed_numpy_does(number, dtype):
     def choose(x, n):
         return np.where(x > 1, x, n), np.where(x > 1, number, x)
 
-    x = np.arange(4, dtype=np.uint8)
+    x = np.arange(4, dtype=dtype)
     try:
         choose(x, number)
     except OverflowError:
-        with pytest.raises(OverflowError, match="out of bounds for uint8"):
+        with pytest.raises(OverflowError, match=r"out of bounds for uint|does not fit"):
             td.jit(choose)(x, number)
     else:
         agrees(choose, x, number)

@@ -127,7 +127,7 @@ def overwritten(x, made):
 
 # Each takes floats `x[3, 4]` and bytes `u`, which are 200, 0 and 3.
 CORNERS = {
-    "an unsigned diagonal": lambda x, u: (np.triu(x, u[2] - 2), np.triu_indices(3, u[2] - 2)),
+    "an unsigned diagonal": lambda x, u: (np.triu(x, u[1]), np.triu_indices(3, u[1])),
     "an unsigned window length": lambda x, u: np.hanning(u[2]),
     "an unsigned spacing": lambda x, u: np.gradient(x, u[0], axis=1, edge_order=2),
     "a wider output": lambda x, u: (
@@ -321,9 +321,3 @@ def test_take_looks_at_no_index_if_there_are_no_rows(mode, index):
         np.testing.assert_array_equal(compiled(x, index), take(x, index), strict=True)
     with pytest.raises(IndexError):
         compiled(np.ones((2, 0)), index)
-
-
-def test_an_unsigned_zero_is_the_main_diagonal():
-    """From NumPy 2.5 on, `np.triu` itself overflows on it, and warns."""
-    x, compiled = normal(3, 4), td.jit(lambda x, k: (np.triu(x, k), np.triu_indices(3, k)))
-    assert_same(compiled(x, np.uint8(0)), (np.triu(x), np.triu_indices(3)))

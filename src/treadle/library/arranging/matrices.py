@@ -25,8 +25,15 @@ def _matrices(a: Any) -> Tracer:
     return x
 
 
-def _below(k: Any) -> Any:
-    """The number of the diagonal under `k`, which may be of an unsigned type."""
+def _below(k: Any, pick: Callable[[Any], Any]) -> Any:
+    """The number of the diagonal under `k`. For an unsigned 0, newer releases of NumPy wrap.
+
+    `pick` is NumPy's own function on a matrix of one element, which it then loses.
+    """
+    if getattr(k, "dtype", np.dtype(int)).kind == "u":
+        with np.errstate(over="ignore"):
+            if not np.any(pick(np.uint8(0))):
+                return k - 1
     return python_int(size_of(k) - 1)
 
 
@@ -99,7 +106,8 @@ def tril(m: Any, k: Any = 0) -> Any:
 @implements(np.triu)
 def triu(m: Any, k: Any = 0) -> Any:
     x = as_array(m)
-    return where(_lower(x, _below(k)), zeros((), x.dtype), x)
+    below = _below(k, lambda zero: np.triu([[1]], zero))
+    return where(_lower(x, below), zeros((), x.dtype), x)
 
 
 @implements(np.diag_indices)
@@ -121,7 +129,8 @@ def tril_indices(n: Any, k: Any = 0, m: Any = None) -> Any:
 
 @implements(np.triu_indices)
 def triu_indices(n: Any, k: Any = 0, m: Any = None) -> Any:
-    return (~tri(n, m, _below(k), bool)).nonzero()
+    below = _below(k, lambda zero: np.triu_indices(1, zero)[0].size)
+    return (~tri(n, m, below, bool)).nonzero()
 
 
 def _rows_and_columns(arr: Any) -> Any:

@@ -320,13 +320,9 @@ def _where_wraps() -> bool:
 
 
 def _choice(x: Tracer, dtype: DType) -> Value:
-    if (
-        x.weak
-        and x.dtype == INT64
-        and kind(dtype) in "iu"
-        and dtype.itemsize < 8
-        and _where_wraps()
-    ):
+    if x.weak and x.dtype == INT64 and kind(dtype) in "iu" and _where_wraps():
+        if dtype == UINT64:  # The number may need all 64 bits.
+            return value_of(x + (x < 0) * 2**64, dtype)
         return ops.cast(value_of(x, INT64), dtype=dtype)
     return value_of(x, dtype)
 
