@@ -1,5 +1,8 @@
 """Weights of a tensor subclass that wraps plain tensors, as torchao's do, inside `td.jit`."""
 
+import functools
+from typing import ClassVar
+
 import pytest
 import torch
 from torch import nn
@@ -130,3 +133,53 @@ def test_the_settings_that_a_subclass_reads_are_followed(monkeypatch):
         change()
         with torch.no_grad():
             torch.testing.assert_close(compiled(x), use(x))
+
+
+def _scaled_product(x, w):
+    return x @ w.wide() * GAIN + BIAS
+
+
+BIAS = torch.zeros(2)
+HANDLERS = {torch.matmul: _scaled_product}
+
+
+class Tabled(Scaled):
+    OWN: ClassVar = {"floats": {torch.mm: functools.partial(_scaled_product)}}
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if handler := HANDLERS.get(function) or cls.OWN["floats"].get(function):
+            return handler(*args)
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+@pytest.mark.parametrize("product", [torch.matmul, torch.mm])
+def test_a_table_of_handlers_and_what_they_read_are_followed(product, monkeypatch):
+    w = Tabled(torch.ones(2, 2, dtype=torch.int8), torch.rand(2), 0.5)
+    table = HANDLERS if product is torch.matmul else Tabled.OWN["floats"]
+
+    def use(x):
+        return product(x, w)
+
+    compiled, x = td.jit(use, backend="reference"), torch.randn(3, 2)
+    for change in (
+        lambda: None,
+        lambda: monkeypatch.setitem(globals(), "GAIN", 3.0),
+        lambda: monkeypatch.setitem(globals(), "BIAS", torch.ones(2)),
+        lambda: BIAS.add_(2),
+        lambda: monkeypatch.setitem(table, product, lambda x, w: -x @ w.wide()),
+    ):
+        change()
+        with torch.no_grad():
+            torch.testing.assert_close(compiled(x), use(x))
+
+
+def test_a_parameter_that_a_handler_reads_gets_its_gradient(monkeypatch):
+    monkeypatch.setitem(globals(), "BIAS", torch.ones(2, requires_grad=True))
+    w, x = Tabled(torch.ones(2, 2, dtype=torch.int8), torch.rand(2), 0.5), torch.randn(3, 2)
+
+    def use(x):
+        return torch.mm(x, w).sin().sum()
+
+    got, wanted = (torch.autograd.grad(f(x), BIAS) for f in (td.jit(use, backend="reference"), use))
+    torch.testing.assert_close(got, wanted)

@@ -135,11 +135,20 @@ def constant(tensor: torch.Tensor) -> Any:
 
 
 def _ours(x: Any) -> Any:
+    if isinstance(x, Operand):
+        return x.array
     if isinstance(x, torch.Tensor):
-        return x.array if isinstance(x, Operand) else constant(x)
+        return _trained(x) if x.requires_grad else constant(x)
     if isinstance(x, torch.Size):
         return [_ours(n) for n in x]
     return numbers.traced(x) if isinstance(x, SYMBOLIC) else x
+
+
+def _trained(tensor: torch.Tensor) -> Any:
+    """A tensor from outside that needs a gradient, which a subclass's own code has reached."""
+    world = session().world
+    with torch.utils._python_dispatch._disable_current_modes(), torch._C._InferenceMode(False):
+        return world.enter(world.script.constant(tensor))._array
 
 
 def _theirs(x: Any) -> Any:

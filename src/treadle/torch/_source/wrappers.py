@@ -18,7 +18,7 @@ import torch
 
 from treadle.errors import UnsupportedError, located
 from treadle.tracing.dispatch import TORCH
-from treadle.tracing.outside import namespaces
+from treadle.tracing.outside import unseen
 from treadle.tracing.outside.purity import ARITHMETIC
 from treadle.tracing.outside.script import Ref
 from treadle.tracing.outside.world import World
@@ -76,5 +76,5 @@ def shadow(world: World, ref: Ref) -> Wrapper:
     classes = [cls for cls in type(x).__mro__ if cls not in torch.Tensor.__mro__]
     members = (member for cls in classes for member in vars(cls).values())
     methods = (getattr(m, "fget", None) or getattr(m, "__func__", m) for m in members)
-    namespaces.fix_reads(world, [m for m in methods if inspect.isfunction(m)], classes)
+    unseen.fix_reads(world, [m for m in methods if inspect.isfunction(m)], classes)
     return Wrapper(x, lambda name: world.enter(script.attribute(ref, name)))

@@ -8,16 +8,14 @@ import functools
 import inspect
 import operator
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from treadle.graph import ops
 from treadle.tracing.outside import proxies, purity
 from treadle.tracing.outside.script import Ref, caught
 from treadle.tracing.source import choices, origins, state
-from treadle.tracing.source.compiling import converted_code, has_source
+from treadle.tracing.source.compiling import converted_code
 from treadle.tracing.source.functions import with_code
 from treadle.tracing.source.state import UNBOUND
 from treadle.tracing.tracer import form_of
@@ -226,7 +224,7 @@ class Variable:
 def names_by(code: types.CodeType, *operations: str) -> frozenset[str]:
     """The names that these operations use, in some code or any function inside it."""
     inner = (names_by(x, *operations) for x in code.co_consts if isinstance(x, types.CodeType))
-    has_any = any(dis.opmap[name] in code.co_code[::2] for name in operations)
+    has_any = not set(code.co_code[::2]).isdisjoint(map(dis.opmap.get, operations))
     steps = dis.get_instructions(code) if has_any else ()  # Decoding them is slow.
     return frozenset(x.argval for x in steps if x.opname in operations).union(*inner)
 
@@ -330,66 +328,3 @@ def _without_source(
     world.remember(ref, call)
     _fill(world, ref, made, cells, unread)
     return call
-
-
-def fix_hidden_reads(world: World, cls: type) -> None:
-    """Guard the values of the variables that a class's methods read when Python calls them unseen:
-    its special methods, and all of them if it has no source."""
-    waiting = [
-        member
-        for base in cls.__mro__
-        if origins.is_users_class(base)
-        for name, member in vars(base).items()
-        if type(member) is types.FunctionType
-        and not isinstance(member.__globals__, Globals | Veiled)
-        and name not in _SEEN_CALLS
-        and (name.startswith("__") or not has_source(member.__code__, member.__globals__))
-    ]
-    fix_reads(world, waiting)
-
-
-def fix_reads(world: World, functions: list[Any], owners: Sequence[type] = ()) -> None:
-    """Guard what some functions read when they run as plain Python: their variables, and the
-    settings that those or the `owners` hold under the names in their code."""
-    script, waiting, done = world.script, list(functions), set()
-    while waiting:
-        if (function := waiting.pop()) in done:
-            continue
-        done.add(function)
-        code, space = function.__code__, script.constant(function.__globals__)
-        names = sorted(names_by(code, "LOAD_GLOBAL") & function.__globals__.keys())
-        refs = [script.read("{}[{}]", name, space, script.constant(name)) for name in names]
-        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            refs.append(script.read("{}.cell_contents", name, script.constant(cell)))
-        for holder in [*refs, *map(script.constant, owners)]:
-            held = vars(holder.value) if _holds_settings(holder.value, owners) else {}
-            attributes = sorted(names_by(code, "LOAD_ATTR") & held.keys())
-            refs += [script.attribute(holder, x) for x in attributes if _is_setting(held[x])]
-        for ref in refs:
-            x = ref.value
-            if type(x) is types.FunctionType and origins.is_users_function(x):
-                waiting.append(x)
-            if form_of(x) is not None:
-                script.guard(ref, "same_bits({0}, {1})", np.asarray(x).tobytes())
-            elif type(x) in (dict, list) and _is_setting(x):
-                script.guard(ref, "repr({0}) == {1}", repr(x))
-            else:
-                script.guard(ref, "{0} is {1}", x)
-
-
-def _holds_settings(x: Any, owners: Sequence[type]) -> bool:
-    if type(x) is types.ModuleType:
-        return origins.is_users_module(x.__name__)
-    if isinstance(x, type):
-        return x in owners or origins.is_users_class(x)
-    return state.has_fields(x) and hasattr(x, "__dict__")
-
-
-def _is_setting(x: Any, depth: int = 4) -> bool:
-    if type(x) in (dict, list, tuple):
-        parts = x.items() if type(x) is dict else x
-        return depth > 0 and len(x) <= 64 and all(_is_setting(y, depth - 1) for y in parts)
-    return x is None or type(x) in (bool, int, float, str)
-
-
-_SEEN_CALLS = ("__init__", "__call__", "__getitem__", "__setitem__", "__contains__")

@@ -20,7 +20,7 @@ from treadle.tracing import tensors
 from treadle.tracing.dispatch import DECLINED, FUNCTIONS, TORCH, Inlined, traced_method
 from treadle.tracing.draws import methods as draws
 from treadle.tracing.operands import holds_tracer, lift
-from treadle.tracing.outside import filters, namespaces, proxies, purity, python_calls
+from treadle.tracing.outside import filters, proxies, purity, python_calls, unseen
 from treadle.tracing.outside.exports import as_form
 from treadle.tracing.outside.proxies import Proxy, holds_proxy
 from treadle.tracing.source import (
@@ -211,7 +211,7 @@ def _constructor(cls: Any, discarded: bool) -> Callable[..., Any]:
 
 
 def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    namespaces.fix_hidden_reads(current().world, cls)
+    unseen.fix_hidden_reads(current().world, cls)
     if type(cls).__call__ is not type.__call__:
         return _special(type(cls).__call__)(cls, *args, **kwargs)
     if cls.__new__ is object.__new__:
@@ -326,7 +326,9 @@ def _works_through_protocols(function: Any) -> bool:
     """Whether it is what Python generates for a record, or a mixin's method, reached by `super`."""
     if type(function) is types.MethodType:
         is_mixin = purity.module_of(function) in ("collections.abc", "_collections_abc")
-        return is_mixin and isinstance(function.__self__, Proxy)
+        if isinstance(function.__self__, Proxy):
+            return is_mixin
+        function = function.__func__ if function.__name__ == "__init__" else None
     return type(function) is types.FunctionType and origins.is_generated(function)
 
 
