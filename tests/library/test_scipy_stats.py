@@ -181,3 +181,32 @@ def test_the_special_functions_behind_them():
 def test_importing_treadle_imports_none_of_them():
     script = "import sys, treadle; assert not {'scipy', 'pandas'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+SUMMARIES = {
+    "gmean": lambda x: stats.gmean(x, axis=0),
+    "gmean of some": lambda x: stats.gmean(x[x > 1.2]),
+    "entropy": stats.entropy,
+    "sem": stats.sem,
+    "linregress": lambda x: stats.linregress(x[0], x[1]).intercept_stderr,
+}
+
+
+@pytest.mark.parametrize("name", SUMMARIES)
+def test_summaries_behind_scipys_handling_of_axes_and_nans(name):
+    compiled, x = td.jit(SUMMARIES[name], backend="reference"), np.abs(normal(7, 5)) + 0.5
+    x = x.astype(float)
+    for given in (x, np.where(x > 2, np.nan, x)):
+        np.testing.assert_allclose(compiled(given), SUMMARIES[name](given), 1e-12)
+
+
+def test_an_array_that_is_cut_at_the_running_lengths_of_others_has_their_sizes():
+    def f(a, b):
+        parts = np.split(np.concatenate([a, b]) * 2, np.cumsum([len(a), len(b)]))
+        assert parts[0].shape == a.shape
+        return parts[0] + a, parts[1] + np.ones((3, 1)), parts[2]
+
+    compiled = td.jit(f, dynamic=True, backend="reference")
+    for sizes in ((2, 3), (4, 1), (0, 5)):
+        assert_same(compiled(*map(np.ones, sizes)), f(*map(np.ones, sizes)))
+    assert compiled.compile_count == 1

@@ -18,7 +18,7 @@ from treadle.tracing.operands import (
     axis_of,
     conforming,
     length_of,
-    lift,
+    promoted,
     size_of,
     truth,
 )
@@ -81,7 +81,7 @@ def _same_structure(structure: trees.Structure, tree: Any, what: str) -> list[An
 def _sequences(xs: Any, axis: Any, length: Any = None) -> tuple[list[Tracer], Any, Size, int]:
     """The leaves of `xs` with `axis` first, their structure, their one length, and the axis."""
     leaves, structure = trees.flatten(xs)
-    arrays = [lift(x) for x in leaves]
+    arrays = [promoted(x) for x in leaves]
     if not arrays and length is None:
         raise TraceError(located("there is nothing to scan over: pass xs or length"))
     if any(x.ndim == 0 for x in arrays):
@@ -100,7 +100,7 @@ def _sequences(xs: Any, axis: Any, length: Any = None) -> tuple[list[Tracer], An
 
 
 def _row(sequence: Any, index: Size) -> Any:
-    x = lift(sequence)
+    x = promoted(sequence)
     row = x.through(Window.whole(x.dims).pick(0, index))
     return like(sequence, row if row.ndim else wrap(row.value))
 
@@ -108,7 +108,7 @@ def _row(sequence: Any, index: Size) -> Any:
 def _stacked_at(y: Any, axis: int) -> Any:
     if not -y.ndim <= axis < y.ndim:
         return y
-    return like(y, wrap(ops.move_axis(lift(y).value, 0, axis % y.ndim)))
+    return like(y, wrap(ops.move_axis(promoted(y).value, 0, axis % y.ndim)))
 
 
 @compiles_alone
@@ -183,7 +183,7 @@ def associative_scan(
     """
     arrays, structure, count, axis = _sequences(xs, axis if dim is None else dim)
     rest = sizes.positive(count - 1)
-    values = [lift(x).value for x in arrays]
+    values = [promoted(x).value for x in arrays]
     first = ops.cond(
         ops.lt(0, ops.size_value(count)),
         [
@@ -197,7 +197,7 @@ def associative_scan(
         combined = convert_body(fn)(structure.unflatten(earlier), later)
         leaves = _same_structure(structure, combined, "the result of the combining function")
         fitted = zip(earlier, leaves, names)
-        return leaves, [wrap(Slot.of(a).fit(lift(b), name)) for a, b, name in fitted]
+        return leaves, [wrap(Slot.of(a).fit(promoted(b), name)) for a, b, name in fitted]
 
     names = trees.leaf_names(structure, "the combined value")
     start = [like(model, wrap(x)) for model, x in zip(arrays, first)]
@@ -222,7 +222,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     leaves, state = trees.flatten(init)
 
     def more(pieces: Sequence[Any]) -> Tracer:
-        copies = (Slot.of(x).holding(lift(x).value) for x in pieces)
+        copies = (Slot.of(x).holding(promoted(x).value) for x in pieces)
         answer = wrap(truth(convert_body(cond)(state.unflatten(copies))))
         keep_tested_sizes_symbolic(answer.value)
         return answer

@@ -20,7 +20,7 @@ from treadle.graph.rewrite import Rewriter
 from treadle.runtime.compiled import signature_of
 from treadle.tracing import trees
 from treadle.tracing.dispatch import Inlined
-from treadle.tracing.operands import conform, value_of
+from treadle.tracing.operands import conform, promoted, value_of
 from treadle.tracing.source.entry import convert
 from treadle.tracing.trace import is_tracing
 from treadle.tracing.tracer import Tracer, wrap
@@ -164,7 +164,7 @@ class _Application:
             else:
                 what = "the result of fwd"
                 results = [
-                    conform(value_of(x, like.dtype), like.shape, what)
+                    conform(value_of(promoted(x), like.dtype), like.shape, what)
                     for x, like in zip(self.result.matching(pair[0], what), primal.results)
                 ]
             like = [wrap(x) for x in results]

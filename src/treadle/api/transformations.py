@@ -20,7 +20,7 @@ from treadle.graph.rewrite import prune
 from treadle.graph.sizes import Size
 from treadle.runtime.compiled import Compiled, always_compiled
 from treadle.runtime.program import Options
-from treadle.tracing.operands import conform, describe, lift, value_of
+from treadle.tracing.operands import conform, describe, promoted, value_of
 from treadle.tracing.source.entry import convert
 from treadle.tracing.trace import is_tracing
 from treadle.tracing.tracer import Tracer, wrap
@@ -114,7 +114,7 @@ def _filled(places: Sequence[int], found: Sequence[Value], like: Sequence[Value]
 
 def fitted(given: Any, like: Value, what: str) -> Value:
     """A tangent or cotangent from the user, in the type of the value that it belongs to."""
-    x = lift(given)
+    x = promoted(given)
     if kind(x.dtype) == "c" and kind(like.dtype) != "c":
         raise TraceError(located(f"{what} is {x.dtype}, but belongs to a value of {like.dtype}"))
     return conform(value_of(x, like.dtype), like.shape, f"{what} must have its value's shape")
@@ -291,7 +291,7 @@ def _vjp_alone(fun: Function, primals: Sequence[Any], has_aux: bool) -> Any:
         copy = Copier({x: ops.size_value(n) for x, n in fixed.items()})
         like = [Value(x.dtype, copy.shape(x.shape)) for x in graph.inputs]
         arguments = [
-            copy(x) if x in fixed else conform(value_of(r), y.shape, "a residual")
+            copy(x) if x in fixed else conform(promoted(r).value, y.shape, "a residual")
             for x, y, r in zip(graph.inputs, like, residuals)
         ]
         arguments += _cotangents(call, cotangent, like[len(residuals) :])

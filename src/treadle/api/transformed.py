@@ -15,7 +15,7 @@ from treadle.runtime.compiled import Compiled
 from treadle.runtime.program import Options
 from treadle.runtime.results import is_array_like
 from treadle.tracing import tensors, trees
-from treadle.tracing.operands import lift, value_of
+from treadle.tracing.operands import promoted
 from treadle.tracing.source.merging import Merge, Outcome, Scope
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer, wrap
@@ -28,7 +28,7 @@ class Tree:
     def __init__(self, tree: Any) -> None:
         self.leaves, self.structure = trees.flatten(tree)
         self.places = [k for k, leaf in enumerate(self.leaves) if is_array_like(leaf)]
-        self.arrays = [lift(self.leaves[k]) for k in self.places]
+        self.arrays = [promoted(self.leaves[k]) for k in self.places]
 
     @property
     def values(self) -> list[Value]:
@@ -98,7 +98,7 @@ def trace_body(
         outcome.block = block
         current().world.once.update([block] * once)
         given = [wrap(value, x.form) for value, x in zip(block.inputs, like)]
-        results = [x if isinstance(x, Value) else value_of(x) for x in function(given)]
+        results = [x if isinstance(x, Value) else promoted(x).value for x in function(given)]
     block.results = results + merge.pack([outcome])[0].values
     return Body(block, merge, len(results))
 

@@ -103,6 +103,8 @@ def _logic(absorbing: bool) -> Callable[..., Value | None]:
 
 def _select(condition: Value, a: Value, b: Value) -> Value | None:
     truth = uniform(condition)
+    if truth is None and condition in (a, b):  # As from `p and q`: there its value is known.
+        return select(condition, True if a is condition else a, False if b is condition else b)
     return a if a is b or truth else None if truth is None else b
 
 
@@ -110,6 +112,8 @@ def _proved(gap: int | None, equal: bool = True) -> Callable[..., Value | None]:
     """The shortcut for comparing sizes: `a + gap <= b`, or with no gap `(a == b) == equal`."""
 
     def shortcut(a: Value, b: Value) -> Value | None:
+        if a is b and gap is None and (made := a.made_by(cast)) and made.inputs[0].dtype == INT64:
+            return layout.broadcast(constant(equal), a.shape)  # An integer never becomes a NaN.
         if a.shape or a.dtype != INT64:
             return None
         lead = layout.as_size(b) - layout.as_size(a)

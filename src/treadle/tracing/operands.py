@@ -57,6 +57,11 @@ def holds_tracer(x: Any) -> bool:
     return isinstance(x, Tracer) or hasattr(type(x), "__traced__") or hasattr(type(x), "__rows__")
 
 
+def promoted(x: Any) -> Tracer:
+    """`lift`, where the manual says that a number on one path is broadcast to another's array."""
+    return lift(x.__promoted__() if hasattr(type(x), "__promoted__") else x)
+
+
 def lift(x: Any) -> Tracer:
     """A tracer for an array, a number, or nested lists of them."""
     if isinstance(x, Tracer):

@@ -24,7 +24,7 @@ from treadle.tracing.boxes import NO, YES, Alias, Box, journal, serials
 from treadle.tracing.integers import carrying, ranges
 from treadle.tracing.integers import values as ints
 from treadle.tracing.looping import trace_loop
-from treadle.tracing.operands import PYTHON_TYPES, conform, describe, lift, value_of
+from treadle.tracing.operands import PYTHON_TYPES, conform, describe, promoted, value_of
 from treadle.tracing.tensors import TracedTensor, dressed, like
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, joined_order, wrap
@@ -42,7 +42,7 @@ class Slot:
 
     @staticmethod
     def of(x: Any) -> Slot:
-        array = lift(x)
+        array = promoted(x)
         return Slot(array.dtype, array.dims, array.form, is_tensor=isinstance(x, TracedTensor))
 
     def holding(self, value: Value) -> Any:
@@ -134,7 +134,7 @@ class _Leaves:
     may_draft = False  # A wider dtype would change the results.
 
     def __init__(self, state: Sequence[Any], step: _Step, names: Sequence[str]) -> None:
-        self.given, self.step, self.names = [lift(x) for x in state], step, names
+        self.given, self.step, self.names = [promoted(x) for x in state], step, names
         self.slots = [Slot.of(x) for x in state]
         self.ys: Sequence[Any] = ()
         self.boxes: list[Box] = []
@@ -158,12 +158,12 @@ class _Leaves:
     def trace(self, body: Block, index: Size, carries: list[Value]) -> None:
         with journal() as log:
             new, self.ys = self.step(index, self.unpack(carries))
-            last = [lift(x) for x in new]
+            last = [promoted(x) for x in new]
             pairs = zip(self.slots, new, self.names)
             slots = [slot.join(Slot.of(x), name, resizable=False) for slot, x, name in pairs]
             counters = _counters(last, self.counters, stepped=True)
             if (slots, counters, len(log.before)) == (self.slots, self.counters, len(self.boxes)):
-                self.results = self._packed(last), [value_of(y) for y in self.ys]
+                self.results = self._packed(last), [promoted(y).value for y in self.ys]
         for slot, name in zip(slots, self.names):
             if _is_local(slot.shape, body):
                 raise ShapeError(located(f"{name} starts as a scalar, so its size cannot change"))
@@ -219,7 +219,7 @@ def trace_branches(
         with building() as block, journal() as log:
             given = branch()
             are_tensors.update(k for k, x in enumerate(given or ()) if isinstance(x, TracedTensor))
-            results = None if given is None else [(x, x.value) for x in map(lift, given)]
+            results = None if given is None else [(x, x.value) for x in map(promoted, given)]
         traced.append((block, results, log.after))
     slots = []
     for name, *options in zip(names(), *(results for _, results, _ in traced if results)):

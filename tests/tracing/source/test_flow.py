@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import operator
 from dataclasses import dataclass
 
 import numpy as np
@@ -411,3 +412,75 @@ def test_no_array_that_a_loop_walks_causes_a_compile(same):
         return total, i
 
     assert same(f, (X, X, X, X), (X[:3], X[:4], X[:5], X[:6])).compile_count == 1
+
+
+def test_an_arm_that_the_branches_around_rule_out_is_not_traced(same):
+    def mean(x):
+        return checked_mean(x) if x.size == 0 else x.sum() / x.size
+
+    def checked_mean(x):
+        return np.float64("nan") if len(x) < 1 else mean(x)
+
+    def f(x, policy="keep"):
+        high = x.max() > 1
+        if high and policy == "drop":
+            return np.linalg.no_such_function(x)
+        if high and x[0] > 0:
+            return checked_mean(x[x < 0]) if high else np.linalg.no_such_function(x)
+        return checked_mean(x[x > 0])
+
+    same(f, *SIGNS, dynamic=True)
+
+
+@pytest.mark.parametrize("outer", ["<", "<=", "==", "!=", ">", ">="])
+def test_comparisons_inside_comparisons_keep_their_meaning(outer, same):
+    names = {"<": "lt", "<=": "le", "==": "eq", "!=": "ne", ">": "gt", ">=": "ge"}
+    tests, first = [getattr(operator, x) for x in names.values()], getattr(operator, names[outer])
+    pairs = list(itertools.product(tests, (1, 2, 3)))
+
+    def inside(n):
+        return sum([2**k if test(n, edge) else 0 for k, (test, edge) in enumerate(pairs)])
+
+    def f(x):
+        n = len(x[x > 0])
+        return inside(n) if first(n, 2) else -inside(n)
+
+    same(f, *[np.arange(6.0) - k for k in range(6)], backend="reference")
+
+
+def test_a_subclass_hands_traced_values_to_a_generated_init(same):
+    @dataclass
+    class Point:
+        x: float
+
+    class Doubled(Point):
+        def __init__(self, x):
+            super().__init__(2 * x)
+
+    same(lambda x: Doubled(x).x, X)
+
+
+class Pair(tuple):
+    __slots__ = ()
+
+
+class Fit(collections.namedtuple("Fit", "slope intercept")):
+    def __new__(cls, slope, intercept, error):
+        made = super().__new__(cls, slope, intercept)
+        made.error = error
+        return made
+
+
+@pytest.mark.parametrize("in_a_branch", [False, True])
+def test_subclasses_of_tuple_keep_their_items_and_attributes(in_a_branch):
+    def f(x):
+        if in_a_branch and x[0] > 0:
+            return Pair([x, -x]), Fit(x[0], x[1], x.std())
+        return Pair([2 * x, x]), Fit(x[2], x[3], x.max())
+
+    compiled = td.jit(f, backend="reference")
+    for x in (X, -X):
+        (pair, fit), (own_pair, own_fit) = compiled(x), f(x)
+        assert (type(pair), type(fit), type(fit.error)) == (Pair, Fit, np.float64)
+        np.testing.assert_allclose([*pair], [*own_pair])
+        np.testing.assert_allclose([*fit, fit.error], [*own_fit, own_fit.error])

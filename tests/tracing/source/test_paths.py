@@ -409,3 +409,32 @@ def test_a_read_only_view_from_cond_stays_so():
     assert td.jit(f)(-F32)[0] == 1
     with pytest.raises(ValueError, match="read-only"):
         td.jit(f)(F32)
+
+
+def row_or_total(x):
+    return x if x[0] > 0 else x.sum()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y, x: np.array([y, y]),
+        lambda y, x: np.stack([y] * 2),
+        lambda y, x: np.hstack((y, x, row_or_total(-x))),
+        lambda y, x: np.sum([[y]]),
+        lambda y, x: x + [y],  # noqa: RUF005
+        lambda y, x: x.dot(y),
+        lambda y, x: x[:1].clip(y),
+    ],
+)
+def test_a_number_that_is_an_array_on_another_path_is_not_broadcast(use, same):
+    x = np.arange(1.0, 4)
+    same(lambda x: use(row_or_total(x), x), x, -x, backend="reference")
+
+
+def test_a_list_that_grows_does_not_broadcast_such_a_number():
+    def f(xs):
+        return np.array([row_or_total(x) for x in xs])
+
+    with pytest.raises(td.TraceError, match="depending on a branch"):
+        td.jit(f, backend="reference")(-np.ones((4, 3)))

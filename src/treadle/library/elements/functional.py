@@ -19,7 +19,7 @@ from treadle.library.registry import implements, unsupported
 from treadle.tracing.boxes import journal
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import axis_of, lift
-from treadle.tracing.source import choices
+from treadle.tracing.source import choices, lists
 from treadle.tracing.source.entry import convert
 from treadle.tracing.tracer import wrap
 
@@ -40,8 +40,11 @@ def apply_along_axis(
     rows = sizes.product(with_axis(x.dims, k))
     require_at_least(rows, 1, "cannot apply_along_axis when another axis is empty", ValueError)
 
+    def as_one(result: Any) -> Any:
+        return choices.apply(as_array, lists.for_numpy(result))
+
     def on_row(row: Any) -> Any:
-        return as_array(convert(func1d)(row, *args, **kwargs))
+        return lift(choices.apply(as_one, convert(func1d)(row, *args, **kwargs)))
 
     made = _mapped(on_row, [moveaxis(x, k, -1)], outer)
     new = range(outer, made.ndim)

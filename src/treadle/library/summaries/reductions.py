@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -357,9 +358,21 @@ def scan_along(
     return ops.loop(x.shape[0], [first], step)[1]
 
 
+def _listed_lengths(x: Value) -> list[Size]:
+    """The elements of a short list of axes' lengths. Their sums stay sizes, to cut an array at."""
+    if x.dtype != INT64 or x.rank != 1 or not isinstance(x.shape[0], int) or x.shape[0] > 16:
+        return []
+    found = [ops.as_size(ops.pick(x, 0, k)) for k in range(x.shape[0])]
+    symbols = sizes.symbols_of(found)
+    return found if symbols and None not in [symbol.low for symbol in symbols] else []
+
+
 def running(how: str, x: Value, axis: int) -> Value:
     """`ufunc.accumulate`, for the ufunc of the primitive `how`."""
     how = combiner(how, x.dtype)
+    if how == "add" and (lengths := _listed_lengths(x)):
+        ends = itertools.accumulate(lengths)
+        return ops.concat([ops.broadcast(ops.size_value(n), (1,)) for n in ends], 0)
     start: Any = ops.identity(how, x.dtype)
     if kind(x.dtype) in "fc" and how == "add":
         start = -start  # -0.0 + x is x, always.

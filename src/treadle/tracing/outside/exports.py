@@ -184,11 +184,7 @@ class Exporter:
         raise Again
 
     def _object(self, x: Any) -> Builder:
-        if (
-            type(x) is tuple
-            or isinstance(x, slice)
-            or (isinstance(x, tuple) and hasattr(x, "_make"))
-        ):
+        if state.is_record(x) or isinstance(x, slice):
             return self._immutable(x)
         if type(x) in (types.MethodType, functools.partial):
             cls, parts = (

@@ -11,12 +11,13 @@ from typing import Any
 from treadle.errors import TraceError, TreadleError, WrongType, located
 from treadle.graph import ops
 from treadle.graph.build import building, rewind_point
+from treadle.graph.dtypes import BOOL
 from treadle.graph.ir import Value
 from treadle.tracing import operands
 from treadle.tracing.boxes import Journal
 from treadle.tracing.dispatch import traced_method
 from treadle.tracing.operands import python_number
-from treadle.tracing.source import catching, choices, failures, lists, state
+from treadle.tracing.source import catching, choices, facts, failures, lists, state
 from treadle.tracing.source.merging import Merge, Outcome, Scope
 from treadle.tracing.source.state import NOTHING, Snapshot, Unmergeable
 from treadle.tracing.tensors import TracedTensor
@@ -82,6 +83,8 @@ def branch(
     """Compile both arms. If that fails, and the arguments decide the test, pick one by guard."""
     trace, context = current(), state.context()
     site, condition = getattr(then, "__code__", None), test.value
+    if (implied := facts.decided(condition)) is not None:
+        return then() if implied else otherwise()
     # A library checks sizes at every turn, and the arm that is not taken seldom fits the other.
     in_module = trace.world.settings and trace.world.declare is not None  # So do PyTorch's.
     if (context.libraries or in_module) and (known := choices.guarded(condition)) is not None:
@@ -89,16 +92,9 @@ def branch(
     decidable = trace.can_decide(condition)
     opened = [was_decidable for other, was_decidable in context.sites if other is site]
     # The outer test is then tried again by guard, and so on down to the base case.
-    if (
-        opened
-        and site is not None
-        and not site.co_filename.startswith(state.FOLDERS)
-        and ((decidable and any(opened)) or len(opened) >= _DEEPEST)
-    ):
-        advice = "Have the function call itself directly, and not in a `try`, a `with` or a lambda."
-        raise _Recursion(
-            located(f"this recursion on a run-time value cannot be compiled. {advice}")
-        )
+    recurs = opened and site is not None and not site.co_filename.startswith(state.FOLDERS)
+    if recurs and ((decidable and any(opened)) or len(opened) >= _DEEPEST):
+        raise _recursion()
     context.sites.append((site, decidable))
     try:
         if not decidable:
@@ -108,6 +104,10 @@ def branch(
                 return choose(condition, [otherwise, then], scope, errors_wait=False)
             except PROGRAM_ERRORS:
                 undo()
+    except RecursionError:
+        if not recurs or len(opened) > 1:  # Further out, there is room to say why.
+            raise
+        raise _recursion() from None
     finally:
         context.sites.pop()
     return then() if test else otherwise()
@@ -115,6 +115,11 @@ def branch(
 
 class _Recursion(TraceError):
     pass
+
+
+def _recursion() -> _Recursion:
+    advice = "Have the function call itself directly, and not in a `try`, a `with` or a lambda."
+    return _Recursion(located(f"this recursion on a run-time value cannot be compiled. {advice}"))
 
 
 @contextmanager
@@ -227,11 +232,13 @@ def choose(
     merge = Merge(scope.with_roots(result))
     outcomes, errors = [Outcome() for _ in arms], list[Exception]()
     with catching.inner_blocks() as catcher:
-        for arm, outcome in zip(arms, outcomes):
+        for k, (arm, outcome) in enumerate(zip(arms, outcomes)):
             run = functools.partial(
                 run_block, arm, outcome, errors_wait, errors if lenient else None
             )
             with building() as outcome.block, merge.recording(outcome):
+                if index.dtype == BOOL:
+                    facts.assume(index, bool(k))
                 result.cell_contents = catching.run(catcher, run, scope, outcome)
         is_hopeless = len(errors) == len(arms) and all(outcome.fails for outcome in outcomes)
         if is_hopeless and not current().is_wrong:  # The next trace leaves each to its own arm.

@@ -40,10 +40,13 @@ class Choice:
         return self._options
 
     def __traced__(self) -> Any:
-        """As one tracer, for `td.scan`, the transformations and their kin, which promote."""
+        return self.__promoted__(broadcasts=False)
+
+    def __promoted__(self, broadcasts: bool = True) -> Any:
+        """As one tracer, for `td.scan`, the transformations and their kin, which need one type."""
         value = narrowed(self)
         value = settled(value) if holds_numbers(value) else value
-        return _promoted(value) if type(value) is Choice else value
+        return _promoted(value, broadcasts) if type(value) is Choice else value
 
     def __apply__(self, function: Callable[[Any], Any]) -> Any:
         return apply(function, narrowed(self))
@@ -120,6 +123,17 @@ def holds_numbers(x: Any) -> bool:
     )
 
 
+def has_several_ranks(x: Any) -> bool:
+    return holds_numbers(x) and len({lift(y).ndim for y in _ends(x)}) > 1
+
+
+def picked(x: Any, tag: Value, k: int) -> Any:
+    """Nested lists, with option `k` for each choice in them that has this tag."""
+    if type(x) in (list, tuple):
+        return type(x)(picked(part, tag, k) for part in x)
+    return x._options[k] if isinstance(x, Choice) and x._tag is tag and k < len(x._options) else x
+
+
 def length_of(x: Choice) -> Any:
     """`len(x)`, for a choice of arrays."""
     return apply(lambda y: lift(y).shape[0] if lift(y).ndim else len(y), x)
@@ -144,12 +158,12 @@ def _is_constant(x: Tracer) -> bool:
     return not x.ndim and x.value.data is not None
 
 
-def _promoted(x: Choice) -> Any:
-    """A choice of numbers and arrays as one array. A number is broadcast."""
+def _promoted(x: Choice, broadcasts: bool) -> Any:
+    """A choice of numbers and arrays as one array. A number is broadcast, if that is allowed."""
     options = [lift(y) for y in _ends(x)] if holds_numbers(x) else []
     options = [y for y in options if y.dims != (0,)] or options  # `np.array([])` has no type.
     ranks = {y.ndim for y in options}
-    if not options or len(ranks - {0}) > 1:
+    if not options or len(ranks - {0} if broadcasts else ranks) > 1:
         advice = "Give it one type and rank in every branch."
         raise TraceError(located(f"this value is {x!r}, depending on a branch. {advice}"))
     dtype, model = promotion(options), max(options, key=lambda y: y.ndim)

@@ -278,8 +278,8 @@ def children_of(x: Any) -> dict[Any, Any] | None:
     """The parts of a container that has a fixed set of them, by key."""
     if type(x) is not x.__class__:  # A proxy.
         return None
-    if isinstance(x, tuple) and (type(x) is tuple or hasattr(x, "_make")):
-        return dict(enumerate(x))
+    if state.is_record(x):
+        return dict(enumerate(x)) | getattr(x, "__dict__", {})  # SciPy's results have both.
     if isinstance(x, slice):
         return dict(enumerate((x.start, x.stop, x.step)))
     if isinstance(x, dict):
@@ -295,7 +295,11 @@ def children_of(x: Any) -> dict[Any, Any] | None:
 def rebuilt(like: Any, children: dict[Any, Any]) -> Any:
     """The inverse of `children_of`."""
     if isinstance(like, tuple):
-        return getattr(like, "_make", tuple)(children.values())
+        items = [child for key, child in children.items() if type(key) is int]
+        record = tuple.__new__(type(like), items)
+        if len(items) < len(children):
+            vars(record).update({key: x for key, x in children.items() if type(key) is str})
+        return record
     if isinstance(like, slice):
         return slice(*children.values())
     if hasattr(type(like), "__rebuild__"):

@@ -41,6 +41,7 @@ from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, UnknownValue, python_int, wrap
 
 MOST_EXPANDED = 4096
+_MOST_RANKED = 4  # The items of one list whose ranks may each depend on another branch.
 
 
 class Ragged(Unmergeable, UnknownValue):
@@ -200,6 +201,11 @@ def for_numpy(items: Any) -> Any:
         return _as_array(items)
     if type(items) not in (list, tuple) or not any(map(choices.holds_numbers, mixed.leaves(items))):
         return items
+    ranked = {x._tag: x for x in mixed.leaves(items) if choices.has_several_ranks(x)}
+    if 0 < len(ranked) <= _MOST_RANKED:  # No array can stand for such an item.
+        tag, options = choices.parts(next(iter(ranked.values())))
+        each = [for_numpy(choices.picked(items, tag, k)) for k in range(len(options))]
+        return choices.choice(tag, each)
     tag, dtypes = choices.parts(_dtype_of(items))
     return choices.choice(tag, [mixed.cast_all(items, dtype) for dtype in dtypes])
 

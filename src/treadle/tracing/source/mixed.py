@@ -61,6 +61,9 @@ class Mixed(choices.Choice):
                 dtype = INT64 if dtype.itemsize < 8 else dtype
         return wrap(converted(self, dtype), max(x.form for x in options))
 
+    def __promoted__(self, broadcasts: bool = True) -> Any:
+        return self.__traced__()
+
     def __is_integer__(self) -> bool:
         return all(kind(dtype) in "iu" for dtype in self._slots)
 

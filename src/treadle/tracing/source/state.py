@@ -74,6 +74,7 @@ class Context:
     # The bodies, within the outermost open loop, that proved too long for Python to run.
     long_loops: set[Any] | None = None
     sites: list[Any] = dataclasses.field(default_factory=list)  # The `if`s that are open.
+    facts: dict[Any, Any] = dataclasses.field(default_factory=dict)  # By block: see `facts`.
     shared: dict[int, Any] = dataclasses.field(default_factory=dict)  # These must not change.
     unnamed: set[Any] = dataclasses.field(default_factory=set)  # See `parts.dropped`.
     raised: BaseException | None = None  # The last exception that the program itself raised.
@@ -205,6 +206,15 @@ def has_fields(x: Any) -> bool:
     return plain or origins.is_open_class(cls)
 
 
+def is_record(x: Any) -> bool:
+    """Whether `x` is a tuple that its items, and its attributes if it has any, make up."""
+    if not issubclass(cls := type(x), tuple):
+        return False
+    is_open = cls.__dictoffset__ or "__slots__" in vars(cls)  # Not if it is written in C.
+    is_foreign = is_open and not str(cls.__module__).startswith("treadle.")
+    return bool(cls is tuple or is_foreign or hasattr(cls, "_make"))
+
+
 def contents(place: Any) -> Any:
     """The value of a variable, or a shallow copy of what is in any other place."""
     if isinstance(place, types.CellType):
@@ -303,7 +313,7 @@ class Snapshot:
             self.names.update(zip(map(id, x.__closure__ or ()), x.__code__.co_freevars))
             return *(x.__closure__ or ()), x.__defaults__
         if isinstance(x, tuple):
-            return x
+            return x if type(x) is tuple else (*x, *getattr(x, "__dict__", {}).values())
         if isinstance(x, types.MethodType | types.BuiltinMethodType):
             return x.__self__, getattr(x, "__func__", None)
         if isinstance(x, functools.partial):
