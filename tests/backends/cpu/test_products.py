@@ -51,6 +51,37 @@ def test_a_long_inner_axis(dynamic):
     agrees(lambda a, b: a.T @ b, normal(5000, 20), normal(5000, 40, seed=1), dynamic=dynamic)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sums_in_stretches_for_any_number_of_rows(dtype):
+    """Small integers make every sum exact. The columns end in dot products."""
+
+    def gated(x, gate, up, residual):
+        return (x @ gate) * (x @ up) + residual
+
+    compiled, rng = (
+        td.jit(gated, shapes={"x": "n 603", "residual": "n 1026"}),
+        np.random.default_rng(0),
+    )
+    gate, up = rng.integers(-2, 3, (2, 603, 1026)).astype(dtype)
+    for rows in (0, 17, 33, 38, 49, 255, 256, 257, 300):
+        x, residual = (rng.integers(-2, 3, (rows, n)).astype(dtype) for n in (603, 1026))
+        np.testing.assert_array_equal(compiled(x, gate, up, residual), gated(x, gate, up, residual))
+    assert compiled.compile_count == 1
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(37, 1001, 777), (64, 2050, 196), (250, 515, 1601)])
+@pytest.mark.parametrize("stored", [np.float32, np.int8])
+def test_sums_in_stretches_of_fixed_sizes(m, k, n, stored):
+    rng = np.random.default_rng(0)
+    x, w = (
+        rng.integers(-3, 4, (m, k)).astype(np.float32),
+        rng.integers(-3, 4, (k, n)).astype(stored),
+    )
+    got = td.jit(lambda x, xt, w: (x @ w, xt.T @ w[:, 1:]))(x, x.T.copy(), w)
+    np.testing.assert_array_equal(got[0], x @ w)
+    np.testing.assert_array_equal(got[1], x @ w[:, 1:])
+
+
 def test_integers_wrap():
     a = np.random.default_rng(0).integers(-128, 127, (30, 50)).astype(np.int8)
     agrees(lambda a: a @ a.T, a)

@@ -67,6 +67,13 @@ class Ahead(NamedTuple):
     rate: Reg  # How many pieces for each row of a panel, with `RATE_BITS` after the point.
 
 
+class Tile(NamedTuple):
+    """A strip's rows of an array that its epilogue will use. With a `pitch` of 0 there is none."""
+
+    start: Reg
+    pitch: Reg  # In elements.
+
+
 class Strip(NamedTuple):
     dtype: DType
     rows: int  # At most.
@@ -79,7 +86,9 @@ class Strip(NamedTuple):
 def strip(machine: Machine, form: Strip, add: MultiplyAdd, name: str) -> Function:
     """Multiplies a few rows by some panels, with every sum in a register.
 
-    A strip that is not full takes the panels from last to first if `back` is 1.
+    A strip that is not full takes the panels from last to first if `back` is 1. Unless `resumes`
+    is 0, it goes on with the sums that are in `c`. Its last arguments are an `Ahead`, and a `Tile`
+    each for what the epilogue writes and reads.
     """
     dtype, rows, unit, storage, is_half, is_cached = form
     pointer, width = Type(dtype, 1, True), panel_width(machine, dtype)
@@ -87,12 +96,13 @@ def strip(machine: Machine, form: Strip, add: MultiplyAdd, name: str) -> Functio
     used = width // 2 if is_half else width
     lines = range(0, width * stored.dtype.itemsize, 64)
     steps = 24 // rows if is_full else 1  # Rows of a panel in a trip of the innermost loop.
-    types = (pointer, *[_WORD] * 3, stored, pointer, *[_WORD] * 3, Type(UINT8, 1, True))
-    with code.function(name, *types, *[_WORD] * 3) as (made, given):
-        a, down, along, count, b, c, depth, panels, back = given[:9]
-        ahead, along = Ahead(*given[9:]), code.const(1) if unit == "across" else along
+    types = (pointer, *[_WORD] * 3, stored, pointer, *[_WORD] * 4, Type(UINT8, 1, True))
+    with code.function(name, *types, *[_WORD] * 3, *[pointer, _WORD] * 2) as (made, given):
+        a, down, along, count, b, c, depth, panels, back, resumes = given[:10]
+        ahead, along = Ahead(*given[10:14]), code.const(1) if unit == "across" else along
+        written, read = Tile(*given[14:16]), Tile(*given[16:])
         # With few rows, several panels at once give enough independent sums to hide the latency.
-        # Past the last panel they repeat it, into spare room in the buffer.
+        # Past the last panel they repeat it.
         together = min(tile_rows(machine) // rows, 4 if rows == 1 else 2 if rows < 4 else 1)
         together = 1 if is_half else together
         lefts = row_starts(a, down, count, rows)
@@ -104,6 +114,18 @@ def strip(machine: Machine, form: Strip, add: MultiplyAdd, name: str) -> Functio
             chosen = [code.minimum(first + p, panels - 1) for p in range(together)]
             starts = [b + panel * (depth * width) for panel in chosen]
             upcoming = ahead.start + first * ahead.leap
+            homes = [
+                (total, c + panel * width + r * BLOCK_COLUMNS)
+                for r, row in enumerate(sums)
+                for panel, total in zip(chosen, row)
+            ]
+            if storage is None and not is_cached:  # Only such sums come in stretches.
+                with code.when(resumes.ne(0)):
+                    for total, home in homes:
+                        total.set(code.load(home, used))
+            if is_full:
+                _fetch(written, first * width, rows, width, to_write=True)
+                _fetch(read, first * width, rows, width, to_write=False)
 
             def advance(k: Reg, offset: int) -> None:
                 places = [start + k * width + width * offset for start in starts]
@@ -129,11 +151,16 @@ def strip(machine: Machine, form: Strip, add: MultiplyAdd, name: str) -> Functio
             if steps > 1:
                 with code.loop(depth & -steps, depth) as k:
                     advance(k, 0)
-            for r, row in enumerate(sums):
-                for p, total in enumerate(row):
-                    place = c + first * width + (p * width + r * BLOCK_COLUMNS)
-                    code.store(place, in_order(storage, total.get()))
+            for total, home in homes:
+                code.store(home, in_order(storage, total.get()))
     return made
+
+
+def _fetch(tile: Tile, column: Reg, rows: int, width: int, to_write: bool) -> None:
+    with code.when(tile.pitch.ne(0)):
+        for r in range(rows):
+            for line in range(0, width, 64 // tile.start.dtype.itemsize):
+                code.prefetch(tile.start + column + tile.pitch * r + line, to_write)
 
 
 def dots(name: str, machine: Machine, dtype: DType, together: int, fuses: bool) -> Function:
@@ -143,8 +170,8 @@ def dots(name: str, machine: Machine, dtype: DType, together: int, fuses: bool) 
     It takes them one or two `together`; an odd one out is repeated, into spare room in the buffer.
     """
     pointer, lanes, height = Type(dtype, 1, True), machine.lanes(dtype), tile_rows(machine)
-    types = (pointer, _WORD, _WORD, pointer, pointer, _WORD, _WORD)
-    with code.function(name, *types) as (made, (a, down, rows, b, c, depth, columns)):
+    types = (pointer, _WORD, _WORD, pointer, pointer, _WORD, _WORD, _WORD)
+    with code.function(name, *types) as (made, (a, down, rows, b, c, depth, columns, resumes)):
         lines = row_starts(a, down, rows, height)
         whole = depth & -lanes
         rest = code.ramp(lanes, INT32) < code.cast(depth - whole, INT32)
@@ -173,7 +200,9 @@ def dots(name: str, machine: Machine, dtype: DType, together: int, fuses: bool) 
                 advance(whole, rest)
             for r, row in enumerate(sums):
                 for p, total in enumerate(row):
-                    c[j + (p + r * BLOCK_COLUMNS)] = vectors.fold("add", total.get(), 1)
+                    home = c + j + (p + r * BLOCK_COLUMNS)
+                    before = code.select(resumes.ne(0), home[0], code.const(-0.0, dtype))
+                    home[0] = before + vectors.fold("add", total.get(), 1)
     return made
 
 

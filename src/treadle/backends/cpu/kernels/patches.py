@@ -69,7 +69,9 @@ def _packer(machine: Machine, dtype: DType, runs: int, step: int, name: str) -> 
     with code.function(name, pointer, Type(INT64, 1, True), pointer, *[word] * 6) as (made, given):
         b, offsets, packed, depth, length, pitch, first, columns, loose = given
         whole, places = (columns + (width - 1)) & -width, code.ramp(lanes * step, INT32)
-        with code.loop(0, whole, lanes) as j:
+
+        def pieces_of(j: Reg) -> list[tuple[Reg, Reg]]:
+            """Where each run of a vector would start if it filled it, and which lanes it has."""
             row, pieces = (first + j) / length, []
             for run in range(runs):
                 low = (row + run) * length - (first + j)  # The lane in which this row starts.
@@ -77,13 +79,19 @@ def _packer(machine: Machine, dtype: DType, runs: int, step: int, name: str) -> 
                 start, stop = (code.cast(n, INT32) for n in (low * step, high * step - (step - 1)))
                 mask = (places >= start) & (places < stop)
                 pieces.append((b + (row + run) * pitch + low * -step, mask))
-            target = packed + (j & -width) * depth + (j & (width - 1))
+            return pieces
+
+        with code.loop(0, whole, width) as j:
+            vectors = [pieces_of(j + lane) for lane in range(0, width, lanes)]
+            target = packed + j * depth
             with code.loop(0, depth) as k:
-                offset, joined = offsets[k], code.const(0, bits, lanes * step)
-                for origin, mask in pieces:
-                    joined |= code.bitcast(code.load(origin + offset, lanes * step, mask), bits)
-                joined = code.shuffle(joined, joined, range(0, lanes * step, step))
-                code.store(target + k * width, code.bitcast(joined, dtype))
+                offset = offsets[k]
+                for n, pieces in enumerate(vectors):
+                    joined = code.const(0, bits, lanes * step)
+                    for origin, mask in pieces:
+                        joined |= code.bitcast(code.load(origin + offset, lanes * step, mask), bits)
+                    joined = code.shuffle(joined, joined, range(0, lanes * step, step))
+                    code.store(target + k * width + lanes * n, code.bitcast(joined, dtype))
         with code.loop(0, loose) as j:
             position = first + columns + j
             column = b + position / length * pitch + position % length * step
