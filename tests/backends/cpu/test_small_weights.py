@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from support import agrees
+from support import agrees, schedule_of
 
 import treadle as td
 from treadle.backends.llvm.target import host
@@ -166,3 +166,43 @@ def test_a_gradient_flows_to_the_other_operand():
     w, x = weights((200, 128), bfloat16), rows(3, 128)
     got = td.jit(td.grad(lambda x: (x @ w.T).sum()), freeze=True)(x)
     assert_product(got, np.ones((3, 200)), w)
+
+
+def by_groups(codes, zeros, scales):
+    groups = codes.reshape(len(codes), -1, 64).astype(np.float32)
+    return ((groups - zeros) * scales).reshape(codes.shape).T
+
+
+def by_groups_of_rows(codes, zeros, scales):
+    groups = codes.T.reshape(-1, 64, len(codes)).astype(np.float32)
+    return ((groups - zeros.transpose(1, 2, 0)) * scales.transpose(1, 2, 0)).reshape(-1, len(codes))
+
+
+def by_rows(codes, zeros, scales):
+    return (codes * scales[:, 0]).T
+
+
+@pytest.mark.parametrize("decode", [by_groups, by_groups_of_rows, by_rows])
+@pytest.mark.parametrize("lead", [(), (5,), (2, 20)])
+def test_weights_that_the_program_decodes_are_never_wide_as_a_whole(decode, lead):
+    stored = weights((1103, 1024), np.int8), weights((1103, 16, 1), np.int8), rows(1103, 16, 1)
+    compiled, x = td.jit(lambda x, *stored: x @ decode(*stored)), rows(*lead, 1024)
+    assert_product(compiled(x, *stored), x, decode(*stored))
+    nodes = schedule_of(compiled, x, *stored).graph.walk()
+    made = [y for node in nodes if node.op.elementwise for y in node.outputs]
+    assert max(np.prod(y.shape) for y in made if y.dtype == np.float32) < 1103 * 1024 // 4
+
+
+def test_decoded_weights_serve_any_number_of_rows_and_other_readers():
+    stored = weights((1103, 1024), np.int8), weights((1103, 16, 1), np.int8), rows(1103, 16, 1)
+
+    def f(x, *stored):
+        shared = by_rows(*stored)
+        return x @ by_groups(*stored), x @ shared, shared[3]
+
+    compiled = td.jit(f, shapes={"x": "n 1024"})
+    for x in (rows(0, 1024), rows(1, 1024), rows(31, 1024)):
+        grouped, plain, row = compiled(x, *stored)
+        assert_product(grouped, x, by_groups(*stored))
+        assert_product(plain, x, by_rows(*stored))
+        np.testing.assert_array_equal(row, by_rows(*stored)[3])

@@ -16,6 +16,7 @@ from treadle.backends.cpu.kernels.prefetch import fetching
 from treadle.backends.cpu.kernels.short import run_by_length, short_axes
 from treadle.backends.cpu.kernels.template import run_products
 from treadle.backends.cpu.kernels.trips import run_trips
+from treadle.backends.cpu.passes.decoding import decode_by_blocks
 from treadle.backends.cpu.passes.one_pass import share_passes
 from treadle.backends.cpu.passes.products import choose_products
 from treadle.backends.cpu.passes.repeats import share_repeats
@@ -171,6 +172,7 @@ def _shaped(
         "batch_products": batch_products,
         "share_passes": lambda g: share_passes(g, machine),
         "hoist_again": hoist,
+        "decode_by_blocks": lambda g: decode_by_blocks(g, machine),
         "fuse_epilogues": fuse_epilogues,
         "resolve_views": resolve_views,
         "narrow_positions": narrow_positions,

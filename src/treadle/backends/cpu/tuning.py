@@ -77,5 +77,6 @@ STREAMED_ROWS = 8  # No more than the first cache has ways, since they may all s
 # Products whose right operand is stored small.
 UNWIDENED_ROWS = 48  # For more rows than these, its panels are widened ahead.
 UNDECODED_ROWS = 4, 24  # The same for a quantized one, without AVX-512 and with it.
+DECODED_COLUMNS = 12, 64  # Of a block that the program decodes itself, for few rows and for many.
 QUANTIZED_PREFETCH_BYTES = 2048  # How far ahead a quantized panel is fetched,
 TURNED_PREFETCH_BYTES = 256  # and how far if all of them are read side by side.

@@ -60,11 +60,14 @@ def fix_reads(world: World, functions: list[Any], owners: Sequence[type] = ()) -
             held = vars(holder.value) if _holds_settings(holder.value, owners) else {}
             attributes = sorted(names_by(code, "LOAD_ATTR", "LOAD_METHOD") & held.keys())
             refs += [script.attribute(holder, x) for x in attributes if _is_stored(held[x], holder)]
-        for ref in refs:
+        for ref in (x for x in refs if x.code not in world.fixed_reads):
+            world.fixed_reads.add(ref.code)
             parts = list(_parts(ref.value))
             waiting += [y for x in parts for y in _users_functions(x)]
             if len(parts) == 1 and _state_of(ref.value) == id(ref.value):
                 script.guard(ref, "{0} is {1}", ref.value)
+            elif len(parts) > 1 and all(isinstance(x, dict) or callable(x) for x in parts):
+                script.guard(ref, "{0} == {1}", _copy_of_table(ref.value))
             else:  # The parts are kept, so that no other object gets the id of one.
                 script.guard(ref, "{1}({0}) == {2}[0]", _outline, (_outline(ref.value), parts))
 
@@ -106,6 +109,11 @@ def _state_of(x: Any) -> Any:
     array = np.asarray(foreign.on_host(x) if foreign.is_tensor(x) else x)
     trained = getattr(x, "requires_grad", False) and id(x)  # The gradient must reach that one.
     return type(x), trained, array.dtype, array.shape, array.tobytes()
+
+
+def _copy_of_table(x: Any) -> Any:
+    """Comparing dicts of functions with a copy is far quicker than making their outline."""
+    return {key: _copy_of_table(y) for key, y in x.items()} if isinstance(x, dict) else x
 
 
 def _outline(x: Any) -> list[Any]:
