@@ -82,6 +82,16 @@ def test_sums_in_stretches_of_fixed_sizes(m, k, n, stored):
     np.testing.assert_array_equal(got[1], x @ w[:, 1:])
 
 
+def test_few_rows_stay_transposed_through_their_epilogue():
+    def layer(x, gate, up, down, bias, each):
+        hidden = np.maximum(x @ gate.T + bias, 0) * (x @ up.T) * each
+        return hidden @ down.T + x, hidden[1:] * 2, hidden.T + 1
+
+    wide = [normal(640, 384, seed=k, dtype=np.float32) / 20 for k in range(3)]
+    rest = [normal(*shape, dtype=np.float32) for shape in ((16, 384), (640,), (16, 1))]
+    agrees(layer, rest[0], *wide[:2], wide[2].T.copy(), *rest[1:], tolerance=1e-4)
+
+
 def test_integers_wrap():
     a = np.random.default_rng(0).integers(-128, 127, (30, 50)).astype(np.int8)
     agrees(lambda a: a @ a.T, a)

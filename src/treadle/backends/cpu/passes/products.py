@@ -136,6 +136,7 @@ class _Products(Rewriter):
     def __init__(self, machine: Machine, packs: list[tuple[Value, int]]) -> None:
         super().__init__()
         self.machine, self.packs = machine, packs
+        self.turned: set[Value] = set()  # Transposed products, and their epilogues.
         self.changing: set[Value] | None = None  # What differs between the trips of this loop.
 
     def node(self, node: Node) -> Sequence[Value]:
@@ -151,7 +152,12 @@ class _Products(Rewriter):
                 return emit(PRODUCT, a, window, columns=b.shape[-1], patches=True)
             if self._is_worth_halving(a, b) and not any(reused):
                 return [self._symmetric(a)]
-            return [self._multiply(a, b, *reused)]
+            base = ops.unview(product := self._multiply(a, b, *reused))[0]
+            if base.made_by(PRODUCT) and base is not product and 1 not in base.shape[-2:]:
+                self.turned.add(base)
+            return [product]
+        if self.turned and node.op.elementwise and (result := self._while_turned(node)) is not None:
+            return [result]
         if node.op is DEQUANTIZE and node.op.expand is not None:  # For its other readers, if any.
             return [cast(Value, node.op.expand(self(node.inputs[0]), **node.params))]
         outer = self.changing
@@ -160,6 +166,24 @@ class _Products(Rewriter):
         outputs = super().node(node)
         self.changing = outer
         return outputs
+
+    def _while_turned(self, node: Node) -> Value | None:
+        """Elementwise work on a product that was made transposed, as that product's epilogue."""
+        inputs = list(map(self, node.inputs))
+        bases = [base for x in inputs if (base := ops.unview(x)[0]) in self.turned]
+        if not bases or node.op is ops.copy or node.output.rank < 2:
+            return None
+        if sizes.product(inputs[0].shape) != sizes.product(bases[0].shape):
+            return None
+        flipped = list(map(_flipped, inputs))
+        for x in flipped:
+            base, window = ops.unview(x)
+            is_bias = {x.rank - 2, x.rank - 1} & set(window.repeated_axes())
+            if not (is_bias or (base in self.turned and _strides(x)[-1] == 1)):
+                return None
+        (result,) = emit(node.op, *flipped, **node.params)
+        self.turned.add(result)
+        return _flipped(result)
 
     def _patches(self, a: Value, b: Value) -> Value | None:
         """The window that `b` is a copy of, as in a convolution, if it can be packed from there."""
