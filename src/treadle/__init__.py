@@ -92,7 +92,7 @@ from treadle.library.summaries.reductions import (
     all, amax, amin, any, argmax, argmin, count_nonzero, cumprod, cumsum, cumulative_prod,
     cumulative_sum, max, mean, min, prod, ptp, std, sum, var,
 )  # fmt: skip
-from treadle.library.ndarray.memory import require
+from treadle.library.ndarray.memory import may_share_memory, require
 from treadle.library.ndarray.reinterpreting import imag, real
 from treadle.library.order.searching import argwhere, digitize, flatnonzero, nonzero, searchsorted
 from treadle.library.order.sets import (
@@ -163,6 +163,7 @@ __all__ = [
     "less", "less_equal", "lexsort", "linalg", "linspace", "load", "log", "log1p", "log2", "log10",
     "logaddexp", "logaddexp2", "logical_and", "logical_not", "logical_or", "logical_xor",
     "logspace", "map", "mask_indices", "matmul", "matrix_transpose", "matvec", "max", "maximum",
+    "may_share_memory",
     "mean", "median", "meshgrid", "mgrid", "min", "minimum", "mod", "modf", "moveaxis", "multiply",
     "nan", "nan_to_num", "nanargmax", "nanargmin", "nancumprod", "nancumsum", "nanmax", "nanmean",
     "nanmedian", "nanmin", "nanpercentile", "nanprod", "nanquantile", "nanstd", "nansum", "nanvar",

@@ -91,3 +91,20 @@ def test_bottlenecks_reductions(jit):
     bn = pytest.importorskip("bottleneck")
     x = np.array([[1.0, np.nan, 4.0], [2.0, 3.0, 9.0]])
     return jit(lambda x: (bn.nanmean(x), bn.nanstd(x, 1, ddof=1), bn.nanargmax(x[0], 0)))(x)
+
+
+def test_may_share_memory_says_whether_a_conversion_has_copied():
+    def f(x):
+        same, wider, own = np.asarray(x), np.asarray(x, complex), x + 1
+        pairs = (same, x), (wider, x), (x[1:], x), (own.T, own), (own, x), (x[:0], x), (x.sum(), x)
+        return [np.may_share_memory(a, b) for a, b in pairs]
+
+    for x in (np.ones((3, 2)), np.ones((1, 2))):
+        assert td.jit(f, backend="reference", dynamic=True)(x) == f(x)
+    for unsure in (
+        lambda x, y: (x, y),
+        lambda x, y: (x[:1], x[2:]),
+        lambda x, y: (x if x[0] else y + 1, x),
+    ):
+        with pytest.raises(td.UnsupportedError, match="may_share_memory of these two"):
+            td.jit(lambda *given, f=unsure: np.may_share_memory(*f(*given)))(np.ones(3), np.ones(3))

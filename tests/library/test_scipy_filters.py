@@ -50,3 +50,17 @@ def test_bad_coefficients():
         td.jit(lambda sos: signal.sosfilt(sos, sos[0]))(2 * SOS)
     with raises_at(ValueError, "lfilter", "each delay"):
         td.jit(lambda x: signal.lfilter(B, A, x, zi=x))(normal(5))
+
+
+def test_an_object_that_scipy_makes_from_live_numbers_keeps_its_attributes():
+    def f(x, rate):
+        return signal.periodogram(x, rate), signal.zoom_fft(x, rate / 4)
+
+    compiled, x = td.jit(f, backend="reference"), np.sin(np.arange(12.0))
+    for rate in (1.0, 2.5):
+        assert_same(compiled(x, rate), f(x, rate), 1e-9)
+
+
+def test_compiled_code_that_declines_a_traced_array_is_named():
+    with pytest.raises(td.UnsupportedError, match="_local_maxima_1d cannot be compiled"):
+        td.jit(lambda x: signal.find_peaks(x)[0])(np.ones(5))

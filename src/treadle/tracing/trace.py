@@ -7,6 +7,7 @@ program is then used only for calls that pass its guards.
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -62,6 +63,7 @@ class Trace:
         self.torch: Any = None  # See `treadle.torch._source.session`.
         self.fallbacks = 0  # See `source.branches.with_fallback`.
         self.is_wrong = False  # An earlier trace met an error of type or shape, as Python would.
+        self.handling = sys.exception()  # It is the `__context__` of errors that it did not cause.
         self.asked: list[Size] = []  # The sizes whose examples have been looked at.
 
     def resolve(self, size: Size) -> Size:

@@ -314,3 +314,17 @@ def test_an_exception_keeps_its_cause():
         compiled = td.jit(function)
         for args in [(np.array([first, 2.0]), k) for first, k in [(1, 1), (-1, 0), (7, 0), (2, 9)]]:
             assert outcome(compiled, *args) == outcome(function, *args)
+
+
+def test_a_refusal_that_is_being_handled_does_not_stop_a_try_from_catching():
+    def f(x):
+        try:
+            gain = {}["gain"]
+        except KeyError:
+            gain = 2
+        return x * gain
+
+    try:
+        raise td.UnsupportedError("of some other function")
+    except td.UnsupportedError:
+        assert td.jit(f, backend="reference")(np.ones(2)).tolist() == [2, 2]

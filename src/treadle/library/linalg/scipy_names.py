@@ -207,8 +207,9 @@ def _lstsq(a: Any, b: Any, cond: Any = None, lapack_driver: str | None = None) -
     x, residuals, rank, s = systems.least_squares(
         types, a, b, types.epsilon if cond is None else cond
     )
+    count = rank.astype(np.int64) if rank.ndim or _is_scipy_since("1.18.0") else rank.item()
     if lapack_driver == "gelsy":
-        return x, wrap(ops.empty([0], x.dtype)), rank.astype(np.int64), None
+        return x, wrap(ops.empty([0], x.dtype)), count, None
     if _is_scipy_since("1.18.0") and lift(a).shape[-2] > lift(a).shape[-1]:
         is_vector = lift(b).ndim == 1
         sides, found = (y[..., None] if is_vector else y for y in (lift(b), x))
@@ -226,7 +227,7 @@ def _lstsq(a: Any, b: Any, cond: Any = None, lapack_driver: str | None = None) -
         full = ops.require(value_of(rank == x.size), ops.Failure(UnsupportedError, message))
         misses = Term(value_of((abs(lift(b) - lift(a) @ x) ** 2).sum()))
         residuals = wrap((misses + f.size_term(full).cast(misses.dtype)).value)
-    return x, residuals, rank.astype(np.int64), s
+    return x, residuals, count, s
 
 
 def _norm(a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:

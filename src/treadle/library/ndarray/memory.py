@@ -8,12 +8,14 @@ import numpy as np
 
 from treadle.errors import TraceError, located
 from treadle.graph import ops
+from treadle.graph.build import open_blocks
 from treadle.library.arguments import refuse
 from treadle.library.arranging.shapes import reshape
 from treadle.library.creating.creation import array, empty
 from treadle.library.registry import attribute, implements, unsupported
+from treadle.tracing.boxes import NO
 from treadle.tracing.dispatch import FUNCTIONS
-from treadle.tracing.operands import equate, python_number
+from treadle.tracing.operands import equate, lift, python_number, value_of
 from treadle.tracing.source import state
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, python_int
@@ -81,6 +83,26 @@ class _Flags:
 
 
 attribute("flags", _Flags)
+
+
+@implements(np.may_share_memory)
+def may_share_memory(a: Any, b: Any, /, max_work: Any = None) -> Any:
+    """Libraries ask this before they copy: of an array and what `np.asarray` has made of it."""
+    x, y = lift(a), lift(b)
+    if x.form is not Form.ARRAY or y.form is not Form.ARRAY:
+        return False
+    boxes, outside = (x.box.owner, y.box.owner), current().world.arrays
+    is_sure = x.copied is None and y.copied is None
+    if is_sure and boxes[0] is boxes[1] and (x.is_whole or y.is_whole):
+        x.box.owner.order_decided = True
+        return python_number(ops.bit_and(*(ops.lt(0, value_of(z.size)) for z in (x, y))))
+    is_own = [box not in outside and box.frozen is None and not box.linked() for box in boxes]
+    are_plain = all(box.flag("frozen") is NO or box.frozen is not None for box in boxes)
+    # What a loop carries may be any array, and that is known only once the loop has been traced.
+    in_loop = any(block.inputs for block in open_blocks()[1:])
+    if boxes[0] is not boxes[1] and any(is_own) and are_plain and not in_loop:
+        return False
+    unsupported("np.may_share_memory of these two arrays")
 
 
 @implements(np.require)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import inspect
 import itertools
 import operator
 import sys
@@ -504,13 +505,17 @@ def _as_argument(x: Any) -> Any:
 
 def _untraced(function: Any, discarded: bool, /, *args: Any, **kwargs: Any) -> Any:
     """A NumPy or SciPy function that has no traced version. Its arguments may be known anyway."""
-
+    if any(type(x) is choices.Choice and not choices.holds_numbers(x) for x in args):
+        return choices.apply(lambda *each: _untraced(function, discarded, *each, **kwargs), *args)
     given = [*args, *kwargs.values()]
     is_solver = isinstance(function, type) and purity.takes_steps(function)
     is_live = is_solver or holds_proxy(given) or any(map(_is_live, given))
     plan = python_calls.plan(function, args, kwargs) if is_live else None
     if plan is not None and plan.is_untraced and not plan.has_local_code:
         writes = discarded or any(kwargs.get(name) is not None for name in ("out", "output"))
+        # An object that the traced code has made is handed over as a copy, which a query drops.
+        is_made = getattr(function, "__name__", "") == "__init__"
+        writes |= bool(plan.objects) and (is_made or plan.world.runs_once())
         query = not (writes or is_solver or plan.runs_users_code)
         if query or discarded or plan.world.runs_once():
             return python_calls.call(function, args, kwargs, discarded=discarded, query=query)
@@ -536,8 +541,11 @@ def _untraced(function: Any, discarded: bool, /, *args: Any, **kwargs: Any) -> A
     args, kwargs = known(args), {name: known(x) for name, x in kwargs.items()}
     try:
         return _own(function(*args, **kwargs), [*args, *kwargs.values()])
-    except (UnknownValue, ValueError, SystemError) as error:
-        if not isinstance(chains.underlying(error), UnknownValue):
+    except (UnknownValue, ValueError, SystemError, TypeError) as error:
+        is_compiled = type(getattr(function, "__func__", function)) is not types.FunctionType
+        kinds = (TypeError, ValueError) if inspect.isbuiltin(function) else (TypeError,)
+        is_declined = type(error) in kinds and is_compiled and deferred.is_traced(args)
+        if not (is_declined or isinstance(chains.underlying(error), UnknownValue)):
             raise
         module = getattr(function, "__module__", None) or purity.module_of(function)
         name = f"{module}.{getattr(function, '__name__', '')}"

@@ -258,8 +258,9 @@ def is_programs(error: BaseException) -> bool:
         return True
     if isinstance(error, TreadleError | RuntimeError | AssertionError):
         return False
-    if isinstance(error.__cause__ or error.__context__, TreadleError):
-        return is_programs(error.__cause__ or error.__context__ or error)
+    hidden = error.__cause__ or error.__context__
+    if isinstance(hidden, TreadleError) and hidden is not current().handling:
+        return is_programs(hidden)
     if isinstance(error, AttributeError) and (like := failures.plain_type(error.obj)):
         return not hasattr(like, error.name or "")
     return not _ABOUT_US.search(str(error))
