@@ -484,3 +484,16 @@ def test_subclasses_of_tuple_keep_their_items_and_attributes(in_a_branch):
         assert (type(pair), type(fit), type(fit.error)) == (Pair, Fit, np.float64)
         np.testing.assert_allclose([*pair], [*own_pair])
         np.testing.assert_allclose([*fit, fit.error], [*own_fit, own_fit.error])
+
+
+def test_the_states_of_a_recurrence_broadcast_one_after_another(same):
+    def clenshaw(x, c):
+        older, old, new = c[:1], c[1:2], c[2:3]
+        for each in c[3:]:
+            older, old, new = old, new, each + 2 * x * new - older
+        return older, old, new
+
+    compiled = same(clenshaw, *[(X, np.arange(n) / 9) for n in (9, 12, 7)])
+    assert compiled.compile_count == 1
+    same(clenshaw, *[(X, np.arange(n) / 9) for n in (3, 4, 5, 6)], backend="reference")
+    same(np.polynomial.chebyshev.chebval, (X, np.arange(9.0)), backend="reference")

@@ -26,13 +26,14 @@ from treadle.tracing.source.generators import Yielding
 from treadle.tracing.source.merging import Scope
 from treadle.tracing.source.sequences import Clause, Indexed, indexed, spend
 from treadle.tracing.source.state import Snapshot, Unmergeable
-from treadle.tracing.source.trips import compile_loop
+from treadle.tracing.source.trips import Peel, compile_loop
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import UnknownValue, python_int
 
 SHORT = 4  # A loop of this many trips is unrolled,
 MOST_COPIES = 16  # unless that, with the loops around it, makes more copies of its body than this.
 SHORT_LIST = 8  # So is one of this many that appends: separate items can be written to.
+_MOST_APART = 4  # Trips that are traced before their loop.
 MOST_UNROLLED = 2048  # The limit for a loop that cannot be compiled as one.
 
 P = ParamSpec("P")
@@ -271,20 +272,29 @@ def _loop(
     first: Any,
     scope: Scope,
     hints: ops.Hints | None = None,
+    apart: int = 0,
 ) -> bool:
-    """`compile_loop`, with the first trip apart if that is unlike the others."""
+    """`compile_loop`, with the first trip apart if that is unlike the others.
+
+    In a recurrence of a higher order, each further trip `apart` lets one more variable broadcast.
+    """
+    if apart == _MOST_APART:
+        return compile_loop(count, trip, first, scope)
     if hints is not None and hints.tiles:
         return compile_loop(count, trip, first, scope, hints)
     with attempt(scope) as undo:
         try:
-            return compile_loop(count, trip, first, scope, may_peel=True)
-        except (FirstTripDiffers, Unmergeable):
+            peel = Peel.TO_BROADCAST if apart else Peel.IF_UNLIKE
+            return compile_loop(count, trip, first, scope, peel=peel)
+        except (FirstTripDiffers, Unmergeable) as error:
+            if apart and isinstance(error, Unmergeable):
+                raise
             undo()
 
     def peeled() -> None:
         rest = count if count == ops.FOREVER else sizes.positive(count - 1)
         if (going := trip(0)) is not False:
-            compile_loop(rest, lambda index: trip(index + 1), going, scope)
+            _loop(rest, lambda index: trip(index + 1), going, scope, apart=apart + 1)
 
     starts = python_number(ops.bit_and(value_of(first), ops.lt(0, ops.size_value(count))))
     if isinstance(starts, bool) or (first is True and current().can_decide(starts.value)):

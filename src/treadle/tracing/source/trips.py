@@ -6,6 +6,7 @@ on carried state until the layout of that state stops widening.
 
 from __future__ import annotations
 
+import enum
 import functools
 import operator
 from collections.abc import Callable
@@ -25,13 +26,21 @@ from treadle.tracing.source.merging import Merge, Outcome, Scope
 from treadle.tracing.trace import current
 
 
+class Peel(enum.Enum):
+    """When a loop is given up, for its first trip to be traced apart."""
+
+    NEVER = enum.auto()
+    TO_BROADCAST = enum.auto()  # Only if the loop could not be compiled otherwise.
+    IF_UNLIKE = enum.auto()
+
+
 def compile_loop(
     count: Size,
     trip: Callable[[Size], Any],
     first: Any,
     scope: Scope,
     hints: ops.Hints = ops.NO_HINTS,
-    may_peel: bool = False,
+    peel: Peel = Peel.NEVER,
 ) -> bool:
     """Emit the loop. `trip(index)` says whether to go on, and `first` whether to start.
 
@@ -39,7 +48,7 @@ def compile_loop(
     """
     starts = value_of(first)
     with catching.inner_blocks() as catcher:
-        new_state = functools.partial(_Variables, trip, starts, scope, may_peel, catcher)
+        new_state = functools.partial(_Variables, trip, starts, scope, peel, catcher)
         loop = trace_loop(count, new_state, exits=True, hints=hints)
     carried, finals = loop.state, loop.finals[1:]
     before, after = carried.start.values, carried.packed.values
@@ -68,11 +77,11 @@ class _Variables:
         trip: Callable[[Size], Any],
         starts: Value,
         scope: Scope,
-        may_peel: bool,
+        peel: Peel,
         catcher: Catcher | None,
     ) -> None:
         self.catcher = catcher
-        self.trip, self.starts, self.may_peel = trip, starts, may_peel
+        self.trip, self.starts, self.peel = trip, starts, peel
         self.alias_reads = current().alias_reads
         self.merge = Merge(scope, looping=True)
         self.start = self.packed = self.merge.pack([Outcome()])[0]
@@ -102,7 +111,10 @@ class _Variables:
     def widen(self) -> bool:
         self.start, self.packed = self.merge.pack([Outcome(), self.end])
         reads_aliases = current().alias_reads > self.alias_reads
-        if self.may_peel and (reads_aliases or _starts_unlike(self.merge, self.start, self.packed)):
+        ends = self.merge, self.start, self.packed
+        if self.peel is Peel.IF_UNLIKE and (reads_aliases or _starts_unlike(*ends)):
+            raise FirstTripDiffers
+        if self.peel is not Peel.NEVER and _broadcasts(*ends):
             raise FirstTripDiffers
         return self.version != self.merge.region.version
 
@@ -113,6 +125,15 @@ class _Variables:
             held[-1] += self.errors
         with self.merge.entered(self.end):
             return [self.going, *self.packed.values], self.appends.rows()
+
+
+def _broadcasts(merge: Merge, start: Packed, last: Packed) -> bool:
+    """A size that changes at run time never broadcasts, and a 1 may be meant to."""
+    after = dict(last.arrays)
+    pairs = (pair for option, x in start.arrays for pair in zip(x.dims, after.get(option, x).dims))
+    changing, example = [(a, b) for a, b in pairs if a != b], current().example
+    grown = (b for a, b in changing if a == 1 or example(a) == 1 != example(b))
+    return not all(map(merge.region.is_local, grown))
 
 
 def _starts_unlike(merge: Merge, start: Packed, last: Packed) -> bool:
@@ -127,11 +148,7 @@ def _starts_unlike(merge: Merge, start: Packed, last: Packed) -> bool:
         if kinds and later and (numeric or layout.is_outside) and set(kinds).isdisjoint(later):
             return True
     after = dict(last.arrays)
-    for option, x in start.arrays:
-        y = after.get(option, x)
-        # A size that changes at run time never broadcasts, and a 1 may be meant to.
-        if any(a == 1 != b and not merge.region.is_local(b) for a, b in zip(x.dims, y.dims)):
-            return True
+    for _, x in start.arrays:
         # The first trip writes to an argument and then drops it, so nothing would hold the write.
         is_argument = x.box.value.node is None and x.box.value.data is None
         if is_argument and x.box.flags.get("outdated") in merge.boxes:
