@@ -20,6 +20,7 @@ np.zeros((n, k), d); np.ones(n, dtype=d); np.full((n, 2), s); np.full((n, k), u)
 np.zeros_like(x); np.ones_like(x, int); np.full_like(x, 3, shape=(2, n)); np.empty_like(x).shape
 np.array([s, 2]); np.array(x, ndmin=3); np.asarray([[s], [s]], np.complex128); np.copy(x)  # exact builtin
 np.require(x.T, requirements="C"); np.zeros_like(np.ndarray(x.shape, x.dtype))  # exact
+np.array([np.may_share_memory(x, x.T), np.may_share_memory(x, x[None])])  # exact rough
 np.asanyarray(x); np.ascontiguousarray(x.T); np.asfortranarray(x); np.ascontiguousarray(s)  # exact
 np.from_dlpack(x); np.fromiter([s, s], d); np.fromiter(u, d, count=0)  # exact biuc
 np.asarray_chkfinite(x)  # exact builtin
