@@ -29,6 +29,7 @@ FEWEST_PACKED_REPEATS = 4  # Of layers whose weights are packed, which share onl
 SHORT_VECTORS = 32  # In a loop, an axis of up to so many vectors gets a plain loop in place,
 SHORT_AXES = 64  # and so do two axes of up to this length,
 SHORT_OPERATIONS = 48  # if an index takes no more than this.
+HEAVY_OPERATIONS = 12  # With so many for an index, over four vectors are never straight-line code.
 LONG_CHAIN = 32  # A trip whose operations wait on each other for more cycles than this
 STAGE_CHAIN = 28  # is cut into stages of about so many,
 STAGED_TRIPS = 16  # each of which runs this many trips at a time,

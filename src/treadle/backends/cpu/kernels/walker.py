@@ -156,6 +156,9 @@ class Walker:
         if lengths is None or max(lengths) > 8 * self.width:
             return False
         total = self.operations
+        along = sum(n for axis, n in zip(self.order[depth:], lengths) if axis == self.vector)
+        if total >= tuning.HEAVY_OPERATIONS and along > 4 * self.width:
+            return False  # A loop costs these nothing, and takes far less time to compile.
         for axis, n in zip(self.order[depth:], lengths):
             total *= -(-n // self.width) if axis == self.vector else n
         whole = depth == 0 or self._is_small(0)
