@@ -182,5 +182,9 @@ def cond_of(index: Value, branches: Sequence[Block]) -> list[Value]:
     # Integers that are equal in every branch are one output, the one that the shapes name.
     for k, row in enumerate(zip(*(branch.results[:wanted] for branch in branches))):
         if (row[0].dtype, row[0].shape) == (INT64, ()):
-            outputs[k] = outputs[given[tuple(map(as_size, row))]]
+            options = tuple(map(as_size, row))
+            # A size that the branches agree on is in the shapes as it is.
+            outputs[k] = (
+                size_value(options[0]) if len(set(options)) == 1 else outputs[given[options]]
+            )
     return outputs

@@ -15,7 +15,7 @@ import numpy as np
 from treadle.errors import Limit, ShapeError, TraceError, UnsupportedError, WrongType, located
 from treadle.graph import dtypes, ops, quantized, sizes
 from treadle.graph.dtypes import BOOL, INT64, UINT64, Array, DType, kind
-from treadle.graph.ir import Value
+from treadle.graph.ir import Value, values_in
 from treadle.graph.sizes import Shape, Size
 from treadle.graph.window import Window
 from treadle.tracing import foreign
@@ -255,9 +255,25 @@ def _stretches(size: Size, other: Size) -> bool:
     return trace.example(size) is not None and trace.is_zero(size - 1)
 
 
+def _is_meant_to_stretch(size: Size, depth: int = 8) -> bool:
+    """Whether a size from data is at most 1, as that of `x[:1]` is, or 1 in an arm of a branch."""
+    if current().example(size) is None and sizes.at_least(1, size):
+        return True
+    symbols = list(values_in([size]))
+    node = symbols[0].made_by(ops.COND) if symbols and size == symbols[0].expr else None
+    if node is None or not depth:
+        return False
+    options = [ops.as_size(arm.results[node.outputs.index(symbols[0])]) for arm in node.blocks]
+    return any(current().example(n) == 1 or _is_meant_to_stretch(n, depth - 1) for n in options)
+
+
 def _plainer(a: Size, b: Size) -> Size:
     """Of two sizes that must be equal, the one that more is known about."""
-    return min(a, b, key=lambda n: (not isinstance(n, int), current().example(n) is None))
+
+    def vagueness(n: Size) -> tuple[bool, ...]:
+        return not isinstance(n, int), current().example(n) is None, _is_meant_to_stretch(n)
+
+    return min(a, b, key=vagueness)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -296,7 +312,20 @@ def broadcasting(have: Shape, shape: Shape, what: str = "cannot broadcast") -> W
 def broadcast_to(value: Value, shape: Shape, what: str = "cannot broadcast") -> Value:
     if value.shape == shape or not value.shape:
         return ops.broadcast(value, shape)
+    for axis, target in zip(reversed(range(value.rank)), reversed(shape)):
+        if value.shape[axis] != target and _is_meant_to_stretch(value.shape[axis]):
+            value = _stretched_if_one(value, axis, target, what)
     return ops.view(value, broadcasting(value.shape, shape, what))
+
+
+def _stretched_if_one(value: Value, axis: int, length: Size, what: str) -> Value:
+    """This takes a branch, since a window's step may not be 0 only at run time."""
+    shape = (*value.shape[:axis], length, *value.shape[axis + 1 :])
+    arms = [
+        lambda: [conform(value, shape, what)],
+        lambda: [ops.broadcast(ops.narrow(value, axis, 0, 1), shape)],
+    ]
+    return ops.cond(ops.eq(ops.size_value(value.shape[axis]), 1), arms)[0]
 
 
 def broadcast_all(values: Sequence[Value]) -> list[Value]:

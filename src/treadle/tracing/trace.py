@@ -63,7 +63,8 @@ class Trace:
         self.torch: Any = None  # See `treadle.torch._source.session`.
         self.fallbacks = 0  # See `source.branches.with_fallback`.
         self.is_wrong = False  # An earlier trace met an error of type or shape, as Python would.
-        self.handling = sys.exception()  # It is the `__context__` of errors that it did not cause.
+        # Errors that were being handled when it, or a `try`, began. They caused none that follow.
+        self.handling = [sys.exception()]
         self.asked: list[Size] = []  # The sizes whose examples have been looked at.
 
     def resolve(self, size: Size) -> Size:

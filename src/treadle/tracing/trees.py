@@ -73,7 +73,9 @@ def _is_state(cls: type, name: str) -> bool:
 
 
 def _register(cls: type) -> None:
-    fields = tuple(field.name for field in dataclasses.fields(cls))
+    declared = [field.name for field in dataclasses.fields(cls)]
+    # A property keeps its value under another name.
+    fields = tuple(name for name in declared if not isinstance(getattr(cls, name, None), property))
 
     def rebuild(names: tuple[str, ...], children: Any) -> Any:
         # `__post_init__` has run once already. One that is a dict too keeps its items in step.
@@ -85,7 +87,9 @@ def _register(cls: type) -> None:
 
     def take_apart(x: Any) -> Any:
         names, own = fields, getattr(x, "__dict__", ())
-        if len(own) > len(fields):  # `__post_init__` may have added some.
+        if len(own) > len(fields) or len(fields) < len(
+            declared
+        ):  # `__post_init__` may have added some.
             names += tuple(n for n in own if n not in fields and _is_state(cls, n))
         return [getattr(x, name) for name in names], names, names
 

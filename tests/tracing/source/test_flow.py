@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from support import normal
+from support import assert_slopes, normal
 
 import treadle as td
 from treadle.graph import ops
+from treadle.graph.build import building
+from treadle.graph.ir import Value
 
 X = np.array([0.5, -1.0, 2.0, -0.25, 3.0, 0.0, -4.0])
 SIGNS = (X, -X, np.abs(X) + 1, -np.abs(X) - 1, X[:1])
@@ -497,3 +499,48 @@ def test_the_states_of_a_recurrence_broadcast_one_after_another(same):
     assert compiled.compile_count == 1
     same(clenshaw, *[(X, np.arange(n) / 9) for n in (3, 4, 5, 6)], backend="reference")
     same(np.polynomial.chebyshev.chebval, (X, np.arange(9.0)), backend="reference")
+
+
+def centred(x):
+    middle = x.mean(0, keepdims=True) if x[0, 0] > 0 else x.mean(1, keepdims=True)
+    return np.sin(x - middle) * (x[:1] if x[1, 1] > 0 else x[:2].repeat(2, 0))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_size_that_one_arm_keeps_as_1_broadcasts(dynamic, same):
+    x = np.abs(normal(4, 3))
+    y = x * [1, -1, 1]
+    same(centred, x, -x, y, -y, x[:3], -x[:3], dynamic=dynamic)
+    for each in (x, -x, y):
+        assert_slopes(lambda x: centred(x).sum(), each, dynamic=dynamic)
+
+
+def test_the_first_of_some_elements_broadcasts(same):
+    def f(x):
+        kept = x[x > 0]
+        return kept - kept[:1], kept[:1] * kept
+
+    same(f, *SIGNS)
+
+
+def test_a_size_that_the_arms_agree_on_is_that_size():
+    with building([flag := Value(np.dtype(bool))], alone=True):
+        (size,) = ops.cond(flag, [lambda: [ops.size_value(2)]] * 2)
+    assert ops.as_size(size) == 2
+
+
+def test_a_dataclass_argument_whose_field_is_a_property():
+    @dataclass(init=False)
+    class Gain:
+        value: float
+
+        def __init__(self, value):
+            self._value = value
+
+        @property
+        def value(self):
+            return self._value
+
+    compiled = td.jit(lambda gain, x: gain.value * x, backend="reference")
+    for value in (2.0, 3.0):
+        np.testing.assert_array_equal(compiled(Gain(value), X), value * X)

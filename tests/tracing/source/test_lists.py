@@ -200,3 +200,12 @@ def test_a_short_list_of_arrays_can_be_written_to(same):
         return states
 
     same(f, X)
+
+
+@pytest.mark.parametrize("item", [lambda v: v * 1j, int, np.float32])
+def test_an_empty_list_among_other_pieces_is_float64(item, same):
+    def f(x):
+        found = [item(v) for v in x if v > 5]
+        return np.hstack((x, found)), np.concatenate([found, x]), np.array([found, found])
+
+    same(f, np.arange(3, dtype=np.int8), np.arange(9, dtype=np.int8), backend="reference")

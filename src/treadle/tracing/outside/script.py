@@ -181,6 +181,7 @@ class Script:
             if type(value) is Raised:
                 self.guard(ref, "type({0}) is Raised and type({0}.error) is {1}", type(value.error))
         if type((ref := self._reads[key]).value) is Raised:
+            ref.value.error.__context__ = None  # It may have been raised before, in another trace.
             raise ref.value.error.with_traceback(None)
         return ref
 

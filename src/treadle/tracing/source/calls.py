@@ -58,6 +58,7 @@ _FILLS = {
 }
 _WRITERS = {np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_along_axis}
 _JOINS = {"stack", "concatenate", "concat", "vstack", "hstack", "dstack", "column_stack"}
+_OF_PIECES = {*_JOINS, "array", "asarray"}
 # Those whose special methods `super()` gives as they are.
 _BASES = (object, dict, list, set, collections.OrderedDict)
 _OF_NUMBERS = {bool, complex, float, int, len, range, round, *maths.MATH}
@@ -466,6 +467,8 @@ def _numpy(
     args = [_as_argument(choices.narrowed(x)) for x in args]
     if args and lists.is_growing(args[0]) and getattr(plain, "__name__", "") in _JOINS:
         args[0] = lists.to_join(args[0], plain.__name__, kwargs.get("axis", [*args, 0][1]))
+    elif args and getattr(plain, "__name__", "") in _OF_PIECES:
+        args[0] = lists.with_pieces_as_arrays(args[0])
     names, count = list(kwargs), len(args)
     values = [*args, *map(_as_argument, kwargs.values())]
     typed = plain in (np.array, np.asarray) and (args[1:] or kwargs.get("dtype") is not None)
@@ -541,6 +544,11 @@ def _untraced(function: Any, discarded: bool, /, *args: Any, **kwargs: Any) -> A
     args, kwargs = known(args), {name: known(x) for name, x in kwargs.items()}
     try:
         return _own(function(*args, **kwargs), [*args, *kwargs.values()])
+    except RuntimeError as error:
+        is_plain = not deferred.is_traced(given) and not any(map(callable, given))
+        if type(error) is not RuntimeError or not is_plain:
+            raise
+        raise failures.raised(error) from None  # It is Python's too, if this branch ever runs.
     except (UnknownValue, ValueError, SystemError, TypeError) as error:
         is_compiled = type(getattr(function, "__func__", function)) is not types.FunctionType
         kinds = (TypeError, ValueError) if inspect.isbuiltin(function) else (TypeError,)

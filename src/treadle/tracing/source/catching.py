@@ -259,7 +259,7 @@ def is_programs(error: BaseException) -> bool:
     if isinstance(error, TreadleError | RuntimeError | AssertionError):
         return False
     hidden = error.__cause__ or error.__context__
-    if isinstance(hidden, TreadleError) and hidden is not current().handling:
+    if isinstance(hidden, TreadleError) and hidden not in current().handling:
         return is_programs(hidden)
     if isinstance(error, AttributeError) and (like := failures.plain_type(error.obj)):
         return not hasattr(like, error.name or "")

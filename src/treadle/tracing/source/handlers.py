@@ -48,6 +48,8 @@ class _Failed(NamedTuple):
 def _run(body: Block, classes: Any, scope: Scope) -> _Failed | None:
     """Trace a `try`'s body. What it raises on every path, as Python would, it raises now."""
     end, asked = Outcome(), len(current().asked)
+    if (earlier := sys.exception()) is not None:
+        current().handling.append(earlier)
 
     def traced() -> None:
         try:

@@ -195,6 +195,13 @@ def _as_array(items: Sequence[Any]) -> Any:
     return choices.apply(lambda make: make(), choices.settled(makers))
 
 
+def with_pieces_as_arrays(pieces: Any) -> Any:
+    """What is to be joined. A run-time list among it is float64 if it turns out to be empty."""
+    if type(pieces) not in (list, tuple) or is_growing(pieces):
+        return pieces
+    return type(pieces)(choices.apply(lift, _as_array(x)) if is_growing(x) else x for x in pieces)
+
+
 def for_numpy(items: Any) -> Any:
     """An argument of a NumPy function. If it is a list, the run decides nothing inside it."""
     if is_growing(items):
