@@ -1,6 +1,9 @@
 """Weights of a tensor subclass that wraps plain tensors, as torchao's do, inside `td.jit`."""
 
+import collections
+import dataclasses
 import functools
+from types import SimpleNamespace
 from typing import ClassVar
 
 import pytest
@@ -183,3 +186,87 @@ def test_a_parameter_that_a_handler_reads_gets_its_gradient(monkeypatch):
 
     got, wanted = (torch.autograd.grad(f(x), BIAS) for f in (td.jit(use, backend="reference"), use))
     torch.testing.assert_close(got, wanted)
+
+
+class Gain:
+    shared = 1.0
+
+    def __init__(self):
+        self.value = 1.0
+
+    def __call__(self):
+        return self.value
+
+    def scaled(self):
+        return self.value * GAIN
+
+    @property
+    def doubled(self):
+        return 2 * self.value
+
+    @staticmethod
+    def overall():
+        return GAIN
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: float = 1.0
+
+
+def by_name(x, name):
+    return getattr(x, name)
+
+
+def set_value(x):
+    x.value = 2.0
+
+
+def set_first(x):
+    x[0] = 2.0
+
+
+# What a subclass can reach, how it reads that, and a change. With none, the global `GAIN` changes.
+REACHED = {
+    "nested": (lambda: SimpleNamespace(a=Gain()), lambda x: x.a.value, lambda x: set_value(x.a)),
+    "class": (
+        lambda: type("Own", (Gain,), {})(),
+        lambda x: x.shared,
+        lambda x: setattr(type(x), "shared", 2.0),
+    ),
+    "method": (Gain, lambda x: x.scaled(), set_value),
+    "method's global": (Gain, lambda x: x.scaled(), None),
+    "static method": (Gain, lambda x: x.overall(), None),
+    "call": (Gain, lambda x: x(), set_value),
+    "property": (Gain, lambda x: x.doubled, set_value),
+    "getattr": (Gain, lambda x: by_name(x, "VALUE".lower()), set_value),
+    "slot": (Slotted, lambda x: x.value, set_value),
+    "in a list": (lambda: [Gain()], lambda x: x[0].value, lambda x: set_value(x[0])),
+    "long list": (lambda: [1.0] * 100, lambda x: x[0], set_first),
+    "deque": (lambda: collections.deque([1.0]), lambda x: x[0], set_first),
+    "set": (lambda: {1}, len, lambda x: x.add(2)),
+    "module": (
+        lambda: nn.Linear(2, 2).requires_grad_(False),
+        lambda x: x.bias,
+        lambda x: x.bias.add_(1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REACHED)
+def test_all_that_a_subclass_can_reach_is_followed(name, monkeypatch):
+    make, read, change = REACHED[name]
+    state = make()
+
+    class Reading(Scaled):
+        def wide(self, given=state):
+            return super().wide() * read(given)
+
+    w, x = Reading(torch.ones(2, 2, dtype=torch.int8), torch.rand(2), 0.5), torch.ones(3, 2)
+    compiled = td.jit(lambda x: x @ w, backend="reference")
+    with torch.no_grad():
+        before = compiled(x)
+        assert compiled(x).equal(before) and compiled.compile_count == 1
+        change(state) if change else monkeypatch.setitem(globals(), "GAIN", 3.0)
+        assert not (x @ w).allclose(before)
+        torch.testing.assert_close(compiled(x), x @ w)

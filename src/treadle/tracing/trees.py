@@ -87,9 +87,8 @@ def _register(cls: type) -> None:
 
     def take_apart(x: Any) -> Any:
         names, own = fields, getattr(x, "__dict__", ())
-        if len(own) > len(fields) or len(fields) < len(
-            declared
-        ):  # `__post_init__` may have added some.
+        # `__post_init__` may have added some.
+        if len(own) > len(fields) or len(fields) < len(declared):
             names += tuple(n for n in own if n not in fields and _is_state(cls, n))
         return [getattr(x, name) for name in names], names, names
 

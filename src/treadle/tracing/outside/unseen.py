@@ -1,30 +1,46 @@
 """Guards for code that runs as plain Python while tracing, and so reads its variables unseen.
 
-Whatever it may have read is fixed: a change compiles again.
+Whatever it may have read is fixed: a change compiles again. That is all that it can reach from its
+variables, through containers, the attributes that it names, and the user's other functions.
 """
 
 from __future__ import annotations
 
+import collections
+import dis
 import functools
+import itertools
+import operator
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treadle.tracing import foreign
+from treadle.tracing import foreign, tensors
 from treadle.tracing.outside.namespaces import Globals, Veiled, names_by
-from treadle.tracing.outside.script import Ref
+from treadle.tracing.outside.script import identical
 from treadle.tracing.source import origins, state
 from treadle.tracing.source.compiling import has_source
-from treadle.tracing.tracer import form_of
 
 if TYPE_CHECKING:
     from treadle.tracing.outside.world import World
 
 _SEEN_CALLS = ("__init__", "__call__", "__getitem__", "__setitem__", "__contains__")
-_MOST_ITEMS = 64  # Of a longer container only the identity is guarded, unless it holds handlers.
-_DEEPEST = 4
+_VALUES = (int, float, complex, str, bytes, tuple, np.generic)
+_SEQUENCES = (list, tuple, set, frozenset, collections.deque, bytearray)
+_ANY_NAME = {"vars", "__dict__", "asdict", "astuple"}
+_WRAPPING = {
+    property: lambda x: [x.fget],
+    staticmethod: lambda x: [x.__func__],
+    classmethod: lambda x: [x.__func__],
+    functools.cached_property: lambda x: [x.func],
+    functools.partial: lambda x: [x.func, x.args, x.keywords],
+    types.MethodType: lambda x: [x.__func__, x.__self__],
+    types.BuiltinMethodType: lambda x: [x.__self__],
+}
+
+Reader = Callable[[], list[Any]]
 
 
 def fix_hidden_reads(world: World, cls: type) -> None:
@@ -44,88 +60,131 @@ def fix_hidden_reads(world: World, cls: type) -> None:
 
 
 def fix_reads(world: World, functions: list[Any], owners: Sequence[type] = ()) -> None:
-    """Guard some functions' variables, and what those or the `owners` hold under the names in their
-    code. The user's functions among these are followed, as are those in tables of handlers."""
-    script, waiting, done = world.script, list(functions), set()
-    while waiting:
-        if (function := waiting.pop()) in done:
-            continue
-        done.add(function)
-        code, space = function.__code__, script.constant(function.__globals__)
-        names = sorted(names_by(code, "LOAD_GLOBAL") & function.__globals__.keys())
-        refs = [script.read("{}[{}]", name, space, script.constant(name)) for name in names]
-        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            refs.append(script.read("{}.cell_contents", name, script.constant(cell)))
-        for holder in [*refs, *map(script.constant, owners)]:
-            held = vars(holder.value) if _holds_settings(holder.value, owners) else {}
-            attributes = sorted(names_by(code, "LOAD_ATTR", "LOAD_METHOD") & held.keys())
-            refs += [script.attribute(holder, x) for x in attributes if _is_stored(held[x], holder)]
-        for ref in (x for x in refs if x.code not in world.fixed_reads):
-            world.fixed_reads.add(ref.code)
-            parts = list(_parts(ref.value))
-            waiting += [y for x in parts for y in _users_functions(x)]
-            if len(parts) == 1 and _state_of(ref.value) == id(ref.value):
-                script.guard(ref, "{0} is {1}", ref.value)
-            elif len(parts) > 1 and all(isinstance(x, dict) or callable(x) for x in parts):
-                script.guard(ref, "{0} == {1}", _copy_of_table(ref.value))
-            else:  # The parts are kept, so that no other object gets the id of one.
-                script.guard(ref, "{1}({0}) == {2}[0]", _outline, (_outline(ref.value), parts))
+    """Guard what some functions may read. The `owners` are classes that they may read too."""
+    if not functions:
+        return
+    key, script = (*functions, *owners), world.script
+    if key not in world.fixed_reads or not world.fixed_reads[key]():
+        world.fixed_reads[key] = _Reach(functions, owners).test()
+    name = f"something that {(owners or functions)[0].__qualname__} reads"
+    script.guard(script.read("{}()", name, script.constant(world.fixed_reads[key])), "{0}")
 
 
-def _holds_settings(x: Any, owners: Sequence[type]) -> bool:
-    if type(x) is types.ModuleType:
-        return origins.is_users_module(x.__name__)
-    if isinstance(x, type):
-        return x in owners or origins.is_users_class(x)
-    return state.has_fields(x) and hasattr(x, "__dict__")
+class _Reach:
+    """The places that some functions can reach. Each has a reader of what is directly in it."""
+
+    def __init__(self, functions: Sequence[Any], owners: Sequence[type]) -> None:
+        self.own = {id(x) for x in (*functions, *owners)}
+        self.names: set[str] = set()  # Of the attributes that any of the functions may read.
+        self.takes_any = False  # Whether one may read attributes that it does not name.
+        known = None
+        while known != (known := (len(self.names), self.takes_any)):
+            self.places: list[tuple[Reader, list[Any]]] = []
+            seen, waiting = {}, [*functions, *owners]
+            while waiting:
+                if id(x := waiting.pop()) not in seen:
+                    seen[id(x)] = x
+                    waiting += self._visit(x)
+
+    def test(self) -> Callable[[], bool]:
+        """Whether every place still holds what it does now."""
+        places = self.places
+        return lambda: all(_same(read(), held) for read, held in places)
+
+    def _place(self, read: Reader) -> list[Any]:
+        self.places.append((read, held := read()))
+        return held
+
+    def _visit(self, x: Any) -> Iterator[Any]:
+        cls = type(x)
+        if cls in _WRAPPING:
+            yield from _WRAPPING[cls](x)
+        elif issubclass(cls, np.ndarray) or (foreign.is_tensor(x) and not foreign.wraps_tensors(x)):
+            self._place(lambda: _contents(x))
+        elif cls is types.FunctionType:
+            yield from self._function(x)
+        elif issubclass(cls, types.ModuleType):
+            yield from self._attributes(x) if origins.is_users_module(x.__name__) else ()
+        elif issubclass(cls, type):
+            yield from x.__bases__
+            yield from self._attributes(x) if id(x) in self.own or origins.is_users_class(x) else ()
+        elif cls is x.__class__:
+            if issubclass(cls, dict | types.MappingProxyType):
+                yield from self._place(lambda: [*x, *x.values()])
+            elif issubclass(cls, _SEQUENCES):
+                yield from x if issubclass(cls, tuple) else self._place(lambda: list(x))
+            if slots := [name for name in state.slot_names(cls) if name in self.names]:
+                yield from self._place(lambda: [getattr(x, name, state.UNBOUND) for name in slots])
+            yield from self._attributes(x) if cls.__dictoffset__ else ()
+            yield cls
+
+    def _function(self, function: Any) -> Iterator[Any]:
+        yield from vars(function).values()  # `__wrapped__`, or the `registry` of `singledispatch`.
+        if id(function) not in self.own and not origins.is_users_function(function):
+            return
+        code, space, cells = function.__code__, function.__globals__, function.__closure__ or ()
+        logs, names = _only_appended_to(code), names_by(code, "LOAD_GLOBAL")
+        self.names |= (names_by(code, "LOAD_ATTR", "LOAD_METHOD") | _strings_in(code)) - logs
+        self.takes_any |= not _ANY_NAME.isdisjoint(names | self.names)
+        if origins.is_users_function(function):
+            self.takes_any |= "getattr" in names
+        used = sorted(name for name in names - logs if name in space)
+        cells = [cell for name, cell in zip(code.co_freevars, cells) if name not in logs]
+        parts = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
+        yield from self._place(
+            lambda: [*map(space.get, used), *map(state.contents, cells), *parts(function)]
+        )
+
+    def _attributes(self, x: Any) -> list[Any]:
+        is_code = isinstance(x, type | types.ModuleType)
+        is_users = origins.is_users_class(type(x)) or type(x) is types.SimpleNamespace
+        is_whole = tensors.is_module(x) or (self.takes_any and is_users and not is_code)
+
+        def is_read(name: Any, member: Any) -> bool:
+            is_special = str(name).startswith("__") and type(member) is types.FunctionType
+            return name in self.names or is_whole or (is_special and isinstance(x, type))
+
+        names = [name for name, member in vars(x).items() if is_read(name, member)]
+        if is_users or (is_code and id(x) not in self.own):  # It may be given one that it lacks.
+            names += sorted(self.names.difference(names))
+        return self._place(lambda: list(map(vars(x).get, names))) if names else []
 
 
-def _is_stored(x: Any, holder: Ref) -> bool:
-    """Whether reading it gives `x` itself, as a class's properties and methods do not."""
-    return not (isinstance(holder.value, type) and hasattr(type(x), "__get__"))
+def _same(now: list[Any], before: list[Any]) -> bool:
+    if len(now) != len(before):
+        return False
+    return all(map(operator.is_, now, before)) or all(map(_is_alike, now, before))
 
 
-def _is_open(x: Any) -> bool:
-    if isinstance(x, dict | types.MappingProxyType):
-        return len(x) <= _MOST_ITEMS or all(map(callable, x.values()))
-    return type(x) in (list, tuple) and len(x) <= _MOST_ITEMS
+def _is_alike(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b) or not isinstance(a, _VALUES):
+        return a is b
+    return _same(list(a), list(b)) if isinstance(a, tuple) else identical(a, b)
 
 
-def _parts(x: Any, depth: int = _DEEPEST) -> Iterator[Any]:
-    """An object, and all that is in it if it is a container."""
-    yield x
-    if depth and _is_open(x):
-        for y in x if type(x) in (list, tuple) else [*x, *x.values()]:
-            yield from _parts(y, depth - 1)
-
-
-def _state_of(x: Any) -> Any:
-    if x is None or type(x) in (bool, int, float, complex, str):
-        return repr(x)
-    if _is_open(x):
-        return type(x), len(x)
-    if form_of(x) is None and (not foreign.is_tensor(x) or foreign.wraps_tensors(x)):
-        return id(x)
+def _contents(x: Any) -> list[Any]:
     array = np.asarray(foreign.on_host(x) if foreign.is_tensor(x) else x)
-    trained = getattr(x, "requires_grad", False) and id(x)  # The gradient must reach that one.
-    return type(x), trained, array.dtype, array.shape, array.tobytes()
+    return [getattr(x, "requires_grad", False), array.dtype.str, array.shape, array.tobytes()]
 
 
-def _copy_of_table(x: Any) -> Any:
-    """Comparing dicts of functions with a copy is far quicker than making their outline."""
-    return {key: _copy_of_table(y) for key, y in x.items()} if isinstance(x, dict) else x
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for x in code.co_consts:
+        yield from _codes(x) if isinstance(x, types.CodeType) else ()
 
 
-def _outline(x: Any) -> list[Any]:
-    return [_state_of(part) for part in _parts(x)]
+def _strings_in(code: types.CodeType) -> set[str]:
+    """Any of these may be handed to `getattr`."""
+    constants = (x for each in _codes(code) for x in each.co_consts)
+    return {x for x in constants if type(x) is str and x.isidentifier()}
 
 
-def _users_functions(x: Any, depth: int = _DEEPEST) -> list[Any]:
-    """`x`, or the user's functions that a library's decorator has put behind it."""
-    if type(x) is types.FunctionType and origins.is_users_function(x):
-        return [x]
-    if type(x) is functools.partial:
-        inner = [x.func]
-    else:  # Those are its `__wrapped__`, or the `registry` of `singledispatch`.
-        inner = [*_parts(vars(x))] if type(x) is types.FunctionType else []
-    return [z for y in inner if depth for z in _users_functions(y, depth - 1)]
+@functools.lru_cache(maxsize=4096)
+def _only_appended_to(code: types.CodeType) -> frozenset[str]:
+    """The names of logs, which grow in every call and are never read."""
+    appended, read = set[str](), set[str]()
+    for each in _codes(code) if "append" in names_by(code, "LOAD_ATTR", "LOAD_METHOD") else ():
+        for step, following in itertools.pairwise(dis.get_instructions(each)):
+            if step.opname.startswith("LOAD_") and type(step.argval) is str:
+                (appended if following.argval == "append" else read).add(step.argval)
+    return frozenset(appended - read)

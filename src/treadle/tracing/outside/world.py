@@ -117,7 +117,7 @@ class World:
         self.settings: list[Ref] = []  # PyTorch's modules: the ints in them seldom change.
         self.may_fall_back = self.keeps_arrays = False  # See `Call` and `Traced`.
         self.compares_identity = False
-        self.fixed_reads: set[str] = set()  # The reads that `unseen` has guarded.
+        self.fixed_reads: dict[Any, Callable[[], bool]] = {}  # See `unseen`.
         self.reaches_out = False  # Whether Python that the native code calls needs `exports.CALL`.
         self.baked: dict[int, Any] = {}  # The objects that SciPy has made while tracing.
         self.given: dict[int, int] = {}  # The arguments' containers, with each one's position.

@@ -128,7 +128,7 @@ class _Variables:
 
 
 def _broadcasts(merge: Merge, start: Packed, last: Packed) -> bool:
-    """A size that changes at run time never broadcasts, and a 1 may be meant to."""
+    """A size that changes from trip to trip never broadcasts, and a 1 may be meant to."""
     after = dict(last.arrays)
     pairs = (pair for option, x in start.arrays for pair in zip(x.dims, after.get(option, x).dims))
     changing, example = [(a, b) for a, b in pairs if a != b], current().example
