@@ -285,10 +285,12 @@ class Compiled(Inlined):
                 raise TypeError(located(f"{self._name}(): {error}")) from None
             bound.apply_defaults()
             args, kwargs = bound.args, bound.kwargs
+        whole: set[int] = set()
         if by_path := self._cache.by_path:
             whole = {id(x) for k, x in enumerate([*args, *kwargs.values()]) if k in by_path}
-            return trees.flatten((args, kwargs), lambda x: id(x) in whole)
-        return trees.flatten((args, kwargs))
+        elif not trees.may_drop_attributes((found := trees.flatten((args, kwargs)))[1]):
+            return found
+        return trees.flatten((args, kwargs), lambda x: id(x) in whole or trees.has_attributes(x))
 
     def _find(self, args: Any, kwargs: dict[str, Any], log: Log) -> tuple[Program, Any, list[Any]]:
         """The program for a call, the leaves that it takes, and the arguments' own leaves."""

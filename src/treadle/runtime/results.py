@@ -109,7 +109,7 @@ def _as_tree(graph: Block, result: Any, outside: Outside, by_value: bool) -> Tra
 def _is_special(x: Any) -> bool:
     if type(x) is np.ndarray:
         return not is_supported(x.dtype)
-    if isinstance(x, tuple) and getattr(x, "__dict__", None):  # A pytree would drop those.
+    if trees.has_attributes(x):
         return True
     stands_in = isinstance(x, choices.Choice | Proxy | state.Container)
     stands_in |= hasattr(type(x), "__finished__")

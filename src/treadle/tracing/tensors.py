@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from treadle.tracing import trees
 from treadle.tracing.dispatch import TORCH
 from treadle.tracing.tracer import Form, Tracer, wrap
 
@@ -92,7 +93,7 @@ def mapped(function: Callable[[Any], Any], x: Any) -> Any:
         return x
     if cls is dict or cls is slice:
         return dict(zip(x, new)) if cls is dict else slice(*new)
-    return getattr(x, "_make", cls)(new)
+    return trees.with_items(x, new) if hasattr(x, "_make") else cls(new)
 
 
 def _bare(x: Any) -> Any:

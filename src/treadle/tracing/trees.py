@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -110,6 +110,26 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
         # A proxy for a dataclass from outside is taken apart as a copy of it would be.
         if proxies := {id(x) for x in records if type(x) is not x.__class__}:
             tree = structure.unflatten(copy.copy(x) if id(x) in proxies else x for x in leaves)
+
+
+def has_attributes(x: Any) -> bool:
+    """Whether `x` is a tuple with attributes of its own, which a pytree would drop."""
+    return isinstance(x, tuple) and bool(getattr(x, "__dict__", None))
+
+
+@functools.lru_cache(maxsize=256)
+def may_drop_attributes(structure: Structure) -> bool:
+    cls = structure.type
+    is_open = cls is not None and issubclass(cls, tuple) and bool(cls.__dictoffset__)
+    return is_open or any(map(may_drop_attributes, structure.children()))
+
+
+def with_items(record: Any, items: Iterable[Any]) -> Any:
+    """A named tuple with other items, and the same attributes."""
+    made = record._make(items)
+    if has_attributes(record):
+        vars(made).update(vars(record))
+    return made
 
 
 def leaves_like(structure: Structure, tree: Any) -> list[Any] | None:

@@ -544,3 +544,18 @@ def test_a_dataclass_argument_whose_field_is_a_property():
     compiled = td.jit(lambda gain, x: gain.value * x, backend="reference")
     for value in (2.0, 3.0):
         np.testing.assert_array_equal(compiled(Gain(value), X), value * X)
+
+
+def test_a_named_tuple_from_outside_brings_its_attributes():
+    fit = Fit(X, 2.0, 3.0)
+
+    def reset(given):
+        given.error = 0.0
+
+    for f in (lambda given: given.slope * given.error, lambda _: fit.slope * fit.error):
+        compiled = td.jit(f, backend="reference")
+        for fit.error in (3.0, 5.0):
+            np.testing.assert_array_equal(compiled(fit), X * fit.error)
+        assert compiled.compile_count == 1
+    with pytest.raises(td.TraceError, match="attribute of a tuple from outside"):
+        td.jit(reset)(fit)

@@ -46,7 +46,12 @@ def shadow_tuple(world: World, ref: Ref) -> Any:
         return _fixed(world, ref)
     script.guard(ref, f"type({{0}}) is {{1}} and len({{0}}) == {len(x)}", type(x))
     items = [world.value(script.item(ref, k)) for k in range(len(x))]
-    return tuple(items) if type(x) is tuple else x._make(items)
+    if not hasattr(x, "__dict__"):
+        return tuple(items) if type(x) is tuple else x._make(items)
+    made = x._make(items)
+    for name in script.fix(script.read("tuple(vars({}))", ref.name, ref)):
+        vars(made)[name] = world.value(script.attribute(ref, name))
+    return world.remember(ref, made)
 
 
 def _count(x: Any) -> float:

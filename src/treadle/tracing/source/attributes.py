@@ -104,6 +104,8 @@ def assign(x: Any, name: str, value: Any = UNBOUND, raw: bool = False) -> None:
         choices.apply(lambda option: assign(option, name, value, raw), x)
     elif (remote := _remote(x, name)) is not None:
         remote.set(name, value, raw)
+    elif isinstance(x, tuple) and state.context().is_outside(x):
+        raise TraceError(located("cannot set an attribute of a tuple from outside the function"))
     else:
         libraries.adopt(type(x), exists=True)
         state.before_change(x)

@@ -17,7 +17,7 @@ import numpy as np
 
 from treadle.errors import UnsupportedError, located
 from treadle.graph import dtypes
-from treadle.tracing import tensors
+from treadle.tracing import tensors, trees
 from treadle.tracing.dispatch import DECLINED, FUNCTIONS, TORCH, Inlined, traced_method
 from treadle.tracing.draws import methods as draws
 from treadle.tracing.operands import holds_tracer, lift
@@ -578,7 +578,7 @@ class _Untraceable(UnknownValue, UnsupportedError):
 def _own(result: Any, given: list[Any]) -> Any:
     """NumPy's result. Arrays that it made are the function's own, and may be written to."""
     if isinstance(result, tuple) and hasattr(result, "_make"):
-        return result._make(_own(x, given) for x in result)
+        return trees.with_items(result, (_own(x, given) for x in result))
     if type(result) in (tuple, list) and result and isinstance(result[0], np.ndarray):
         return type(result)(_own(x, given) for x in result)
     if type(result) is np.ndarray and any(
