@@ -33,7 +33,7 @@ from treadle.tracing.dispatch import TORCH
 from treadle.tracing.gpu_arrays import GpuArray
 from treadle.tracing.operands import supported
 from treadle.tracing.orders import order_of
-from treadle.tracing.outside import changes, generators
+from treadle.tracing.outside import changes, generators, unseen
 from treadle.tracing.outside.leases import Lease
 from treadle.tracing.outside.purity import is_ours
 from treadle.tracing.outside.script import Log, Ref, Script
@@ -157,7 +157,7 @@ class Specialiser:
             before = self._note_containers(arguments)
             exposure = Exposure(graph)
             noting = noting_changes(graph, call.knows_arrays) if call.has_failed else exposure
-            with before_failing(noting):
+            with before_failing(noting), unseen.watching(world):
                 result = self._result(function, arguments)
             self._keep_containers(before)
             # The results of Treadle's own functions are always new arrays.
@@ -215,6 +215,7 @@ class Specialiser:
             if isinstance(x, Tracer) or self.world.ref_of(x):
                 return
             held = x
+            unseen.expose(self.world, type(x))
             if type(x) is not tuple and (
                 isinstance(x, list | dict) or state.has_fields(x) or hasattr(x, "maxlen")
             ):

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -74,7 +73,5 @@ def shadow(world: World, ref: Ref) -> Wrapper:
     layout = x.shape, copy.deepcopy(x.__tensor_flatten__())
     script.guard(ref, "({0}.shape, {0}.__tensor_flatten__()) == {1}", layout)
     classes = [cls for cls in type(x).__mro__ if cls not in torch.Tensor.__mro__]
-    members = (member for cls in classes for member in vars(cls).values())
-    methods = (getattr(m, "fget", None) or getattr(m, "__func__", m) for m in members)
-    unseen.fix_reads(world, [m for m in methods if inspect.isfunction(m)], classes)
+    unseen.fix_reads(world, classes, whole=True)
     return Wrapper(x, lambda name: world.enter(script.attribute(ref, name)))

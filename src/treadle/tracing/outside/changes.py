@@ -28,6 +28,7 @@ class Change(NamedTuple):
     made: Callable[[], None]  # Notes that a script has made it.
     repeats: bool = True  # Making it twice is harmless.
     read: Callable[[Any], Any] | None = None  # Gives what the real owner has in that place.
+    key: Any = None  # Of that place, if it is not the whole owner.
 
 
 def _nothing() -> None:
@@ -63,7 +64,7 @@ def pending(world: World) -> list[Change]:
                 if (new := store.get(key, UNBOUND)) is not before:
                     put, reread = store.putter(key), functools.partial(store.reread, key)
                     name, get = store.describe(key), store.getter(key)
-                    found.append(Change(store.owner, name, new, put, reread, read=get))
+                    found.append(Change(store.owner, name, new, put, reread, read=get, key=key))
         elif not isinstance(store, Variable):
             found += _of_container(store)
         elif (new := state.contents(store.cell)) is not store.before:

@@ -23,7 +23,7 @@ from treadle.tracing import foreign, gpu_arrays, tensors
 from treadle.tracing.boxes import NO, Box
 from treadle.tracing.dispatch import FUNCTIONS, TORCH, Inlined
 from treadle.tracing.operands import dequantized, lift
-from treadle.tracing.outside import changes, containers, namespaces, proxies, purity
+from treadle.tracing.outside import changes, containers, namespaces, proxies, purity, unseen
 from treadle.tracing.outside.generators import Generators
 from treadle.tracing.outside.script import Log, Ref, Script
 from treadle.tracing.quantized import Quantized
@@ -61,6 +61,7 @@ class Habits:
     draws_in_turn: bool = False  # It has a draw that the script cannot make.
     follows_views: bool = False  # A view from a loop or branch leaves it. See `source.parts`.
     shares_arguments: bool = False  # One array has come as two arguments, and been written.
+    watches_calls: bool = False  # See `unseen`.
 
     def is_steady(self, place: Any, value: Any) -> bool:
         """Whether a size, or another value, has been the same in every trace."""
@@ -117,7 +118,7 @@ class World:
         self.settings: list[Ref] = []  # PyTorch's modules: the ints in them seldom change.
         self.may_fall_back = self.keeps_arrays = False  # See `Call` and `Traced`.
         self.compares_identity = False
-        self.fixed_reads: dict[Any, Callable[[], bool]] = {}  # See `unseen`.
+        self.unseen = unseen.Reach(habits)
         self.reaches_out = False  # Whether Python that the native code calls needs `exports.CALL`.
         self.baked: dict[int, Any] = {}  # The objects that SciPy has made while tracing.
         self.given: dict[int, int] = {}  # The arguments' containers, with each one's position.
@@ -212,6 +213,7 @@ class World:
                 self.script.test(f"{ref.code} is {first.code}", ref.name)
             return shadow
         if type(x) is tuple or (isinstance(x, tuple) and hasattr(x, "_make")):
+            unseen.expose(self, type(x))
             return containers.shadow_tuple(self, ref)
         if not isinstance(x, np.ndarray) and form_of(x) is not None:
             is_setting = type(x) is int and any(map(ref.is_under, self.settings))
@@ -219,6 +221,7 @@ class World:
         # A time is live, as a number is, and a record is a view of its array.
         is_live = isinstance(x, np.datetime64 | np.timedelta64 | np.void) and not ref.constant
         if (isinstance(x, _IMMUTABLE) and not is_live) or tensors.is_setting(x):
+            unseen.expose(self, x)
             return self.script.fix(ref)
         if foreign.wraps_tensors(x):
             return self.remember(ref, TORCH["wrapper"](self, ref))
@@ -231,6 +234,8 @@ class World:
         if tensors.is_from_torch(type(x)) and (found := TORCH["shadow"](self, ref)) is not None:
             return found
         if isinstance(x, type | types.ModuleType):
+            if origins.is_users_class(type(x)):
+                unseen.expose(self, x)
             return self._as_it_is(ref)
         if type(x) in containers.KINDS:
             return containers.shadow(self, ref)

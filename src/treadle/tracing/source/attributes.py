@@ -13,7 +13,7 @@ import numpy as np
 from treadle.errors import BLOCK, TraceError, located
 from treadle.graph.build import open_blocks
 from treadle.tracing.dispatch import Inlined
-from treadle.tracing.outside import proxies, purity, python_calls
+from treadle.tracing.outside import proxies, purity, python_calls, unseen
 from treadle.tracing.outside.proxies import Proxy, member_of, through_descriptor
 from treadle.tracing.source import (
     branches,
@@ -84,6 +84,7 @@ def _is_built_in(member: Any) -> bool:
 def _of_instance(x: Any, name: str, raw: bool) -> Any:
     """An attribute of an object that the traced code made. Its class may be from outside."""
     cls, world = type(x), current().world
+    unseen.expose(world, cls)  # Other code may have made it, as `dataclasses.replace` does.
     if not raw and type(own := member_of(cls, "__getattribute__")) is types.FunctionType:
         return calls.callee(own)(x, name)
     member = member_of(cls, name)

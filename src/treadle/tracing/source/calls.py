@@ -213,7 +213,7 @@ def _constructor(cls: Any, discarded: bool) -> Callable[..., Any]:
 
 
 def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    unseen.fix_hidden_reads(current().world, cls)
+    unseen.expose(current().world, cls)
     if type(cls).__call__ is not type.__call__:
         return _special(type(cls).__call__)(cls, *args, **kwargs)
     if cls.__new__ is object.__new__:
@@ -296,6 +296,8 @@ def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
         return functools.partial(_python, function)
     if type(function) is operator.attrgetter:
         return functools.partial(_attributes, function.__reduce__()[1])
+    if type(function) is operator.methodcaller:
+        return functools.partial(_call_method, *function.__reduce__())
     if isinstance(function, np.vectorize) and np.vectorize in FUNCTIONS:
         traced = functools.partial(FUNCTIONS[np.vectorize], function)
         return lambda *a, **k: _numpy(function, traced, a, k)
@@ -311,9 +313,9 @@ def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
         untraced = functools.partial(_untraced, function, discarded)
         found = libraries.callee(function, discarded, untraced, _construct)
         return lambda *a, **k: found(*tensors.plain(a), **tensors.plain(k))
-    if module in ("copy", "dataclasses") or module.startswith(
-        ("treadle.tracing", "treadle.runtime", "treadle.api", "treadle.saving")
-    ):
+    if module in ("copy", "dataclasses"):
+        return functools.partial(_copying, function)
+    if module.startswith(("treadle.tracing", "treadle.runtime", "treadle.api", "treadle.saving")):
         return function  # type: ignore[no-any-return]
     _before_running(function, discarded)
     return functools.partial(_as_it_is, function)
@@ -322,6 +324,20 @@ def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
 def _attributes(paths: Any, x: Any) -> Any:
     found = tuple(functools.reduce(builtin.ALWAYS[getattr], path.split("."), x) for path in paths)
     return found if len(found) > 1 else found[0]
+
+
+def _copying(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """It may make an object of its argument's class, whose methods then run as they are."""
+    for x in args[:1]:
+        unseen.expose(current().world, x.__class__)
+    return function(*args, **kwargs)
+
+
+def _call_method(make: Any, given: Any, x: Any) -> Any:
+    """An `operator.methodcaller`, from the parts that it is pickled as."""
+    is_partial = isinstance(make, functools.partial)
+    (name, *args), kwargs = ((*make.args, *given), make.keywords) if is_partial else (given, {})
+    return callee(builtin.ALWAYS[getattr](x, name))(*args, **kwargs)
 
 
 def _works_through_protocols(function: Any) -> bool:
@@ -428,6 +444,8 @@ def _plain(x: Any) -> Any:
         return str(x)
     if lists.is_growing(x):
         return type(x)(lists.expanded(x))
+    if isinstance(x, type):
+        unseen.expose(current().world, x)
     if type(x) in (types.BuiltinFunctionType, types.FunctionType) and x in builtin.ON_DYNAMIC:
         return callee(x)  # As `np.isscalar`, which would not know a tracer.
     return converted(x) or x if type(x) is types.FunctionType else x
