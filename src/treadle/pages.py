@@ -1,7 +1,8 @@
 """Memory for weights, which every call reads from end to end.
 
 In small pages, looking up their addresses takes a fifth of that time. NumPy asks for huge pages
-only for an array of 4 MB or more, so smaller ones are laid side by side in a slab that has them.
+only for an array of 4 MB or more, so smaller ones are laid side by side in a slab that has them. So
+are those up to 32 MB, whose pages glibc might keep after they are freed.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 
 _LINE = 64
-_SHARED_BYTES = range(32 << 10, 4 << 20)
+_SHARED_BYTES = range(32 << 10, 32 << 20)
 _SLAB_BYTES = 64 << 20  # Only the pages that are written take up memory.
 # The slab that is being filled, and how far. A thread takes it out while it uses it.
 _open: list[tuple[weakref.ref[mmap.mmap], int]] = []
@@ -28,8 +29,8 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[An
         with contextlib.suppress(OSError):  # The kernel has no huge pages, or no more memory.
             raw = _from_slab(size)
     if raw is None:
-        raw = np.empty(size + _LINE, np.uint8)
-        raw = raw[-raw.ctypes.data % _LINE :][:size]
+        room = np.empty(size + _LINE, np.uint8)
+        raw = np.frombuffer(room.data, np.uint8, size, -room.ctypes.data % _LINE)
     return raw.view(dtype).reshape(shape)
 
 
@@ -37,6 +38,15 @@ def aligned_copy(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
+
+
+def sealed(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """The array, made read-only along with those that it is a view of."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner.flags.writeable = False
+        owner = owner.base
+    return array
 
 
 def _from_slab(size: int) -> np.ndarray[Any, Any]:

@@ -3,6 +3,7 @@
 These run between guard pages, so an access that gets past the checks kills the process.
 """
 
+import io
 import json
 import os
 import random
@@ -68,7 +69,7 @@ N, M, K = ([1, number] for number in (0, 1, 4))
 def forged(path, nodes, change=lambda graph: None):
     """A function of `(x, picks, k)` that returns the last output of these nodes."""
     td.save(path, lambda x, picks, k: -x, np.ones(2), np.zeros(3, int), 0)
-    function, tensors, _ = container.parse(path.read_bytes(), "")
+    function, tensors, _ = container.parse(container.read(io.BytesIO(path.read_bytes()), ""), "")
     function["graph"] |= {"nodes": nodes, "results": nodes[-1]["out"][-1:]}
     change(function["graph"])
     container.write(path, function, tensors)
@@ -311,7 +312,7 @@ def test_a_remainder_is_in_range_even_if_its_operand_wraps_around(path):
 @pytest.mark.parametrize("f", [walk, slices, grows, slope])
 def test_random_edits_to_the_numbers_in_a_graph(path, monkeypatch, f):
     td.save(path, f, X, PICKS)
-    function, tensors, _ = container.parse(path.read_bytes(), "")
+    function, tensors, _ = container.parse(container.read(io.BytesIO(path.read_bytes()), ""), "")
     text, outcomes = json.dumps(function), set()
     chance = random.Random(f.__name__ + os.environ["TREADLE_GUARD_PAGES"])
     for _ in range(EDITS):

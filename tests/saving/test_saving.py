@@ -3,6 +3,7 @@ import copy
 import dataclasses
 import enum
 import functools
+import io
 import json
 import operator
 import os
@@ -128,10 +129,8 @@ def test_weights_are_stored_once(path, reloaded):
     assert path.stat().st_size < 1.1 * table.nbytes
     stored = max(safetensors.numpy.load_file(path).values(), key=np.size)
     np.testing.assert_array_equal(stored, table)
-    owner = max((x.data for x in loaded._replay.graph.captures()), key=np.size)
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    assert owner.obj is loaded._data
+    used = max((x.data for x in loaded._replay.graph.captures()), key=np.size)
+    assert any(np.shares_memory(used, piece) for piece in loaded._file.arrays())
     td.save(path, lambda x: x, 1.0)  # the old weights stay good under a new file
     x = rows(3, 300)
     np.testing.assert_allclose(loaded(x), x @ table @ table.T, atol=1e-2)
@@ -259,7 +258,7 @@ else:
 def test_a_file_without_digests_takes_only_what_a_name_settles(path):
     statics = ["clip", True, np.tanh, np.float32, Config(2)]
     td.save(path, lambda x, statics: x + 1, 1.0, statics)
-    function, tensors, _ = container.parse(path.read_bytes(), "")
+    function, tensors, _ = container.parse(container.read(io.BytesIO(path.read_bytes()), ""), "")
     for leaf in function["leaves"]:
         leaf.pop("digest", None)
     container.write(path, function, tensors)
@@ -443,7 +442,7 @@ def test_any_change_to_the_bytes_is_noticed(path):
 
 
 def test_a_malformed_graph_under_a_good_checksum_loads_or_is_refused(monkeypatch):
-    function, tensors, _ = container.parse(FIXTURE.read_bytes(), "")
+    function, tensors, _ = container.parse(container.read(io.BytesIO(FIXTURE.read_bytes()), ""), "")
     text, refused = json.dumps(function), 0
     odd = [None, True, -1, 0, 1, 2, 2**70, 0.5, "", "x", "c0", "add", "a; b", [], [0], {}]
     for seed in range(CASES // 2):

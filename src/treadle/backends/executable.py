@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from treadle.backends import garbage
 from treadle.backends.artifact import Artifact, Backend, Job
 from treadle.backends.choice import interpreted, named
 from treadle.backends.keeping import kept
+from treadle.graph import shelves
 from treadle.graph.ir import Block
 from treadle.graph.rounding import Rounding
 from treadle.lazy import lazy
@@ -39,6 +41,9 @@ class Executable:
             if self.backend and self.artifact
             else interpreted(self.graph)
         )
+        if self.artifact:  # The loaded code holds those that it reads.
+            self.artifact = replace(self.artifact, constants=[])
+            shelves.put_away()
 
     def _artifact(self, backend: Backend) -> Artifact:
         options = backend.identity(), self._search, self._rounding.name, self._in_place

@@ -42,7 +42,7 @@ def saved(function: SavedFunction) -> dict[str, object]:
     targets = [node.params.get("target") for node in nodes]
     if hooks := {hook.name for hook in targets if isinstance(hook, Hook)}:
         rows["hooks"] = ", ".join(sorted(hooks))
-    return rows | {"operations": len(nodes), "size": f"{len(function._data):,} bytes"}
+    return rows | {"operations": len(nodes), "size": f"{function._file.size:,} bytes"}
 
 
 def _version(package: str) -> str:

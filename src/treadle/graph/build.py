@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import Source, user_source
-from treadle.graph.dtypes import DType
+from treadle.graph.dtypes import Array, DType
 from treadle.graph.ir import Block, Effect, Node, Primitive, Value
 
 Intercept = Callable[[Primitive, Sequence[Value], dict[str, Any]], list[Value] | None]
@@ -27,7 +27,7 @@ class _State(threading.local):
 
 
 _state = _State()
-_constants: weakref.WeakValueDictionary[Any, Value] = weakref.WeakValueDictionary()
+CONSTANTS: weakref.WeakValueDictionary[Any, Value] = weakref.WeakValueDictionary()
 
 
 @contextmanager
@@ -174,10 +174,14 @@ def _interned(data: Any, dtype: DType | None, as_it_is: bool) -> Value:
         array = array.copy()
         key = (array.dtype, array.shape, array.tobytes())
     else:
-        key = (array.dtype, array.shape, array.strides, array.ctypes.data)
-    value = _constants.get(key)
+        key = key_by_address(array)
+    value = CONSTANTS.get(key)
     if value is None:
         value = Value(array.dtype, array.shape)
         value.data = array
-        _constants[key] = value
+        CONSTANTS[key] = value
     return value
+
+
+def key_by_address(array: Array) -> tuple[Any, ...]:
+    return array.dtype, array.shape, array.strides, array.ctypes.data

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import io
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -73,13 +74,18 @@ def load(path: str | os.PathLike[str], *, backend: str | None = None) -> SavedFu
     Raises `FormatError` if the file is damaged or comes from a newer release.
     """
     check_backend(backend)
-    return from_bytes(container.read(Path(path)), os.fspath(path), backend)
+    with open(Path(path), "rb") as file:
+        return _loaded(container.read(file, os.fspath(path)), os.fspath(path), backend)
 
 
 def from_bytes(data: bytes, path: str, backend: str | None) -> SavedFunction:
     """`load`, given the file's contents. Pickles name this function."""
+    return _loaded(container.read(io.BytesIO(data), path), path, backend)
+
+
+def _loaded(file: container.Contents, path: str, backend: str | None) -> SavedFunction:
     try:
-        function, tensors, checksum = container.parse(data, path)
+        function, tensors, checksum = container.parse(file, path)
         try:
             with tracing(None), rare_collections():
                 replay = _opened(function, tensors, checksum)
@@ -94,7 +100,7 @@ def from_bytes(data: bytes, path: str, backend: str | None) -> SavedFunction:
     except Exception as error:  # Whatever a reader runs into, it is the file that is at fault.
         reason = str(error)[:200] if isinstance(error, ValueError) else type(error).__name__
         raise FormatError(f"{path} is damaged, or comes from a newer release: {reason}") from error
-    return SavedFunction(replay, chosen, data)
+    return SavedFunction(replay, chosen, file)
 
 
 def trace_for_any_size(

@@ -19,6 +19,7 @@ from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size
 from treadle.runtime.compiled import Compiled
 from treadle.runtime.program import Options
+from treadle.saving.container import Contents
 from treadle.saving.static import PLAIN, Fixed
 from treadle.tracing import trees
 from treadle.tracing.operands import conform, describe, lift, require, result_type, value_of
@@ -174,9 +175,9 @@ class Replay:
 class SavedFunction(Compiled):
     """What `td.load` returns. One compile serves all the sizes that it takes."""
 
-    def __init__(self, replay: Replay, options: Options, data: bytes) -> None:
+    def __init__(self, replay: Replay, options: Options, file: Contents) -> None:
         super().__init__(replay, options, dynamic=True)
-        self._replay, self._data = replay, data  # The file's bytes, which the weights are in.
+        self._replay, self._file = replay, file
         self._disabled = False  # There is no plain Python to run instead.
         leaves = trees.flatten(replay.arguments)[0]
         self._takes_objects = any(isinstance(x, Fixed) and not x.is_plain for x in leaves)
@@ -196,7 +197,7 @@ class SavedFunction(Compiled):
     def __reduce__(self) -> Any:
         from treadle.saving.functions import from_bytes  # It makes these, and a pickle calls it.
 
-        return from_bytes, (self._data, self._name, self._options.backend)
+        return from_bytes, (self._file.as_bytes(), self._name, self._options.backend)
 
 
 def _nones(tree: Any) -> set[Any]:

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import fx
 
@@ -19,6 +18,7 @@ from treadle.graph.build import at_source
 from treadle.graph.dtypes import DType, is_inexact
 from treadle.graph.ir import Value
 from treadle.library.linalg import matrices
+from treadle.pages import sealed
 from treadle.torch._metadata import SYMBOLIC, dtype_of, example, inputs_of, results_of, written_by
 from treadle.tracing.foreign import on_host, torch_linalg_error
 from treadle.tracing.operands import conforming, lift
@@ -57,11 +57,7 @@ def captured(tensor: torch.Tensor) -> Tracer:
     """A constant. The tensor is ours and never changes, so it is not copied again."""
     array = on_host(tensor)
     assert array is not None
-    owner = array
-    while isinstance(owner, np.ndarray):
-        owner.flags.writeable = False
-        owner = owner.base  # type: ignore[assignment]
-    return lift(array)
+    return lift(sealed(array))
 
 
 class Importer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from treadle.backends.artifact import Packed
-from treadle.graph import ops
+from treadle.graph import ops, shelves
 from treadle.graph.dtypes import Array
 from treadle.graph.ir import Value
 from treadle.pages import aligned_copy, aligned_empty
@@ -24,14 +25,29 @@ def pack(b: Value, width: int) -> Value:
     made = _packed.setdefault(b, {})
     if width not in made:
         *batch, k, n = b.data.shape
-        whole, rest = divmod(n, width)
-        packed = aligned_empty((*batch, whole + bool(rest), k, width), b.dtype)
-        columns = b.data[..., : whole * width].reshape(*batch, k, whole, width)
-        packed[..., :whole, :, :] = np.moveaxis(columns, -2, -3)
-        packed[..., whole:, :, rest:] = 0
-        packed[..., whole:, :, :rest] = b.data[..., None, :, whole * width :]
+        packed = aligned_empty((*batch, -(-n // width), k, width), b.dtype)
+        packed[..., n // width :, :, n % width :] = 0
+        for panels, columns in _alike(packed, b.data):
+            panels[...] = columns
         made[width] = ops.constant(packed)
+        shelves.can_remake(b, functools.partial(_unpack, packed))
     return made[width]
+
+
+def _unpack(packed: Array, matrix: Array) -> None:
+    for panels, columns in _alike(packed, matrix):
+        columns[...] = panels
+
+
+def _alike(packed: Array, matrix: Array) -> list[tuple[Array, Array]]:
+    """Views of the same elements in both: the whole panels, and then the rest."""
+    *batch, k, n = matrix.shape
+    whole, rest = divmod(n, width := packed.shape[-1])
+    columns = matrix[..., : whole * width].reshape(*batch, k, whole, width)
+    return [
+        (packed[..., :whole, :, :], np.moveaxis(columns, -2, -3)),
+        (packed[..., whole:, :, :rest], matrix[..., None, :, whole * width :]),
+    ][: 1 + bool(rest)]
 
 
 def described(

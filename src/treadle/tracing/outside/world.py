@@ -16,9 +16,10 @@ import numpy as np
 
 from treadle.errors import Source, UnsupportedError, located
 from treadle.graph import sizes
-from treadle.graph.build import open_blocks
+from treadle.graph.build import constant, open_blocks
 from treadle.graph.dtypes import Array
 from treadle.graph.ir import Block, Effect, Value
+from treadle.pages import aligned_copy, sealed
 from treadle.tracing import foreign, gpu_arrays, tensors
 from treadle.tracing.boxes import NO, Box
 from treadle.tracing.dispatch import FUNCTIONS, TORCH, Inlined
@@ -74,19 +75,20 @@ class Frozen:
     """The copies that `freeze=True` takes: one of each array, for as long as that lives."""
 
     def __init__(self) -> None:
-        self._copies: dict[int, tuple[Any, Array]] = {}
+        self._copies: dict[int, tuple[Any, Value]] = {}  # As constants, which can be shelved.
 
-    def of(self, owner: Any, array: Array) -> Array:
+    def of(self, owner: Any, array: Array) -> Any:
         if (key := id(owner)) not in self._copies:
-            copies = self._copies
-            copies[key] = weakref.ref(owner, lambda _: copies.pop(key, None)), _read_only(array)
-        return self._copies[key][1]
+            copies, copy = self._copies, constant(_read_only(array), as_it_is=True)
+            copies[key] = weakref.ref(owner, lambda _: copies.pop(key, None)), copy
+        return self._copies[key][1].data
 
 
 def _read_only(array: Array) -> Array:
-    made = np.array(array)
-    made.flags.writeable = False
-    return made
+    """A copy, with its axes in the same order in memory."""
+    array = np.asarray(array)
+    order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    return sealed(aligned_copy(array.transpose(order)).transpose(np.argsort(order)))
 
 
 class World:
