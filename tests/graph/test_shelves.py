@@ -54,7 +54,8 @@ def test_a_loaded_function_can_still_be_pickled_saved_and_differentiated(tmp_pat
     loaded = td.load(path)
     close(loaded(x), x @ w)
     assert held_twice(w) == [False]
-    assert path.read_bytes() in (pickled := pickle.dumps(loaded))
+    pickled = pickle.dumps(loaded)
+    assert path.read_bytes() in pickled
     assert held_twice(w) == [False]
     close(pickle.loads(pickled)(x), x @ w)
     close(td.grad(lambda x: loaded(x).sum())(x), np.ones((3, 200)) @ w.T)

@@ -168,7 +168,7 @@ def by_address(x: Any, array: Array) -> Array | None:
 
 
 def weight_viewer() -> Callable[[Any, Any], Array]:
-    """`tensor_as_numpy` for one parameter, which gives the last view again if that has not moved.
+    """`tensor_as_numpy` for one weight, which gives the last view again if that has not moved.
 
     The view must not keep an old weight alive, so the memory is held by each call's `Log`.
     """

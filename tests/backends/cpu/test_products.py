@@ -254,3 +254,22 @@ def test_a_convolution_is_packed_from_its_input(space, kernel, stride, groups, d
 def test_half_a_panel(columns, freeze):
     a, b = normal(29, 1000, dtype=np.float32), normal(1000, columns, seed=1, dtype=np.float32)
     agrees(lambda a: a @ b + 1, a, freeze=freeze, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+@pytest.mark.parametrize("stored", [np.float32, np.float64, td.bfloat16, np.int8])
+def test_some_dozens_of_rows_are_packed_in_place_of_the_weights(stored, vector_bytes, monkeypatch):
+    machine = target.host().machine._replace(vector_bytes=vector_bytes, l2_bytes=1 << 19)
+    other = target.host()._replace(machine=machine)
+    monkeypatch.setattr(backend, "host", lambda: other)
+    dtype = np.float64 if stored is np.float64 else np.float32
+    u, w = ((normal(421, 549, seed=k) * 9).astype(stored) for k in (1, 2))
+
+    def f(x):
+        return x @ u.T - np.maximum(x @ w.T, 0)
+
+    compiled = td.jit(f, shapes={"x": "n 549"})
+    for n in (0, 1, 12, 13, 16, 17, 28, 29, 33, 47, 64, 79, 80, 130):
+        x = normal(n, 549, dtype=dtype)
+        np.testing.assert_allclose(compiled(x), f(x.astype(float)), atol=2e4 * np.finfo(dtype).eps)
+    assert "flipped_" in compiled.explain(x).loops

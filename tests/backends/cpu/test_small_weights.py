@@ -206,3 +206,25 @@ def test_decoded_weights_serve_any_number_of_rows_and_other_readers():
         assert_product(grouped, x, by_groups(*stored))
         assert_product(plain, x, by_rows(*stored))
         np.testing.assert_array_equal(row, by_rows(*stored)[3])
+
+
+@pytest.mark.parametrize("half", [bfloat16, np.float16])
+@pytest.mark.parametrize("zeros_type", [np.int8, np.uint8])
+def test_weights_that_are_decoded_in_halves_are_rounded_as_written(half, zeros_type):
+    def decode(codes, zeros, scales):
+        groups = codes.reshape(len(codes), -1, 64).astype(half) - zeros.astype(half)
+        matrix = (groups.astype(np.float32) * scales).reshape(codes.shape).astype(half)
+        return matrix.T.astype(np.float32)
+
+    zeros = (weights((1103, 16, 1), np.int8) * 3).astype(zeros_type)  # Some differences pass 256.
+    stored, x = (weights((1103, 1024), np.int8), zeros, rows(1103, 16, 1)), rows(5, 1024)
+    compiled = td.jit(lambda x, *stored: x @ decode(*stored))
+    assert_product(compiled(x, *stored), x, decode(*stored))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_large_matrix_is_still_read_as_it_is_stored(dtype):
+    w, x = weights((1103, 1024), dtype), rows(1, 1024)
+    compiled = td.jit(lambda x: x @ w.T)
+    assert_product(compiled(x), x, w.T)
+    assert stored_as(compiled, x) == [dtype]

@@ -81,6 +81,14 @@ def narrow(value: Value, dtype: DType) -> Value:
     return (half | ((bits >> 16) & 0x8000)).cast(UINT16).value
 
 
+def _byte_type(x: Value) -> str | None:
+    """That of the bytes which some floats are only casts of."""
+    while kind(x.dtype) == "f" and (cast := ops.unview(x)[0].made_by(ops.cast)):
+        if (x := cast.inputs[0]).dtype.itemsize == 1:
+            return x.dtype.name
+    return None
+
+
 class Halves(Retyper):
     @staticmethod
     def replaces(dtype: DType) -> bool:
@@ -101,10 +109,23 @@ class Halves(Retyper):
         if not self.replaces(x.dtype):
             return self(x)
         base, window = ops.unview(x)
-        cast = base.made_by(ops.cast) if keep and x.shape else None
-        if cast is not None and cast.inputs[0].dtype.itemsize == 1:  # A half holds any byte.
-            return ops.view(ops.cast(self(cast.inputs[0]), dtype=FLOAT32), window.map(self.size))
+        if keep and x.shape and (exact := self._of_bytes(base)) is not None:
+            return ops.view(exact, window.map(self.size))
         return widen(self(x), x.dtype, keep)
+
+    def _of_bytes(self, x: Value) -> Value | None:
+        """Bytes, or their difference, as float32. A half holds those, so nothing is rounded."""
+        x, window = ops.unview(x)
+        operands, made = x.node.inputs if x.node else (), None
+        if x.made_by(ops.cast) and kind(x.dtype) == "f":
+            if operands[0].dtype.itemsize == 1:
+                made = ops.cast(self(operands[0]), dtype=FLOAT32)
+            else:
+                made = self._of_bytes(operands[0])
+        elif x.made_by(ops.sub) and _byte_type(operands[0]) == _byte_type(operands[1]):
+            a, b = map(self._of_bytes, operands) if _byte_type(operands[0]) else (None, None)
+            made = a and b and ops.sub(a, b)
+        return made and ops.view(made, window.map(self.size))
 
     def node(self, node: Node) -> Sequence[Value]:
         op, how = node.op, node.params.get("how")

@@ -268,7 +268,7 @@ class World:
         # Each of these fails for an array that has been moved.
         if gpu_arrays.is_on_gpu(x):
             ref = script.read("{}({})", owner.name, script.constant(gpu_arrays.view), owner)
-        elif self.declare and foreign.is_tensor(x) and type(x).__name__ == "Parameter":
+        elif self.declare and foreign.is_tensor(x) and self._is_weight(owner):
             viewer = script.constant(foreign.weight_viewer())
             ref = script.read("{}({}, log)", owner.name, viewer, owner)
         elif type(x) is not np.ndarray:
@@ -298,6 +298,10 @@ class World:
                 del current().examples[made.value]
         self.arrays[made.box] = owner
         return made
+
+    def _is_weight(self, ref: Ref) -> bool:
+        """Whether a tensor is likely to be in the same memory in the next call."""
+        return type(ref.value).__name__ == "Parameter" or any(map(ref.is_under, self.settings))
 
     def _quantized(self, ref: Ref) -> Tracer:
         script, x = self.script, ref.value

@@ -347,10 +347,10 @@ class Matrix:
             start += leap * panels * before / sharing
             ahead = either(is_wanted, Ahead(start, leap * share >> RATE_BITS, pace, share), ahead)
             if product.right_step is None:
-                # A full strip of six fetches only two pieces for every four rows.
-                skip = code.cast(rows.eq(6), INT64) * int(self.strip == 6)
-                start = place(right, 0) + tuning.PREFETCH_BYTES * 2
-                own = Ahead(start, leap, pace << skip, whole >> skip)
+                # A full strip of six fetches only two pieces for every four rows. Such gaps
+                # put off the processor's own prefetching, which does better alone.
+                pace *= 1 - code.cast(rows.eq(6), INT64) * int(self.strip == 6)
+                own = Ahead(place(right, 0) + tuning.PREFETCH_BYTES * 2, leap, pace, whole)
                 ahead = either(rows <= self.strip, own, ahead)
         elif right.strides[1] == 1 and product.right_step is not None:
             # Of a line that two panels share, the first fetches it.

@@ -13,9 +13,9 @@ from dataclasses import replace
 from functools import partial
 
 from treadle.backends.cpu import tuning
-from treadle.backends.cpu.kernels import pairs, vectors
+from treadle.backends.cpu.kernels import flipping, pairs, vectors
 from treadle.backends.cpu.kernels.context import CpuContext
-from treadle.backends.cpu.kernels.microkernels import panel_width, tile_rows
+from treadle.backends.cpu.kernels.microkernels import TURNED_COLUMNS, panel_width, tile_rows
 from treadle.backends.cpu.kernels.storage import four_columns, in_memory, load, suffix
 from treadle.backends.cpu.kernels.vectors import multiply_add
 from treadle.backends.cpu.kernels.walker import Walker
@@ -40,7 +40,8 @@ def most_rows(machine: Machine, nest: Nest, products: list[Product]) -> int:
     if any(p.right_step is None or nest.inputs[p.right].strides[-1] != 1 for p in others):
         return -1
     if not others:
-        return dotted_rows(machine, min(cost.guess(p.depth) for p in products))
+        dotted = dotted_rows(machine, min(cost.guess(p.depth) for p in products))
+        return max(dotted, flipping.most_rows(machine, nest, products))
     column = sizes.total(p.depth * p.result.dtype.itemsize for p in products)
     # The further away the matrix is, the more it costs to pack.
     caches = cost.guess(column * nest.shape[-1]) / machine.l2_bytes
@@ -56,22 +57,31 @@ def _is_dotted(product: Product) -> bool:
     return product.left_step == 1 and (product.right_step == 1 or product.turned)
 
 
-def run_streamed(context: CpuContext, nest: Nest, products: list[Product]) -> None:
-    """Write a nest whose two axes are the products' rows and columns."""
-    with context.cut(nest.shape[1], COLUMNS) as stretch:
+def run_streamed(context: CpuContext, nest: Nest, products: list[Product], most: int) -> None:
+    """Write a nest whose two axes are the products' rows and columns, for at `most` those rows."""
+    step: Size = COLUMNS
+    flipped: dict[Product, Ref] = {}
+    may_flip = most > tuning.DOTTED_ROWS and not sizes.at_least(tuning.DOTTED_ROWS, nest.shape[0])
+    if may_flip and all(map(_is_dotted, products)):
+        flipped = flipping.pack(context, nest, products)
+        taken = flipping.count(context, products[0].result.dtype, nest.shape[0])
+        step = context.symbol(code.select(taken > 0, flipping.COLUMNS, code.const(step)), 1, step)
+    with context.cut(nest.shape[1], step) as stretch:
         block = nest.narrowed(1, *stretch)
         inputs = dict(block.inputs)
         for p in products:
             left, right = inputs.pop(p.left), inputs.pop(p.right)
             if _is_dotted(p):
                 first = 0 if p.column is None else inputs.pop(p.column).offset
-                inputs[p.result] = _dot(context, p, left, right, first)
+                inputs[p.result] = _dot(context, p, left, right, first, flipped.get(p))
             else:
                 inputs[p.result] = _multiply(context, p, left, right)
         epilogue = replace(block, inputs=inputs)
         Walker(context, epilogue, epilogue.vector_axis(context.machine)).run()
         for p in products:
             context.release(inputs[p.result].memory)
+    for panels in flipped.values():
+        context.release(panels.memory)
 
 
 def _multiply(context: CpuContext, product: Product, left: Ref, right: Ref) -> Ref:
@@ -145,19 +155,25 @@ def _adder(
     return made
 
 
-def _dot(context: CpuContext, product: Product, left: Ref, right: Ref, first: Size) -> Ref:
+def _dot(
+    context: CpuContext, product: Product, left: Ref, right: Ref, first: Size, panels: Ref | None
+) -> Ref:
     """`first` is the number of the first column, in a quantized matrix."""
     assert product.right_step is not None
     dtype, size, (rows, columns) = product.result.dtype, context.size, left.shape
     pitch = columns + _DOTTED_COLUMNS  # The kernel writes past the last row and column.
-    room = context.allocate(dtype, (rows + 3, pitch))
-    operands = context.address(left), size(left.strides[0]), context.address(right)
+    pitch = pitch if panels is None else sizes.maximum(pitch, TURNED_COLUMNS)
+    room, taken = context.allocate(dtype, (rows + 3, pitch)), code.const(0)
+    if panels is not None:
+        taken = flipping.count(context, dtype, rows)
+        flipping.multiply(context, product, panels, taken, right, context.address(room))
+    down, count = size(left.strides[0]), size(rows) - taken
+    operands = context.address(left) + taken * down, down, context.address(right)
     apart = product.right_step if product.turned else right.strides[1]
-    counts = map(size, (apart, first, rows, product.depth, columns))
-    arguments = (*operands, context.address(room), *counts)
+    results = context.address(room) + taken * size(pitch), size(pitch)
+    arguments = (*operands, *results, count, *map(size, (apart, first, product.depth, columns)))
     add = pairs.multiply_add_widened if product.paired else multiply_add
     # Three or four rows go together, whichever repeats fewer.
-    count = size(rows)
     by_three = (count + 2) / 3 * 3 < (count + 3) / 4 * 4
     chosen = code.select(count < 3, count, code.select(by_three, 3, 4))
     for height in range(1, 5):
@@ -196,8 +212,8 @@ def _dotter(
         together, wide = 4, min(wide, PANEL)
     # Short columns that are neighbours would make only one stream, and memory is quicker with four.
     is_spread = height == 1 and storage is not None and not isinstance(storage, Format)
-    with code.function(name, pointer, word, stored, pointer, *[word] * 5) as (made, given):
-        a, down, b, c, apart, start, rows, depth, columns = given
+    with code.function(name, pointer, word, stored, pointer, *[word] * 6) as (made, given):
+        a, down, b, c, pitch, rows, apart, start, depth, columns = given
         whole, passes = depth & -wide, (rows + (height - 1)) / height
         rest = code.ramp(wide, INT32) < code.cast(depth - whole, INT32)
         # Each pass over these columns prefetches its share of those after the next.
@@ -245,7 +261,7 @@ def _dotter(
                 first = r * together
                 low, high = folded[first // lanes], folded[(first + together - 1) // lanes]
                 own = code.shuffle(low, high, range(first % lanes, first % lanes + together))
-                results = c + (i + r) * (columns + _DOTTED_COLUMNS)
+                results = c + (i + r) * pitch
                 if is_spread:
                     for p, column in enumerate(chosen):
                         results[column] = code.extract(own, p)

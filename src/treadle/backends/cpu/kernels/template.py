@@ -65,6 +65,8 @@ def run_products(
         axis, grain, least = len(batch) + 1, width, streaming.COLUMNS
     parts = context.parts(work, sizes.ceildiv(nest.shape[axis], grain))
     pieces = context.pieces(work, nest.shape[axis] // least, parts)
+    if most > tuning.DOTTED_ROWS and pieces.constant != 1:  # Each piece would pack the rows again.
+        pieces = code.select(context.size(rows) <= most, 1, pieces)
     rounded = _round_lefts(context, nest, products)
     nest = replace(nest, inputs=nest.inputs | dict(rounded.values()))
     with code.task(parts, pieces) as (part, count):
@@ -83,7 +85,7 @@ def run_products(
                 nest = nest.through(Window.whole(nest.shape).pick(0, index))
             if not sizes.at_least(rows, most + 1):
                 with code.when(context.size(rows) <= most):
-                    streaming.run_streamed(context, nest, products)
+                    streaming.run_streamed(context, nest, products, most)
                 loops.enter_context(code.otherwise())
             if not sizes.at_least(most, rows):
                 keys = {product: key for product, (key, _) in rounded.items()}

@@ -17,8 +17,10 @@ from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size
 from treadle.graph.slicing import Slicer, operand_axes
 from treadle.loops.ir import Machine
+from treadle.passes.legalize.common import UINT16
 
 Axes = dict[Value, int]
+Moved = tuple[Value, list[Node]]
 
 
 def _bytes(x: Value) -> int:
@@ -45,7 +47,34 @@ def _decoding(product: Node, block: Block, readers: dict[Value, list[Node | None
             axes[x], wanted = axis, wanted | needs
             computes |= node.op is ops.mul and x.dtype.kind == "f"
     stored = {ops.unview(x)[0] for x in wanted if x not in axes}
+    if [x.dtype for x in stored if x.shape] == [UINT16]:  # The product reads halves as they are.
+        return None
     return axes if computes and 0 < sum(map(_bytes, stored)) <= _bytes(right) // 2 else None
+
+
+def _in_one_kernel(x: Value, made: dict[Value, Moved]) -> Moved:
+    """`x` as a computed array, and the views and reshapes that follow.
+
+    Work that came after one of those, such as rounding, would be another pass, perhaps transposed.
+    """
+    if (node := x.node) is None or x in made:
+        return made.get(x, (x, []))
+    made[x] = x, []
+    if node.op in (ops.VIEW, ops.RESHAPE):
+        source, moves = _in_one_kernel(node.inputs[0], made)
+        is_computed = source.node is not None and source.node.op.elementwise
+        if is_computed and sizes.at_least(sizes.product(x.shape), sizes.product(source.shape)):
+            made[x] = source, [*moves, node]
+    elif node.op.elementwise:
+        parts = {y: _in_one_kernel(y, made) for y in node.inputs if ops.splat(y) is None}
+        source, moves = next(iter(parts.values()), made[x])
+        if moves and all(others == moves for _, others in parts.values()):
+            operands = [
+                parts[y][0] if y in parts else ops.broadcast(ops.unview(y)[0], source.shape)
+                for y in node.inputs
+            ]
+            made[x] = emit(node.op, *operands, **node.params)[0], moves
+    return made[x]
 
 
 class _ByBlocks(Rewriter):
@@ -59,12 +88,15 @@ class _ByBlocks(Rewriter):
         (axes, nodes), (depth, columns) = self.plans[node], node.inputs[1].shape[-2:]
         assert isinstance(depth, int) and isinstance(columns, int)
         rows, last = cost.guess(sizes.product(node.output.shape[:-1])), node.output.rank - 1
-        # A few rows take three or four columns at once. More rows need whole panels.
-        width = tuning.DECODED_COLUMNS[rows > tuning.DOTTED_ROWS]
+        # A few rows read the block where it is. More rows need whole panels of it.
+        width = tuning.DECODED_COLUMNS[rows > 2 * tuning.DOTTED_ROWS]
 
         def part(start: Size, length: Size) -> Value:
-            (slicer := Slicer(self, axes, start, length)).run(nodes)
-            return slicer(node.output)
+            (slicer := Slicer(self, axes, start, length)).run(nodes[:-1])
+            block, moves = _in_one_kernel(slicer(node.inputs[1]), {})
+            for move in moves:
+                (block,) = emit(move.op, block, **move.params)
+            return emit(node.op, self(node.inputs[0]), block, **node.params)[0]
 
         whole, rest = divmod(columns, width)
         (parts,) = ops.loop(whole, [], lambda k, _: [part(k * width, width)])
