@@ -26,6 +26,7 @@ from treadle.optimize.rules.slices import partial_axes
 _NARROW = 16  # Fewer columns than this leave part of a register tile idle.
 _SHALLOW = 32  # With a shorter inner axis, writing a product costs as much as computing it.
 _LONG_SUM = 4096  # Past this, a product's running float32 sums are less accurate than a reduction.
+_JOINED_LAYER = 1 << 17  # Outside a loop, joining weights of more elements gains nothing.
 _MOST_MERGED = 32
 
 
@@ -73,7 +74,9 @@ def _merge(g: Region, root: Value, side: int) -> Outcome:
     readers = (reader for node in products for reader in g.readers.get(node.output, ()))
     if not thin and (side == 1 or any(reader.op.elementwise for reader in readers)):
         return None  # Each already fills the registers, and would lose its fused epilogue.
-    if rows * inner * columns <= UNROLLED or _weight(others) > LARGEST_WEIGHT >> 3 * (not thin):
+    # A model's layers are many, and each program would hold its own joined copy of them all.
+    most = LARGEST_WEIGHT >> 3 * (not thin) if g.stage(root) == Stage.STEPWISE else _JOINED_LAYER
+    if rows * inner * columns <= UNROLLED or _weight(others) > most:
         return None
     joined = _join(others, -1 - side)
     merged = ops.matmul(joined, shared) if side else ops.matmul(shared, joined)
