@@ -48,6 +48,25 @@ def test_a_matrix_that_is_also_read_as_it_is_stays():
         assert held_twice(w) == [True]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, td.bfloat16])
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_large_table_is_indexed_in_its_packed_form(dtype, turned):
+    w, ids = normal(0, 2051, 1031, dtype=dtype), np.array([[5, -1], [2048, 17]])
+
+    def f(ids):
+        x = w[ids].astype(np.float32)
+        return x, x @ w.T if turned else np.ones(len(w), np.float32) * x[..., :1] @ w
+
+    compiled = td.jit(f, freeze=True)
+    for given in (ids, ids[:1], ids[:1, 1:]):
+        (rows, product), (want, wanted) = compiled(given), f(given)
+        np.testing.assert_array_equal(rows, want)
+        close(product, wanted)
+    assert held_twice(w) == [False]
+    with pytest.raises(IndexError):
+        compiled(ids + 3)
+
+
 def test_a_loaded_function_can_still_be_pickled_saved_and_differentiated(tmp_path):
     w, x, path = normal(0, 305, 200), normal(1, 3, 305), tmp_path / "f.td"
     td.save(path, lambda x: x @ w, x)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.backends import garbage
 from treadle.backends.fingerprint import vouch
 from treadle.errors import FormatError, UnsupportedError, located
 from treadle.graph.dtypes import INT64, Array
@@ -87,7 +88,7 @@ def _loaded(file: container.Contents, path: str, backend: str | None) -> SavedFu
     try:
         function, tensors, checksum = container.parse(file, path)
         try:
-            with tracing(None), rare_collections():
+            with tracing(None), rare_collections(), garbage.given_back():
                 replay = _opened(function, tensors, checksum)
         finally:
             if checksum is not None:
@@ -195,8 +196,11 @@ def _opened(
         verify(graph, blame="the file's writer")
         replay = _replay(function, graph, reader)
         replay.graph = confined(graph, len(replay.axes), replay.guards)
+        garbage.end_stage()
         if not (found := checksum and proved.keep(checksum.claimed, replay.graph, reader)):
             return replay
+        del graph, replay
+        garbage.end_stage()
     # The first load reads it back too, so that its compile is the one that later loads look for.
     again = Reader(found.constants, found.tensors)
     again.constants |= {f"file {name}": value for name, value in reader.constants.items()}

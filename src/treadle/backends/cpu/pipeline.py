@@ -21,6 +21,7 @@ from treadle.backends.cpu.passes.one_pass import share_passes
 from treadle.backends.cpu.passes.products import choose_products
 from treadle.backends.cpu.passes.repeats import share_repeats
 from treadle.backends.cpu.passes.routines import Routines
+from treadle.backends.cpu.passes.tied import index_panels
 from treadle.backends.cpu.passes.tiles import CacheTiles, stencil_room
 from treadle.backends.llvm.module import Module
 from treadle.graph import ops
@@ -177,6 +178,7 @@ def _shaped(
         "resolve_views": resolve_views,
         "narrow_positions": narrow_positions,
         "choose_products": lambda g: choose_products(g, machine, packs),
+        "index_panels": lambda g: index_panels(g, packs),
         "hoist_packing": hoist,
         "shorten_segments": shorten_segments,
         "compare_logarithms": compare_logarithms,

@@ -22,7 +22,7 @@ from treadle.backends.cpu.kernels.streaming import dotted_rows
 from treadle.backends.cpu.passes.stored import Rows, Small, quantized_rows, small
 from treadle.graph import cost, ops, sizes
 from treadle.graph.build import emit
-from treadle.graph.dtypes import FLOAT32, DType
+from treadle.graph.dtypes import FLOAT32, Array, DType
 from treadle.graph.ir import Block, Node, Value
 from treadle.graph.layout import FOLD_LIMIT
 from treadle.graph.quantized import DEQUANTIZE, PANEL
@@ -286,9 +286,7 @@ class _Products(Rewriter):
         if (matrix := _unrepeated(b).data) is not None:
             if not matrix.mT.flags.c_contiguous or pairs.has_tiny(matrix):
                 return None
-            alone = ops.constant(matrix.mT.view(FLOAT32).mT)
-            self.packs.append((alone, width))
-            packed = constants.pack(alone, width)
+            packed = self._packed(matrix.mT.view(FLOAT32).mT, width)
             b = ops.broadcast(packed, (*a.shape[:-2], *packed.shape[-3:]))
         elif reused or _strides(b)[-2] != 1 or sizes.at_least(3, m):
             return None
@@ -358,13 +356,18 @@ class _Products(Rewriter):
             a = ops.broadcast(ops.copy(_unrepeated(a)), a.shape)
         if reused or alone.data is not None:
             width = panel_width(self.machine, a.dtype)
-            if alone.data is not None:
-                self.packs.append((alone, width))
-            packed = _pack(alone, width) if alone.data is None else constants.pack(alone, width)
+            packed = _pack(alone, width) if alone.data is None else self._packed(alone.data, width)
             b = ops.broadcast(packed, (*a.shape[:-2], *packed.shape[-3:]))
         return emit(
             PRODUCT, a, b, columns=columns, **{"storage": storage} if storage is not None else {}
         )[0]
+
+    def _packed(self, matrix: Array, width: int) -> Value:
+        """With no leading axes of 1, so that programs with and without a batch share it."""
+        while matrix.ndim > 2 and len(matrix) == 1:
+            matrix = matrix[0]
+        self.packs.append((alone := ops.constant(matrix), width))
+        return constants.pack(alone, width)
 
     def _is_dotted(self, a: Value, b: Value) -> bool:
         """Whether the rows are few enough for dot products with `b` where it is."""
