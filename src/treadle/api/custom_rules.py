@@ -17,7 +17,7 @@ from treadle.graph.build import before_failing, building, intercepting, open_blo
 from treadle.graph.dtypes import is_inexact
 from treadle.graph.ir import Block, Value
 from treadle.graph.rewrite import Rewriter
-from treadle.runtime.compiled import signature_of
+from treadle.runtime.binding import own_signature
 from treadle.tracing import trees
 from treadle.tracing.dispatch import Inlined
 from treadle.tracing.operands import conform, promoted, value_of
@@ -95,7 +95,7 @@ class custom_vjp(Inlined):
         left = max(order.depth, 1) if outer is None else outer
         if not left:
             return convert(self.fun)(*args, **kwargs)
-        bound = signature_of(self.fun).bind(*args, **kwargs)
+        bound = own_signature(self.fun).bind(*args, **kwargs)
         bound.apply_defaults()
         if bound.kwargs:
             raise TraceError(located("a custom_vjp function cannot have keyword-only arguments"))

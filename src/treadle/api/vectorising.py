@@ -14,7 +14,8 @@ from treadle.graph.ir import Block, Value
 from treadle.graph.rewrite import Rewriter
 from treadle.graph.sizes import Size
 from treadle.graph.window import Window
-from treadle.runtime.compiled import Compiled, signature_of
+from treadle.runtime.binding import signature_of
+from treadle.runtime.compiled import Compiled
 from treadle.tracing import trees
 from treadle.tracing.operands import axis_of, conforming, length_of
 from treadle.tracing.source.entry import convert

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import logging
 import sys
 import types
@@ -19,6 +18,7 @@ from numpy._core.umath import _extobj_contextvar
 from treadle.errors import UnsupportedError, located
 from treadle.graph.effects import BOUND_HOOKS
 from treadle.runtime import aftermath
+from treadle.runtime.binding import Parameters
 from treadle.runtime.collector import rare_collections
 from treadle.runtime.declared import DeclaredShapes
 from treadle.runtime.locks import alone_with
@@ -112,11 +112,9 @@ class Compiled(Inlined):
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._shapes, self._dynamic, self._hooks = shapes, dynamic, hooks
-        self._signature = signature_of(function)
-        self._declared = DeclaredShapes(shapes, list(self._signature.parameters))
-        self._positional = _positional_count(self._signature)
-        parameters = self._signature.parameters.values()
-        self._defaults = tuple(p.default for p in parameters if p.default is not p.empty)
+        self._parameters = Parameters(function)
+        self._declared = DeclaredShapes(shapes, list(self._parameters.signature.parameters))
+        self._positional = self._parameters.count
         self._disabled = is_disabled()
         self._cache = _Cache()
         self._is_method = False
@@ -142,7 +140,7 @@ class Compiled(Inlined):
         if active.trace is not None:
             return self._inline(active.trace, args, kwargs)
         if not kwargs and _error_modes() is _ErrorModes.allowed:
-            leaves = args if len(args) == self._positional else self._with_defaults(args)
+            leaves = args if len(args) == self._positional else self._parameters.with_defaults(args)
             for entry in self._cache.entries:
                 if (result := entry(self._function, leaves)) is not MISMATCH:
                     return result
@@ -169,7 +167,7 @@ class Compiled(Inlined):
         if _error_modes() is not _ErrorModes.allowed and not self._disabled:
             _ErrorModes.check()
         if not kwargs:  # The usual call, with no containers, needs no binding.
-            leaves = args if len(args) == self._positional else self._with_defaults(args)
+            leaves = args if len(args) == self._positional else self._parameters.with_defaults(args)
             key: list[Any] = []
             for x in leaves:
                 key.append((x.dtype, x.ndim) if type(x) is _ndarray else type(x))
@@ -204,10 +202,6 @@ class Compiled(Inlined):
             raise
         finally:
             LOG.reset(token)
-
-    def _with_defaults(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        missing = self._positional - len(args)
-        return args + self._defaults[-missing:] if 0 < missing <= len(self._defaults) else args
 
     def _add_entries(self, family: _Family, leaves: tuple[Any, ...]) -> None:
         from treadle.runtime.entries import entries_for  # Most processes never need it.
@@ -277,14 +271,10 @@ class Compiled(Inlined):
             LOG.reset(token)
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
-        args = args if kwargs else self._with_defaults(args)
-        if kwargs or len(args) != self._positional:
-            try:
-                bound = self._signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise TypeError(located(f"{self._name}(): {error}")) from None
-            bound.apply_defaults()
-            args, kwargs = bound.args, bound.kwargs
+        try:
+            args, kwargs = self._parameters.bound(args, kwargs)
+        except TypeError as error:
+            raise TypeError(located(f"{self._name}(): {error}")) from None
         whole: set[int] = set()
         if by_path := self._cache.by_path:
             whole = {id(x) for k, x in enumerate([*args, *kwargs.values()]) if k in by_path}
@@ -317,7 +307,7 @@ class Compiled(Inlined):
         flat = (
             structure.num_nodes == len(leaves) + 3 and len(leaves) == structure.child(0).num_leaves
         )
-        if not (flat and len(leaves) == self._positional):
+        if not flat:
             key = (structure, key)
         return self._cache.families.get(key) or self._cache.families.setdefault(key, _Family())
 
@@ -379,9 +369,7 @@ class Compiled(Inlined):
 
     def _leaf_names(self, structure: trees.Structure) -> list[str]:
         args, kwargs = structure.children()
-        kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-        roots = [name for name, p in self._signature.parameters.items() if p.kind in kinds]
-        roots += [f"arg{k}" for k in range(len(roots), args.num_children)]
+        roots = self._parameters.names(args.num_children, kwargs.entries())
         pairs = [*zip(args.children(), roots), *zip(kwargs.children(), kwargs.entries())]
         return [name for child, root in pairs for name in trees.leaf_names(child, root)]
 
@@ -395,7 +383,9 @@ class Compiled(Inlined):
             return self
         method = types.MethodType(self._function, instance)
         if self._as_method is None:
-            own = {"_signature": signature_of(method), "_positional": self._positional - 1}
+            # These outlive the call, and must not keep the instance alive.
+            parameters = Parameters(types.MethodType(self._function, object()))
+            own = {"_parameters": parameters, "_positional": parameters.count}
             self._as_method = vars(self) | own | {"_cache": _Cache(), "_is_method": True}
         bound = object.__new__(type(self))
         bound.__dict__ = {**self._as_method, "_function": method, "__wrapped__": method}
@@ -441,30 +431,6 @@ def _run(program: Program, leaves: Any, arguments: list[Any]) -> Any:
         map(foreign.is_tensor, arguments)
     )
     return program(leaves, None if as_numpy else foreign.as_tensor, given)
-
-
-def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    if tensors.is_module(function):
-        return _without_defaults(signature_of(function.forward))  # type: ignore[attr-defined]
-    with contextlib.suppress(ValueError):
-        if not isinstance(function, np.ufunc):  # A ufunc refuses its own defaults.
-            return inspect.signature(function)
-    return inspect.signature(lambda *args, **kwargs: None)
-
-
-def _without_defaults(signature: inspect.Signature) -> inspect.Signature:
-    """The parameters that every call passes. A module's hooks must not be given the others."""
-    kind, given = inspect.Parameter, list(signature.parameters.values())
-    named = [p for p in given if p.kind <= kind.POSITIONAL_OR_KEYWORD and p.default is p.empty]
-    rest = [kind("_args", kind.VAR_POSITIONAL), kind("_kwargs", kind.VAR_KEYWORD)]
-    return signature if named == given else inspect.Signature(named + rest)
-
-
-def _positional_count(signature: inspect.Signature) -> int:
-    """How many positional arguments fill every parameter; negative if no number does."""
-    kinds = [parameter.kind for parameter in signature.parameters.values()]
-    plain = all(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
-    return len(kinds) if plain else -1
 
 
 @overload

@@ -160,6 +160,7 @@ class Specialiser:
             with before_failing(noting), unseen.watching(world):
                 result = self._result(function, arguments)
             self._keep_containers(before)
+            changes.refuse_shared(world)
             # The results of Treadle's own functions are always new arrays.
             traced = conclude(graph, result, by_value=call.log is None or is_ours(call.function))
             exposure.add_to(traced.outside)

@@ -6,7 +6,7 @@ import inspect
 import io
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from treadle.graph.dtypes import INT64, Array
 from treadle.graph.ir import Block, values_in
 from treadle.graph.sizes import Expr
 from treadle.graph.verify import verify
+from treadle.runtime.binding import Argument
 from treadle.runtime.collector import rare_collections
 from treadle.runtime.compiled import Compiled, is_dynamic, plain_leaf
 from treadle.runtime.program import Options, check_backend
@@ -49,12 +50,12 @@ def save(path: str | os.PathLike[str], f: Callable[..., Any], /, *args: Any, **k
         raise TypeError(located(f"save needs a path, then a function, not {type(f).__name__}"))
     compiled = f if isinstance(f, Compiled) else Compiled(f, Options())
     traced, leaves = trace_for_any_size(compiled, args, kwargs, "save")
-    writer = Writer()
+    writer, arguments = Writer(), compiled._parameters.spelled_out(args, kwargs)
     graph = writer.block(portable(traced.graph))
     function = {
         "name": getattr(f, "__name__", type(f).__name__),
         "options": {k: getattr(compiled._options, k) for k in ("optimize", "exact", "fast_math")},
-        "parameters": list(_parameters(compiled._signature, args, kwargs, writer)),
+        "parameters": [_parameter(x, writer) for x in arguments],
         "leaves": _leaves(traced, leaves, writer),
         "axes": traced.axes,
         "guards": [[writer.param(guard.size), guard.relation] for guard in traced.guards],
@@ -131,27 +132,14 @@ def trace_for_any_size(
     raise UnsupportedError(located(f"cannot {verb} a function that {problem}"))
 
 
-def _parameters(
-    signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any], writer: Writer
-) -> Iterator[dict[str, Any]]:
-    """The parameters, in the order of their leaves. `*args` and `**kwargs` are spelled out."""
-    bound = signature.bind(*args, **kwargs)
-    bound.apply_defaults()
-    for name, value in bound.arguments.items():
-        parameter, named = signature.parameters[name], {name: value}
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            named = {f"input_{k}": x for k, x in enumerate(value)}
-        elif parameter.kind is parameter.VAR_KEYWORD:
-            named = value
-        for name, value in named.items():
-            leaves, structure = trees.flatten(value)
-            entry = {"name": name, "tree": writer.tree(structure)}
-            entry["keyword"] = parameter.kind >= parameter.KEYWORD_ONLY
-            defaults, own = trees.flatten(parameter.default)
-            numbers = all(is_python_number(x) and is_dynamic(x) for x in defaults)
-            if numbers and own == structure and all(np.ndim(x) == 0 for x in leaves):
-                entry["default"] = writer.param(tuple(defaults))
-            yield entry
+def _parameter(argument: Argument, writer: Writer) -> dict[str, Any]:
+    leaves, structure = trees.flatten(argument.value)
+    entry = {"name": argument.name, "tree": writer.tree(structure), "keyword": argument.is_keyword}
+    defaults, own = trees.flatten(argument.default)
+    numbers = all(is_python_number(x) and is_dynamic(x) for x in defaults)
+    if numbers and own == structure and all(np.ndim(x) == 0 for x in leaves):
+        entry["default"] = writer.param(tuple(defaults))
+    return entry
 
 
 def _leaves(traced: Traced, leaves: list[Any], writer: Writer) -> list[dict[str, Any]]:

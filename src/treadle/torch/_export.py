@@ -24,7 +24,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import keystr, tree_flatten, tree_leaves_with_path, tree_map_only
 
 from treadle.errors import UnsupportedError, located
-from treadle.runtime.compiled import signature_of
+from treadle.runtime.binding import signature_of
 from treadle.torch._metadata import (
     SYMBOLIC,
     aten,
