@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from treadle.errors import UnsupportedError, located
 from treadle.tracing import foreign
 from treadle.tracing.boxes import Box
 from treadle.tracing.outside.containers import Container
 from treadle.tracing.outside.exports import Builder, Exporter, Run
-from treadle.tracing.outside.namespaces import Namespace, Variable
+from treadle.tracing.outside.namespaces import Attributes, Globals, Namespace, Variable
 from treadle.tracing.outside.script import Raised, Ref, caught
 from treadle.tracing.source import lists, state
 from treadle.tracing.source.state import UNBOUND
@@ -70,6 +72,29 @@ def pending(world: World) -> list[Change]:
         elif (new := state.contents(store.cell)) is not store.before:
             found.append(Change(store.owner, store.owner.name, new, state.fill, _nothing))
     return found
+
+
+def _storage(store: Any) -> Any:
+    """The dict in which an outside object keeps what a store shows, if it has one."""
+    x = (store.ref if isinstance(store, Container) else store.owner).value
+    if isinstance(store, Attributes) and not isinstance(x, type):
+        return caught(lambda: object.__getattribute__(x, "__dict__"))
+    is_shown = store.whole is not None if isinstance(store, Container) else bool(store)
+    return x if is_shown and isinstance(x, dict) else None
+
+
+def refuse_shared(world: World) -> None:
+    """A change through one shadow is not seen through another, as of `x` and of `vars(x)`."""
+    changed = {id(change.owner.value): change.name for change in pending(world)}
+    owners: dict[int, dict[Any, Any]] = collections.defaultdict(dict)
+    for store in world.stores if changed else ():
+        if not isinstance(store, Variable) and isinstance(storage := _storage(store), dict):
+            ref = store.ref if isinstance(store, Container) else store.owner
+            owners[id(storage)][id(ref.value), isinstance(store, Globals)] = ref
+    for refs in (x.values() for x in owners.values() if len(x) > 1):
+        for name in filter(None, (changed.get(id(ref.value)) for ref in refs)):
+            problem = f"the function changes {name}, and also reaches that through a shared dict"
+            raise UnsupportedError(located(f"{problem}. Use only one way to it."))
 
 
 def _write(array: Any, new: Any) -> None:

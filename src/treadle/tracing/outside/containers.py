@@ -11,16 +11,17 @@ import collections
 import copy
 import enum
 import marshal
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from treadle.graph import dtypes
-from treadle.tracing.outside.namespaces import Namespace
+from treadle.tracing.outside.namespaces import Namespace, globals_of
 from treadle.tracing.outside.proxies import Remote, resolved
 from treadle.tracing.outside.script import Ref
-from treadle.tracing.source import lists, state
+from treadle.tracing.source import lists, origins, state
 from treadle.tracing.trace import Again
 from treadle.tracing.tracer import form_of
 
@@ -40,15 +41,36 @@ def shadow(world: World, ref: Ref) -> Any:
     return world.remember(ref, kind(world, ref).proxy)
 
 
-def shadow_tuple(world: World, ref: Ref) -> Any:
+def is_taken_apart(x: Any) -> bool:
+    """Whether it cannot change itself, but its parts are read as any outside values are."""
+    if type(x) is slice:
+        return not is_plain((x.start, x.stop, x.step))
+    if type(x) is frozenset:
+        return not is_plain(x)
+    if type(x) is tuple or (isinstance(x, tuple) and hasattr(x, "_make")):
+        return True
+    return isinstance(x, tuple) and origins.is_users_class(type(x)) and not is_plain(tuple(x))
+
+
+def shadow_immutable(world: World, ref: Ref) -> Any:
+    script, x = world.script, ref.value
+    if isinstance(x, tuple):
+        return _shadow_tuple(world, ref)
+    script.guard(ref, "type({0}) is {1}", type(x))
+    if type(x) is frozenset:
+        return frozenset(_listed(world, ref, live=False))
+    return slice(*(world.value(script.attribute(ref, n)) for n in ("start", "stop", "step")))
+
+
+def _shadow_tuple(world: World, ref: Ref) -> Any:
     script, x = world.script, ref.value
     if _is_constant(world, ref) and not _holds_containers(x):
         return _fixed(world, ref)
     script.guard(ref, f"type({{0}}) is {{1}} and len({{0}}) == {len(x)}", type(x))
     items = [world.value(script.item(ref, k)) for k in range(len(x))]
+    made = x._make(items) if hasattr(x, "_make") else tuple.__new__(type(x), items)
     if not hasattr(x, "__dict__"):
-        return tuple(items) if type(x) is tuple else x._make(items)
-    made = x._make(items)
+        return made
     for name in script.fix(script.read("tuple(vars({}))", ref.name, ref)):
         vars(made)[name] = world.value(script.attribute(ref, name))
     return world.remember(ref, made)
@@ -80,6 +102,17 @@ def _fixed(world: World, ref: Ref) -> Any:
     found = world.script.read("dumps({}, 2)", ref.name, ref)
     world.script.guard(found, "{0} == {1}", marshal.dumps(ref.value, 2))
     return ref.value
+
+
+def _listed(world: World, ref: Ref, live: bool) -> list[Any]:
+    """What iterating gives. Keys and members of sets are hashed, so they cannot be tracers."""
+    script = world.script
+    listed = script.read("list({})", ref.name, ref)
+    if not live and _count(listed.value) >= 0:
+        return list(_fixed(world, listed))
+    script.guard(listed, f"len({{0}}) == {len(listed.value)}")
+    refs = [script.item(listed, k) for k in range(len(listed.value))]
+    return [script.fix(x) if not live and is_plain(x.value) else world.value(x) for x in refs]
 
 
 def _as_table(items: Sequence[Any], cls: type) -> Any:
@@ -144,21 +177,7 @@ class Container(Remote):
         return self.cls()
 
     def _items(self) -> Any:
-        return self._listed(live=self.cls is not set)
-
-    def _listed(self, live: bool) -> list[Any]:
-        """What iterating gives. Keys and members of sets are hashed, so they cannot be tracers."""
-        world, script = self.world, self.world.script
-        listed = script.read("list({})", self.ref.name, self.ref)
-        if not live and _count(listed.value) >= 0:
-            return list(_fixed(world, listed))
-        script.guard(listed, f"len({{0}}) == {len(listed.value)}")
-        refs = [script.item(listed, k) for k in range(len(listed.value))]
-        return [
-            script.fix(x) if not live and (_is_key(x.value) or isinstance(x.value, np.generic))
-            else world.value(x)
-            for x in refs
-        ]  # fmt: skip
+        return _listed(self.world, self.ref, live=self.cls is not set)
 
     def _constant(self, x: Any) -> Any:
         """The items of plain data. The containers among them have shadows, to be changed."""
@@ -241,10 +260,22 @@ def _is_key(x: Any) -> bool:
     return type(x) in _ATOMS or isinstance(x, enum.Enum)
 
 
+def is_plain(x: Any) -> bool:
+    """Whether nothing in it can change."""
+    if type(x) in (tuple, frozenset):
+        return all(map(is_plain, x))
+    return _is_key(x) or isinstance(x, np.number | np.bool_ | np.datetime64 | np.character)
+
+
 class Mapping(Container):
     def __init__(self, world: World, ref: Ref) -> None:
         super().__init__(world, ref)
-        self.space = Namespace(world, ref)
+        name = ref.value.get("__name__")
+        if type(name) is str and name in sys.modules and vars(sys.modules[name]) is ref.value:
+            world.script.guard(ref, "{0} is {1}", ref.value)
+            self.space: Namespace = globals_of(world, ref.value)
+        else:
+            self.space = Namespace(world, ref)
 
     def is_changed(self) -> bool:
         return bool(self.space.before)
@@ -256,7 +287,7 @@ class Mapping(Container):
         return collections.defaultdict(self.world.value(factory))
 
     def _items(self) -> Any:
-        script, keys = self.world.script, self._listed(live=False)
+        script, keys = self.world.script, _listed(self.world, self.ref, live=False)
         values = script.read("list({}.values())", self.ref.name, self.ref)
         refs = (
             script.item(self.ref, real) if _is_key(real) else script.item(values, k)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import dis
+import enum
 import functools
 import inspect
 import operator
@@ -30,7 +31,7 @@ class Namespace(dict[Any, Any]):
     """The items of an outside dict, as shadows. It holds those that have been read or assigned."""
 
     error: type[Exception] = KeyError
-    is_librarys = False  # It is a library's module or class, whose numbers hardly ever change.
+    is_steady = False  # Its numbers hardly ever change, like those of a library's module or class.
 
     def __init__(self, world: World, owner: Ref) -> None:
         self.world, self.owner = world, owner
@@ -66,7 +67,7 @@ class Namespace(dict[Any, Any]):
             raise self.error(key)
         world, ref = self.world, self._read(key)
         self._refs[key] = ref
-        self[key] = shadow = _setting(world, ref) if self.is_librarys else world.enter(ref)
+        self[key] = shadow = _setting(world, ref) if self.is_steady else world.enter(ref)
         return shadow
 
     def load(self, key: Any) -> Any:
@@ -122,7 +123,8 @@ class Attributes(Namespace):
     def __init__(self, world: World, owner: Ref, raw: bool = False) -> None:
         super().__init__(world, owner)
         self.raw = raw
-        self.is_librarys = isinstance(owner.value, type) and origins.is_library_class(owner.value)
+        is_librarys = isinstance(owner.value, type) and origins.is_library_class(owner.value)
+        self.is_steady = is_librarys or isinstance(owner.value, enum.Enum)
 
     def _read(self, key: Any) -> Ref:
         script = self.world.script
@@ -165,7 +167,7 @@ class Globals(Namespace):
         super().__init__(world, owner)
         file, name = owner.value.get("__file__"), owner.value.get("__name__")
         is_pytorchs = origins.package_of(name) == "torch"  # Its layers are converted too.
-        self.is_librarys = is_pytorchs or origins.is_library_code(str(file), name)
+        self.is_steady = is_pytorchs or origins.is_library_code(str(file), name)
         own = ("__name__", "__package__", "__spec__")
         self.update({key: owner.value[key] for key in own if key in owner.value})
         self["__builtins__"] = vars(builtins) | {"__import__": self._import}
@@ -177,7 +179,9 @@ class Globals(Namespace):
         script = self.world.script
         if key not in self.owner.value:  # A built-in, for as long as nothing hides it.
             script.test(f"{key!r} not in {self.owner.code}", key)
-            raise KeyError(key)
+            if getattr(vars(builtins)[key], "__name__", None) == key:  # Nobody has added it.
+                raise KeyError(key)
+            return script.item(script.constant(vars(builtins)), key)
         return script.read("{}[{}]", key, self.owner, script.constant(key))
 
     def describe(self, key: Any) -> str:
@@ -233,7 +237,10 @@ def shadow_function(world: World, ref: Ref) -> Any:
     """The converted function, with shadows for its globals, its closure and its defaults."""
     script, function = world.script, ref.value
     code, space = function.__code__, globals_of(world, function.__globals__)
-    if "<" in code.co_qualname:  # It may be made anew for each call.
+    if isinstance(registry := vars(function).get("registry"), types.MappingProxyType):
+        now, before = (script.constant(x).code for x in (registry, dict(registry)))
+        script.test(f"{now} == {before}", f"what is registered with {ref.name}")  # singledispatch
+    if "<" in code.co_qualname and not ref.constant:  # It may be made anew for each call.
         same = "type({0}) is {1} and {0}.__code__ is {2} and {0}.__globals__ is {3}"
         script.guard(ref, same, types.FunctionType, code, function.__globals__)
     else:
@@ -286,6 +293,8 @@ def _fill(world: World, ref: Ref, made: Any, cells: dict[str, Any], unread: list
             for k in range(len(function.__defaults__))
         )
     if function.__kwdefaults__:
+        if origins.is_users_function(function):  # This dict can be changed in place.
+            ref = ref._replace(constant=False)
         made.__kwdefaults__ = {
             name: _default(world, ref, f"{{}}.__kwdefaults__[{name!r}]")
             for name in function.__kwdefaults__

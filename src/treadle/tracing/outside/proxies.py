@@ -18,13 +18,14 @@ import numpy as np
 
 from treadle.errors import TraceError, UnsupportedError, located
 from treadle.lazy import lazy
-from treadle.tracing import foreign
+from treadle.tracing import foreign, tensors
 from treadle.tracing.dispatch import DECLINED, traced_method
 from treadle.tracing.operands import supported
 from treadle.tracing.outside import purity
 from treadle.tracing.source import origins
 from treadle.tracing.source.state import UNBOUND, context, slot_names
 from treadle.tracing.trace import current
+from treadle.tracing.tracer import form_of
 
 if TYPE_CHECKING:
     from treadle.tracing.outside.script import Ref
@@ -36,10 +37,10 @@ _OF_ARRAYS |= {
     for name in ["lt", "le", "gt", "ge", "neg", "abs", "getitem", "setitem", "len", "iter"]
 }
 _OTHERS = ["delitem", "next", "reversed", "call", "enter", "exit", "instancecheck", "subclasscheck"]
-_SPECIAL = (
+SPECIAL = (
     _OF_ARRAYS | {f"__{name}__" for name in _OTHERS} | {f"__i{x}__" for x in purity.ARITHMETIC}
 )
-_SPECIAL |= {name for name in purity.QUERIES if name.startswith("__")}
+SPECIAL |= {name for name in purity.QUERIES if name.startswith("__")}
 # Python insists on these types.
 _RESULTS: dict[str, Callable[[Any], Any]] = {
     **{f"__{cls.__name__}__": cls for cls in (bool, int, float, complex, str)},
@@ -121,12 +122,12 @@ def holds_proxy(x: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _proxy_type(cls: type, is_array_like: bool) -> type:
+def _proxy_type(cls: type, is_array_like: bool, members_so_far: int) -> type:
     def special(name: str) -> Callable[..., Any]:
         finish = _RESULTS.get(name, veiled)
         return lambda self, /, *args, **kwargs: finish(remote(self).special(name, *args, **kwargs))
 
-    names = {name for name in _SPECIAL if member_of(cls, name) is not None}
+    names = {name for name in SPECIAL if member_of(cls, name) is not None}
     members: dict[str, Any] = {"__slots__": (), "__module__": __name__, "__hash__": None}
     members["__new__"] = lambda _, *args, **kwargs: _callee(cls)(*args, **kwargs)
     if is_array_like:
@@ -146,6 +147,11 @@ def member_of(cls: type, name: str, after: type | None = None) -> Any:
         if name in (members := vars(base)):
             return members[name]
     return None
+
+
+def is_pythons(name: str, member: Any) -> bool:
+    """Whether an attribute of a class is one of Python's notes on it, such as `__mro__`."""
+    return name.startswith("__") and not inspect.isroutine(member) and form_of(member) is None
 
 
 def _is_users(member: Any) -> bool:
@@ -193,8 +199,12 @@ def through_descriptor(x: Any, member: Any) -> Any:
         found = _callee(member.func)(x)
         _callee(object.__setattr__)(x, member.attrname, found)
         return found
+    world = current().world
+    if type(member) is functools.partialmethod and _is_users(member.func):
+        ref = world.script.constant(member)
+        args, named = (world.value(world.script.attribute(ref, n)) for n in ("args", "keywords"))
+        return functools.partial(member.func, x, *args, **named)
     if _is_called(getter := member_of(type(member), "__get__"), x):
-        world = current().world
         return _callee(getter)(world.enter(world.script.constant(member)), x, x.__class__)
     return UNBOUND
 
@@ -229,8 +239,9 @@ class Remote:
     def __init__(self, world: World, ref: Ref) -> None:
         self.world, self.ref = world, ref
         self.cls: Any = type(ref.value)
+        members = sum(map(len, map(vars, self.cls.__mro__)))  # It may be given a special method.
         self.proxy: Any = object.__new__(
-            _proxy_type(cast(Any, self.cls), foreign.is_array_like(ref.value))
+            _proxy_type(cast(Any, self.cls), foreign.is_array_like(ref.value), members)
         )
         object.__setattr__(self.proxy, "__remote__", self)
 
@@ -298,7 +309,9 @@ class Class(Remote):
         return None
 
     def get(self, name: str, raw: bool = False) -> Any:
-        if name.startswith("__") and not inspect.isroutine(getattr(self.ref.value, name, None)):
+        if name == "__dict__" and not tensors.is_from_torch(self.ref.value):
+            return self.world.enter(self.world.script.attribute(self.ref, name))
+        if is_pythons(name, getattr(self.ref.value, name, None)):
             return getattr(self.ref.value, name)
         space = self.assigned(name)
         return (self.space if space is None else space).load(name)
@@ -313,7 +326,7 @@ class Class(Remote):
 
 
 class Function(Class):
-    """A function, for the attributes that a user gives it."""
+    """A function or a constant, for the attributes that a user gives it."""
 
     def get(self, name: str, raw: bool = False) -> Any:
         return self.space.load(name)

@@ -45,9 +45,9 @@ _SEEDS = {"rng", "seed", "random_state"}
 # The methods by which an object is only looked at.
 QUERIES = {
     "get", "items", "keys", "values", "__abs__", "__bool__", "__complex__", "__contains__",
-    "__eq__", "__float__", "__format__", "__fspath__", "__ge__", "__getitem__", "__gt__",
-    "__hash__", "__index__", "__int__", "__invert__", "__le__", "__len__", "__lt__", "__ne__",
-    "__neg__", "__pos__", "__repr__", "__round__", "__str__",
+    "__dir__", "__eq__", "__float__", "__format__", "__fspath__", "__ge__", "__getitem__",
+    "__gt__", "__hash__", "__index__", "__int__", "__invert__", "__le__", "__len__", "__lt__",
+    "__ne__", "__neg__", "__pos__", "__repr__", "__round__", "__str__",
 }  # fmt: skip
 ARITHMETIC = [
     "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor",

@@ -13,6 +13,7 @@ from __future__ import annotations
 import collections
 import dis
 import functools
+import gc
 import itertools
 import operator
 import sys
@@ -39,6 +40,8 @@ _LARGE_BYTES = 4096
 _VALUES = (int, float, complex, str, bytes, tuple, np.generic)
 _SEQUENCES = (list, set, frozenset, collections.deque, bytearray)
 _ANY_NAME = {"vars", "__dict__", "asdict", "astuple"}
+# These are written in C, and only the collector can tell what they hold.
+_HOLDERS = (operator.itemgetter, operator.methodcaller, type(functools.cmp_to_key(max)), np.ufunc)
 _WRAPPING = {
     property: lambda x: [x.fget, x.fset],
     staticmethod: lambda x: [x.__func__],
@@ -58,6 +61,14 @@ def expose(world: World, x: Any) -> None:
         fix_reads(world, [x])
 
 
+def fix_held(world: World, x: Any) -> None:
+    """Guard what `itemgetter(rows)`, `np.frompyfunc(f, 1, 1)` or their like was made from."""
+    is_numpys = type(x) is np.ufunc and not x.__name__.endswith("(vectorized)")
+    if type(x) in _HOLDERS and not is_numpys:
+        world.unseen.holds_data = True
+        fix_reads(world, [x])
+
+
 def fix_reads(world: World, roots: list[Any], whole: bool = False) -> None:
     """`expose`. With `whole`, the roots are classes, anybody's, and any method may run."""
     script, reach = world.script, world.unseen
@@ -67,7 +78,7 @@ def fix_reads(world: World, roots: list[Any], whole: bool = False) -> None:
         reach.walk()
     if reach.is_large:
         _watch(world)
-    if reach.runs_code and not reach.is_guarded:
+    if (reach.runs_code or reach.holds_data) and not reach.is_guarded:
         reach.is_guarded, name = True, f"something that {_class_of(roots[0]).__qualname__} reads"
         script.guard(script.read("{}.holds()", name, script.constant(reach)), "{0}")
 
@@ -123,7 +134,7 @@ class Reach:
         self.roots: dict[int, Any] = {}
         self.whole: set[int] = set()  # Classes, and their methods, that count as the user's.
         self.ran: set[int] | None = None  # The code that has run, if that is known.
-        self.is_large = self.is_guarded = False
+        self.is_large = self.is_guarded = self.holds_data = False
         self._names: set[str] = set()  # Of the attributes that any of the functions may read.
         self._takes_any = False  # Whether one may read attributes that it does not name.
         self._places: dict[Any, _Place] = {}
@@ -178,6 +189,8 @@ class Reach:
         cls = type(x)
         if cls in _WRAPPING:
             yield from _WRAPPING[cls](x)
+        elif cls in _HOLDERS:
+            yield from gc.get_referents(x)
         elif issubclass(cls, np.ndarray) or (foreign.is_tensor(x) and not foreign.wraps_tensors(x)):
             self.is_large |= len(self._place(_contents, x)[-1]) > _LARGE_BYTES
         elif cls is types.FunctionType:

@@ -214,17 +214,16 @@ class World:
             if first.code != ref.code and not (first.constant and ref.constant):
                 self.script.test(f"{ref.code} is {first.code}", ref.name)
             return shadow
-        if type(x) is tuple or (isinstance(x, tuple) and hasattr(x, "_make")):
+        if containers.is_taken_apart(x):
             unseen.expose(self, type(x))
-            return containers.shadow_tuple(self, ref)
+            return containers.shadow_immutable(self, ref)
         if not isinstance(x, np.ndarray) and form_of(x) is not None:
             is_setting = type(x) is int and any(map(ref.is_under, self.settings))
             return self.number(ref, not (is_setting and self.habits.is_steady(ref.path, x)))
         # A time is live, as a number is, and a record is a view of its array.
         is_live = isinstance(x, np.datetime64 | np.timedelta64 | np.void) and not ref.constant
         if (isinstance(x, _IMMUTABLE) and not is_live) or tensors.is_setting(x):
-            unseen.expose(self, x)
-            return self.script.fix(ref)
+            return self._constant(ref)
         if foreign.wraps_tensors(x):
             return self.remember(ref, TORCH["wrapper"](self, ref))
         if foreign.is_tensor(x):
@@ -238,6 +237,8 @@ class World:
         if isinstance(x, type | types.ModuleType):
             if origins.is_users_class(type(x)):
                 unseen.expose(self, x)
+            if isinstance(x, type):
+                self._ancestors(x)
             return self._as_it_is(ref)
         if type(x) in containers.KINDS:
             return containers.shadow(self, ref)
@@ -248,6 +249,27 @@ class World:
         self.script.guard(ref, "type({0}) is {1}", type(x))
         self.enter(self.script.constant(type(x), type(x).__name__))
         return self.remember(ref, proxies.Instance(self, ref).proxy)
+
+    def _constant(self, ref: Ref) -> Any:
+        """A value that cannot change. If it is of a class of the user's, its attributes can."""
+        x = ref.value
+        unseen.expose(self, x)
+        if type(x).__dictoffset__ and origins.is_users_class(type(x)):
+            self.enter(self.script.constant(type(x), type(x).__name__))
+            if not isinstance(x, enum.Enum):  # A member is as old as its class.
+                self.remember(ref, x)
+        return self.script.fix(ref)
+
+    def _ancestors(self, cls: type) -> None:
+        """A class of the user's inherits from others, and any may be given a special method."""
+        if not origins.is_users_class(cls) or tensors.is_from_torch(cls):
+            return
+        for other in filter(origins.is_users_class, (*cls.__bases__, type(cls))):
+            self.enter(self.script.constant(other, other.__name__))
+        names, lacked = vars(cls).keys(), proxies.SPECIAL.difference(vars(cls))
+        names_code, lacked_code = (self.script.constant(x).code for x in (names, lacked))
+        test = f"len({names_code}) == {len(names)} or {names_code}.isdisjoint({lacked_code})"
+        self.script.test(test, f"a special method of {cls.__name__}")
 
     def _as_it_is(self, ref: Ref) -> Any:
         self.script.guard(ref, "{0} is {1}", ref.value)
@@ -359,7 +381,10 @@ class World:
         if type(x) is types.BuiltinFunctionType and x in FUNCTIONS:
             return self._as_it_is(ref)
         is_plain = isinstance(x, np.ufunc) or not hasattr(type(x).__call__, "__code__")
-        return self._as_it_is(ref) if is_plain and purity.is_pure(x) else None
+        if not (is_plain and purity.is_pure(x)):
+            return None
+        unseen.fix_held(self, x)
+        return self._as_it_is(ref)
 
     def _method(self, ref: Ref, owner: Any) -> Any:
         script, x = self.script, ref.value

@@ -35,7 +35,7 @@ from treadle.tracing.source.functions import run_prelude
 from treadle.tracing.source.layouts import is_numeric
 from treadle.tracing.source.sequences import Generator, Indexed, Range, is_number
 from treadle.tracing.source.storage import StandIn
-from treadle.tracing.trace import current
+from treadle.tracing.trace import Again, current
 from treadle.tracing.tracer import Form, Tracer
 
 _MOST_BRANCHES = 64  # For picking from Python objects with an index from data.
@@ -343,6 +343,11 @@ def _is(a: Any, b: Any) -> Any:
     if isinstance(a, state.Reference) and type(a) is type(b):
         return a.number == b.number  # type: ignore[attr-defined]
     world = current().world
+    copies = {world.given[id(x)] for x in (a, b) if id(x) in world.given}
+    is_outside = all(id(x) in world.given or world.ref_of(x) for x in (a, b))
+    if copies and is_outside and a is not b and a.__class__ is b.__class__:
+        world.by_path |= copies  # The caller's own containers may be one, where these are two.
+        raise Again
     world.compares_identity |= all(world.ref_of(x) and not world.knows(x) for x in (a, b))
     return a is b
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import sys
 import types
@@ -12,8 +13,10 @@ import numpy as np
 
 from treadle.errors import BLOCK, TraceError, located
 from treadle.graph.build import open_blocks
+from treadle.tracing import tensors
 from treadle.tracing.dispatch import Inlined
-from treadle.tracing.outside import proxies, purity, python_calls, unseen
+from treadle.tracing.outside import containers, proxies, purity, python_calls, unseen
+from treadle.tracing.outside.namespaces import Globals
 from treadle.tracing.outside.proxies import Proxy, member_of, through_descriptor
 from treadle.tracing.source import (
     branches,
@@ -33,6 +36,8 @@ from treadle.tracing.tensors import TracedTensor
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer
 
+_WITH_ATTRIBUTES = (types.FunctionType, functools.partial, Inlined, str, bytes, int, float)
+
 
 def _remote(x: Any, name: str) -> proxies.Remote | None:
     """The outside object that holds this attribute of `x`, if one does."""
@@ -43,10 +48,30 @@ def _remote(x: Any, name: str) -> proxies.Remote | None:
         return world.remote(x)
     if isinstance(x, type):
         return world.remote(x) if world.knows(x) and not purity.is_pure(x) else None
-    is_function = type(x) is types.FunctionType or issubclass(type(x), Inlined)
-    if is_function and not hasattr(type(x), name) and world.ref_of(x) is not None:
-        return world.remote(x)
+    if isinstance(x, enum.Enum):
+        is_held = name == "value" and not containers.is_plain(x._value_)
+        is_enums = name[:1] == name[-1:] == "_" or member_of(type(x), name) is not None
+        return world.remote(x) if (is_held or not is_enums) and world.knows(type(x)) else None
+    if issubclass(type(x), _WITH_ATTRIBUTES) and world.ref_of(x) is not None:
+        return world.remote(x) if name == "__dict__" or not hasattr(type(x), name) else None
     return None
+
+
+def _inherited(cls: type, name: str, after: type | None = None) -> Any:
+    """An attribute's shadow, if it is data in an outside class. Else guard what is there."""
+    world = current().world
+    for base in cls.__mro__[0 if after is None else cls.__mro__.index(after) + 1 :]:
+        member = vars(base).get(name)
+        if world.knows(base) and origins.is_users_class(base) and not tensors.is_from_torch(base):
+            is_data = member is not None and not hasattr(type(member), "__get__")
+            if is_data and not proxies.is_pythons(name, member):
+                return world.remote(base).get(name)
+            if not is_data:
+                space, key, found = (world.script.constant(x).code for x in (base, name, member))
+                world.script.test(f"{space}.__dict__.get({key}) is {found}", name)
+        if name in vars(base):
+            break
+    return UNBOUND
 
 
 def attribute(x: Any, name: str, raw: bool = False) -> Any:
@@ -65,9 +90,12 @@ def attribute(x: Any, name: str, raw: bool = False) -> Any:
         if isinstance(owner, Proxy) and callable(member) and _is_built_in(member):
             # A method of `dict` or the like, which needs the real object.
             return lambda *a, **k: python_calls.call(member, (owner, *a), k, query=is_query)
-        found = through_descriptor(owner, member)
+        if (found := _inherited(x.__self_class__, name, x.__thisclass__)) is UNBOUND:  # type: ignore[attr-defined]
+            found = through_descriptor(owner, member)
         return getattr(x, name) if found is UNBOUND else found
-    if isinstance(x, type) or not origins.is_open_class(type(x)):
+    if isinstance(x, type):
+        return getattr(x, name) if (found := _inherited(x, name)) is UNBOUND else found
+    if not origins.is_open_class(type(x)):
         return getattr(x, name)
     try:
         return _of_instance(x, name, raw)
@@ -89,13 +117,15 @@ def _of_instance(x: Any, name: str, raw: bool) -> Any:
         return calls.callee(own)(x, name)
     member = member_of(cls, name)
     if hasattr(type(member), "__set__") or name not in getattr(x, "__dict__", ()):
-        if (found := through_descriptor(x, member)) is not UNBOUND:
-            return found
         if world.knows(cls) and not name.startswith("__"):
             if type(member) is types.FunctionType and origins.is_users_function(member):
                 return types.MethodType(world.remote(cls).get(name), x)
             if member is not None and not hasattr(type(member), "__get__"):
                 return world.remote(cls).get(name)
+        if (found := _inherited(cls, name)) is not UNBOUND:
+            return found
+        if (found := through_descriptor(x, member)) is not UNBOUND:
+            return found
     return object.__getattribute__(x, name)
 
 
@@ -209,9 +239,22 @@ def own_locals(found: dict[str, Any]) -> dict[str, Any]:
     return {name: proxies.resolved(found[name]) for name in names if found[name] is not UNBOUND}
 
 
+def own_globals(found: dict[str, Any]) -> Any:
+    """The result of `globals()`, whose items are the variables themselves."""
+    return found.world.enter(found.owner) if isinstance(found, Globals) else found
+
+
+def _vars(x: Any) -> Any:
+    try:
+        return attribute(x, "__dict__")
+    except AttributeError:
+        raise TypeError("vars() argument must have __dict__ attribute") from None
+
+
 builtin.ALWAYS.update(
     {
         id: _id,
+        vars: _vars,
         getattr: _getattr,
         hasattr: _hasattr,
         setattr: lambda x, name, value: assign(x, str(name), value),

@@ -34,6 +34,7 @@ from treadle.tracing.source import (
     lists,
     maths,
     origins,
+    records,
     standins,
     state,
     unmasked,
@@ -219,7 +220,7 @@ def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     if cls.__new__ is object.__new__:
         made = object.__new__(cls)
     else:
-        made = _special(cls.__new__)(cls, *args, **kwargs)
+        made = _special(cls.__new__, cls)(cls, *args, **kwargs)
         libraries.adopt(type(made))
     if isinstance(made, cls) and (
         cls.__init__ is not object.__init__ or cls.__new__ is object.__new__
@@ -227,7 +228,7 @@ def _construct(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         if cls.__init__ is object.__init__:
             return cls(*args, **kwargs)  # It says what is wrong with any arguments.
         with _converting_post_init(made):
-            _special(type(made).__init__)(made, *args, **kwargs)
+            _special(type(made).__init__, type(made))(made, *args, **kwargs)
     return made
 
 
@@ -249,8 +250,10 @@ def _converting_post_init(x: Any) -> Iterator[None]:
     vars(x).pop("__post_init__", None)
 
 
-def _special(method: Any) -> Any:
+def _special(method: Any, cls: type = object) -> Any:
     """One of the methods that make an object. It runs as it is unless it can be converted."""
+    if type(method) is types.FunctionType and origins.is_generated(method):
+        return records.with_live_defaults(method, cls, callee)
     is_library = type(method) is types.FunctionType and origins.is_library_function(method)
     return callee(method) if is_library else _users(method) or method
 
@@ -286,6 +289,9 @@ def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
     if (own := filters.version_of(proxies.real(function))) is not None:
         return own
     if _works_through_protocols(real := proxies.real(function)):
+        if real.__name__ == "__init__" and type(real) is types.MethodType:
+            owner = real.__self__
+            real = types.MethodType(_special(real.__func__, owner.__class__), owner)
         return functools.partial(_as_it_is, real)
     if isinstance(function, Proxy):
         return libraries.callee(function, discarded, _unknown(function, discarded), _construct)

@@ -187,12 +187,18 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call, discarded: bool = False) -> Any:
         name = getattr(node.func, "id", None) or getattr(node.func, "attr", "")
-        looks_at_frame = name in _INTROSPECTIVE and not (name == "dir" and node.args)
+        looks_at_frame = name in _INTROSPECTIVE and not (name in ("dir", "vars") and node.args)
         if isinstance(node.func, ast.Name) and (looks_at_frame or name.startswith(PREFIX)):
             if name == "super" and not node.args and self.first_parameter:
                 node.args = [load("__class__"), load(self.first_parameter)]
             if name in ("locals", "vars") and not node.args:
                 return _call("own_locals", node, node)
+            if name == "globals":
+                return _call("own_globals", node, node)
+            if name in ("eval", "exec"):  # These take only a real dict.
+                is_kept = [ast.unparse(x) == "globals()" for x in node.args]
+                node.args = [x if k else self.expression(x) for x, k in zip(node.args, is_kept)]
+                return node
             return self.generic_visit(node)
         for k, argument in enumerate(node.args):
             if isinstance(argument, ast.GeneratorExp):
