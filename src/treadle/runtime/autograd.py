@@ -81,6 +81,15 @@ class _Step:
             self._reached[results] = {k for k in self.wrt if graph.inputs[k] in active}
         return self._reached[results]
 
+    def refuse_inner(self, result: int, ends: tuple[int, ...]) -> None:
+        """Autograd sees none of the gradient that comes to one result from the others."""
+        graph, inputs = self.graph, [self.graph.inputs[k] for k in self.wrt]
+        others = [graph.results[k] for k in ends if k != result]
+        if graph.results[result] in flow.connected_values(graph, inputs, others):
+            problem = "retain_grad() of a result from which a compiled function makes another"
+            advice = "Compile the parts before and after that result separately."
+            raise UnsupportedError(located(f"{problem} would miss some of its gradient. {advice}"))
+
     def _halves(self) -> tuple[Block, Block]:
         """The forward block, and the backward one, which reads values of the first."""
         graph, positions = self.graph, range(len(self.graph.results))
@@ -120,6 +129,8 @@ class _Function:
         if idle := set(wrt).difference(self.steps[wrt].wrt):
             given = [x.detach() if k in idle else x for k, x in enumerate(given)]
         results: Sequence[Any] = Treadle.apply(self.steps[wrt], *given)  # type: ignore[no-untyped-call]
+        if len(tracked := self.steps[wrt].tracked) > 1 and results[tracked[0]].grad_fn:
+            results[tracked[0]].grad_fn.results = {k: weakref.ref(results[k]) for k in tracked}
         return results
 
 
@@ -136,6 +147,7 @@ class Treadle(torch.autograd.Function):
         ctx.mark_non_differentiable(*(x for k, x in enumerate(results) if k not in step.tracked))
         ctx.step, ctx.given, ctx.versions = step, given, _versions(given)
         ctx.set_materialize_grads(False)
+        ctx.results = {}
         ctx.types = [(x.shape, x.dtype, x.device) for x in results]
         return tuple(results)
 
@@ -147,7 +159,11 @@ class Treadle(torch.autograd.Function):
             _zeros(*ctx.types[k]) if incoming[k] is None else incoming[k].conj()
             for k in step.tracked
         ]
-        reached = step.reached_from(tuple(k for k in step.tracked if incoming[k] is not None))
+        ends = tuple(k for k in step.tracked if incoming[k] is not None)
+        reached = step.reached_from(ends)
+        for k, result in ctx.results.items():
+            if getattr(result(), "retains_grad", False):
+                step.refuse_inner(k, ends)
         if skipped := {k for k, flag in enumerate(ctx.flags, step.count) if not flag}:
             reached = {k for k in reached if step.flags.get(k) not in skipped}
         if torch.is_grad_enabled():

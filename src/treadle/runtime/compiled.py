@@ -422,6 +422,7 @@ def _run(program: Program, leaves: Any, arguments: list[Any]) -> Any:
     inputs = [given[parameter.leaf] for parameter in traced.parameters]
     if not any(map(foreign.is_tensor, (*arguments, *inputs))):
         return program(leaves, None, given)
+    foreign.refuse_recording(inputs)
     if foreign.needs_gradient(inputs):
         from treadle.runtime.autograd import call_recorded
 

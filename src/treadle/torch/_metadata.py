@@ -23,6 +23,8 @@ import numpy as np
 import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
 from treadle.errors import Source, UnsupportedError
@@ -215,3 +217,14 @@ def computes(node: fx.Node) -> bool:
 
 def is_autocasting() -> bool:
     return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+
+
+def changing_mode() -> str | None:
+    """The name of a mode that the caller has entered, and that may change what operators do."""
+    if not (torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()):
+        return None
+    stacks: Any = _get_current_function_mode_stack, _get_current_dispatch_mode_stack
+    for mode in (x for stack in stacks for x in stack()):
+        if type(mode).__name__ != "DeviceContext" or mode.device.type not in ("cpu", "cuda"):
+            return type(mode).__name__
+    return None

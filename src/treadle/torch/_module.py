@@ -21,7 +21,7 @@ from treadle.runtime.compiled import Compiled
 from treadle.runtime.program import Options, check_backend
 from treadle.torch._backend import Dynamo
 from treadle.torch._export import Export
-from treadle.torch._metadata import example, is_autocasting, name_of, sizes_of
+from treadle.torch._metadata import changing_mode, example, is_autocasting, name_of, sizes_of
 from treadle.torch._report import Report, announce
 from treadle.torch._version import Choices, Version, as_array, tensor_from
 from treadle.tracing import foreign, tensors
@@ -277,6 +277,9 @@ class CompiledModule(Compiled):
             reason = reason or "has a custom backward pass or a hook on a gradient"
         if is_autocasting() and not isinstance(self._module, ExportedProgram):
             reason = reason or "is called under autocast"
+        if (mode := changing_mode()) and not isinstance(self._module, ExportedProgram):
+            foreign.refuse_recording(given)
+            reason = reason or f"is called under a {mode}"
         if reason:
             return self._through_dynamo(reason, args, kwargs, as_numpy)
         return version.call(found, given, trains, as_numpy)

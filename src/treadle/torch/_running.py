@@ -253,6 +253,7 @@ class Plan:
         self.native = [step for step in self.steps if isinstance(step, NativePart)]
 
     def __call__(self, *given: Any) -> Any:
+        foreign.refuse_recording(given)
         values = dict(zip(self.inputs, with_draws(self.graph, given) if self.draws else given))
         for step in self.steps:
             step(values)

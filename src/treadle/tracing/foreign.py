@@ -11,7 +11,7 @@ import functools
 import inspect
 import mmap
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,6 +33,8 @@ _HARMLESS = {
 class TensorView(np.ndarray[Any, Any]):
     """NumPy's view of an argument that is a tensor."""
 
+    attributes: Mapping[str, Any] = {}  # Those that a user has given the tensor.
+
 
 class TrackedView(TensorView):
     """The same, of one that requires a gradient."""
@@ -45,7 +47,10 @@ def as_argument(x: Any) -> Any:
     refuse_subclass(x, "an argument")
     if x.is_cuda:
         return gpu_arrays.view(x)
-    return tensor_as_numpy(x).view(TrackedView if x.requires_grad else TensorView)
+    view = tensor_as_numpy(x).view(TrackedView if x.requires_grad else TensorView)
+    if x.__dict__:
+        view.attributes = x.__dict__
+    return view
 
 
 def in_place(x: Any) -> Any:
@@ -227,6 +232,23 @@ def needs_gradient(leaves: Iterable[Any]) -> bool:
         x.requires_grad if isinstance(x, (torch.Tensor, GpuArray)) else type(x) is TrackedView
         for x in leaves
     )
+
+
+def refuse_recording(leaves: Iterable[Any]) -> None:
+    """PyTorch's tracers and its forward mode cannot see native code, and would skip it silently."""
+    torch = sys.modules["torch"]
+    state, dual = torch._C, torch.autograd.forward_ad
+    records = state._len_torch_dispatch_stack() and any(
+        map(state._get_dispatch_mode, state._TorchDispatchModeKey.__members__.values())
+    )
+    if records or state._is_tracing():
+        problem = "PyTorch is recording a graph, and cannot record a compiled function"
+        raise UnsupportedError(located(f"{problem}. Give it the original, or use td.save."))
+    if dual._current_level >= 0 and any(
+        is_tensor(x) and dual.unpack_dual(x).tangent is not None for x in leaves
+    ):
+        problem = "a compiled function cannot take a dual tensor of forward_ad"
+        raise UnsupportedError(located(f"{problem}. Use td.jvp."))
 
 
 def note_writes(tensors: Iterable[Any]) -> None:

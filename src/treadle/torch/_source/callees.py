@@ -122,7 +122,11 @@ def callee(function: Any, discarded: bool) -> Callable[..., Any] | None:
     """What to call for a module, or for one of PyTorch's callables. None leaves it to the rest."""
     real = proxies.real(function)
     if isinstance(real, torch.nn.Module):
-        is_plain = type(real).__call__ is modules.Module.__call__
+        # A `GraphModule` has a `__call__` of its own, which only adds to its errors.
+        wrapped = getattr(type(real), "_wrapped_call", None)
+        is_plain = type(real).__call__ is modules.Module.__call__ or (
+            isinstance(real, torch.fx.GraphModule) and getattr(wrapped, "cls_call", 0) is None
+        )
         return functools.partial(modules.call, function) if is_plain else None
     if purity.is_ours(real) or type(purity.owner_of(real)) is torch.Size:
         return function  # type: ignore[no-any-return]

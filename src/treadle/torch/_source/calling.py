@@ -250,6 +250,7 @@ def _is_decided(x: Any) -> bool:
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     world, pairs = session().world, dict[int, tuple[Tensor, Operand]]()
+    session().refuse_modes()
 
     def theirs(x: Any) -> Any:
         if isinstance(x, proxies.Proxy):

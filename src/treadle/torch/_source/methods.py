@@ -6,6 +6,7 @@ Python's values, which never reach an operator.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -21,7 +22,7 @@ from treadle.torch._source import conversions, devices, gradients, indexing
 from treadle.torch._source.calling import call
 from treadle.torch._source.session import session
 from treadle.torch._source.tensor import Size, Tensor
-from treadle.tracing import tensors
+from treadle.tracing import foreign, tensors
 from treadle.tracing.operands import lift
 from treadle.tracing.outside.purity import ARITHMETIC
 from treadle.tracing.source import branches, calls
@@ -123,9 +124,13 @@ def _set_data(self: Tensor, new: Any) -> None:
 
 def _outside_attribute(self: Tensor, name: str) -> Any:
     world, ref = session().world, self._ref
-    if ref is None or not isinstance(ref.value, torch.Tensor):
-        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
-    return world.value(world.script.attribute(ref, name))
+    if ref is not None and isinstance(ref.value, torch.Tensor):
+        return world.value(world.script.attribute(ref, name))
+    if ref is not None and isinstance(ref.value, foreign.TensorView):
+        how, key = "{}.attributes[{}]", world.script.constant(name)
+        with contextlib.suppress(KeyError):
+            return world.value(world.script.read(how, f"{ref.name}.{name}", ref, key))
+    raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 
 
 def _grad(self: Tensor) -> Any:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from treadle.api.transformations import order
+from treadle.errors import UnsupportedError, located
 from treadle.graph.ir import Value
+from treadle.torch._metadata import changing_mode
 from treadle.tracing.outside.script import Ref
 from treadle.tracing.source import failures
 from treadle.tracing.trace import current
@@ -34,6 +36,7 @@ class Session:
         self.restores_mode = False  # A `with` statement around this point will undo a change.
         self.switch: Any = None  # See `gradients.set_for_good`.
         self.has_own_rule = False  # It is in the `forward` of an `autograd.Function`.
+        self._has_operators = False
         self._callers_mode = torch.is_grad_enabled()
         self.ask(dtype_settings, "PyTorch's default dtype or autocast")
 
@@ -45,6 +48,14 @@ class Session:
             return script.fix(script.read(how, name, *map(script.constant, (question, *args))))
         except Exception as error:  # It does so in every call, so the program may catch it.
             raise failures.raised(error) from None
+
+    def refuse_modes(self) -> None:
+        """Before an operator. A NumPy function that is given tensors has none for a mode to see."""
+        if not self._has_operators:
+            self._has_operators = True
+            if mode := self.ask(changing_mode, "the modes that PyTorch is in"):
+                problem = f"PyTorch's operators cannot be compiled under a {mode}"
+                raise UnsupportedError(located(f"{problem}. Call the original function there."))
 
     def is_grad_enabled(self) -> bool:
         if self.grad_mode is not None:

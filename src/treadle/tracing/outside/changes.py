@@ -49,7 +49,7 @@ def _of_container(store: Container) -> Iterator[Change]:
     ref, whole, before = store.ref, store.whole, store.before
     if store.added:
         yield Change(ref, ref.name, list(store.added), _extend, store.added.clear, repeats=False)
-    elif whole is not None and state.differs(whole, before, now := state.contents(whole)):
+    elif before is not None and state.differs(whole, before, now := state.contents(whole)):
         if type(whole) is list and not state.differs(whole, before, now[: len(before)]):
             tail = python_int(lists.length_of(before)), now[len(before) :]
             yield Change(ref, ref.name, tail, _replace_tail, store.read_whole)
