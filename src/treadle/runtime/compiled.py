@@ -308,7 +308,7 @@ class Compiled(Inlined):
             structure.num_nodes == len(leaves) + 3 and len(leaves) == structure.child(0).num_leaves
         )
         if not flat:
-            key = (structure, key)
+            key = (structure, key, trees.has_number_keys(structure) and str(structure))
         return self._cache.families.get(key) or self._cache.families.setdefault(key, _Family())
 
     def _matching(

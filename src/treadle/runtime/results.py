@@ -41,6 +41,7 @@ def conclude(graph: Block, result: Any, by_value: bool) -> Traced:
     """Give the graph its results. `by_value`, no array among them shares another's memory."""
     world = current().world
     exporter, pending = Exporter(by_value=by_value), changes.pending(world)
+    exporter.outlives = True
     commit = changes.making(exporter, pending)
     holders = [change.owner for change in pending if "(argument " in change.owner.path]
     if holders and current().torch is not None:

@@ -31,7 +31,7 @@ from treadle.runtime.signature import Parameter, Traced
 from treadle.tracing import foreign, trees
 from treadle.tracing.dispatch import TORCH
 from treadle.tracing.gpu_arrays import GpuArray
-from treadle.tracing.operands import supported
+from treadle.tracing.operands import dtype_as_read
 from treadle.tracing.orders import order_of
 from treadle.tracing.outside import changes, generators, unseen
 from treadle.tracing.outside.leases import Lease
@@ -222,6 +222,9 @@ class Specialiser:
             ):
                 self.world.given[id(x)] = position
                 found.append((x, held := state.contents(x)))
+            keys = x if isinstance(x, dict) and self.call.log is not None else ()
+            if any(map(state.has_fields, keys)):  # They are the caller's objects, and no shadows.
+                raise ByPath({position})
             if isinstance(held, tuple | list | dict):
                 for part in held.values() if isinstance(held, dict) else held:
                     visit(part, position)
@@ -231,9 +234,11 @@ class Specialiser:
         return found
 
     def _keep_containers(self, before: list[tuple[Any, Any]]) -> None:
-        """A copy will not do if it has changed, or if it may be a container that has."""
+        """A copy will not do if it has changed, or if it may be an object from outside."""
         world = self.world
         changed = world.changed_types()
+        if self.call.log is not None:  # Such an object is equal to no copy of itself.
+            changed |= world.classes_by_identity()
         for x, held in before:
             if type(x) in changed or state.differs(x, held, state.contents(x)):
                 world.by_path.add(world.given[id(x)])
@@ -285,7 +290,7 @@ class Specialiser:
         array = ref.value.layout if on_gpu else np.asarray(ref.value)
         self.world.gpu = self.world.gpu or (ref if on_gpu else None)
         shape = box.value.shape if box else tuple(self._axes(ref, array.shape, is_argument))
-        value = self._input(Value(supported(array.dtype), shape, ref.name), ref)
+        value = self._input(Value(dtype_as_read(array), shape, ref.name), ref)
         if form is not Form.ARRAY:
             self.trace.examples[value] = ref.value
         self.values.append(value)

@@ -11,7 +11,7 @@ import functools
 import inspect
 import mmap
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,7 +33,7 @@ _HARMLESS = {
 class TensorView(np.ndarray[Any, Any]):
     """NumPy's view of an argument that is a tensor."""
 
-    attributes: Mapping[str, Any] = {}  # Those that a user has given the tensor.
+    tensor: Any = None
 
 
 class TrackedView(TensorView):
@@ -48,9 +48,13 @@ def as_argument(x: Any) -> Any:
     if x.is_cuda:
         return gpu_arrays.view(x)
     view = tensor_as_numpy(x).view(TrackedView if x.requires_grad else TensorView)
-    if x.__dict__:
-        view.attributes = x.__dict__
+    view.tensor = x
     return view
+
+
+def original(leaf: Any) -> Any:
+    """The caller's own object, of which `as_argument` may have made a view."""
+    return leaf.tensor if isinstance(leaf, TensorView) and leaf.tensor is not None else leaf
 
 
 def in_place(x: Any) -> Any:

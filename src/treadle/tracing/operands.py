@@ -23,7 +23,7 @@ from treadle.tracing.integers import values as ints
 from treadle.tracing.integers.values import IntBox
 from treadle.tracing.orders import order_of
 from treadle.tracing.quantized import Quantized
-from treadle.tracing.trace import current
+from treadle.tracing.trace import current, is_tracing
 from treadle.tracing.tracer import Box, Form, Tracer, wrap
 
 PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
@@ -31,11 +31,20 @@ CAPTURED = "it is a constant of the compiled function. Write to a copy."
 
 
 def supported(dtype: Any) -> DType:
-    """Anything that names a dtype, as a native one that can be compiled."""
+    """Anything that names a dtype, as one that can be compiled."""
     found: DType = np.dtype(dtype)
-    if not dtypes.is_supported(found):
+    if not dtypes.is_supported(found) or not found.isnative:
         raise UnsupportedError(located(f"arrays of dtype {found} cannot be compiled"))
-    return found if found.isnative else found.newbyteorder("=")
+    return found
+
+
+def dtype_as_read(array: Any) -> DType:
+    """The dtype of a real array's tracer, which has the machine's own byte order."""
+    if array.dtype.isnative:
+        return supported(array.dtype)
+    if is_tracing():
+        current().swaps_bytes = True
+    return supported(array.dtype.newbyteorder("="))
 
 
 def is_python_number(x: Any) -> bool:
@@ -93,7 +102,7 @@ def lift(x: Any) -> Tracer:
     array = np.asarray(x if array is None else array)
     if array.dtype.kind in "OUS":
         raise TraceError(located(f"expected an array or a number, not {type(x).__name__}"))
-    supported(array.dtype)
+    dtype_as_read(array)
     value = ops.constant(_lasting(array))
     form = Form.SCALAR if isinstance(x, np.generic) else Form.ARRAY
     return Tracer(Box(value, CAPTURED if outside else None, order_of(array)), form)
@@ -112,7 +121,7 @@ def _lasting(array: Array) -> Array:
     while isinstance(owner, np.ndarray) and not owner.flags.writeable:
         owner = owner.base
     if isinstance(owner, np.ndarray) or not (array.flags.aligned and array.dtype.isnative):
-        return np.array(array, supported(array.dtype))
+        return np.array(array, dtype_as_read(array))
     return array
 
 

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import threading
+import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -76,6 +77,9 @@ def _register(cls: type) -> None:
     declared = [field.name for field in dataclasses.fields(cls)]
     # A property keeps its value under another name.
     fields = tuple(name for name in declared if not isinstance(getattr(cls, name, None), property))
+    known, members = set(fields), (item for base in cls.__mro__ for item in vars(base).items())
+    slots = [n for n, x in members if type(x) is types.MemberDescriptorType and n not in known]
+    slots = [name for name in slots if _is_state(cls, name)]
 
     def rebuild(names: tuple[str, ...], children: Any) -> Any:
         # `__post_init__` has run once already. One that is a dict too keeps its items in step.
@@ -87,9 +91,9 @@ def _register(cls: type) -> None:
 
     def take_apart(x: Any) -> Any:
         names, own = fields, getattr(x, "__dict__", ())
-        # `__post_init__` may have added some.
-        if len(own) > len(fields) or len(fields) < len(declared):
-            names += tuple(n for n in own if n not in fields and _is_state(cls, n))
+        if slots or not known.issuperset(own):  # `__post_init__` may have added some.
+            names += tuple(n for n in own if n not in known and _is_state(cls, n))
+            names += tuple(n for n in slots if hasattr(x, n))
         return [getattr(x, name) for name in names], names, names
 
     with _lock:
@@ -122,6 +126,14 @@ def may_drop_attributes(structure: Structure) -> bool:
     cls = structure.type
     is_open = cls is not None and issubclass(cls, tuple) and bool(cls.__dictoffset__)
     return is_open or any(map(may_drop_attributes, structure.children()))
+
+
+@functools.lru_cache(maxsize=256)
+def has_number_keys(structure: Structure) -> bool:
+    """Structures are equal if their keys are, as 1, 1.0 and True all are."""
+    is_dict = structure.type is not None and issubclass(structure.type, dict)
+    has_any = is_dict and any(type(key) is not str for key in structure.entries())
+    return has_any or any(map(has_number_keys, structure.children()))
 
 
 def with_items(record: Any, items: Iterable[Any]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import ShapeError
+from treadle.errors import ShapeError, UnsupportedError
 from treadle.graph import ops
 from treadle.graph.dtypes import BOOL, UINT8, DType, is_inexact, kind, real_of
 from treadle.graph.ir import Value
@@ -14,6 +14,7 @@ from treadle.library.arguments import refuse
 from treadle.library.registry import attribute, implements, method
 from treadle.library.ufuncs import deliver, laid_out
 from treadle.tracing.operands import conform, lift, require, supported
+from treadle.tracing.trace import current
 from treadle.tracing.tracer import Box, Tracer
 from treadle.transforms.custom import FROM_BITS
 
@@ -96,7 +97,12 @@ def _reinterpreted(x: Value, dtype: DType) -> Value:
 
 @method("view")
 def _view(self: Tracer, dtype: Any = None, type: Any = None) -> Any:
-    if dtype is None or dtype is np.ndarray or supported(dtype) == self.dtype:
+    if dtype is None or dtype is np.ndarray:
+        return self[...]
+    if current().swaps_bytes:
+        problem = "a function that reads an array of the other byte order cannot view any bits"
+        refuse(f"{problem}. Convert that array with astype before the call.", UnsupportedError)
+    if supported(dtype) == self.dtype:
         return self[...]
     if not self.ndim and np.dtype(dtype).itemsize != self.dtype.itemsize:
         refuse("a scalar can only be viewed as a type of the same size")

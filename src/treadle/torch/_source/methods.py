@@ -6,7 +6,6 @@ Python's values, which never reach an operator.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import operator
@@ -124,13 +123,9 @@ def _set_data(self: Tensor, new: Any) -> None:
 
 def _outside_attribute(self: Tensor, name: str) -> Any:
     world, ref = session().world, self._ref
-    if ref is not None and isinstance(ref.value, torch.Tensor):
-        return world.value(world.script.attribute(ref, name))
-    if ref is not None and isinstance(ref.value, foreign.TensorView):
-        how, key = "{}.attributes[{}]", world.script.constant(name)
-        with contextlib.suppress(KeyError):
-            return world.value(world.script.read(how, f"{ref.name}.{name}", ref, key))
-    raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+    if ref is None or not isinstance(foreign.original(ref.value), torch.Tensor):
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+    return world.value(world.script.attribute(world.original(ref), name))
 
 
 def _grad(self: Tensor) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import functools
+import gc
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -35,6 +36,8 @@ from treadle.tracing.tracer import Form, Lens, Tracer
 CALL: ContextVar[Sequence[Any]] = ContextVar("call")
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
 _CONTAINERS = (list, dict, set, collections.deque, collections.defaultdict)
+_RENEWED = (bytearray, np.poly1d, collections.UserDict, collections.UserList, collections.ChainMap)
+_MOST_SEARCHED = 2000
 
 
 class Run:
@@ -86,6 +89,24 @@ def final(x: Any) -> Any:
     return choices.choice(tag, [python_number(option) for option in options])
 
 
+def _holds_traced(x: Any, world: Any) -> bool:
+    """Whether a tracer or a shadow is among the nearest of the objects that `x` refers to."""
+    seen, waiting = set[int](), collections.deque([x])
+    while waiting and len(seen) < _MOST_SEARCHED:
+        cls = type(x := waiting.popleft())
+        if issubclass(cls, Tracer | tensors.TracedTensor | proxies.Proxy | choices.Choice):
+            return True
+        is_old = issubclass(cls, types.ModuleType | types.TracebackType) or world.knows(x)
+        is_old |= issubclass(cls, type) and "<locals>" not in x.__qualname__
+        if id(x) not in seen and not is_old:
+            seen.add(id(x))
+            if cls is not types.FunctionType:
+                waiting += gc.get_referents(x)
+            elif namespaces.real_globals(x) is not x.__globals__:
+                waiting += (x.__closure__, x.__defaults__)
+    return False
+
+
 class Exporter:
     """Collects what some values need from a run.
 
@@ -93,6 +114,7 @@ class Exporter:
     """
 
     renews = True  # An object that was made while tracing is copied for each run.
+    outlives = False  # What it makes is for the caller to keep.
 
     def __init__(self, copies: bool = False, by_value: bool = False) -> None:
         self.world, self.copies, self.by_value = current().world, copies or by_value, by_value
@@ -205,9 +227,19 @@ class Exporter:
         if (isinstance(x, Iterator) and type(x) is x.__class__) or hasattr(type(x), "__reaches__"):
             problem = "an iterator that is made in a compiled function cannot leave it"
             raise TraceError(located(f"{problem}. Make a list of it."))
-        if self.renews and (id(x) in self.world.baked or type(x) is bytearray):
+        self._refuse_opaque(x)
+        if self.renews and (id(x) in self.world.baked or isinstance(x, _RENEWED)):
             return lambda run: _once(run, id(x), lambda _: copy.deepcopy(x))
         return lambda _: x
+
+    def _refuse_opaque(self, x: Any) -> None:
+        """`x` is handed over as it is, so it must hold nothing that lasts only for the trace."""
+        if self.outlives and _holds_traced(x, self.world):
+            name = "exception" if isinstance(x, BaseException) else type(x).__name__
+            name = f"class {x.__name__}" if isinstance(x, type) else name
+            problem = f"this {name} holds traced values, and cannot leave a compiled function"
+            advice = "Return them in a tuple, a list, a dict or an object of an outside class."
+            raise TraceError(located(f"{problem}. {advice}"))
 
     def _immutable(self, x: Any) -> Builder:
         if type(x) is tuple:
@@ -236,6 +268,7 @@ class Exporter:
 
     def _mutable(self, x: Any) -> Builder:
         key, cls = id(x), x.__class__
+        self._refuse_opaque(cls)
         base = next((c for c in cls.__mro__ if c in _CONTAINERS), cls)
         if isinstance(x, collections.deque | collections.defaultdict):
             given = self.add((x.default_factory,) if isinstance(x, dict) else ((), x.maxlen))

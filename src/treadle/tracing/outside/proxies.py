@@ -20,7 +20,7 @@ from treadle.errors import TraceError, UnsupportedError, located
 from treadle.lazy import lazy
 from treadle.tracing import foreign, tensors
 from treadle.tracing.dispatch import DECLINED, traced_method
-from treadle.tracing.operands import supported
+from treadle.tracing.operands import dtype_as_read
 from treadle.tracing.outside import purity
 from treadle.tracing.source import origins
 from treadle.tracing.source.state import UNBOUND, context, slot_names
@@ -428,7 +428,7 @@ class Instance(Remote):
             advice = "Use plain arrays with traced values: np.asarray of it, or its data and mask."
             raise UnsupportedError(located(f"{problem} from an ndarray. {advice}"))
         ref = self.world.script.read("np.asarray({})", self.ref.name, self.ref)
-        supported(ref.value.dtype)
+        dtype_as_read(ref.value)
         return self.world.enter(ref)
 
     def _copied(self, name: str, memo: Any = None) -> Any:

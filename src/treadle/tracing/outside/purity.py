@@ -34,10 +34,11 @@ _IMPURE_NAMES = {
     "contextlib": {"chdir", "redirect_stderr", "redirect_stdout"},
     "numpy": {
         "fromfile", "fromregex", "genfromtxt", "get_printoptions", "geterr", "load", "loadtxt",
-        "memmap", "printoptions", "save", "savetxt", "savez", "savez_compressed",
+        "memmap", "printoptions", "rand", "randn", "save", "savetxt", "savez", "savez_compressed",
         "set_printoptions", "seterr", "tofile",
     },
     "scipy": {"load_npz", "rand", "random", "rvs", "save_npz"},
+    "statistics": {"kde_random", "samples"},
 }  # fmt: skip
 _WRITING = {"fill", "partition", "put", "resize", "sort", "__setitem__"}
 _SEEDS = {"rng", "seed", "random_state"}

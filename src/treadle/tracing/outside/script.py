@@ -53,7 +53,9 @@ def identical(a: Any, b: Any) -> bool:
     """Whether two immutable values are alike in every way. The zeros differ, and NaN is itself."""
     if type(a) is not type(b):
         return False
-    return bool(repr(a) == repr(b) if isinstance(a, float | complex | np.inexact) else a == b)
+    if isinstance(a, float | complex | np.inexact):
+        return repr(a) == repr(b)
+    return bool(a == b) and (type(a) not in (frozenset, range, slice) or repr(a) == repr(b))
 
 
 def same_bits(array: Any, bits: bytes) -> bool:

@@ -166,6 +166,17 @@ class World:
     def ref_of(self, shadow: Any) -> Ref | None:
         return self._refs.get(id(shadow), (None,))[0]
 
+    def original(self, ref: Ref) -> Ref:
+        """The caller's own tensor, if the script is given NumPy's view of it."""
+        if not isinstance(ref.value, foreign.TensorView):
+            return ref
+        return self.script.read("{}({})", ref.name, self.script.constant(foreign.original), ref)
+
+    def are_one(self, a: Ref, b: Ref) -> bool:
+        """`a is b`. One array that comes by two ways may have two shadows."""
+        name, script = f"whether {a.name} is {b.name}", self.script
+        return bool(script.fix(script.read("{} is {}", name, *map(self.original, (a, b)))))
+
     def knows(self, x: Any) -> bool:
         """Whether `x` is itself an outside object that traced code has reached."""
         return id(x) in self._shadows
@@ -424,6 +435,11 @@ class World:
             self.script.guard(
                 self.spelling[value], "same_bits({0}, {1})", np.asarray(example).tobytes()
             )
+
+    def classes_by_identity(self) -> set[type]:
+        """Those of the outside objects that are equal only to themselves."""
+        met: set[Any] = {type(ref.value) for ref, _ in self._shadows.values()}
+        return {cls for cls in met if cls.__eq__ is object.__eq__}
 
     def changed_types(self) -> set[type]:
         return {type(change.owner.value) for change in changes.pending(self)}

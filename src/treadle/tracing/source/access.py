@@ -13,7 +13,7 @@ import numpy as np
 from treadle.errors import Limit, TraceError, located
 from treadle.graph import ops, sizes
 from treadle.graph.dtypes import BOOL, kind
-from treadle.tracing import tensors
+from treadle.tracing import foreign, tensors
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import holds_tracer, lift, python_number, size_of, value_of
 from treadle.tracing.outside import proxies
@@ -343,6 +343,9 @@ def _is(a: Any, b: Any) -> Any:
     if isinstance(a, state.Reference) and type(a) is type(b):
         return a.number == b.number  # type: ignore[attr-defined]
     world = current().world
+    first, second = world.ref_of(a), world.ref_of(b)
+    if a is not b and first and second and all(foreign.is_array(x.value) for x in (first, second)):
+        return world.are_one(first, second)
     copies = {world.given[id(x)] for x in (a, b) if id(x) in world.given}
     is_outside = all(id(x) in world.given or world.ref_of(x) for x in (a, b))
     if copies and is_outside and a is not b and a.__class__ is b.__class__:

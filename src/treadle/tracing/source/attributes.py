@@ -225,10 +225,10 @@ def _hasattr(x: Any, name: Any) -> Any:
 
 
 def _id(x: Any) -> Any:
-    if not isinstance(x, Proxy):
+    world = current().world
+    if (ref := proxies.remote(x).ref if isinstance(x, Proxy) else world.ref_of(x)) is None:
         return id(x)
-    script, ref = current().world.script, proxies.remote(x).ref
-    return script.fix(script.read("id({})", f"id({ref.name})", ref))
+    return world.script.fix(world.script.read("id({})", f"id({ref.name})", world.original(ref)))
 
 
 def own_locals(found: dict[str, Any]) -> dict[str, Any]:
