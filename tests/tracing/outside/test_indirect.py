@@ -2,6 +2,7 @@
 
 import builtins
 import dataclasses
+import decimal
 import enum
 import functools
 import inspect
@@ -9,9 +10,11 @@ import operator
 import sys
 import types
 import typing
+import weakref
 
 import numpy as np
 import pytest
+import scipy.sparse
 from tracing.outside.twins import X, agree, twins
 
 import treadle as td
@@ -324,13 +327,110 @@ def test_a_list_among_the_arguments_keeps_its_identity(jit):
     return function(X, nothing), function(X, []), function(X, [], [])
 
 
-def test_a_change_through_a_shared_dict_is_refused():
-    fields = vars(gain := Gain())
+LONGER = [np.ones(2), np.ones(2), np.ones(5), np.ones(7)]  # The third needs another program.
+
+
+@twins(backend="reference")
+def test_a_change_that_a_query_must_see_is_made_once(jit):
+    shown = types.MappingProxyType(counts := {"calls": 0})
+
+    @jit
+    def function(x):
+        counts["calls"] += 1
+        return x * shown["calls"]
+
+    return list(map(function, LONGER)), counts
+
+
+@twins(backend="reference")
+def test_an_operator_in_place_on_a_librarys_object_is_made_once(jit):
+    holder = types.SimpleNamespace(matrix=scipy.sparse.csr_array(np.eye(2)))
+
+    @jit
+    def function(x):
+        holder.matrix *= 2
+        return x * holder.matrix.diagonal()[0]
+
+    return list(map(function, LONGER)), holder.matrix.toarray()
+
+
+@twins(backend="reference")
+def test_an_iterator_runs_code_that_shares_the_functions_variables(jit):
+    vars(sys.modules[__name__])["TOTAL"] = 0.0
+    gain, buffer = Gain(), np.zeros(3)
+
+    def batches():
+        while True:
+            buffer[:] += 1
+            yield TOTAL
+
+    totals, gains = batches(), map(lambda _: gain.k, range(9))  # noqa: C417
+
+    @jit
+    def function(x):
+        global TOTAL
+        before = buffer * x
+        TOTAL += 1
+        gain.k += 1
+        return before, next(gains), next(totals), buffer * x
+
+    return function(X), function(X)
+
+
+@twins(backend="reference")
+def test_a_getter_holds_an_array_that_is_written(jit):
+    pick = operator.itemgetter(rows := np.array([0, 1]))
+
+    @jit
+    def function(x):
+        rows[0] += 1
+        return pick(x)
+
+    return function(X), function(X)
+
+
+@twins(backend="reference")
+def test_a_decimal_context(jit):
+    @jit
+    def function(x):
+        with decimal.localcontext() as context:
+            context.prec = 2
+            return x * float(decimal.Decimal(1) / 3)
+
+    return function(X)
+
+
+@pytest.mark.parametrize("wrap", [np.ma.array, lambda w: w.flat, lambda w: memoryview(w[:2])])
+def test_python_does_not_read_stale_memory_through_a_view(wrap):
+    view = wrap(weights := np.ones(3))
 
     def function(x):
-        fields["k"] = x[0]
-        return gain.k
+        weights[0] = x[1]
+        return view[0]
 
-    with pytest.raises(td.UnsupportedError, match="shared dict"):
+    with pytest.raises(td.TraceError, match=r"traced value|overlaps"):
+        td.jit(function)(X)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda gain, fields, _: fields.__setitem__("k", 3.0), "shared dict"),
+        (lambda gain, _, weak: setattr(weak, "k", 3.0), "shared dict"),
+        (lambda gain, *_: setattr(gain, "__class__", Gain), "__class__"),
+        (lambda gain, *_: setattr(applied, "__defaults__", (gain,)), "__defaults__"),
+        (lambda gain, *_: setattr(gain.w, "shape", (3, 1)), "shape"),
+        (lambda *_: exec("TOTAL = 1", globals()), "exec"),
+    ],
+)
+def test_a_change_that_would_be_lost_is_refused(change, message):
+    gain = Gain()
+    fields, weak = vars(gain), weakref.proxy(gain)
+
+    def function(x):
+        change(gain, fields, weak)
+        return x * gain.k
+
+    with pytest.raises(td.TraceError, match=message):
         td.jit(function)(X)
     assert gain.k == 2.0

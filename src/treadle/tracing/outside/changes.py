@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from treadle.errors import UnsupportedError, located
+from treadle.errors import TraceError, located
 from treadle.tracing import foreign
 from treadle.tracing.boxes import Box
 from treadle.tracing.outside.containers import Container
@@ -78,7 +79,8 @@ def _storage(store: Any) -> Any:
     """The dict in which an outside object keeps what a store shows, if it has one."""
     x = (store.ref if isinstance(store, Container) else store.owner).value
     if isinstance(store, Attributes) and not isinstance(x, type):
-        return caught(lambda: object.__getattribute__(x, "__dict__"))
+        read = getattr if type(x) in weakref.ProxyTypes else object.__getattribute__
+        return caught(lambda: read(x, "__dict__"))
     is_shown = store.whole is not None if isinstance(store, Container) else bool(store)
     return x if is_shown and isinstance(x, dict) else None
 
@@ -94,7 +96,7 @@ def refuse_shared(world: World) -> None:
     for refs in (x.values() for x in owners.values() if len(x) > 1):
         for name in filter(None, (changed.get(id(ref.value)) for ref in refs)):
             problem = f"the function changes {name}, and also reaches that through a shared dict"
-            raise UnsupportedError(located(f"{problem}. Use only one way to it."))
+            raise TraceError(located(f"{problem}. Use only one way to it."))
 
 
 def _write(array: Any, new: Any) -> None:

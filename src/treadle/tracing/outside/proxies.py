@@ -37,9 +37,7 @@ _OF_ARRAYS |= {
     for name in ["lt", "le", "gt", "ge", "neg", "abs", "getitem", "setitem", "len", "iter"]
 }
 _OTHERS = ["delitem", "next", "reversed", "call", "enter", "exit", "instancecheck", "subclasscheck"]
-SPECIAL = (
-    _OF_ARRAYS | {f"__{name}__" for name in _OTHERS} | {f"__i{x}__" for x in purity.ARITHMETIC}
-)
+SPECIAL = _OF_ARRAYS | {f"__{name}__" for name in _OTHERS} | purity.IN_PLACE
 SPECIAL |= {name for name in purity.QUERIES if name.startswith("__")}
 # Python insists on these types.
 _RESULTS: dict[str, Callable[[Any], Any]] = {
@@ -276,7 +274,8 @@ class Module(Remote):
 
     def get(self, name: str, raw: bool = False) -> Any:
         module = self.ref.value
-        if purity.is_trusted(module):
+        is_assigned = "space" in vars(self) and name in self.space.before
+        if purity.is_trusted(module) and not is_assigned:
             found = getattr(module, name)
             if not isinstance(found, type) and (not callable(found) or purity.is_pure(found)):
                 return found

@@ -55,6 +55,7 @@ ARITHMETIC = [
     "lshift", "rshift", "divmod",
 ]  # fmt: skip
 _OPERATORS = {f"__{side}{name}__" for name in ARITHMETIC for side in ("", "r")}
+IN_PLACE = {f"__i{name}__" for name in ARITHMETIC}
 _LOGGING = ("debug", "info", "warning", "error", "exception", "critical", "log")
 _OUTPUTS = (print, warnings.warn, *(getattr(logging, name) for name in _LOGGING))
 _CLOCKS = [
@@ -151,7 +152,7 @@ def is_query(function: Any) -> bool:
         return True
     if owner is not None and name in QUERIES:  # A queue's `get` takes an item away.
         return name != "get" or hasattr(type(owner), "__getitem__") or type(owner) is ContextVar
-    writes = isinstance(owner, np.ndarray) and name in _WRITING
+    writes = name in IN_PLACE or (isinstance(owner, np.ndarray) and name in _WRITING)
     return is_numeric(function) and is_pure(function) and not (writes or takes_steps(function))
 
 

@@ -7,9 +7,7 @@ makes a call *late*, in its place among the other work, if the result is not use
 
 from __future__ import annotations
 
-import collections
 import functools
-import gc
 import inspect
 import types
 from collections.abc import Callable, Sequence
@@ -30,6 +28,7 @@ from treadle.tracing.outside.changes import Change
 from treadle.tracing.outside.containers import Container
 from treadle.tracing.outside.exports import CALL, Builder, Exporter, Run, from_leaves
 from treadle.tracing.outside.script import LOG, Ref, identical, same_bits
+from treadle.tracing.outside.within import Within
 from treadle.tracing.source import lists, origins, state
 from treadle.tracing.source.state import Unmergeable
 from treadle.tracing.trace import Again, current
@@ -37,9 +36,6 @@ from treadle.tracing.tracer import Tracer, UnknownValue, wrap
 
 if TYPE_CHECKING:
     from treadle.tracing.outside.world import World
-
-_MOST_SEARCHED = 2000
-_CODE = (type, types.ModuleType, types.FunctionType)
 
 
 class Repeated(Unmergeable):
@@ -84,6 +80,7 @@ class Plan:
             if anywhere
             or sees_all
             or self.reaches(change.owner)
+            or self._within.names(change.owner.value, change.key)
             or _is_setting_of(change.owner.value, proxies.real(function))
         ]
         probe.add([change.new for change in self.changes])
@@ -101,17 +98,15 @@ class Plan:
 
     def reaches(self, ref: Ref) -> bool:
         """Whether the callee can come to an outside object, through what it is handed."""
-        return any(map(ref.is_under, self.handed)) or id(ref.value) in self._within
+        return any(map(ref.is_under, self.handed)) or self._within.has(ref.value)
 
     @lazy
-    def _within(self) -> set[int]:
-        """The nearest of the objects that those hold. One may have been read by another path."""
-        found, waiting = set[int](), collections.deque(ref.value for ref in self.handed)
-        while waiting and len(found) < _MOST_SEARCHED:
-            if id(x := waiting.popleft()) not in found and not issubclass(type(x), _CODE):
-                found.add(id(x))
-                waiting += gc.get_referents(x)[:_MOST_SEARCHED]
-        return found
+    def _within(self) -> Within:
+        """One of the objects that those hold may have been read by another path."""
+        function, args, named = self.given
+        given = (function, *args, *dict(named).values())
+        code = [ref.value for ref in map(self.world.ref_of, filter(_runs_users_code, given)) if ref]
+        return Within([*(ref.value for ref in self.handed), *code])
 
     def _handed(self, probe: Exporter) -> list[Ref]:
         function = self.given[0]
@@ -156,6 +151,7 @@ def _is_setting_of(owner: Any, function: Any) -> bool:
     """Whether `owner` is the variables of a module, or a class, in the package of a function."""
     name = owner.get("__name__") if type(owner) is dict else None
     name = owner.__module__ if isinstance(owner, type) else name
+    name = "decimal" if type(owner).__module__ == "decimal" else name  # Its context.
     package = origins.package_of(purity.module_of(function))
     return isinstance(name, str) and origins.package_of(name) == package
 
@@ -287,7 +283,8 @@ def _early(plan: Plan, kind: str) -> Any:
     parts = [script.constant(watched), *(world.spelling[x] for x in inputs), *exporter.refs, *drawn]
     how = f"{{}}({', '.join(['{}'] * (len(parts) - 1))})"
     world.python_calls.append((plan.name, user_source()))
-    both = script.call(user_source(), how, f"{plan.name}()", parts, kind)
+    # Even a query makes the changes that it must see, and a second script must not make them again.
+    both = script.call(user_source(), how, f"{plan.name}()", parts, "effect" if wanted else kind)
     if kind == "effect":
         world.refresh()
     for change in wanted:
@@ -342,7 +339,7 @@ def _keep_arrays(plan: Plan) -> None:
     world = plan.world
     handed = {x.box.owner for x in plan.arrays}
     for box, ref in world.arrays.items():
-        is_handed = box in handed or any(map(ref.is_under, plan.handed))
+        is_handed = box in handed or plan.reaches(ref)
         if is_handed and box.value in current().examples and box not in world.tensors:
             world.detach(box)
 

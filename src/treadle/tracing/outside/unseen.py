@@ -41,7 +41,7 @@ _VALUES = (int, float, complex, str, bytes, tuple, np.generic)
 _SEQUENCES = (list, set, frozenset, collections.deque, bytearray)
 _ANY_NAME = {"vars", "__dict__", "asdict", "astuple"}
 # These are written in C, and only the collector can tell what they hold.
-_HOLDERS = (operator.itemgetter, operator.methodcaller, type(functools.cmp_to_key(max)), np.ufunc)
+_HOLDERS = (operator.methodcaller, type(functools.cmp_to_key(max)), np.ufunc)
 _WRAPPING = {
     property: lambda x: [x.fget, x.fset],
     staticmethod: lambda x: [x.__func__],
@@ -62,7 +62,7 @@ def expose(world: World, x: Any) -> None:
 
 
 def fix_held(world: World, x: Any) -> None:
-    """Guard what `itemgetter(rows)`, `np.frompyfunc(f, 1, 1)` or their like was made from."""
+    """Guard what `cmp_to_key(f)`, `np.frompyfunc(f, 1, 1)` or their like was made from."""
     is_numpys = type(x) is np.ufunc and not x.__name__.endswith("(vectorized)")
     if type(x) in _HOLDERS and not is_numpys:
         world.unseen.holds_data = True

@@ -6,6 +6,7 @@ import copy
 import enum
 import functools
 import inspect
+import operator
 import types
 import weakref
 from collections.abc import Callable
@@ -378,6 +379,10 @@ class World:
                 for part in ("func", "args", "keywords")
             )
             return self.remember(ref, functools.partial(inner, *args, **named))
+        if type(x) is operator.itemgetter and not containers.is_plain(x.__reduce__()[1]):
+            script.guard(ref, "type({0}) is {1}", type(x))
+            keys = self.value(script.read("{}.__reduce__()[1]", ref.name, ref))
+            return self.remember(ref, operator.itemgetter(*keys))
         if (owner := purity.owner_of(x)) is not None:
             return self._method(ref, owner)
         if isinstance(x, np.vectorize):

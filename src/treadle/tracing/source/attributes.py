@@ -36,6 +36,7 @@ from treadle.tracing.tensors import TracedTensor
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer
 
+_DEFINING = ("__class__", "__code__", "__defaults__", "__kwdefaults__")
 _WITH_ATTRIBUTES = (types.FunctionType, functools.partial, Inlined, str, bytes, int, float)
 
 
@@ -133,10 +134,13 @@ def assign(x: Any, name: str, value: Any = UNBOUND, raw: bool = False) -> None:
     """`x.name = value`, or with no value `del x.name`."""
     if isinstance(x := choices.narrowed(x), choices.Choice):
         choices.apply(lambda option: assign(option, name, value, raw), x)
+    elif name in _DEFINING and (isinstance(x, Proxy) or state.context().is_outside(x)):
+        raise TraceError(located(f"cannot set the {name} of something from outside the function"))
     elif (remote := _remote(x, name)) is not None:
         remote.set(name, value, raw)
-    elif isinstance(x, tuple) and state.context().is_outside(x):
-        raise TraceError(located("cannot set an attribute of a tuple from outside the function"))
+    elif isinstance(x, tuple | np.ndarray) and state.context().is_outside(x):
+        what = "a tuple" if isinstance(x, tuple) else "an array"
+        raise TraceError(located(f"cannot set an attribute of {what} from outside the function"))
     else:
         libraries.adopt(type(x), exists=True)
         state.before_change(x)
@@ -242,6 +246,10 @@ def own_locals(found: dict[str, Any]) -> dict[str, Any]:
 def own_globals(found: dict[str, Any]) -> Any:
     """The result of `globals()`, whose items are the variables themselves."""
     return found.world.enter(found.owner) if isinstance(found, Globals) else found
+
+
+def refuse_exec() -> None:
+    raise TraceError(located("a compiled `exec` cannot assign to globals. Give it a dict."))
 
 
 def _vars(x: Any) -> Any:

@@ -137,6 +137,7 @@ def traced_special(owner: Any, name: str) -> Callable[..., Any] | None:
         if made is not DECLINED:
             return made
         writes = name == "__setitem__"
+        is_pure &= name not in purity.IN_PLACE
         method = owner if isinstance(owner, type) else getattr(owner, name)
         return python_calls.call(
             method, args, kwargs, discarded=writes, query=is_pure and not writes
@@ -540,6 +541,7 @@ def _untraced(function: Any, discarded: bool, /, *args: Any, **kwargs: Any) -> A
     plan = python_calls.plan(function, args, kwargs) if is_live else None
     if plan is not None and plan.is_untraced and not plan.has_local_code:
         writes = discarded or any(kwargs.get(name) is not None for name in ("out", "output"))
+        writes |= getattr(function, "__name__", "") in purity.IN_PLACE
         # An object that the traced code has made is handed over as a copy, which a query drops.
         is_made = getattr(function, "__name__", "") == "__init__"
         writes |= bool(plan.objects) and (is_made or plan.world.runs_once())

@@ -8,7 +8,9 @@ from treadle.tracing.outside.proxies import resolved
 from treadle.tracing.source.access import (
     Updated, binary, compare, in_place, items, pattern_class, spread, subject,
 )  # fmt: skip
-from treadle.tracing.source.attributes import Fields, attributes, entering, own_globals, own_locals
+from treadle.tracing.source.attributes import (
+    Fields, attributes, entering, own_globals, own_locals, refuse_exec,
+)  # fmt: skip
 from treadle.tracing.source.branches import and_, assert_, if_, not_, or_, truth
 from treadle.tracing.source.calls import callee, new
 from treadle.tracing.source.choices import bound

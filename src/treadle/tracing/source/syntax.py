@@ -195,6 +195,8 @@ class Expressions(ast.NodeTransformer):
                 return _call("own_locals", node, node)
             if name == "globals":
                 return _call("own_globals", node, node)
+            if name == "exec" and list(map(ast.unparse, node.args[1:])) == ["globals()"]:
+                return _call("refuse_exec", node)
             if name in ("eval", "exec"):  # These take only a real dict.
                 is_kept = [ast.unparse(x) == "globals()" for x in node.args]
                 node.args = [x if k else self.expression(x) for x, k in zip(node.args, is_kept)]
