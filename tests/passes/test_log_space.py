@@ -80,6 +80,34 @@ def test_the_error_is_about_that_of_what_was_written(function, dtype):
     assert not is_factored(td.jit(function, exact=True), *args)
 
 
+@pytest.mark.parametrize("function", [forward, backward, batched, sinkhorn])
+def test_a_gradients_error_is_about_that_of_what_was_written(function):
+    """The reference back end runs it as it was written, and in float64 gives the truth."""
+    gradient = td.grad(lambda *args: function(*args)[..., 3].sum(), argnums=(0, 1))
+    compiled, plain = td.jit(gradient), td.jit(gradient, backend="reference")
+    for table in tables(27):
+        for scale in (1, 40):
+            args = table.astype(np.float32), normal(12, 27) * scale
+            with np.errstate(all="ignore"):
+                results = compiled(*args), plain(*args), plain(*(x.astype(float) for x in args))
+            for got, written, true in zip(*results):
+                is_finite = np.isfinite(written) & np.isfinite(true)
+                np.testing.assert_array_equal(np.isfinite(got), np.isfinite(written))
+                ours, theirs = (abs(x - true)[is_finite].max(initial=0) for x in (got, written))
+                assert ours <= 3 * theirs + 3e-6 * abs(true[is_finite]).max(initial=1)
+    loops = [x for x in schedule_of(compiled, *args).graph.walk() if x.op is ops.LOOP]
+    assert sum(any(y.op is ops.ceil for y in x.blocks[0].nodes) for x in loops) == 2
+
+
+def test_an_unlikely_state_keeps_the_digits_of_its_posterior():
+    table, emissions = normal(27, 27, seed=1), normal(12, 27)
+    emissions[5] = -3.0 * np.arange(27)
+    gradient = td.grad(lambda e: forward(table, e)[0])
+    true = td.jit(gradient, backend="reference")(emissions.astype(float))
+    assert true[5, -1] < 1e-30
+    np.testing.assert_allclose(gradient(emissions)[5], true[5], rtol=1e-4)
+
+
 def test_a_crf_in_pytorch():
     def likelihood(table, emissions):
         score = emissions[0]
