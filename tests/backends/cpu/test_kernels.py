@@ -185,3 +185,12 @@ def test_dense_copies_and_zeros_of_any_length(dtype):
     for length in (0, 1, 65, 100_003, 2_500_001):
         x = (np.arange(length) % 251 + 1).astype(dtype)
         assert [y.tobytes() for y in compiled(x)] == [y.tobytes() for y in padded(x)]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("length", [513, 1024, 1500, 300_007])
+def test_a_long_float32_sum_is_as_accurate_as_numpys(length, dynamic):
+    x = np.full((3, length), 0.1, np.float32) + np.float32([[0], [1e-3], [7]])
+    got = td.jit(lambda x: (x.sum(1), (x * x).sum(1), x.max(1)), dynamic=dynamic)(x)
+    wide = x.astype(float)
+    np.testing.assert_allclose(got, (wide.sum(1), (wide * wide).sum(1), x.max(1)), rtol=4e-7)

@@ -102,10 +102,10 @@ def _crossing(early: Body, readers: dict[Register | None, set[Instruction]]) -> 
     return [cast("Reg", x.result) for x in early if not readers[x.result] <= inside]
 
 
-def _first_stage(body: Body, machine: Machine) -> Body:
+def _first_stage(body: Body, machine: Machine, longest: int) -> Body:
     """The early part of the chain, cut where the fewest values cross. It is empty if none pays."""
     ends = _ends(body)
-    if (length := max(ends.values(), default=0)) <= tuning.LONG_CHAIN:
+    if (length := max(ends.values(), default=0)) <= longest:
         return []
     (movable, spare), heights, readers = _kinds(body), _heights(body), _readers(body)
     work = [x for x in body if x in movable and x not in spare and x.op != "prefetch"]
@@ -159,7 +159,7 @@ def _staged(loop: Instruction, context: CpuContext) -> Body:
     work = [x.op for x in body if x.result is not None and x.result.lanes > 1 and _latency(x)]
     if len(work) < tuning.DIVISION_WORK * (work.count("div") + work.count("sqrt")):
         return [loop]
-    if not (early := _first_stage(body, machine)):
+    if not (early := _first_stage(body, machine, tuning.LONG_CHAIN)):
         return [loop]
     made, together = Body(), int(min(trips, tuning.STAGED_TRIPS))
     span = together * step.constant
@@ -185,7 +185,7 @@ def _staged(loop: Instruction, context: CpuContext) -> Body:
             with code.loop(first, end, step) as own:
                 code.here()[-1][0].extend(_renamed(_pruned(head, spare), {index: own}))
             body = _pruned(tail + [x for x in body if x not in moved], spare)
-            early = _first_stage(body, machine)
+            early = _first_stage(body, machine, tuning.LAST_CHAIN)
         code.here()[-1][0].append(replace(loop, args=(first, end, step), bodies=(body,)))
     return made
 

@@ -184,8 +184,7 @@ class Walker:
                 for index in range(0, main, self.wide):
                     step(code.const(index), self.wide)
             else:
-                with self._loop(axis, code.const(0), code.const(main), self.wide) as i:
-                    step(i, self.wide)
+                self._main_loop(axis, point, body, (code.const(0), code.const(main), self.wide))
             for lanes in self._remainder(length - main):
                 step(code.const(main), lanes)
                 main += lanes
@@ -197,13 +196,35 @@ class Walker:
         stop = start + (code.maximum(size(high) - start, 0) & -wide)
         if low != 0:
             masked(code.const(0), start)
-        with self._loop(axis, start, stop, wide) as i:
-            step(i, wide)
+        self._main_loop(axis, point, body, (start, stop, wide))
         if wide == self.width and self._ends_singly():
             with code.loop(stop, size(length)) as i:
                 step(i, 1)
         else:
             masked(stop, size(length))
+
+    def _main_loop(
+        self, axis: int, point: _Point, body: Callable[[_Point], None], span: tuple[Reg, Reg, int]
+    ) -> None:
+        """Whole vectors. Widening costs more than adding, so a few trips are first added narrow."""
+        (start, stop, lanes), pairs = span, [*zip(self.nest.reductions, point.sums)]
+        point = replace(point, lanes=lanes, mask=None, interior=True)
+        widens = any(total.cell.dtype != output.value.dtype for output, total in pairs)
+        if not (widens and axis in self.nest.reduced):
+            with self._loop(axis, start, stop, lanes) as i:
+                body(point.at(axis, i))
+            return
+        with self._loop(axis, start, stop, stretch := lanes * tuning.NARROW_TRIPS) as first:
+            parts = [
+                total if total.cell.dtype == output.value.dtype
+                else code.Variable(code.const(0, FLOAT32, total.cell.lanes))
+                for output, total in pairs
+            ]  # fmt: skip
+            with code.loop(first, code.minimum(first + stretch, stop), lanes) as i:
+                body(replace(point.at(axis, i), sums=parts))
+            for part, total in zip(parts, point.sums):
+                if part is not total:
+                    total.set(total.get() + code.cast(part.get(), FLOAT64))
 
     def _ends_singly(self) -> bool:
         """Whether up to three light elements take less time than a masked store. With AVX-512 that
