@@ -161,6 +161,9 @@ class Specialiser:
                 result = self._result(function, arguments)
             self._keep_containers(before)
             changes.refuse_shared(world)
+            if any(box.last_written() != then for box, then in self.trace.unbound):
+                self.habits.unbinds_views = True  # A run-time list holds copies.
+                raise Again
             # The results of Treadle's own functions are always new arrays.
             traced = conclude(graph, result, by_value=call.log is None or is_ours(call.function))
             exposure.add_to(traced.outside)

@@ -31,8 +31,8 @@ READ_ONLY = (
     "another array. Write to a copy of it, or to that array."
 )
 _LOCKED = (
-    "cannot write to this array: it is a constant of the compiled function, or is in a list that "
-    "grows at run time. Write to a copy, or append a copy."
+    "cannot write to this array: it is a constant of the compiled function, is in a list that "
+    "grows at run time, or is shared with pandas. Write to a copy, or append a copy."
 )
 _OUTDATED = (
     "a write changed an array that may share memory with another, depending on a loop, a branch or "
@@ -126,6 +126,10 @@ class Box:
     def version(self) -> tuple[Value, Value]:
         """What a write changes, whether it is to this box or to one that it may be."""
         return self.value, self.flag("outdated")
+
+    def last_written(self) -> tuple[Value, Value]:
+        """`version`, even of a box whose block has ended."""
+        return self.value, self.flags["outdated"].value if "outdated" in self.flags else NO
 
     def link(self, other: Box, alias: Alias) -> None:
         self.aliases[other] = other.aliases[self] = alias

@@ -57,6 +57,7 @@ class Trace:
         self.is_drafting = False  # Whether this trace of a loop's body is a draft: see `looping`.
         self.drafted_loops = 0  # How many inner loops the drafts have cut short.
         self.may_refuse_a_write = False  # The run may find that its target is a constant.
+        self.unbound: list[tuple[Any, Any]] = []  # Boxes whose rows a list took, as they were then.
         self.swaps_bytes = False  # An array from outside has the other byte order.
         self.order_matters = False  # Whether the arguments' orders decide what a write reaches.
         self.packages: set[str] = set()  # Installed ones that are the user's own.

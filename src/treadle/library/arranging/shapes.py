@@ -27,7 +27,7 @@ from treadle.library.ufuncs import contiguous, deliver
 from treadle.tracing import operands
 from treadle.tracing.operands import axes_of, axis_of, conform, describe, lift, value_of
 from treadle.tracing.trace import current
-from treadle.tracing.tracer import Tracer, python_int, wrap
+from treadle.tracing.tracer import Form, Tracer, python_int, wrap
 
 
 def _arranged(x: Tracer, axes: Sequence[int | None]) -> Any:
@@ -59,6 +59,12 @@ def _is_column_order(x: Tracer, order: Any) -> bool:
     return bool(order == "F")
 
 
+def _or_scalar(given: Any, result: Tracer) -> Tracer:
+    """One of NumPy's scalars stays one, unless it gains an axis."""
+    is_scalar = isinstance(given, Tracer) and given.form is Form.SCALAR
+    return given if is_scalar and not result.ndim else result
+
+
 @implements(np.reshape)
 def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
     x, given = as_array(a), as_sequence(shape)
@@ -81,7 +87,7 @@ def reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None
             operands.conforming((count,), (sizes.product(dims),), what)
         )
     result = x.reshaped(tuple(dims))
-    return result.copy() if copy else result
+    return _or_scalar(a, result.copy() if copy else result)
 
 
 @method("reshape")
@@ -108,7 +114,7 @@ def transpose(a: Any, axes: Any = None) -> Any:
     order = range(x.ndim)[::-1] if axes is None else axes_of(as_sequence(axes), x.ndim)
     if len(order) != x.ndim:
         raise ShapeError(located(f"axes {axes} do not match an array of {x.ndim} dimensions"))
-    return _arranged(x, order)
+    return _or_scalar(a, _arranged(x, order))
 
 
 permute_dims = transpose
@@ -201,7 +207,7 @@ def squeeze(a: Any, axis: Any = None) -> Any:
         axes = tuple(k for k in known if trace.is_zero(x.dims[k] - 1))
     ones = tuple(1 if k in axes else n for k, n in enumerate(x.dims))
     x = x.through(operands.conforming(x.dims, ones, "only an axis of size 1 can be squeezed"))
-    return _arranged(x, [k for k in range(x.ndim) if k not in axes])
+    return _or_scalar(a, _arranged(x, [k for k in range(x.ndim) if k not in axes]))
 
 
 @implements(np.broadcast_to)
@@ -248,7 +254,7 @@ def flip(m: Any, axis: Any = None) -> Any:
     window = Window.whole(x.dims)
     for k in axes_of(None if axis is None else as_sequence(axis), x.ndim):
         window = window.slice(k, x.dims[k] - 1, x.dims[k], -1)
-    return x.through(window)
+    return _or_scalar(m, x.through(window))
 
 
 @implements(np.fliplr)

@@ -261,7 +261,15 @@ def getitem(x: Tracer, index: Any) -> Any:
         made = wrap(ops.gather(chosen.view.value, chosen.indices))
         made.box.order = chosen.order
         return made
-    return wrap(chosen.view.value) if chosen.is_scalar else chosen.view
+    if chosen.is_scalar:
+        return wrap(chosen.view.value)
+    items = index if isinstance(index, tuple) else (index,)
+    return chosen.view.copy("K") if any(map(_is_array, items)) else chosen.view
+
+
+def _is_array(item: Any) -> bool:
+    """Even with no axes, an index that is an array makes NumPy copy."""
+    return item.form is Form.ARRAY if isinstance(item, Tracer) else isinstance(item, np.ndarray)
 
 
 def assigned(new: Any, target: Tracer, shape: Shape, as_item: bool = False) -> Value:

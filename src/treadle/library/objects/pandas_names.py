@@ -44,6 +44,7 @@ from treadle.library.objects.tables import (
     series,
 )
 from treadle.library.objects.times import is_time, times
+from treadle.tracing.boxes import YES
 from treadle.tracing.dispatch import DECLINED, FUNCTIONS
 from treadle.tracing.operands import conform, lift, require, value_of
 from treadle.tracing.outside import proxies, python_calls
@@ -283,6 +284,13 @@ def _of_outside(name: str, x: Any, /, *args: Any, **options: Any) -> Any:
     return getattr(series(x), name)(*args, **options)
 
 
+def _lent(data: Any, copy: Any) -> Any:
+    """With `copy=False` pandas would see a later write, which our own copy would not."""
+    if copy is False and isinstance(data, Tracer):
+        data.box.owner.set_flag("locked", YES)
+    return data
+
+
 def _as_column(data: Any, dtype: Any) -> Any:
     array = times(data).copy() if is_time(data) else as_array(data).copy()
     return array if dtype is None else array.astype(dtype)
@@ -316,7 +324,7 @@ def _new_series(
         own = series(data)
         aligned(own.index, own.index if index is None else index)
         data, index, name = own.array, own.index, own.name if name is None else name
-    array = _as_column(data, dtype)
+    array = _as_column(_lent(data, copy), dtype)
     if not array.ndim:
         array = np.broadcast_to(array, 1 if index is None else callee(len)(index)).copy()
     if array.ndim != 1:
@@ -357,7 +365,7 @@ def _new_frame(
         data = {name: data[name] for name in proxies.iterated(columns)}
     for own in map(series, filter(is_series, data.values())):
         aligned(index := own.index if index is None else index, own.index)
-    arrays = {k: _as_column(_plain(x), dtype) for k, x in data.items()}
+    arrays = {k: _as_column(_lent(_plain(x), copy), dtype) for k, x in data.items()}
     lengths = [x.size for x in arrays.values() if x.ndim]
     if any(x.ndim > 1 for x in arrays.values()) or not lengths:
         refuse("the columns of a DataFrame must have one axis", ValueError)

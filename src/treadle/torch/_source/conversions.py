@@ -24,6 +24,7 @@ from treadle.torch._source.tensor import Tensor
 from treadle.tracing.operands import PYTHON_TYPES, axis_of, lift
 from treadle.tracing.source import builtin, choices, lists, mixed, state
 from treadle.tracing.tensors import dressed, plain
+from treadle.tracing.trace import current
 from treadle.tracing.tracer import Form, Tracer, python_int
 from treadle.transforms.custom import stop_gradient
 
@@ -72,8 +73,10 @@ def allclose(*args: Any, **kwargs: Any) -> Any:
 def unbind(input: Any, dim: Any = 0) -> Any:
     array = lift(input)
     axis = axis_of(dim, array.ndim) if array.ndim else 0
-    if not array.ndim or not _has_run_time_lists() or sizes.at_least(16, array.dims[axis]):
+    is_plain = not _has_run_time_lists() or current().world.habits.unbinds_views
+    if not array.ndim or is_plain or sizes.at_least(16, array.dims[axis]):
         return call(torch.unbind, input, dim)
+    current().unbound.append((box := array.box.owner, box.last_written()))
     rows = lift(call(torch.movedim, input, axis, 0)).value
     return (lists.rows_of(rows, is_tensor=True),)
 

@@ -54,6 +54,8 @@ def _split(x: Tracer, index: Any) -> tuple[Tracer, Any]:
     items, first, then = _items(index), list[Any](), list[Any]()
     for item in items:
         is_array = isinstance(item, Tracer) and (item.ndim > 0 or item.dtype == BOOL)
+        if isinstance(item, Tracer) and not is_array and not item.weak:
+            item = item[()]  # As a number, it gives a view.
         first += [slice(None)] * (item.ndim if item.dtype == BOOL else 1) if is_array else [item]
         if is_array or item is ...:
             then.append(item)

@@ -77,8 +77,7 @@ _importer = Importer(_OwnSizes())  # type: ignore[arg-type]
 
 def apply(op: Any, args: Any, kwargs: dict[str, Any], decompose: Decompose) -> Any:
     """The result of an operator. Arrays stand for tensors, and weak tracers for numbers."""
-    if op in _DIRECT:
-        result = _DIRECT[op](*args, **kwargs)
+    if op in _DIRECT and (result := _DIRECT[op](*args, **kwargs)) is not NotImplemented:
         return _stopped(result, args) if session().stops_gradients else result
     if fixed := _fixed_places(op):
         args = [mapped(_fixed, x) if k in fixed else x for k, x in enumerate(args)]
@@ -299,6 +298,21 @@ def _broadcast(tensors: list[Tracer]) -> list[Any]:
     """PyTorch's rule imports SymPy, and every loss and distribution starts with this."""
     shape = [python_int(n) for n in broadcast_shapes(*(x.dims for x in tensors))]
     return [_converted(aten.expand.default, (x, shape), {}) for x in tensors]
+
+
+@direct("dropout feature_dropout alpha_dropout feature_alpha_dropout")
+def _idle_dropout(x: Tracer, p: Any, train: bool) -> Any:
+    """It gives its very argument, so a write to the result reaches that."""
+    is_known = not isinstance(p, Tracer) or current().can_decide(p.value)
+    return x if not train or (is_known and p == 0) else NotImplemented
+
+
+@direct("einsum")
+def _rearranged(equation: str, operands: list[Tracer], **_: Any) -> Any:
+    """With one operand and nothing to add up, as in `"ii->i"`, it gives a view."""
+    given, arrow, wanted = equation.replace(" ", "").partition("->")
+    is_view = set(given) == set(wanted) if arrow else len(set(own := given.strip("."))) == len(own)
+    return np.einsum(equation, *operands) if is_view and len(operands) == 1 else NotImplemented
 
 
 @direct("contiguous")

@@ -63,6 +63,7 @@ class Habits:
     draws_in_turn: bool = False  # It has a draw that the script cannot make.
     follows_views: bool = False  # A view from a loop or branch leaves it. See `source.parts`.
     shares_arguments: bool = False  # One array has come as two arguments, and been written.
+    unbinds_views: bool = False  # It writes to a tensor that it has taken apart with `unbind`.
     watches_calls: bool = False  # See `unseen`.
 
     def is_steady(self, place: Any, value: Any) -> bool:
