@@ -324,3 +324,32 @@ def test_numbas_ufuncs_are_converted(signatures):
     fold = numba.vectorize(signatures)(lambda x: -x if x > 1 else x / 2)
     x = X.astype(np.float32 if signatures else float)
     agree(td.jit(lambda x: (fold(x), fold(x[0])))(x), (fold(x), fold(x[0])))
+
+
+@twins(backend="reference")
+def test_settings_that_are_kept_behind_getattr(jit):
+    settings = toolbox.Settings(rate=2.0)
+
+    @jit
+    def f(x):
+        settings.rate = settings.rate + x[0]
+        made = toolbox.Settings(gain=1.0)
+        made.gain = x[1]
+        return x * settings.rate * made.gain
+
+    seen = f(X), f(X), settings.fields, list(vars(settings))
+    (later := toolbox.Settings(gain=1.0)).gain = 5.0
+    toolbox.Settings.__setters__.clear()
+    return seen, later.fields
+
+
+@twins(backend="reference")
+def test_a_decorator_that_binds_a_signature(jit):
+    return jit(toolbox.by_name(lambda x, k=2.0: x * k))(X, 3.0)
+
+
+@twins(backend="reference")
+def test_generated_code_takes_a_tracer_for_an_array(jit):
+    scope = {"np": np}
+    exec("def checked(x): return x * (2 if isinstance(x, np.ndarray) else 3)", scope)
+    return jit(scope["checked"])(X)

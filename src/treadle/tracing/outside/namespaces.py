@@ -200,6 +200,8 @@ class Veiled(dict[str, Any]):
             return proxies.veiled(self.space.load(key))
         except KeyError:
             found = vars(builtins)[key]
+        if found is isinstance:  # It must take a tracer for what that stands for.
+            return proxies.callee_of(found)
         if not callable(found) or purity.is_pure(found):
             return found
         return self.space.world.enter(self.space.world.script.constant(found, key))

@@ -44,6 +44,7 @@ _RESULTS: dict[str, Callable[[Any], Any]] = {
     **{f"__{cls.__name__}__": cls for cls in (bool, int, float, complex, str)},
     **{"__hash__": int, "__index__": int, "__repr__": str, "__format__": str},
 }
+_NOTES = ("__annotations__", "__dataclass_fields__", "__slots__")
 _OWN = ("__traced__", "__copy__", "__deepcopy__")
 
 
@@ -127,7 +128,7 @@ def _proxy_type(cls: type, is_array_like: bool, members_so_far: int) -> type:
 
     names = {name for name in SPECIAL if member_of(cls, name) is not None}
     members: dict[str, Any] = {"__slots__": (), "__module__": __name__, "__hash__": None}
-    members["__new__"] = lambda _, *args, **kwargs: _callee(cls)(*args, **kwargs)
+    members["__new__"] = lambda _, *args, **kwargs: callee_of(cls)(*args, **kwargs)
     if is_array_like:
         names |= _OF_ARRAYS
         members["__traced__"] = lambda self: remote(self).special("__traced__")
@@ -149,7 +150,8 @@ def member_of(cls: type, name: str, after: type | None = None) -> Any:
 
 def is_pythons(name: str, member: Any) -> bool:
     """Whether an attribute of a class is one of Python's notes on it, such as `__mro__`."""
-    return name.startswith("__") and not inspect.isroutine(member) and form_of(member) is None
+    is_data = form_of(member) is not None or (type(member) in (list, dict) and name not in _NOTES)
+    return name.startswith("__") and not inspect.isroutine(member) and not is_data
 
 
 def _is_users(member: Any) -> bool:
@@ -174,7 +176,7 @@ def _is_librarys(getter: Any) -> bool:
     return package not in origins.FRAMEWORKS and not purity.is_numeric(getter)
 
 
-def _callee(function: Any, discarded: bool = False) -> Callable[..., Any]:
+def callee_of(function: Any, discarded: bool = False) -> Callable[..., Any]:
     from treadle.tracing.source.calls import callee  # A call may meet a proxy, and a proxy calls.
 
     return callee(function, discarded)
@@ -190,12 +192,12 @@ def through_descriptor(x: Any, member: Any) -> Any:
     """What a property or another descriptor in Python gives for `x`. UNBOUND if it is none."""
     if isinstance(member, property) and _is_librarys(member.fget):
         with context().in_library():
-            return _callee(member.fget)(x)
+            return callee_of(member.fget)(x)
     if isinstance(member, property) and _is_called(member.fget, x):
-        return _callee(member.fget)(x)
+        return callee_of(member.fget)(x)
     if isinstance(member, functools.cached_property) and _is_called(member.func, x):
-        found = _callee(member.func)(x)
-        _callee(object.__setattr__)(x, member.attrname, found)
+        found = callee_of(member.func)(x)
+        callee_of(object.__setattr__)(x, member.attrname, found)
         return found
     world = current().world
     if type(member) is functools.partialmethod and _is_users(member.func):
@@ -203,7 +205,7 @@ def through_descriptor(x: Any, member: Any) -> Any:
         args, named = (world.value(world.script.attribute(ref, n)) for n in ("args", "keywords"))
         return functools.partial(member.func, x, *args, **named)
     if _is_called(getter := member_of(type(member), "__get__"), x):
-        return _callee(getter)(world.enter(world.script.constant(member)), x, x.__class__)
+        return callee_of(getter)(world.enter(world.script.constant(member)), x, x.__class__)
     return UNBOUND
 
 
@@ -221,12 +223,12 @@ def assign(x: Any, name: str, value: Any, plainly: Callable[[str, Any], None], r
     own = member_of(cls, "__delattr__" if deletes else "__setattr__")
     setter = getattr(member, "fdel" if deletes else "fset", None)
     if not raw and _is_setter(own):
-        _callee(own, True)(x, name, *given)
+        callee_of(own, True)(x, name, *given)
     elif isinstance(member, property) and _is_setter(setter):
-        _callee(setter, True)(x, *given)
+        callee_of(setter, True)(x, *given)
     elif _is_setter(setter := member_of(type(member), "__delete__" if deletes else "__set__")):
         world = current().world
-        _callee(setter, True)(world.enter(world.script.constant(member)), x, *given)
+        callee_of(setter, True)(world.enter(world.script.constant(member)), x, *given)
     else:
         plainly(name, value)
 
@@ -320,7 +322,7 @@ class Class(Remote):
 
     def special(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if name == "__call__":
-            return _callee(self.ref.value)(*args, **kwargs)
+            return callee_of(self.ref.value)(*args, **kwargs)
         return super().special(name, *args, **kwargs)
 
 
@@ -343,14 +345,14 @@ class Instance(Remote):
     def get(self, name: str, raw: bool = False) -> Any:
         try:
             if not raw and _is_users(own := member_of(self.cls, "__getattribute__")):
-                return _callee(own)(self.proxy, name)
-            return self._stored(name)
+                return callee_of(own)(self.proxy, name)
+            return self._stored(name, raw)
         except AttributeError as error:
             missing = member_of(self.cls, "__getattr__")
             if raw or isinstance(error, UnsupportedError):
                 raise
             if _is_called(missing, self.proxy):
-                return _callee(missing)(self.proxy, name)
+                return callee_of(missing)(self.proxy, name)
             if missing is not None and self.space.raw:
                 return self.world.enter(self.world.script.attribute(self.ref, name))
             is_array = foreign.is_array_like(self.ref.value)
@@ -358,7 +360,7 @@ class Instance(Remote):
                 return getattr(self.special("__traced__"), name)
             raise
 
-    def _stored(self, name: str) -> Any:
+    def _stored(self, name: str, raw: bool) -> Any:
         world, member = self.world, member_of(self.cls, name)
         if name == "__dict__":
             return _Variables(self)
@@ -376,6 +378,12 @@ class Instance(Remote):
             if (space := world.remote(self.cls).assigned(name)) is not None:  # type: ignore[attr-defined]
                 world.script.guard(self.ref, "{1} not in getattr({0}, '__dict__', ())", name)
                 return space.load(name)
+        is_found = member is not None or name in self.space.before or self.space.raw
+        missing = None if is_found else member_of(self.cls, "__getattr__")
+        if missing is not None and (raw or _is_called(missing, self.proxy)):
+            # The script would ask `__getattr__`, before the function's changes are made.
+            how = "object.__getattribute__({}, {})"  # This raises, if it would.
+            world.script.read(how, name, self.ref, world.script.constant(name))
         if member is None or not inspect.isroutine(member):
             _python_calls().before_reading(world, self.ref)
         return self.space.load(name)
@@ -407,7 +415,7 @@ class Instance(Remote):
         world, member = self.world, member_of(self.cls, name)
         if _is_users(member):
             own = world.remote(self.cls).get(name)
-            return _callee(own)(self.proxy, *args, **kwargs)
+            return callee_of(own)(self.proxy, *args, **kwargs)
         if name == "__traced__":
             return self._as_array()
         if name in ("__copy__", "__deepcopy__"):

@@ -93,6 +93,13 @@ def _read_only(array: Array) -> Array:
     return sealed(aligned_copy(array.transpose(order)).transpose(np.argsort(order)))
 
 
+def _is_signature(x: Any) -> bool:
+    """Whether it is a signature whose defaults cannot change. Decorators bind arguments to one."""
+    return type(x) is inspect.Signature and all(
+        p.default is p.empty or containers.is_plain(p.default) for p in x.parameters.values()
+    )
+
+
 class World:
     """The outside world, as one trace has seen it.
 
@@ -235,7 +242,7 @@ class World:
             return self.number(ref, not (is_setting and self.habits.is_steady(ref.path, x)))
         # A time is live, as a number is, and a record is a view of its array.
         is_live = isinstance(x, np.datetime64 | np.timedelta64 | np.void) and not ref.constant
-        if (isinstance(x, _IMMUTABLE) and not is_live) or tensors.is_setting(x):
+        if (isinstance(x, _IMMUTABLE) and not is_live) or tensors.is_setting(x) or _is_signature(x):
             return self._constant(ref)
         if foreign.wraps_tensors(x):
             return self.remember(ref, TORCH["wrapper"](self, ref))
