@@ -211,3 +211,27 @@ def test_one_array_under_two_names_gets_both_writes_before_an_error():
         with pytest.raises(IndexError):
             bump(a, 2)
         assert a[0] == wanted
+
+
+def test_a_comparison_with_none_on_a_path_not_taken_leaves_the_loop_a_loop():
+    def solve(x, limit, tolerance=None):
+        for _ in range(100):
+            if x > limit and abs(x) < tolerance:
+                break
+            x = x / 2 + 1
+        return x
+
+    compiled = td.jit(solve, backend="reference")
+    assert compiled(1.0, 9.0) == solve(1.0, 9.0)
+    assert len(list(compiled._program_for(1.0, 9.0)[0].traced.graph.walk())) < 50
+    with pytest.raises(TypeError, match="'float' and 'NoneType'"):
+        compiled(1.0, 1.7)
+
+
+def test_text_that_the_arguments_decide_can_be_taken_apart():
+    def digits(n):
+        text = str(n)
+        return text[-1], len(text), "2" in text
+
+    compiled = td.jit(digits, backend="reference")
+    assert [compiled(n) for n in (123, 45)] == [digits(123), digits(45)]

@@ -24,6 +24,7 @@ from treadle.tracing.source import (
     calls,
     choices,
     deferred,
+    failures,
     lists,
     mixed,
     origins,
@@ -291,7 +292,19 @@ def _binary(name: str, a: Any, b: Any) -> Any:
         and (result := method(a)) is not NotImplemented
     ):
         return result
-    return calls.new(getattr(operator, f"__{name}__")(*_operands(a, b)))
+    return _operate(name, a, b)
+
+
+def _operate(name: str, a: Any, b: Any) -> Any:
+    try:
+        return calls.new(getattr(operator, f"__{name}__")(*_operands(a, b)))
+    except TypeError as error:
+        number = b if a is None else a if b is None else None
+        if type(error) is not TypeError or not isinstance(number, Tracer):
+            raise
+        # Python fails here too, if it comes here, so unrolling the loops around would not help.
+        text = str(error).replace("Tracer", builtin.ON_DYNAMIC[type](number).__name__)
+        raise failures.raised(TypeError(located(text))) from None
 
 
 def _operands(a: Any, b: Any) -> tuple[Any, Any]:
@@ -417,7 +430,7 @@ def _compare(a: Any, name: str, b: Any) -> Any:
     method = None if isinstance(a, Tracer) else _special(a, f"__{name}__")
     if method and (result := method(b)) is not NotImplemented:
         return result
-    return calls.new(getattr(operator, name)(*_operands(a, b)))
+    return _operate(name, a, b)
 
 
 def compare(a: Any, name: str, b: Any, *rest: Any) -> Any:

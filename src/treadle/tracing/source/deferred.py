@@ -83,6 +83,18 @@ class Text:
     def __eq__(self, other: object) -> bool:
         return str(self) == other
 
+    def __getitem__(self, index: Any) -> str:
+        return str(self)[index]
+
+    def __len__(self) -> int:
+        return len(str(self))
+
+    def __bool__(self) -> bool:
+        return True  # A number is never shown as nothing.
+
+    def __contains__(self, part: Any) -> bool:
+        return str(part) in str(self)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not is_tracing():
             raise AttributeError(name)
