@@ -1,13 +1,19 @@
 """A call of `treadle.torch.compile`'s result means what the module's own call means now."""
 
+import array
+import collections
+import contextvars
 import copy
 import datetime
 import logging
+import operator
 import os
 import random
 import sysconfig
+import threading
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -420,3 +426,77 @@ def test_a_failed_factorisation_is_pytorchs_error():
             fast(-3 * torch.eye(2))
         with pytest.raises(error):
             compiled(lambda a: torch.linalg.inv(a), torch.eye(2))(torch.zeros(2, 2))
+
+
+class Gain:
+    def __init__(self):
+        self.k = 2.0
+
+
+def in_a_dict(wrap, read):
+    held = wrap(table := {"k": 2.0})
+    return lambda: read(held), lambda: table.update(k=3.0)
+
+
+def in_an_object(make, wrap, read):
+    (gain := make()).k = 2.0
+    held = wrap(gain)
+    return lambda: read(held), lambda: setattr(gain, "k", 3.0)
+
+
+def in_a_context():
+    variable = contextvars.ContextVar("gain", default=2.0)
+    return lambda: variable.get(), lambda: variable.set(3.0)
+
+
+def in_a_buffer():
+    numbers = array.array("d", [2.0])
+    return lambda: numbers[0], lambda: numbers.__setitem__(0, 3.0)
+
+
+def in_code():
+    def gain():
+        return 2.0
+
+    return gain, lambda: setattr(gain, "__code__", (lambda: 3.0).__code__)
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        lambda: in_a_dict(types.MappingProxyType, lambda held: held["k"]),
+        lambda: in_a_dict(collections.ChainMap, lambda held: held["k"]),
+        lambda: in_a_dict(dict.values, sum),
+        lambda: in_a_dict(lambda table: table.get, lambda get: get("k")),
+        lambda: in_an_object(Gain, weakref.ref, lambda held: held().k),
+        lambda: in_an_object(Gain, lambda x: x, operator.attrgetter("k")),
+        lambda: in_an_object(Gain, lambda x: x, lambda x: float("{0.k}".format(x))),  # noqa: UP030, UP032
+        lambda: in_an_object(threading.local, lambda x: x, lambda held: held.k),
+        in_a_context,
+        in_a_buffer,
+        in_code,
+    ],
+)
+def test_a_number_that_is_not_in_a_plain_attribute_stays_live(x, way):
+    read, change = way()
+    fast = compiled(lambda x: x * read(), x)
+    close(fast(x), x * 2)
+    change()
+    close(fast(x), x * 3)
+
+
+def test_a_weight_is_replaced_by_its_conjugate(x):
+    held = [torch.tensor([1j, 2j, 3j])]
+    fast = compiled(lambda x: x * held[0], x)
+    fast(x)
+    held[0] = held[0].conj()
+    close(fast(x), x * held[0])
+
+
+def test_a_torchscript_module_gets_its_gradients(x):
+    script = torch.jit.trace(nn.Linear(3, 3), x)
+    fast = compiled(lambda x: script(x), x)
+    with pytest.warns(UserWarning, match="through torch.compile"):
+        for _ in range(3):
+            fast(x).sum().backward()
+    close(script.bias.grad, torch.full((3,), 12.0))

@@ -115,6 +115,11 @@ class Export:
         export = functools.partial(torch.export.export, args=args, kwargs=kwargs)
         self._watch(module)
         check_devices({place.name: place.value for place in self._tensors()})
+        for place in self.places.found:  # The graph would take its parameters for constants.
+            is_script = isinstance(place.value, torch.jit.ScriptModule)
+            if is_script and any(x.requires_grad for x in place.value.parameters()):
+                self.observer.reads_grad_mode = True
+                self._obstacle = f"trains the TorchScript {place.name}" * torch.is_grad_enabled()
         with _export_settings():
             try:
                 lender = self._lender(module)

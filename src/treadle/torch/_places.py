@@ -11,15 +11,20 @@ import dis
 import enum
 import functools
 import inspect
+import operator
+import re
 import sys
+import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from treadle.torch._holders import Opener, opener_of
+from treadle.tracing.outside.namespaces import names_by
 from treadle.tracing.source.origins import (
     is_users_class,
     is_users_function,
@@ -33,7 +38,8 @@ _OPAQUE = (torch.Tensor, np.ndarray, torch._ops.OperatorBase, torch._ops.OpOverl
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in _HOOKS]
 # What is read by code that the walk leaves out: `nn.Module`'s own, and the standard library's.
-_ALWAYS = {"forward", "training", "_parameters", "_buffers", "_modules", *_HOOKS, "data", "func"}
+_ALWAYS = {"forward", "training", "_parameters", "_buffers", "_modules", *_HOOKS}
+_ALWAYS |= {"data", "func", "maps"}
 # A recurrent layer rebuilds these from its parameters.
 DERIVED = {"_flat_weights", "_flat_weight_refs"}
 _NEVER = vars(torch.nn.Module()).keys() - _ALWAYS | DERIVED
@@ -58,6 +64,7 @@ class Place:
     name: str
     is_attribute: bool = False
     is_namespace: bool = False  # A table of attributes or globals, of which only some are read.
+    opener: Opener | None = None  # If set, it is the tuple that this gives for the parent.
     same_as: Place | None = None  # Where the walk met this object first.
 
     @property
@@ -92,7 +99,9 @@ def _names_read(code: types.CodeType) -> frozenset[str]:
     stores = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL")
     steps = [x for x in dis.get_instructions(code) if x.opname not in stores]
     inner = (_names_read(x) for x in code.co_consts if isinstance(x, types.CodeType))
-    return frozenset(x.argval for x in steps if isinstance(x.argval, str)).union(*inner)
+    texts = [x.argval for x in steps if isinstance(x.argval, str)]
+    fields = (re.findall(r"\.(\w+)", x) for x in texts if "{" in x)  # As in `"{0.rate}".format(x)`.
+    return frozenset(texts).union(*inner, *fields)
 
 
 def _is_standard(cls: type) -> bool:
@@ -194,7 +203,12 @@ class Places:
             for base in cls.__mro__:
                 self._adopt(base.__module__)
         self._enter_class(cls)
-        if cls.__dictoffset__ and not (isinstance(x, dict | set) and _is_standard(cls)):
+        if cls is operator.attrgetter:
+            self._name(".".join(x.__reduce__()[1]).split("."))
+        if (opener := opener_of(x)) is not None:
+            self._add(place, None, opener(x), place.name, opener=opener)
+        has_attributes = cls.__dictoffset__ or isinstance(x, threading.local)
+        if has_attributes and not (isinstance(x, dict | set) and _is_standard(cls)):
             table = self._attribute(place, "__dict__", is_namespace=True)
             self._enter_namespace(table.same_as or table, everything=_is_foreign(cls))
         for slot in slots_of(x):
@@ -206,7 +220,8 @@ class Places:
             if not isinstance(key, str) or key in _NEVER:
                 continue
             if key.startswith("__") and key.endswith("__"):  # Python's syntax calls these.
-                if is_class and inspect.isfunction(x) and key not in _NOT_CALLED:
+                is_called = is_class and inspect.isfunction(x) and key not in _NOT_CALLED
+                if is_called or (key in self.names and isinstance(x, float | int)):
                     self._follow(table, key)
             elif everything or key in self.names or (self._reflects and _is_instances(table)):
                 self._follow(table, key)
@@ -230,6 +245,7 @@ class Places:
             if getattr(function, part):
                 self._attribute(place, part)
         if is_users:
+            self._attribute(place, "__code__")
             self._enter_namespace(self._attribute(place, "__dict__", is_namespace=True))
 
     def _scope(self, scope: dict[str, Any]) -> Place:
@@ -243,15 +259,21 @@ class Places:
             for name in sorted(names & scope.keys()):
                 if is_users or is_plain(scope[name]) or is_dense(scope[name]):
                     self._follow(table, name)
-        self.names |= names
-        for name in sorted(names & self._waiting.keys()):
-            for table in self._waiting.pop(name):
-                self._follow(table, name)
+        for name in sorted(names_by(code, "IMPORT_NAME") if is_users else ()):
+            if name in sys.modules and id(sys.modules[name]) not in self._first:
+                self._add(None, None, sys.modules[name], name)
+        self._name(names)
         if is_users and not self._reflects and not _REFLECTIVE.isdisjoint(names):
             self._reflects = True
             for name, tables in self._waiting.items():
                 for table in filter(_is_instances, tables):
                     self._follow(table, name)
+
+    def _name(self, names: Collection[str]) -> None:
+        self.names.update(names)
+        for name in sorted(self._waiting.keys() & names):
+            for table in self._waiting.pop(name):
+                self._follow(table, name)
 
     def reader(
         self, wanted: Sequence[Place], loose: Iterable[Place], probes: Iterable[Callable[[], Any]]
@@ -271,6 +293,8 @@ class Places:
         for place, v in variables.items():
             if place.parent is None:
                 scope[v] = place.value
+            elif place.opener is not None:
+                lines.append(f"{v} = {constant(place.opener)}({variables[place.parent]})")
             elif place.is_attribute:
                 lines.append(f"{v} = {variables[place.parent]}.{place.key}")
             else:
@@ -282,6 +306,8 @@ class Places:
             elif is_dense(x := place.value) and place in passed:
                 layout = constant((type(x), x.dtype, x.shape, x.stride()))
                 tests = [f"(type({v}), {v}.dtype, {v}.shape, {v}.stride()) == {layout}"]
+                if x.is_complex() or not x.is_contiguous():  # It may be a lazy view of a conjugate.
+                    tests.append(f"({v}.is_conj(), {v}.is_neg()) == {x.is_conj(), x.is_neg()}")
             else:
                 tests = list(self._tests(place, v, constant))
             if tests:

@@ -168,7 +168,7 @@ def _same_state(a: Any, b: Any) -> bool:
 
 def _lend(place: Place, stand_in: Any, lent: dict[Place, Any]) -> None:
     """A tuple is replaced whole. What cannot be assigned keeps the real tensor."""
-    if (parent := place.parent) is None:
+    if (parent := place.parent) is None or place.opener is not None:
         return
     if isinstance(parent.value, tuple):
         items = list(lent.get(parent, parent.value))
