@@ -169,7 +169,7 @@ def _as_method(name: str) -> Callable[..., Any]:
 
 for _name in _METHODS:
     setattr(Compressed, _name, _as_method(_name))
-leave_operators(Compressed, "add radd sub rsub getitem eq ne")
+leave_operators(Compressed, "add radd sub rsub pow abs getitem eq ne")
 
 
 def _construct(
