@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import io
 import json
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -209,9 +210,9 @@ def _replay(function: dict[str, Any], graph: Block, reader: Reader) -> Replay:
         expect(equals is None or (value.dtype, value.shape) == (INT64, ()), "an argument")
         if value.shape:
             expect([type(n) for n in example] == [int] * value.rank, "an example's shape")
-            expect(min(example) >= 0, "an example's shape")
+            expect(min(example) >= 0 and math.prod(filter(None, example)) < 2**58, "an example")
         else:
-            example = value.dtype.type(example)
+            expect(np.ndim(example := value.dtype.type(example)) == 0, "an example")
         leaves.append(leaf := Input(value, example, equals, entry["flags"]))
         if "order" in entry:
             leaf.order = reader.param(entry["order"])

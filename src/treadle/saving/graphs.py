@@ -1,4 +1,4 @@
-"""A graph as JSON and named tensors, and back. docs/saved-files.md describes the format.
+"""A graph as JSON and named tensors, and back. docs/file-format.md describes the format.
 
 Only what cannot be inferred is written: a node's outputs get their types from its primitive.
 """

@@ -155,7 +155,7 @@ class Replay:
             known = current().concrete(value)
             if known is None or known.tobytes() != wanted.example.tobytes():
                 raise ShapeError(self._error(f"{name} == {wanted.example}", known))
-        shown = ", ".join(sizes.show(n, lambda symbol: symbol.name) for n in wanted.value.shape)
+        shown = ", ".join(sizes.show(n, lambda x: x.name or "?") for n in wanted.value.shape)
         what = f"{self.__name__} was saved for {name} of shape ({shown})"
         return conform(value, copy.shape(wanted.value.shape), what)
 
