@@ -27,6 +27,13 @@ def test_arrays_are_told_apart_as_in_python(library):
         assert compiled(*args) == function(*args)
 
 
+def test_comparing_the_ids_of_new_arrays_does_not_compile_for_each():
+    compiled = td.jit(lambda a, b: a * (2 if id(a) == id(b) else 3), backend="reference")
+    arrays = [np.ones(2) for _ in range(6)]
+    assert [compiled(a, arrays[3])[0] for a in arrays] == [3, 3, 3, 2, 3, 3]
+    assert compiled.compile_count <= 3
+
+
 @twins(backend="reference")
 def test_keys_that_are_equal_but_not_alike(jit):
     function = jit(lambda table: [(type(key).__name__, math.copysign(1, key)) for key in table])

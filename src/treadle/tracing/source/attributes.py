@@ -13,7 +13,7 @@ import numpy as np
 
 from treadle.errors import BLOCK, TraceError, located
 from treadle.graph.build import open_blocks
-from treadle.tracing import tensors
+from treadle.tracing import foreign, tensors
 from treadle.tracing.dispatch import Inlined
 from treadle.tracing.outside import containers, proxies, purity, python_calls, unseen
 from treadle.tracing.outside.namespaces import Globals
@@ -232,7 +232,10 @@ def _id(x: Any) -> Any:
     world = current().world
     if (ref := proxies.remote(x).ref if isinstance(x, Proxy) else world.ref_of(x)) is None:
         return id(x)
-    return world.script.fix(world.script.read("id({})", f"id({ref.name})", world.original(ref)))
+    found = world.script.read("id({})", f"id({ref.name})", world.original(ref))
+    # An array may be a new one in every call, which must not cost a compile each time.
+    varies = foreign.is_array(ref.value) and not world.habits.is_steady(found.path, found.value)
+    return world.number(found, varies)
 
 
 def own_locals(found: dict[str, Any]) -> dict[str, Any]:
