@@ -112,9 +112,9 @@ class Compiled(Inlined):
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._shapes, self._dynamic, self._hooks = shapes, dynamic, hooks
-        self._parameters = Parameters(function)
-        self._declared = DeclaredShapes(shapes, list(self._parameters.signature.parameters))
-        self._positional = self._parameters.count
+        self._binding = Parameters(function)
+        self._declared = DeclaredShapes(shapes, list(self._binding.signature.parameters))
+        self._positional = self._binding.count
         self._disabled = is_disabled()
         self._cache = _Cache()
         self._is_method = False
@@ -140,7 +140,7 @@ class Compiled(Inlined):
         if active.trace is not None:
             return self._inline(active.trace, args, kwargs)
         if not kwargs and _error_modes() is _ErrorModes.allowed:
-            leaves = args if len(args) == self._positional else self._parameters.with_defaults(args)
+            leaves = args if len(args) == self._positional else self._binding.with_defaults(args)
             for entry in self._cache.entries:
                 if (result := entry(self._function, leaves)) is not MISMATCH:
                     return result
@@ -167,7 +167,7 @@ class Compiled(Inlined):
         if _error_modes() is not _ErrorModes.allowed and not self._disabled:
             _ErrorModes.check()
         if not kwargs:  # The usual call, with no containers, needs no binding.
-            leaves = args if len(args) == self._positional else self._parameters.with_defaults(args)
+            leaves = args if len(args) == self._positional else self._binding.with_defaults(args)
             key: list[Any] = []
             for x in leaves:
                 key.append((x.dtype, x.ndim) if type(x) is _ndarray else type(x))
@@ -272,7 +272,7 @@ class Compiled(Inlined):
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
         try:
-            args, kwargs = self._parameters.bound(args, kwargs)
+            args, kwargs = self._binding.bound(args, kwargs)
         except TypeError as error:
             raise TypeError(located(f"{self._name}(): {error}")) from None
         whole: set[int] = set()
@@ -369,7 +369,7 @@ class Compiled(Inlined):
 
     def _leaf_names(self, structure: trees.Structure) -> list[str]:
         args, kwargs = structure.children()
-        roots = self._parameters.names(args.num_children, kwargs.entries())
+        roots = self._binding.names(args.num_children, kwargs.entries())
         pairs = [*zip(args.children(), roots), *zip(kwargs.children(), kwargs.entries())]
         return [name for child, root in pairs for name in trees.leaf_names(child, root)]
 
@@ -385,7 +385,7 @@ class Compiled(Inlined):
         if self._as_method is None:
             # These outlive the call, and must not keep the instance alive.
             parameters = Parameters(types.MethodType(self._function, object()))
-            own = {"_parameters": parameters, "_positional": parameters.count}
+            own = {"_binding": parameters, "_positional": parameters.count}
             self._as_method = vars(self) | own | {"_cache": _Cache(), "_is_method": True}
         bound = object.__new__(type(self))
         bound.__dict__ = {**self._as_method, "_function": method, "__wrapped__": method}

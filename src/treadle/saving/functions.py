@@ -51,7 +51,7 @@ def save(path: str | os.PathLike[str], f: Callable[..., Any], /, *args: Any, **k
         raise TypeError(located(f"save needs a path, then a function, not {type(f).__name__}"))
     compiled = f if isinstance(f, Compiled) else Compiled(f, Options())
     traced, leaves = trace_for_any_size(compiled, args, kwargs, "save")
-    writer, arguments = Writer(), compiled._parameters.spelled_out(args, kwargs)
+    writer, arguments = Writer(), compiled._binding.spelled_out(args, kwargs)
     graph = writer.block(portable(traced.graph))
     function = {
         "name": getattr(f, "__name__", type(f).__name__),

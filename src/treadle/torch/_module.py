@@ -227,7 +227,7 @@ class CompiledModule(Compiled):
         """A call's arguments in the order of the graph's inputs."""
         positional, named = self._takes.children()
         try:
-            given = self._parameters.signature.bind(*args, **kwargs).arguments
+            given = self._binding.signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise TypeError(located(f"{self._name}(): {error}")) from None
         pairs = zip([*positional.children(), *named.children()], given.items())
