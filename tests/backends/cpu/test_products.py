@@ -273,3 +273,27 @@ def test_some_dozens_of_rows_are_packed_in_place_of_the_weights(stored, vector_b
         x = normal(n, 549, dtype=dtype)
         np.testing.assert_allclose(compiled(x), f(x.astype(float)), atol=2e4 * np.finfo(dtype).eps)
     assert "flipped_" in compiled.explain(x).loops
+
+
+@pytest.mark.parametrize(
+    ("stored", "columns"),
+    [(np.float32, 1201), (np.float64, 768), (td.bfloat16, 851), (np.int8, 397)],
+)
+def test_weights_with_dense_rows_are_read_in_tiles(stored, columns, monkeypatch):
+    """Small integers make every sum exact."""
+    machine = target.host().machine._replace(vector_bytes=64, l2_bytes=1 << 19)
+    other = target.host()._replace(machine=machine)
+    monkeypatch.setattr(backend, "host", lambda: other)
+    dtype, rng = np.float64 if stored is np.float64 else np.float32, np.random.default_rng(0)
+    u, w = (rng.integers(-3, 4, (2, 549, columns + 5)).astype(stored))[:, :, 2:-3]
+
+    def f(x, u, w):
+        return x @ u - np.maximum(x[:, 9:] @ w[9:], 0)
+
+    compiled = td.jit(f, shapes={"x": "n 549"})
+    for n in (0, 1, 12, 13, 15, 16, 17, 28, 29, 31, 32, 33, 48, 61, 64, 96, 128, 130):
+        x = rng.integers(-3, 4, (n, 549)).astype(dtype)
+        np.testing.assert_array_equal(compiled(x, u, w), f(x, u.astype(dtype), w.astype(dtype)))
+    assert "flipped_rows" in compiled.explain(x, u, w).loops
+    x = x[:64].reshape(2, 32, 549)
+    np.testing.assert_array_equal(td.jit(np.matmul)(x, u), x @ u.astype(dtype))

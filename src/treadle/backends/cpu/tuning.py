@@ -77,6 +77,7 @@ UNCOPIED_COLUMNS = 256  # For more, a left operand is first given dense rows.
 DOTTED_ROWS = 12  # Up to so many rows, dense columns are read where they are.
 FLIPPED_ROWS = 128  # So they are up to this many, by `flipping.py`,
 FLIPPING_COST = 3  # if this times the rows' and results' elements is less than the matrix has.
+BAND_TILES = 8  # It goes along dense rows for so many tiles.
 STREAMED_ROWS = 8  # No more than the first cache has ways, since they may all share one set.
 
 # Products whose right operand is stored small.

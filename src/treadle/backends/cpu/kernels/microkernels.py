@@ -95,7 +95,9 @@ def strip(machine: Machine, form: Strip, add: MultiplyAdd, name: str) -> Functio
     stored, is_full = Type(in_memory(storage, dtype), 1, True), rows == tile_rows(machine)
     used = width // 2 if is_half else width
     lines = range(0, width * stored.dtype.itemsize, 64)
-    steps = 24 // rows if is_full else 1  # Rows of a panel in a trip of the innermost loop.
+    # Rows of a panel in a trip of the innermost loop, which makes 48 multiply-adds.
+    steps = 24 * width // (rows * used) if is_full else 1
+    every = max(12 // rows, 1) if is_full else 1  # One of so many prefetches.
     types = (pointer, *[_WORD] * 3, stored, pointer, *[_WORD] * 4, Type(UINT8, 1, True))
     with code.function(name, *types, *[_WORD] * 3, *[pointer, _WORD] * 2) as (made, given):
         a, down, along, count, b, c, depth, panels, back, resumes = given[:10]
@@ -140,10 +142,10 @@ def strip(machine: Machine, form: Strip, add: MultiplyAdd, name: str) -> Functio
                 if rows < 4:  # These are bound by reading their own panels.
                     for place, byte in itertools.product(places, () if is_cached else lines):
                         code.prefetch(code.pointer_to(place, UINT8) + tuning.PREFETCH_BYTES + byte)
-                elif offset % max(steps // 2, 1) == 0:
+                elif offset % every == 0:
                     piece = upcoming + (k * ahead.rate >> RATE_BITS) * ahead.pace
                     for byte in lines:
-                        code.prefetch(piece + ahead.pace * int(offset > 0) + byte)
+                        code.prefetch(piece + ahead.pace * (offset // every) + byte)
 
             with code.loop(0, depth & -steps, steps) as k:
                 for offset in range(steps):
@@ -264,8 +266,8 @@ def quantized_packer(machine: Machine, form: Format, name: str) -> Function:
     return made
 
 
-def turner(name: str, machine: Machine, dtype: DType) -> Function:
-    """Copies a tile whose columns are dense into rows of `TURNED_COLUMNS`."""
+def turner(name: str, machine: Machine, dtype: DType, pitch: int = TURNED_COLUMNS) -> Function:
+    """Copies a tile whose columns are dense into rows that are `pitch` apart."""
     pointer, lanes = Type(dtype, 1, True), machine.lanes(dtype)
     with code.function(name, pointer, _WORD, pointer, _WORD, _WORD) as (made, given):
         tile, across, turned, rows, columns = given
@@ -273,9 +275,9 @@ def turner(name: str, machine: Machine, dtype: DType) -> Function:
             lines = [tile + code.minimum(j + lane, columns - 1) * across for lane in range(lanes)]
             with code.loop(0, rows & -lanes, lanes) as k:
                 for r, x in enumerate(_transposed([code.load(p + k, lanes) for p in lines])):
-                    code.store(turned + j + k * TURNED_COLUMNS + r * TURNED_COLUMNS, x)
+                    code.store(turned + j + k * pitch + r * pitch, x)
             with code.loop(rows & -lanes, rows) as k:
-                code.store(turned + j + k * TURNED_COLUMNS, code.vector([p[k] for p in lines]))
+                code.store(turned + j + k * pitch, code.vector([p[k] for p in lines]))
     return made
 
 

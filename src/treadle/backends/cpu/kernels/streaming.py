@@ -15,7 +15,7 @@ from functools import partial
 from treadle.backends.cpu import tuning
 from treadle.backends.cpu.kernels import flipping, pairs, vectors
 from treadle.backends.cpu.kernels.context import CpuContext
-from treadle.backends.cpu.kernels.microkernels import TURNED_COLUMNS, panel_width, tile_rows
+from treadle.backends.cpu.kernels.microkernels import panel_width, tile_rows
 from treadle.backends.cpu.kernels.storage import four_columns, in_memory, load, suffix
 from treadle.backends.cpu.kernels.vectors import multiply_add
 from treadle.backends.cpu.kernels.walker import Walker
@@ -40,8 +40,7 @@ def most_rows(machine: Machine, nest: Nest, products: list[Product]) -> int:
     if any(p.right_step is None or nest.inputs[p.right].strides[-1] != 1 for p in others):
         return -1
     if not others:
-        dotted = dotted_rows(machine, min(cost.guess(p.depth) for p in products))
-        return max(dotted, flipping.most_rows(machine, nest, products))
+        return dotted_rows(machine, min(cost.guess(p.depth) for p in products))
     column = sizes.total(p.depth * p.result.dtype.itemsize for p in products)
     # The further away the matrix is, the more it costs to pack.
     caches = cost.guess(column * nest.shape[-1]) / machine.l2_bytes
@@ -57,15 +56,18 @@ def _is_dotted(product: Product) -> bool:
     return product.left_step == 1 and (product.right_step == 1 or product.turned)
 
 
-def run_streamed(context: CpuContext, nest: Nest, products: list[Product], most: int) -> None:
-    """Write a nest whose two axes are the products' rows and columns, for at `most` those rows."""
+def run_streamed(context: CpuContext, nest: Nest, products: list[Product], flips: bool) -> None:
+    """Write a nest whose two axes are the products' rows and columns.
+
+    If it `flips`, `flipping.py` takes the rows that suit it.
+    """
     step: Size = COLUMNS
     flipped: dict[Product, Ref] = {}
-    may_flip = most > tuning.DOTTED_ROWS and not sizes.at_least(tuning.DOTTED_ROWS, nest.shape[0])
-    if may_flip and all(map(_is_dotted, products)):
+    taken = flipping.count(context, products[0], nest.shape[0]) if flips else code.const(0)
+    if taken.constant != 0:
         flipped = flipping.pack(context, nest, products)
-        taken = flipping.count(context, products[0].result.dtype, nest.shape[0])
-        step = context.symbol(code.select(taken > 0, flipping.COLUMNS, code.const(step)), 1, step)
+        together = flipping.columns_together(products[0])
+        step = context.symbol(code.select(taken > 0, together, code.const(step)), 1, step)
     with context.cut(nest.shape[1], step) as stretch:
         block = nest.narrowed(1, *stretch)
         inputs = dict(block.inputs)
@@ -75,7 +77,7 @@ def run_streamed(context: CpuContext, nest: Nest, products: list[Product], most:
                 first = 0 if p.column is None else inputs.pop(p.column).offset
                 inputs[p.result] = _dot(context, p, left, right, first, flipped.get(p))
             else:
-                inputs[p.result] = _multiply(context, p, left, right)
+                inputs[p.result] = _multiply(context, p, left, right, flipped.get(p))
         epilogue = replace(block, inputs=inputs)
         Walker(context, epilogue, epilogue.vector_axis(context.machine)).run()
         for p in products:
@@ -84,14 +86,34 @@ def run_streamed(context: CpuContext, nest: Nest, products: list[Product], most:
         context.release(panels.memory)
 
 
-def _multiply(context: CpuContext, product: Product, left: Ref, right: Ref) -> Ref:
-    assert product.right_step is not None
-    machine, dtype, size = context.machine, product.result.dtype, context.size
+def _multiply(
+    context: CpuContext, product: Product, left: Ref, right: Ref, panels: Ref | None
+) -> Ref:
+    machine, dtype = context.machine, product.result.dtype
     (rows, columns), width = left.shape, panel_width(machine, dtype)
     # A spare panel keeps the rows of sums out of each other's sets in the cache.
     pitch = (sizes.ceildiv(columns, width) + 1) * width
-    room = context.allocate(dtype, (rows * pitch + tile_rows(machine) * tuning.STREAMED_ROWS,))
-    sums, down, apart = context.address(room), size(left.strides[0]), size(product.right_step)
+    spare, taken = tile_rows(machine) * tuning.STREAMED_ROWS, code.const(0)
+    if panels is not None:
+        pitch = sizes.maximum(pitch, flipping.pitch(product))
+        spare, taken = width * flipping.pitch(product), flipping.count(context, product, rows)
+    room = context.allocate(dtype, (rows * pitch + spare,))
+    if panels is not None:
+        flipping.multiply(context, product, panels, rows, right, context.address(room))
+        context.spend(rows * columns * product.depth, rows * columns * product.depth)
+    if not taken.constant:
+        with code.when(taken.eq(0)):
+            _by_bands(context, product, left, right, context.address(room), pitch)
+    return replace(room, shape=left.shape, strides=(pitch, 1))
+
+
+def _by_bands(
+    context: CpuContext, product: Product, left: Ref, right: Ref, sums: Reg, pitch: Size
+) -> None:
+    assert product.right_step is not None
+    machine, dtype, size = context.machine, product.result.dtype, context.size
+    (rows, columns), width = left.shape, panel_width(machine, dtype)
+    down, apart = size(left.strides[0]), size(product.right_step)
     with code.loop(0, size(rows * pitch), width) as j:
         code.store(sums + j, code.const(0, dtype, width))
     heights: tuple[int, ...] = _GROUPS
@@ -115,7 +137,6 @@ def _multiply(context: CpuContext, product: Product, left: Ref, right: Ref) -> R
                     *(size(depth), size(columns)),
                 )
         context.spend(rows * columns * depth, rows * columns * product.depth)
-    return replace(room, shape=left.shape, strides=(pitch, 1))
 
 
 def _adder(
@@ -162,11 +183,11 @@ def _dot(
     assert product.right_step is not None
     dtype, size, (rows, columns) = product.result.dtype, context.size, left.shape
     pitch = columns + _DOTTED_COLUMNS  # The kernel writes past the last row and column.
-    pitch = pitch if panels is None else sizes.maximum(pitch, TURNED_COLUMNS)
+    pitch = pitch if panels is None else sizes.maximum(pitch, flipping.pitch(product))
     room, taken = context.allocate(dtype, (rows + 3, pitch)), code.const(0)
     if panels is not None:
-        taken = flipping.count(context, dtype, rows)
-        flipping.multiply(context, product, panels, taken, right, context.address(room))
+        taken = flipping.count(context, product, rows)
+        flipping.multiply(context, product, panels, rows, right, context.address(room))
     down, count = size(left.strides[0]), size(rows) - taken
     operands = context.address(left) + taken * down, down, context.address(right)
     apart = product.right_step if product.turned else right.strides[1]

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from treadle.backends.cpu import tuning
-from treadle.backends.cpu.kernels import integers, streaming
+from treadle.backends.cpu.kernels import flipping, integers, streaming
 from treadle.backends.cpu.kernels.context import CpuContext
 from treadle.backends.cpu.kernels.matrix import Matrix, in_integers, is_widened, most_loose
 from treadle.backends.cpu.kernels.microkernels import (
@@ -14,7 +14,7 @@ from treadle.backends.cpu.kernels.microkernels import (
     tile_rows,
 )
 from treadle.graph import cost, sizes
-from treadle.graph.dtypes import FLOAT64, INT32, INT64
+from treadle.graph.dtypes import BOOL, FLOAT64, INT32, INT64
 from treadle.graph.ir import Value
 from treadle.graph.quantized import PANEL, Format
 from treadle.graph.sizes import Size
@@ -60,13 +60,26 @@ def run_products(
         axis, grain, least = len(batch) + 1, width, tuning.PIECE_COLUMNS
     else:
         axis, grain, least = len(batch), tile_rows(context.machine), tuning.PIECE_ROWS
+    flipped = flipping.most_rows(context.machine, nest, products)
     most = streaming.most_rows(context.machine, nest, products)
-    if sizes.at_least(most, rows) and axis >= len(batch):
+
+    def is_unpacked(own_rows: Size) -> Reg:
+        """Whether the right operand is read where it is, by a thread that has these rows."""
+        if sizes.at_least(most, rows) or sizes.at_least(rows, max(most, flipped or most) + 1):
+            return code.const(sizes.at_least(most, rows), BOOL)
+        found = context.size(rows) <= most
+        if flipped:
+            found |= (context.size(rows) <= flipped) & flipping.suits(
+                context, products[0], own_rows
+            )
+        return found
+
+    if is_unpacked(rows).constant and axis >= len(batch):
         axis, grain, least = len(batch) + 1, width, streaming.COLUMNS
     parts = context.parts(work, sizes.ceildiv(nest.shape[axis], grain))
     pieces = context.pieces(work, nest.shape[axis] // least, parts)
-    if most > tuning.DOTTED_ROWS and pieces.constant != 1:  # Each piece would pack the rows again.
-        pieces = code.select(context.size(rows) <= most, 1, pieces)
+    if max(most, flipped) > tuning.DOTTED_ROWS and pieces.constant != 1:
+        pieces = code.select(is_unpacked(rows), 1, pieces)  # Each would pack the rows again.
     rounded = _round_lefts(context, nest, products)
     nest = replace(nest, inputs=nest.inputs | dict(rounded.values()))
     with code.task(parts, pieces) as (part, count):
@@ -83,11 +96,12 @@ def run_products(
             for n in nest.shape[:-2]:
                 index = context.symbol(loops.enter_context(code.loop(0, context.size(n))))
                 nest = nest.through(Window.whole(nest.shape).pick(0, index))
-            if not sizes.at_least(rows, most + 1):
-                with code.when(context.size(rows) <= most):
-                    streaming.run_streamed(context, nest, products, most)
+            is_streamed = is_unpacked(nest.shape[0])
+            if is_streamed.constant != 0:
+                with code.when(is_streamed):
+                    streaming.run_streamed(context, nest, products, flipped > 0)
                 loops.enter_context(code.otherwise())
-            if not sizes.at_least(most, rows):
+            if is_streamed.constant != 1:
                 keys = {product: key for product, (key, _) in rounded.items()}
                 Matrix(context, nest, products, width, (rows, columns), keys).run(trip, work)
     for _, room in rounded.values():
