@@ -91,6 +91,12 @@ def most_loose(machine: Machine, product: Product) -> int:
     return microkernels.most_loose(machine, product.result.dtype, cost.guess(product.depth))
 
 
+def has_half_panel(machine: Machine, product: Product, columns: Size) -> bool:
+    """Whether the last panel is taken as half a one. A few columns may then follow that."""
+    is_plain, loose = product.storage is None and not product.paired, most_loose(machine, product)
+    return is_plain and microkernels.ends_in_half(machine, product.result.dtype, columns, loose)
+
+
 class Matrix:
     """One thread's share of one matrix."""
 
@@ -143,6 +149,9 @@ class Matrix:
         panels = (room // self.width) // sizes.maximum(column, 1)
         if isinstance(panels, int) and panels > 4:
             panels -= panels % 4
+        is_narrow = sizes.at_least(machine.l2_bytes // 2, column * self.all_columns)
+        if is_narrow and isinstance(self.all_columns, int) and isinstance(panels, int):
+            panels = sizes.ceildiv(self.all_columns, self.width)  # The left operand is read once.
         size, most = self.context.size, BLOCK_COLUMNS // self.width
         # With few rows a block is soon done, so a small one lets fetching the next overlap with it.
         count = code.minimum(size(panels), size(self.rows // 16 * 2))
@@ -239,12 +248,7 @@ class Matrix:
         return [next(filter(is_large, refs), None) for refs in ([x.ref for x in tile.stores], read)]
 
     def _halves(self, product: Product) -> bool:
-        """Whether the last panel is taken as half a one. A few columns may then follow that."""
-        is_plain = product.storage is None and not product.paired
-        machine, dtype = self.context.machine, product.result.dtype
-        return is_plain and microkernels.ends_in_half(
-            machine, dtype, self.all_columns, most_loose(self.context.machine, product)
-        )
+        return has_half_panel(self.context.machine, product, self.all_columns)
 
     def _packed(self, product: Product, block: Nest, room: Ref | None) -> _Columns:
         """A block of columns, after packing them if they were not and that pays."""

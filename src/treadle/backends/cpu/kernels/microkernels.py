@@ -48,6 +48,11 @@ def ends_in_half(machine: Machine, dtype: DType, columns: Size, loose: int) -> b
     return min(loose, width // 4) < columns % width <= width // 2 + min(loose, width // 8)
 
 
+def paid_columns(width: int, columns: int) -> float:
+    """How many columns of whole panels take as long as these, which end in half of one."""
+    return columns // width * width + width * 0.55 + max(columns % width - width // 2, 0) * 1.5
+
+
 def tile_rows(machine: Machine) -> int:
     """The most rows whose sums fit in three quarters of the registers."""
     return 12 if machine.vector_bytes == 64 else 6

@@ -8,8 +8,15 @@ from dataclasses import replace
 from treadle.backends.cpu import tuning
 from treadle.backends.cpu.kernels import flipping, integers, streaming
 from treadle.backends.cpu.kernels.context import CpuContext
-from treadle.backends.cpu.kernels.matrix import Matrix, in_integers, is_widened, most_loose
+from treadle.backends.cpu.kernels.matrix import (
+    Matrix,
+    has_half_panel,
+    in_integers,
+    is_widened,
+    most_loose,
+)
 from treadle.backends.cpu.kernels.microkernels import (
+    paid_columns,
     panel_width,
     tile_rows,
 )
@@ -55,7 +62,7 @@ def run_products(
     if long or (batch and cost.guess(rows * columns * depth) < tuning.THREAD_WORK * 8):
         axis, grain, least = (long or [0])[0], 1, 1
     elif is_upper or _prefers_columns(
-        context.machine, cost.guess(rows), cost.guess(columns) - odd, width
+        context.machine, products[0], cost.guess(rows), cost.guess(columns) - odd, width
     ):
         axis, grain, least = len(batch) + 1, width, tuning.PIECE_COLUMNS
     else:
@@ -138,7 +145,9 @@ def _round_lefts(
     return rounded
 
 
-def _prefers_columns(machine: Machine, rows: int, columns: int, width: int) -> bool:
+def _prefers_columns(
+    machine: Machine, product: Product, rows: int, columns: int, width: int
+) -> bool:
     """Whether the busiest thread has less to do with a share of the columns than of the rows.
 
     Each thread also has to fetch all of the other operand, which costs like a few more of them.
@@ -146,4 +155,7 @@ def _prefers_columns(machine: Machine, rows: int, columns: int, width: int) -> b
     strip, cores = tile_rows(machine), machine.cores
     own_columns = -(-columns // (width * cores)) * width
     own_rows = -(-rows // (strip * cores)) * strip
-    return (own_columns + 2) * (rows + 8) <= (own_rows + 8) * (-(-columns // width) * width + 2)
+    paid: float = -(-columns // width) * width
+    if has_half_panel(machine, product, columns):
+        paid = paid_columns(width, columns)
+    return (own_columns + 2) * (rows + 8) <= (own_rows + 8) * (paid + 2)

@@ -15,6 +15,7 @@ from treadle.backends.cpu.kernels import pairs, patches
 from treadle.backends.cpu.kernels.microkernels import (
     ends_in_half,
     most_loose,
+    paid_columns,
     panel_width,
     tile_rows,
 )
@@ -399,7 +400,7 @@ class _Products(Rewriter):
             if n < width and (a_reused or _unrepeated(a).data is not None):
                 folding += m * k // (2 * lanes)  # Packed the other way round, `a` is read faster.
         if ends_in_half(self.machine, a.dtype, b.shape[-1], loose):
-            vectors, folding = -(-n // lanes) + 0.1, 0
+            vectors, folding = paid_columns(width, n) / lanes, 0
         down, across = _strides(b)[-2:]
         packing = 0 if free else k * vectors * (2 if across == 1 else 4 if down == 1 else 10) + 50
         if not free and across == 1 and m < tile_rows(self.machine):  # See `streaming`.
