@@ -15,6 +15,7 @@ import numpy as np
 
 from treadle.tracing.source.origins import (
     is_standard,
+    is_unplaced,
     is_users_class,
     is_users_function,
     package_of,
@@ -85,6 +86,8 @@ def module_of(x: Any) -> str:
     named = isinstance(x, type) or inspect.isroutine(x)
     x = x if named else type(x)
     is_users = isinstance(x, type) and is_users_class(x)
+    if isinstance(x, type) and not is_users and is_unplaced(x):
+        return ""
     return "__main__" if is_users else str(getattr(x, "__module__", None) or "")
 
 

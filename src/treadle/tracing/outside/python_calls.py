@@ -356,13 +356,14 @@ def _late(plan: Plan, is_output: bool) -> None:
             array.flags.writeable = False  # A write to a copy would be lost.
         given, held = build(arrays)
         before = [] if is_output else held()
+        contents = [] if is_output else [x.tobytes() for x in arrays]  # C may ignore that flag.
         try:
             apply(given)
         except ValueError as error:
             if "read-only" not in str(error):
                 raise
             raise TraceError(refusal) from error
-        if not is_output and not _are_same(before, held()):
+        if not (is_output or (_are_same(before, held()) and all(map(same_bits, arrays, contents)))):
             raise TraceError(refusal)
         return []
 

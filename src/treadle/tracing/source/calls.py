@@ -22,7 +22,6 @@ from treadle.tracing.dispatch import DECLINED, FUNCTIONS, TORCH, Inlined, traced
 from treadle.tracing.draws import methods as draws
 from treadle.tracing.operands import holds_tracer, lift
 from treadle.tracing.outside import filters, proxies, purity, python_calls, unseen
-from treadle.tracing.outside.exports import as_form
 from treadle.tracing.outside.proxies import Proxy, holds_proxy
 from treadle.tracing.source import (
     builtin,
@@ -40,6 +39,7 @@ from treadle.tracing.source import (
     unmasked,
 )
 from treadle.tracing.source.functions import converted
+from treadle.tracing.source.lending import Lent
 from treadle.tracing.source.sequences import Generator, Indexed, Range
 from treadle.tracing.source.unmasked import Unmasked
 from treadle.tracing.trace import current
@@ -549,6 +549,8 @@ def _untraced(function: Any, discarded: bool, /, *args: Any, **kwargs: Any) -> A
         if query or discarded or plan.world.runs_once():
             return python_calls.call(function, args, kwargs, discarded=discarded, query=query)
 
+    lent = Lent()
+
     def known(x: Any) -> Any:
         if type(x := _plain(x)) in (list, tuple):
             return type(x)(map(known, x))
@@ -556,9 +558,7 @@ def _untraced(function: Any, discarded: bool, /, *args: Any, **kwargs: Any) -> A
             return functools.wraps(x)(lambda *a, **k: answer(x(*a, **k)))
         if not isinstance(x, Tracer) or not current().can_evaluate(x.value):
             return x
-        array = x.concrete("an array").view()
-        array.flags.writeable = False
-        return as_form(array, x.form)
+        return lent.array(x)
 
     def answer(x: Any) -> Any:
         """Code in C may not notice that it has failed to read what a function gave it."""
@@ -569,7 +569,7 @@ def _untraced(function: Any, discarded: bool, /, *args: Any, **kwargs: Any) -> A
     _before_running(function, discarded)
     args, kwargs = known(args), {name: known(x) for name, x in kwargs.items()}
     try:
-        return _own(function(*args, **kwargs), [*args, *kwargs.values()])
+        return _own(lent.call(function, args, kwargs), [*args, *kwargs.values()])
     except RuntimeError as error:
         is_plain = not deferred.is_traced(given) and not any(map(callable, given))
         if type(error) is not RuntimeError or not is_plain:

@@ -6,12 +6,15 @@ Treadle and of the array libraries never is.
 
 from __future__ import annotations
 
+import builtins
 import enum
 import functools
 import importlib.machinery
+import re
 import site
 import sys
 import sysconfig
+import types
 from types import FunctionType
 from typing import Any
 
@@ -28,6 +31,8 @@ _ARRAY_LIBRARIES = {"numpy", "torch", "jax", "jaxlib", "ml_dtypes", "numba", "op
 FRAMEWORKS = {"matplotlib", "pandas", "sympy", "transformers"}
 _PLAIN_BASES = (object, dict, list)
 _HEAP_TYPE = 1 << 9  # The flag of a class that was made at run time, and not in C.
+_PYTHONS = {x for module in (builtins, types) for x in vars(module).values() if isinstance(x, type)}
+_PYTHONS_OTHERS = re.compile(r".*iterator|(o?dict_)?(keys|values|items)|builtin_method|PyCapsule")
 
 
 @functools.cache
@@ -123,6 +128,16 @@ def is_users_module(name: str) -> bool:
     if package_of(name) in sys.stdlib_module_names:
         return False
     return _is_users(getattr(sys.modules.get(name), "__file__", None) or "", name)
+
+
+def is_unplaced(cls: type) -> bool:
+    """Whether it is an extension's class that names no module, and so seems to be Python's own.
+
+    Classes from Rust and from f2py are, unless their authors see to it.
+    """
+    if cls.__module__ != "builtins" or cls in _PYTHONS:
+        return False
+    return not _PYTHONS_OTHERS.fullmatch(cls.__name__)
 
 
 def is_users_class(cls: Any) -> bool:
