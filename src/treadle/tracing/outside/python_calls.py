@@ -23,7 +23,7 @@ from treadle.graph.ir import Effect
 from treadle.lazy import lazy
 from treadle.tracing import foreign
 from treadle.tracing.operands import conform, python_number, value_of
-from treadle.tracing.outside import changes, filters, generators, proxies, purity
+from treadle.tracing.outside import changes, filters, generators, loans, proxies, purity
 from treadle.tracing.outside.changes import Change
 from treadle.tracing.outside.containers import Container
 from treadle.tracing.outside.exports import CALL, Builder, Exporter, Run, from_leaves
@@ -51,6 +51,7 @@ def _name(function: Any) -> str:
         name, real = proxies.remote(function).ref.name, proxies.real(function)
         is_renamed = inspect.isroutine(real) and not name.endswith(getattr(real, "__name__", ""))
         return f"{name} ({purity.module_of(real)}.{real.__name__})" if is_renamed else name
+    function = function.func if type(function) is functools.partial else function
     return str(getattr(function, "__qualname__", None) or type(function).__name__)
 
 
@@ -95,6 +96,7 @@ class Plan:
             box for box in self.world.written() if anywhere or self.reaches(self.world.arrays[box])
         ]
         self.is_untraced &= not self.written
+        self.loans = [x for x in self.world.loans if self._within.has(x.copy.value)]
 
     def reaches(self, ref: Ref) -> bool:
         """Whether the callee can come to an outside object, through what it is handed."""
@@ -196,6 +198,8 @@ def call(
     if world.trials and not (query or is_output):
         world.give_up(located(f"it calls {_name(function)}"))
     plan = Plan(function, args, kwargs, sees_all=function is _exit)
+    for loan in plan.loans:
+        loans.require_current(loan)
     if discarded and plan.arrays and not is_output and is_by_library():
         discarded = False  # Such a call is nearly always made for what it writes.
     can_be_early = plan.is_untraced and (query or world.runs_once())
@@ -266,9 +270,9 @@ def _early(plan: Plan, kind: str) -> Any:
         _keep_arrays(plan)
     build = plan.builder(exporter, wanted)
     # What the callee may change, of the things that are made for it.
-    arrays = [x for x in plan.arrays if x.box.owner not in world.arrays and kind == "effect"]
+    arrays = [x for x in plan.arrays if x.box.owner not in world.arrays]
     changeable = [*plan.containers, *arrays] if kind == "effect" else []
-    afterwards = exporter.add(tuple(changeable))
+    afterwards = exporter.add(tuple(changeable or arrays))
     inputs, evaluate = trace.evaluator(exporter.finish())
     count = len(inputs)
 
@@ -290,11 +294,20 @@ def _early(plan: Plan, kind: str) -> Any:
     for change in wanted:
         change.made()
     _take_back(changeable, both, f"an argument of {plan.name}")
+    for loan in plan.loans if kind == "effect" else ():
+        loans.take_back(world, loan)
+    result = script.read("{}[0]", f"{plan.name}()", both)
+    lent = [
+        (x, script.read(f"{{}}[{k + 2}]", f"an argument of {plan.name}", both))
+        for k, x in enumerate(changeable or arrays)
+        if isinstance(x, Tracer)
+    ]
+    loans.note(world, lent, [ref.value for ref in plan.handed], result.value, plan.name)
     for store in world.stores if kind == "effect" else ():
         is_read = isinstance(store, Container) and store.whole is not None
         if is_read and any(map(store.ref.is_under, plan.handed)):
             store.read_whole()
-    return _fresh(world.value(script.read("{}[0]", f"{plan.name}()", both)), kind)
+    return _fresh(world.value(result), kind)
 
 
 def _contents(x: Any) -> Any:

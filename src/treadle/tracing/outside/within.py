@@ -17,11 +17,16 @@ from treadle.tracing.source import origins
 _MOST_SEARCHED = 2000
 
 
-def _memory_of(x: Any) -> Any:
+def memory_of(x: Any) -> Any:
     """What keeps the elements of a view. The collector does not follow that link."""
     while issubclass(type(x), np.ndarray | np.flatiter) and x.base is not None:
         x = x.base
     return x
+
+
+def _operands(x: Any) -> tuple[Any, ...]:
+    """Nor does it see what NumPy's iterators hold."""
+    return x.iters if type(x) is np.broadcast else x.operands if type(x) is np.nditer else ()
 
 
 def _will_run(x: Any) -> bool:
@@ -43,7 +48,7 @@ class Within:
                 continue
             if cls is not types.FunctionType:
                 self._found[id(x)] = x
-                waiting += (*gc.get_referents(x)[:_MOST_SEARCHED], _memory_of(x))
+                waiting += (*gc.get_referents(x)[:_MOST_SEARCHED], memory_of(x), *_operands(x))
             elif runs_code and origins.is_users_function(x):
                 self._found[id(x)], space = x, x.__globals__
                 names = names_by(x.__code__, "LOAD_GLOBAL") & space.keys()
@@ -51,7 +56,7 @@ class Within:
                 waiting += (x.__closure__, x.__defaults__, *map(space.get, names))
 
     def has(self, x: Any) -> bool:
-        return id(x) in self._found or id(_memory_of(x)) in self._found
+        return id(x) in self._found or id(memory_of(x)) in self._found
 
     def names(self, space: Any, name: Any) -> bool:
         """Whether one of the functions reads this variable of a module."""

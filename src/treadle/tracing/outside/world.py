@@ -25,7 +25,7 @@ from treadle.tracing import foreign, gpu_arrays, tensors
 from treadle.tracing.boxes import NO, Box
 from treadle.tracing.dispatch import FUNCTIONS, TORCH, Inlined
 from treadle.tracing.operands import dequantized, lift
-from treadle.tracing.outside import changes, containers, namespaces, proxies, purity, unseen
+from treadle.tracing.outside import changes, containers, loans, namespaces, proxies, purity, unseen
 from treadle.tracing.outside.generators import Generators
 from treadle.tracing.outside.script import Log, Ref, Script
 from treadle.tracing.quantized import Quantized
@@ -132,6 +132,7 @@ class World:
         self.unseen = unseen.Reach(habits)
         self.reaches_out = False  # Whether Python that the native code calls needs `exports.CALL`.
         self.baked: dict[int, Any] = {}  # The objects that SciPy has made while tracing.
+        self.loans: list[loans.Loan] = []
         self.given: dict[int, int] = {}  # The arguments' containers, with each one's position.
         self.by_path: set[int] = set()  # The positions of those that must be the caller's own.
         self.functions: dict[int, Any] = {}  # The converted shadows, by the function's id.
@@ -148,10 +149,12 @@ class World:
 
     def written(self) -> list[Box]:
         """The caller's arrays that the code so far may have written to."""
+        copies = {box for loan in self.loans for box in loan.shown}  # They have missed the write.
         return [
             box
             for box in self.arrays
-            if box.value not in self.spelling or box.flag("outdated") is not NO
+            if box.value not in self.spelling
+            or (box.flag("outdated") is not NO and box not in copies)
         ]
 
     def give_up(self, why: str) -> NoReturn:
@@ -323,6 +326,8 @@ class World:
                 )
             if self.declare and self.frozen and not thawed and self.gpu is None:
                 self.array_input(ref)  # It is never read, but the call is to run where it is.
+        if self.declare is None or (self.frozen is not None and not thawed):
+            loans.link(self, None, array)
         if self.frozen is not None and not thawed:
             script.guard(owner, "{1}() is {0}", anchor := weakref.ref(x))
             self.anchors.append(anchor)
@@ -339,6 +344,7 @@ class World:
             if x.requires_grad:  # Whatever Python made of its contents would have no gradient.
                 del current().examples[made.value]
         self.arrays[made.box] = owner
+        loans.link(self, made.box, array)
         return made
 
     def _is_weight(self, ref: Ref) -> bool:
@@ -402,7 +408,7 @@ class World:
             return self._wrapper(ref)
         if type(x) is types.FunctionType and "__wrapped__" in vars(x) and purity.is_ours(x):
             self.enter(script.part(ref, "{}.__wrapped__"))  # As the `fun` of a transformation.
-        if type(x) is types.BuiltinFunctionType and x in FUNCTIONS:
+        if _has_traced_version(x):
             return self._as_it_is(ref)
         is_plain = isinstance(x, np.ufunc) or not hasattr(type(x).__call__, "__code__")
         if not (is_plain and purity.is_pure(x)):
@@ -493,3 +499,9 @@ class LateCalls:
     items: dict[Any, Any] = field(default_factory=dict)  # What they store in a DataFrame.
     # The reads that followed it: the owner, how to read from it, and what that gave.
     reads: dict[str, tuple[Ref, Callable[[Any], Any], Ref]] = field(default_factory=dict)
+
+
+def _has_traced_version(x: Any) -> bool:
+    """For a function that is written in C or in Fortran."""
+    is_compiled = type(x) is types.BuiltinFunctionType or origins.is_unplaced(type(x))
+    return is_compiled and type(x).__hash__ is not None and x in FUNCTIONS

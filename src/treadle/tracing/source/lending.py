@@ -15,6 +15,9 @@ from treadle.errors import UnsupportedError, located
 from treadle.graph.dtypes import Array
 from treadle.tracing.operands import lift
 from treadle.tracing.outside.exports import as_form
+from treadle.tracing.outside.loans import forbid_writes
+from treadle.tracing.outside.purity import owner_of
+from treadle.tracing.outside.within import Within
 from treadle.tracing.tracer import Tracer
 
 
@@ -38,17 +41,20 @@ class Lent:
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         try:
-            result, has_asked = function(*args, **kwargs), False
+            result = function(*args, **kwargs)
         except ValueError as error:
             calls_back = any(map(callable, (*args, *kwargs.values())))  # It must not do so twice.
             if not self.loans or calls_back or "read-only" not in str(error):
                 raise
-            result, has_asked = self._writing(function, args, kwargs), True
+            result = self._writing(function, args, kwargs)
         for x, contents, copy in self.loans.values():
-            if is_written := copy.tobytes() != contents.tobytes():
+            if copy.tobytes() != contents.tobytes():
                 x[...] = lift(copy.copy())
-            if is_written or has_asked:
-                result = _replaced(result, copy, x)
+            result = _replaced(result, copy, x)
+        kept = Within([result, owner_of(function)] if self.loans else [])
+        for x, _, copy in self.loans.values():
+            if kept.has(copy):
+                forbid_writes(x, _name(function))
         return result
 
     def _writing(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -62,10 +68,13 @@ class Lent:
         for part in result if isinstance(result, tuple) else [result]:
             is_array = type(part) is np.ndarray and all(part.base is not x for x in copies)
             if not (is_array or part is None or np.isscalar(part)):
-                name = getattr(function, "__name__", "a library's function")
-                problem = f"{name} gives a {type(part).__name__} that may write to a traced array"
+                problem = f"{_name(function)} gives something that may write to a traced array"
                 raise UnsupportedError(located(f"{problem}. Write to the array by its indices."))
         return result
+
+
+def _name(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _replaced(result: Any, copy: Array, x: Tracer) -> Any:

@@ -1,0 +1,149 @@
+"""A library that is given one of the function's own arrays may write to it, or keep it."""
+
+import numpy as np
+import pytest
+from scipy import interpolate, ndimage, sparse, special
+from scipy.linalg import blas
+from tracing.outside.test_libraries import installed
+
+import treadle as td
+
+keeper = installed("keeper")
+ROWS, STARTS, ONES = np.arange(4), np.arange(5), np.ones(4)
+
+
+def agree(function):
+    compiled = td.jit(function, backend="reference")
+    for x in (np.arange(4.0), np.arange(4.0) * 3):
+        np.testing.assert_allclose(compiled(x.copy()), function(x.copy()))
+
+
+def refused(function, message):
+    with pytest.raises((td.TraceError, td.UnsupportedError), match=message):
+        td.jit(function, backend="reference")(np.arange(4.0))
+
+
+WRITERS = {
+    "blas": lambda y: blas.dscal(2.0, y),
+    "ignores the flag": lambda y: ndimage.label(np.array([1, 0, 1, 1]), output=y),
+    "output": lambda y: ndimage.shift(np.arange(4.0), 1, y),
+    "ufunc": lambda y: special.j0(np.arange(4.0), y),
+    "unbound method": lambda y: np.ndarray.fill(y, 2),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_write_reaches_the_array_and_no_other_constant(name):
+    write = WRITERS[name]
+
+    def f(x):
+        y = np.arange(2.0, 6)
+        write(y)
+        return x + y + np.arange(2.0, 6)
+
+    agree(f)
+    agree(lambda x: x + np.arange(2.0, 6))
+
+
+def test_blas_writes_to_an_outside_array_in_every_call():
+    state = np.ones(4)
+
+    @td.jit(backend="reference")
+    def f(x):
+        blas.dscal(2.0, state)
+        return x + state
+
+    assert [f(ONES)[0] for _ in range(3)] == [3, 5, 9]
+
+
+def test_a_write_by_c_to_a_computed_array_is_refused():
+    def f(x):
+        blas.dscal(2.0, x)
+        return x + 1
+
+    refused(f, "is given copies")
+
+
+def test_a_class_that_names_no_module_is_not_taken_for_pure(tmp_path):
+    safetensors = pytest.importorskip("safetensors.numpy")
+    path = str(tmp_path / "weights")
+    compiled = td.jit(lambda x: x + safetensors.load_file(path)["w"], backend="reference")
+    for k in range(3):
+        safetensors.save_file({"w": ONES * k}, path)
+        assert compiled(ONES)[0] == 1 + k
+
+
+def test_what_an_object_writes_later_is_taken_back():
+    def f(x):
+        y = np.arange(4.0)
+        kept = keeper.Keeper(y[1:])
+        before = y * 1
+        kept.step()
+        kept.step()
+        return x + y * before + kept.total()
+
+    agree(f)
+
+
+def test_an_array_may_be_reused_once_what_kept_it_is_done_with():
+    def f(x):
+        y = np.arange(2.0, 6)
+        for i in range(3):
+            y[i] = i
+            x = x + sparse.csr_array((y, ROWS, STARTS)) @ ONES
+        return x + y
+
+    agree(f)
+
+
+KEEPERS = {
+    "csr": (lambda y: sparse.csr_array((y, ROWS, STARTS)), lambda kept: kept @ ONES),
+    "coo": (lambda y: sparse.coo_array((y, (ROWS, ROWS))), lambda kept: kept @ ONES),
+    "spline": (lambda y: interpolate.BSpline(np.arange(6.0), y, 1), lambda kept: kept(2.5)),
+    "polynomial": (np.poly1d, lambda kept: kept(2.0)),
+    "method": (keeper.Keeper, lambda kept: kept.total()),
+    "returned": (keeper.Keeper, lambda kept: kept),
+}
+
+
+@pytest.mark.parametrize("name", KEEPERS)
+def test_an_object_is_not_used_after_a_write_that_it_has_missed(name):
+    make, use = KEEPERS[name]
+
+    def f(x):
+        y = np.arange(2.0, 6)
+        kept = make(y)
+        y += x
+        return use(kept)
+
+    refused(f, "has kept it")
+
+
+def test_an_outside_object_is_not_left_with_an_old_copy():
+    kept = keeper.Keeper(None)
+
+    def f(x):
+        y = np.zeros(4)
+        kept.keep(y)
+        y += x
+
+    refused(f, "has kept it")
+
+
+def test_an_array_is_not_read_after_a_write_through_what_kept_it():
+    def f(x):
+        y = np.arange(2.0, 6)
+        sparse.csr_array((y, ROWS, STARTS)).data[...] = 7
+        return x + y
+
+    refused(f, "may share memory")
+
+
+def test_a_converted_sparse_matrix_does_not_miss_a_write():
+    matrix = sparse.coo_array(np.eye(4))
+
+    def f(x):
+        matrix.data[0] = x[1]
+        return matrix @ x
+
+    refused(f, "is not CSR or CSC")
