@@ -206,6 +206,9 @@ class Exporter:
         raise Again
 
     def _object(self, x: Any) -> Builder:
+        if self.renews and id(x) in self.world.baked and not self.world.habits.remakes:
+            self.world.habits.remakes = True  # A copy is not always the same, nor is it kept.
+            raise Again
         if state.is_record(x) or isinstance(x, slice):
             return self._immutable(x)
         if type(x) in (types.MethodType, functools.partial):

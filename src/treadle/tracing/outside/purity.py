@@ -29,14 +29,17 @@ _TRANSPARENT = {
     "typing",
 }  # fmt: skip
 _NUMERIC = {"numpy", "scipy", "ml_dtypes"}
-_IMPURE_MODULES = ("numpy.random", "numpy.lib._npyio", "scipy.io", "scipy.datasets")
+_IMPURE_MODULES = (
+    "numpy.random", "numpy.lib._npyio", "numpy.lib.npyio", "numpy.lib._datasource",
+    "numpy.lib.format", "numpy.lib._format_impl", "scipy.io", "scipy.datasets",
+)  # fmt: skip
 _IMPURE_NAMES = {
     "builtins": {"breakpoint", "input", "open", "print"},
     "contextlib": {"chdir", "redirect_stderr", "redirect_stdout"},
     "numpy": {
-        "fromfile", "fromregex", "genfromtxt", "get_printoptions", "geterr", "load", "loadtxt",
-        "memmap", "printoptions", "rand", "randn", "save", "savetxt", "savez", "savez_compressed",
-        "set_printoptions", "seterr", "tofile",
+        "fromfile", "fromregex", "fromtextfile", "genfromtxt", "get_printoptions", "geterr", "load",
+        "loadtxt", "memmap", "printoptions", "rand", "randn", "save", "savetxt", "savez",
+        "savez_compressed", "set_printoptions", "seterr", "tofile",
     },
     "scipy": {"load_npz", "rand", "random", "rvs", "save_npz"},
     "statistics": {"kde_random", "samples"},
@@ -177,3 +180,10 @@ def is_output(function: Any) -> bool:
 
 def is_clock(function: Any) -> bool:
     return any(function is clock for clock in _CLOCKS)
+
+
+def names_the_present(given: Any) -> bool:
+    """Whether NumPy would read the clock, if it made times of these."""
+    if type(given) in (list, tuple):
+        return any(map(names_the_present, given))
+    return type(given) is str and given.lower() in ("now", "today")

@@ -58,6 +58,8 @@ def _name(function: Any) -> str:
 class _Probe(Exporter):
     """Finds what some values are made of, and asks for nothing."""
 
+    renews = False
+
     def needs_the_callers(self, container: Any) -> None:
         pass
 

@@ -64,6 +64,7 @@ class Habits:
     follows_views: bool = False  # A view from a loop or branch leaves it. See `source.parts`.
     shares_arguments: bool = False  # One array has come as two arguments, and been written.
     unbinds_views: bool = False  # It writes to a tensor that it has taken apart with `unbind`.
+    remakes: bool = False  # SciPy's objects are changed or given away, so each call makes its own.
     watches_calls: bool = False  # See `unseen`.
 
     def is_steady(self, place: Any, value: Any) -> bool:

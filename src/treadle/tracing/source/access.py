@@ -23,6 +23,7 @@ from treadle.tracing.source import (
     builtin,
     calls,
     choices,
+    constant_calls,
     deferred,
     failures,
     lists,
@@ -118,7 +119,7 @@ def get_item(x: Any, index: Any) -> Any:
         if traced:
             return lift(x)[index]
         result = x[index]
-        return result if np.may_share_memory(x, result) else calls.new(result)
+        return result if np.may_share_memory(x, result) else constant_calls.new(result)
     if isinstance(x, list | tuple) and (traced or lists.is_growing(x)):
         return _sequence_item(x, index)
     if isinstance(x, range) and traced:
@@ -130,7 +131,7 @@ def get_item(x: Any, index: Any) -> Any:
     ):
         state.needs_stand_in(x, at_once=False)
     if any(x is grid for grid in _GRIDS):
-        return FUNCTIONS[x](index) if traced else calls.new(x[index])
+        return FUNCTIONS[x](index) if traced else constant_calls.new(x[index])
     return method(index) if (method := _special(x, "__getitem__")) else x[index]
 
 
@@ -297,7 +298,7 @@ def _binary(name: str, a: Any, b: Any) -> Any:
 
 def _operate(name: str, a: Any, b: Any) -> Any:
     try:
-        return calls.new(getattr(operator, f"__{name}__")(*_operands(a, b)))
+        return constant_calls.new(getattr(operator, f"__{name}__")(*_operands(a, b)))
     except TypeError as error:
         number = b if a is None else a if b is None else None
         if type(error) is not TypeError or not isinstance(number, Tracer):

@@ -17,7 +17,7 @@ import numpy as np
 
 from treadle.errors import UnsupportedError, located
 from treadle.graph import dtypes
-from treadle.tracing import tensors, trees
+from treadle.tracing import tensors
 from treadle.tracing.dispatch import DECLINED, FUNCTIONS, TORCH, Inlined, traced_method
 from treadle.tracing.draws import methods as draws
 from treadle.tracing.operands import holds_tracer, lift
@@ -38,6 +38,7 @@ from treadle.tracing.source import (
     state,
     unmasked,
 )
+from treadle.tracing.source.constant_calls import is_impure, settled
 from treadle.tracing.source.functions import converted
 from treadle.tracing.source.lending import Lent
 from treadle.tracing.source.sequences import Generator, Indexed, Range
@@ -132,7 +133,7 @@ def traced_special(owner: Any, name: str) -> Callable[..., Any] | None:
         if is_pure and not holds_proxy(given) and not any(map(builtin.is_dynamic, given)):
             plain = owner if name == "__call__" else getattr(owner, name)
             _before_running(plain, False)
-            return _own(plain(*args, **kwargs), given)
+            return settled(plain(*args, **kwargs), plain, args, kwargs)
         made = _numpy(traced, functools.partial(traced, owner), args, kwargs, always=True)
         if made is not DECLINED:
             return made
@@ -475,6 +476,7 @@ def _numpy(
 
         return tensors.through_numpy(plain, bare, args, kwargs)
     writes = kwargs.get("out") is not None or len(args) > getattr(plain, "nin", len(args))
+    always = always or (not isinstance(plain, type) and any(map(is_impure, given)))
     if any(isinstance(y, Unmasked) for x in given for y in choices.parts(x)[1]):
         traced, always = functools.partial(unmasked.call, plain, traced), True
     if (
@@ -484,7 +486,7 @@ def _numpy(
     ):
         return python_calls.call(plain, args, kwargs, query=True)
     if not (always or writes or any(map(builtin.is_dynamic, given))):
-        return _own(plain(*args, **kwargs), [owner, *given])
+        return settled(plain(*args, **kwargs), plain, args, kwargs, owner)
     if (answer := _answer_of(plain, given)) is not None:
         traced = answer
     elif plain in _FILLS and not _is_supported(kwargs.get("dtype"), *args[1:]):
@@ -536,8 +538,9 @@ def _untraced(function: Any, discarded: bool, /, *args: Any, **kwargs: Any) -> A
     if any(type(x) is choices.Choice and not choices.holds_numbers(x) for x in args):
         return choices.apply(lambda *each: _untraced(function, discarded, *each, **kwargs), *args)
     given = [*args, *kwargs.values()]
-    is_solver = isinstance(function, type) and purity.takes_steps(function)
-    is_live = is_solver or holds_proxy(given) or any(map(_is_live, given))
+    has_state = isinstance(function, type) and purity.takes_steps(function)
+    has_state |= any(map(is_impure, given))
+    is_live = has_state or holds_proxy(given) or any(map(_is_live, given))
     plan = python_calls.plan(function, args, kwargs) if is_live else None
     if plan is not None and plan.is_untraced and not plan.has_local_code:
         writes = discarded or any(kwargs.get(name) is not None for name in ("out", "output"))
@@ -545,7 +548,7 @@ def _untraced(function: Any, discarded: bool, /, *args: Any, **kwargs: Any) -> A
         # An object that the traced code has made is handed over as a copy, which a query drops.
         is_made = getattr(function, "__name__", "") == "__init__"
         writes |= bool(plan.objects) and (is_made or plan.world.runs_once())
-        query = not (writes or is_solver or plan.runs_users_code)
+        query = not (writes or has_state or plan.runs_users_code)
         if query or discarded or plan.world.runs_once():
             return python_calls.call(function, args, kwargs, discarded=discarded, query=query)
 
@@ -567,9 +570,10 @@ def _untraced(function: Any, discarded: bool, /, *args: Any, **kwargs: Any) -> A
         return x
 
     _before_running(function, discarded)
-    args, kwargs = known(args), {name: known(x) for name, x in kwargs.items()}
+    traced, args, kwargs = (args, kwargs), known(args), {k: known(x) for k, x in kwargs.items()}
     try:
-        return _own(lent.call(function, args, kwargs), [*args, *kwargs.values()])
+        made = lent.call(function, args, kwargs)
+        return settled(made, function, *traced, *args, *kwargs.values())
     except RuntimeError as error:
         is_plain = not deferred.is_traced(given) and not any(map(callable, given))
         if type(error) is not RuntimeError or not is_plain:
@@ -599,26 +603,3 @@ def _is_live(x: Any) -> bool:
 
 class _Untraceable(UnknownValue, UnsupportedError):
     """As an `UnknownValue`, it lets a loop be unrolled, which may make the arguments known."""
-
-
-def _own(result: Any, given: list[Any]) -> Any:
-    """NumPy's result. Arrays that it made are the function's own, and may be written to."""
-    if isinstance(result, tuple) and hasattr(result, "_make"):
-        return trees.with_items(result, (_own(x, given) for x in result))
-    if type(result) in (tuple, list) and result and isinstance(result[0], np.ndarray):
-        return type(result)(_own(x, given) for x in result)
-    if type(result) is np.ndarray and any(
-        isinstance(x, np.ndarray) and np.may_share_memory(x, result) for x in given
-    ):
-        return result
-    if origins.is_library_class(type(result)):
-        current().world.baked[id(result)] = result
-    return new(result)
-
-
-def new(x: Any) -> Any:
-    """A result that nothing else holds. If it is an array, it can now take traced values."""
-    if type(x) is np.ndarray and dtypes.is_supported(x.dtype) and x.flags.writeable:
-        x = lift(x)
-        x.box.frozen = None
-    return x

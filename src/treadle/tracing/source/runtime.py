@@ -12,7 +12,8 @@ from treadle.tracing.source.attributes import (
     Fields, attributes, entering, own_globals, own_locals, refuse_exec,
 )  # fmt: skip
 from treadle.tracing.source.branches import and_, assert_, if_, not_, or_, truth
-from treadle.tracing.source.calls import callee, new
+from treadle.tracing.source.calls import callee
+from treadle.tracing.source.constant_calls import new
 from treadle.tracing.source.choices import bound
 from treadle.tracing.source.deferred import f_string
 from treadle.tracing.source.failures import cause, raised, trying
