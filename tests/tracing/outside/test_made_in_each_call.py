@@ -4,7 +4,8 @@ import time
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import sparse, stats
+from scipy.cluster.hierarchy import DisjointSet
 from tracing.outside.twins import X, agree
 
 import treadle as td
@@ -67,3 +68,43 @@ def test_a_mapped_file_is_read_in_every_call(tmp_path):
     for k in range(3):
         np.save(path, X * k)
         assert total() == 6 * k
+
+
+def through_view(a):
+    view = a[:]
+    view += 1
+    return a[0]
+
+
+CHANGES = {
+    "with a result": (lambda: DisjointSet([1, 2]), lambda sets: sets.merge(1, 2)),
+    "next": (lambda: iter([1, 2, 3]), lambda items: items.__next__()),
+    "with none": (lambda: sparse.lil_array((1, 1)), lambda a: a.setdiag(a[0, 0] + 1) or a[0, 0]),
+    "objects": (lambda: np.array([1, 2], object), through_view),
+    "long doubles": (lambda: np.ones(2, np.longdouble), lambda a: float(through_view(a))),
+    "masked": (lambda: np.ma.array([1.0, 2]), lambda a: a.cumsum(0, None, a)[1]),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_loop_that_changes_an_object_does_so_at_every_trip(name):
+    make, change = CHANGES[name]
+
+    def f(x):
+        made, total = make(), 0.0
+        for item in x:
+            total = total * 2 + item + change(made)
+        return total
+
+    compiled = td.jit(f, backend="reference", shapes={"x": "3"})
+    assert compiled(X) == f(X)
+
+
+@pytest.mark.parametrize("write", [lambda a: np.add(a, a, a), lambda a: np.add.at(a, 0, 1)])
+def test_a_write_to_times_that_cannot_be_compiled_is_not_dropped(write):
+    def f():
+        write(times := np.array([1, 2], "m8[s]"))
+        return times
+
+    with pytest.raises(td.UnsupportedError, match="cannot be compiled"):
+        td.jit(f, backend="reference")()

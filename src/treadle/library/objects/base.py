@@ -10,7 +10,7 @@ import numpy as np
 from treadle.errors import TraceError, UnsupportedError, located
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import size_of
-from treadle.tracing.outside import proxies, python_calls
+from treadle.tracing.outside import proxies, purity, python_calls
 from treadle.tracing.source.sequences import Indexed
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import UnknownValue, python_int
@@ -74,7 +74,7 @@ def rows_of(length: Any, item: Callable[[Any], Any]) -> Indexed:
 
 def left_to_numpy(function: Any, args: Any, options: dict[str, Any], what: str) -> Any:
     """A function that has no traced version for such an object."""
-    writes = "out" in options or function in _WRITERS
+    writes = purity.is_given_an_output(function, args, options) or function in _WRITERS
     if writes or not is_untraced(args, options):
         advice = "Work on its plain arrays, or call it through td.callback."
         problem = f"numpy.{function.__name__} cannot be compiled for {what}"

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
+import itertools
 import logging
 import time
 import types
 import warnings
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -160,6 +163,50 @@ def is_query(function: Any) -> bool:
         return name != "get" or hasattr(type(owner), "__getitem__") or type(owner) is ContextVar
     writes = name in IN_PLACE or (isinstance(owner, np.ndarray) and name in _WRITING)
     return is_numeric(function) and is_pure(function) and not (writes or takes_steps(function))
+
+
+def is_given_an_output(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a call of one of NumPy's functions writes to an argument, named or not."""
+    if isinstance(owner_of(function), np.ufunc) and function.__name__ == "at":
+        return True
+    position = getattr(function, "nin", None)
+    if position is None and len(args) > 1 and type(function) is type(np.sum):
+        position = _place_of_out(function)
+    outputs = () if position is None else args[position : position + getattr(function, "nout", 1)]
+    return any(x is not None for x in (kwargs.get("out"), *outputs))
+
+
+@functools.cache
+def _place_of_out(function: Any) -> int | None:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return None
+    names = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    return names.index("out") if "out" in names else None
+
+
+def is_for_its_effect(function: Any) -> bool:
+    """Whether it is a method in Python that gives only None, and so changes something."""
+    inner = function.__func__ if type(function) is types.MethodType else None
+    return type(inner) is types.FunctionType and _returns_nothing(inner.__code__)
+
+
+@functools.lru_cache(maxsize=4096)
+def _returns_nothing(code: types.CodeType) -> bool:
+    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        return False
+    returned = [
+        step.argval if step.opname == "RETURN_CONST" else _loaded(before, step)
+        for before, step in itertools.pairwise(dis.get_instructions(code))
+        if step.opname.startswith("RETURN_")
+    ]
+    return bool(returned) and all(x is None for x in returned)
+
+
+def _loaded(before: dis.Instruction, step: dis.Instruction) -> Any:
+    """The constant that an instruction finds on the stack, or else `...`."""
+    return before.argval if before.opname == "LOAD_CONST" and not step.is_jump_target else ...
 
 
 def takes_steps(function: Any) -> bool:

@@ -142,6 +142,7 @@ def attempt(scope: Scope | Snapshot) -> Iterator[Callable[[], None]]:
         if undone:
             log.undo()
             snapshot.restore()
+            snapshot.restore_arrays()
             context.shared = shared
             del context.wanted[wanted:]
             for found, count in zip(context.held_errors, held):

@@ -64,7 +64,9 @@ _OF_PIECES = {*_JOINS, "array", "asarray"}
 # Those whose special methods `super()` gives as they are.
 _BASES = (object, dict, list, set, collections.OrderedDict)
 _OF_NUMBERS = {bool, complex, float, int, len, range, round, *maths.MATH}
-_TAKING = {"pop", "popitem", "setdefault", "__setitem__"}  # They change an object, with a result.
+# They change an object, with a result.
+_TAKING = {"iternext", "merge", "pop", "popitem", "setdefault", "__next__", "__setitem__"}
+_TAKING |= purity.IN_PLACE
 _WRITING_METHODS = {"fill", "sort", "put", "partition", "resize", "setfield"}
 
 
@@ -191,6 +193,8 @@ def _method(owner: Any, name: str) -> Callable[..., Any] | None:
             return getattr(lift(owner), name)(*args, **kwargs)
 
         writes = name in _WRITING_METHODS
+        if name in purity.IN_PLACE and type(owner) is not np.ndarray:
+            state.before_change(owner)
         return lambda *a, **k: _numpy(getattr(owner, name), traced, a, k, writes, owner)
     return None
 
@@ -295,6 +299,7 @@ def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
             owner = real.__self__
             real = types.MethodType(_special(real.__func__, owner.__class__), owner)
         return functools.partial(_as_it_is, real)
+    discarded = discarded or (purity.is_trusted(real) and purity.is_for_its_effect(real))
     if isinstance(function, Proxy):
         return libraries.callee(function, discarded, _unknown(function, discarded), _construct)
     known = type(function).__hash__ is not None and not isinstance(function, types.MethodType)
@@ -475,7 +480,7 @@ def _numpy(
             return _numpy(plain, traced, args, kwargs, always, owner)
 
         return tensors.through_numpy(plain, bare, args, kwargs)
-    writes = kwargs.get("out") is not None or len(args) > getattr(plain, "nin", len(args))
+    writes = purity.is_given_an_output(plain, args, kwargs)
     always = always or (not isinstance(plain, type) and any(map(is_impure, given)))
     if any(isinstance(y, Unmasked) for x in given for y in choices.parts(x)[1]):
         traced, always = functools.partial(unmasked.call, plain, traced), True

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from treadle.errors import TraceError
 from treadle.graph import dtypes
 from treadle.tracing import trees
 from treadle.tracing.operands import lift
 from treadle.tracing.outside import proxies, purity, python_calls
 from treadle.tracing.outside.proxies import Proxy
-from treadle.tracing.source import origins
+from treadle.tracing.source import origins, state
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import Tracer
 
@@ -31,10 +32,20 @@ def settled(result: Any, function: Any, args: Any, kwargs: dict[str, Any], *othe
     is_time = isinstance(result, np.ndarray | np.generic) and result.dtype.kind == "M"
     if is_time and purity.names_the_present(given):
         return python_calls.call(function, args, kwargs)
+    if result is None and (owner := purity.owner_of(function)) is not None:
+        _after_change(owner)
     is_remade = world.habits.remakes and origins.is_library_class(type(result))
     if is_remade and python_calls.is_untraced(function, args, kwargs):
         return python_calls.call(function, args, kwargs, query=not world.runs_once())
     return _own(result, [*given, *others])
+
+
+def _after_change(owner: Any) -> None:
+    """A method that gave nothing has changed its object. It is too late to unroll the loop."""
+    try:
+        state.before_change(owner)
+    except (state.Unmergeable, state.Unseen) as error:
+        raise TraceError(*error.args) from None
 
 
 def _own(result: Any, given: list[Any]) -> Any:

@@ -83,12 +83,16 @@ class Merge:
         """Note in `outcome` what happens meanwhile, and undo it."""
         regions = state.context().regions
         regions.append(self.snapshot)
+        runs_once = current().world.runs_once()
         try:
             with journal() as log:
                 yield
         finally:
             regions.pop()
             outcome.changes = self.snapshot.restore()
+            is_unseen = not runs_once and self.snapshot.restore_arrays()
+        if is_unseen:
+            state.refuse_change("an array of this class or dtype")
         outcome.written = log.after
 
     @contextmanager

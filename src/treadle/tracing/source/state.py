@@ -15,7 +15,9 @@ import operator
 import os
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
+
+import numpy as np
 
 from treadle.errors import TraceError, is_library_file, located
 from treadle.tracing.dispatch import Inlined
@@ -128,8 +130,12 @@ def _refuse_unseen(x: Any) -> None:
         and any(id(x) not in s.places for s in older)
         and not current().world.runs_once()
     ):
-        problem = f"a compiled loop or branch cannot change this {type(x).__name__}"
-        raise Unseen(located(f"{problem}. Use an array of numbers, a list or a dict."))
+        refuse_change(f"this {type(x).__name__}")
+
+
+def refuse_change(what: str) -> NoReturn:
+    problem = f"a compiled loop or branch cannot change {what}"
+    raise Unseen(located(f"{problem}. Use an array of numbers, a list or a dict."))
 
 
 def places_of(container: Any) -> set[Any]:
@@ -288,6 +294,7 @@ class Snapshot:
         self.seen: dict[Any, Any] = {}
         self.places: dict[int, tuple[Any, Any]] = {}
         self.names: dict[int, str] = {}  # Of variables, by their cell's id.
+        self.arrays: list[tuple[Any, Any]] = []  # Those that cannot be traced, each with a copy.
         self.has_tracers = False
         self._walk(roots)
         has_tracers, outside = self.has_tracers, context().outside
@@ -307,6 +314,8 @@ class Snapshot:
         if isinstance(x, Tracer):
             self.has_tracers = True
             return ()
+        if isinstance(x, np.ndarray) and x.flags.writeable:
+            self.arrays.append((plain := np.ndarray.view(x, np.ndarray), plain.copy()))
         if isinstance(x, types.FunctionType):
             if type(x.__globals__) is dict and not is_library_file(x.__code__.co_filename):
                 return ()  # Only its shadow runs.
@@ -353,6 +362,13 @@ class Snapshot:
         """Put every place back as it was, and return the changes that this undid."""
         self.undo(changes := self.changes())
         return changes
+
+    def restore_arrays(self) -> bool:
+        """Undo the writes to real arrays, such as those of objects. Whether there were any."""
+        written = [(x, old) for x, old in self.arrays if x.tobytes() != old.tobytes()]
+        for x, old in written:
+            x[...] = old
+        return bool(written)
 
     def undo(self, changes: dict[int, Any]) -> None:
         self.apply({key: self.places[key][1] for key in changes})
