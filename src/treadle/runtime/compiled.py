@@ -15,7 +15,7 @@ from typing import Any, overload
 import numpy as np
 from numpy._core.umath import _extobj_contextvar
 
-from treadle.errors import UnsupportedError, located
+from treadle.errors import TraceError, UnsupportedError, located
 from treadle.graph.effects import BOUND_HOOKS
 from treadle.runtime import aftermath
 from treadle.runtime.binding import Parameters
@@ -338,6 +338,9 @@ class Compiled(Inlined):
             raise UnsupportedError(f"{arrays} needs a new compile, past the limit of {limit}")
         logger.info("compiling %s for %s: %s", self._name, arrays, reason)
         program = Program(trace_call(call, family.habits, self._frozen), self._options)
+        if program.bind(call.found) is MISMATCH:
+            problem = f"an array that {self._name} reads was changed while it was being compiled"
+            raise TraceError(located(problem))
         if "torch" not in sys.modules or not foreign.needs_gradient(call.found):
             _ = program.run  # Compile it now, under the lock.
         kept = [

@@ -1,5 +1,6 @@
 """What NumPy and SciPy make of constants is kept from the trace only if every call would agree."""
 
+import operator
 import time
 
 import numpy as np
@@ -82,7 +83,7 @@ CHANGES = {
     "with none": (lambda: sparse.lil_array((1, 1)), lambda a: a.setdiag(a[0, 0] + 1) or a[0, 0]),
     "objects": (lambda: np.array([1, 2], object), through_view),
     "long doubles": (lambda: np.ones(2, np.longdouble), lambda a: float(through_view(a))),
-    "masked": (lambda: np.ma.array([1.0, 2]), lambda a: a.cumsum(0, None, a)[1]),
+    "masked": (lambda: np.ma.array([1.0, 2]), lambda a: operator.iadd(a, 1)[1]),
 }
 
 

@@ -306,11 +306,12 @@ class Mapping(Container):
 
     def handles(self, name: str, key: Any = None) -> bool:
         by_key = name in ("__getitem__", "__setitem__", "__contains__") and _is_key(key)
-        return self.is_lazy and (by_key or (name == "__len__" and not self.is_changed()))
+        may_grow = self.is_changed() or self.cls is collections.defaultdict  # By a mere look.
+        return self.is_lazy and (by_key or (name == "__len__" and not may_grow))
 
     def special(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if name == "__len__" or not self.handles(name, *args[:1]):
-            if name != "__len__":
+            if name != "__len__" or self.cls is collections.defaultdict:
                 self.resolved()
             return super().special(name, *args, **kwargs)
         if name == "__contains__":

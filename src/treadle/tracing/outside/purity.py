@@ -48,6 +48,10 @@ _IMPURE_NAMES = {
     "statistics": {"kde_random", "samples"},
 }  # fmt: skip
 _WRITING = {"fill", "partition", "put", "resize", "sort", "__setitem__"}
+# Methods that change their object, and may have a result too.
+_CHANGING = {"add_points", "iternext", "merge", "pop", "popitem", "setdefault"}
+_CHANGING |= {"__next__", "__setitem__"}
+_SAMPLERS = ("scipy.stats._qmc", "scipy.stats._sampling", "scipy.stats._unuran")  # With state.
 _SEEDS = {"rng", "seed", "random_state"}
 
 # The methods by which an object is only looked at.
@@ -125,7 +129,9 @@ def is_pure(function: Any) -> bool:
         return is_pure(function.__wrapped__)
     if not is_trusted(function) or wraps_users_function(function):
         return False
-    package = _package(function)
+    package, owner = _package(function), owner_of(function)
+    if owner is not None and module_of(owner).startswith(_SAMPLERS):
+        return False
     if getattr(function, "__name__", None) in _IMPURE_NAMES.get(package, ()):
         return False
     return package != "scipy" or isinstance(function, np.ufunc) or not _takes_a_seed(function)
@@ -161,7 +167,7 @@ def is_query(function: Any) -> bool:
         return True
     if owner is not None and name in QUERIES:  # A queue's `get` takes an item away.
         return name != "get" or hasattr(type(owner), "__getitem__") or type(owner) is ContextVar
-    writes = name in IN_PLACE or (isinstance(owner, np.ndarray) and name in _WRITING)
+    writes = changes_its_object(function) or (isinstance(owner, np.ndarray) and name in _WRITING)
     return is_numeric(function) and is_pure(function) and not (writes or takes_steps(function))
 
 
@@ -170,6 +176,8 @@ def is_given_an_output(function: Any, args: Sequence[Any], kwargs: dict[str, Any
     if isinstance(owner_of(function), np.ufunc) and function.__name__ == "at":
         return True
     position = getattr(function, "nin", None)
+    if isinstance(owner_of(function), np.ndarray) and args:  # Its function takes the array first.
+        function, args = getattr(np, function.__name__, None), (None, *args)
     if position is None and len(args) > 1 and type(function) is type(np.sum):
         position = _place_of_out(function)
     outputs = () if position is None else args[position : position + getattr(function, "nout", 1)]
@@ -190,6 +198,12 @@ def is_for_its_effect(function: Any) -> bool:
     """Whether it is a method in Python that gives only None, and so changes something."""
     inner = function.__func__ if type(function) is types.MethodType else None
     return type(inner) is types.FunctionType and _returns_nothing(inner.__code__)
+
+
+def changes_its_object(function: Any) -> bool:
+    """Whether a method of Python's, NumPy's or SciPy's is known to."""
+    name = getattr(function, "__name__", "")
+    return name in _CHANGING or name in IN_PLACE or is_for_its_effect(function)
 
 
 @functools.lru_cache(maxsize=4096)

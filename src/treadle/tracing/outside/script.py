@@ -22,6 +22,7 @@ from treadle.errors import Source
 # From the compiled function, its arguments' leaves and a `Log`, to those leaves and all that the
 # script hands over; or to the name of something that is no longer as it was.
 Gather: TypeAlias = Callable[[Any, Sequence[Any], Any], Any]
+_VARIABLE = re.compile(r"\w*")
 
 
 class Ref(NamedTuple):
@@ -129,6 +130,7 @@ class Script:
         self._by_id: dict[int, Ref] = {}
         self._now = {**_HELPERS, "function": function, "leaves": leaves, "log": log}
         self._reads: dict[Any, Ref] = {}
+        self._keys: dict[str, Any] = {}  # By variable.
         self._calls: collections.Counter[Any] = collections.Counter()
         self._era: Any = None  # The last call that may have changed what a read finds.
         self._first_handed = len(leaves)
@@ -145,7 +147,13 @@ class Script:
     def read(self, how: str, name: str, *parts: Ref) -> Ref:
         """What an expression gives, with these parts for its `{}`. It raises as that does."""
         path = f"({how.format(*(part.path for part in parts))})"
-        return self._step("read", how, (self._era, path), path, name, parts)
+        # One path may have led to one object before a call, and to another after it.
+        origins = () if self._era is None else tuple(map(self._origin, parts))
+        return self._step("read", how, (self._era, path, *origins), path, name, parts)
+
+    def _origin(self, ref: Ref) -> Any:
+        """The key of the step that found an object, or what holds it."""
+        return self._keys.get(_VARIABLE.match(ref.code)[0])  # type: ignore[index]
 
     def attribute(self, owner: Ref, name: str) -> Ref:
         if name.isidentifier() and not keyword.iskeyword(name):
@@ -179,6 +187,7 @@ class Script:
             action = functools.partial(self._evaluate, how, parts)
             self._now[variable] = value = getattr(self.log, method)(key, action)
             self._reads[key] = ref = Ref(variable, path, name, value)
+            self._keys[variable] = key
             self._lines.append(_Read(variable, code, key, method, type(value) is Raised))
             if type(value) is Raised:
                 self.guard(ref, "type({0}) is Raised and type({0}.error) is {1}", type(value.error))

@@ -64,9 +64,6 @@ _OF_PIECES = {*_JOINS, "array", "asarray"}
 # Those whose special methods `super()` gives as they are.
 _BASES = (object, dict, list, set, collections.OrderedDict)
 _OF_NUMBERS = {bool, complex, float, int, len, range, round, *maths.MATH}
-# They change an object, with a result.
-_TAKING = {"iternext", "merge", "pop", "popitem", "setdefault", "__next__", "__setitem__"}
-_TAKING |= purity.IN_PLACE
 _WRITING_METHODS = {"fill", "sort", "put", "partition", "resize", "setfield"}
 
 
@@ -367,13 +364,20 @@ def _before_running(function: Any, discarded: bool) -> None:
     """A method is about to run as it is. If it looks as if it changes its object, say so."""
     owner = purity.owner_of(function)
     is_object = owner is not None and not isinstance(owner, type)
-    if is_object and (discarded or function.__name__ in _TAKING):
+    if is_object and (discarded or purity.changes_its_object(function)):
         state.before_change(owner)
 
 
 def _as_it_is(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run a pure function now, on whatever it is given."""
-    result = function(*map(_plain, args), **{name: _plain(x) for name, x in kwargs.items()})
+    given = list(map(_plain, args))
+    copies = [(x, y, list(y)) for x, y in zip(args, given) if type(x) is list and x is not y]
+    result = function(*given, **{name: _plain(x) for name, x in kwargs.items()})
+    for original, copy, before in copies:  # Of lists that grow at run time.
+        if state.differs(copy, before, copy):
+            state.before_change(original)
+            original[:] = copy
+            result = original if result is copy else result
     if type(result) is not str or "<traced " not in result:
         return result
     # It has shown a tracer, so the text must wait for the run.
@@ -392,10 +396,11 @@ def _unknown(function: Any, discarded: bool) -> Callable[..., Any]:
             refuse_error_modes(
                 dict(zip(("all", "divide", "over", "under", "invalid"), args)) | kwargs
             )
+        is_query = query and not purity.is_given_an_output(real, args, kwargs)
         can_wait = discarded and purity.owner_of(real) is not None
         if takes_tracers and not can_wait and not python_calls.is_untraced(function, args, kwargs):
             return _as_it_is(_unwrapped(function), *args, **kwargs)
-        return python_calls.call(function, args, kwargs, discarded=discarded, query=query)
+        return python_calls.call(function, args, kwargs, discarded=discarded, query=is_query)
 
     return call
 
@@ -549,7 +554,8 @@ def _untraced(function: Any, discarded: bool, /, *args: Any, **kwargs: Any) -> A
     plan = python_calls.plan(function, args, kwargs) if is_live else None
     if plan is not None and plan.is_untraced and not plan.has_local_code:
         writes = discarded or any(kwargs.get(name) is not None for name in ("out", "output"))
-        writes |= getattr(function, "__name__", "") in purity.IN_PLACE
+        writes |= purity.changes_its_object(real := proxies.real(function))
+        writes |= purity.is_given_an_output(real, args, kwargs)
         # An object that the traced code has made is handed over as a copy, which a query drops.
         is_made = getattr(function, "__name__", "") == "__init__"
         writes |= bool(plan.objects) and (is_made or plan.world.runs_once())
@@ -564,6 +570,8 @@ def _untraced(function: Any, discarded: bool, /, *args: Any, **kwargs: Any) -> A
             return type(x)(map(known, x))
         if type(x) is types.FunctionType and not isinstance(function, type):
             return functools.wraps(x)(lambda *a, **k: answer(x(*a, **k)))
+        if type(x) is np.ndarray and not x.flags.writeable and dtypes.is_supported(x.dtype):
+            x = lift(x)
         if not isinstance(x, Tracer) or not current().can_evaluate(x.value):
             return x
         return lent.array(x)
