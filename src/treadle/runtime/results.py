@@ -14,7 +14,7 @@ from treadle.runtime.signature import Outside, Traced
 from treadle.tracing import trees
 from treadle.tracing.foreign import is_tensor
 from treadle.tracing.operands import is_python_number, lift
-from treadle.tracing.outside import changes, loans, python_calls
+from treadle.tracing.outside import changes, loans, rechecks
 from treadle.tracing.outside.exports import Exporter, Run, final, from_leaves
 from treadle.tracing.outside.proxies import Proxy
 from treadle.tracing.outside.script import Ref
@@ -49,7 +49,7 @@ def conclude(graph: Block, result: Any, by_value: bool) -> Traced:
     build = exporter.add(result)
     graph.results = list(exporter.finish())
     loans.conclude(world, [ref.value for ref in exporter.named])
-    recheck = python_calls.recheck(world)
+    recheck = rechecks.recheck(world)
     outside = Outside(
         reaches_out=world.reaches_out or recheck is not None,
         changes=[change.name for change in pending],

@@ -68,6 +68,7 @@ class Box:
         "order_decided",
         "outdated_at",
         "parts",
+        "read_at",
         "serial",
         "value",
     )
@@ -79,6 +80,7 @@ class Box:
         self.order_decided = False  # Whether an order has decided what shares this memory.
         self.block = open_blocks()[-1]  # Where `value` can be seen.
         self.serial = next(serials)
+        self.read_at = -1  # A serial from the last time that it was read.
         self.aliases: dict[Box, Alias] = {}
         self.parts: tuple[Part, ...] = ()
         # "outdated"; "frozen" and "read-only", which forbid a write to this box; and "locked",
@@ -187,6 +189,7 @@ class Box:
 
     def read(self) -> Value:
         """The array's contents."""
+        self.read_at = next(serials)
         if not self.flags:
             return self.get()
         outdated = self.flag("outdated")

@@ -10,7 +10,7 @@ import numpy as np
 from treadle.errors import TraceError, UnsupportedError, located
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import size_of
-from treadle.tracing.outside import proxies, purity, python_calls
+from treadle.tracing.outside import proxies, purity, python_calls, rechecks
 from treadle.tracing.source.sequences import Indexed
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import UnknownValue, python_int
@@ -38,7 +38,8 @@ def require_unchanged(x: Any, or_parts: bool = True) -> None:
     world, ref = current().world, proxies.remote(x).ref
     python_calls.before_reading(world, ref)
     handed = world.late.handed if world.late.effect else []
-    if any(ref.is_under(other) or (or_parts and other.is_under(ref)) for other in handed):
+    is_near = any(ref.is_under(other) or (or_parts and other.is_under(ref)) for other in handed)
+    if is_near or rechecks.may_have_changed(world, ref):
         advice = "Keep its values in an array, and make the object at the end."
         problem = f"{ref.name} is read after it may have been changed by {world.late.effect}"
         raise TraceError(located(f"{problem}\n{advice}"))

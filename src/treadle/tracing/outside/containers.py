@@ -11,6 +11,7 @@ import collections
 import copy
 import enum
 import marshal
+import operator
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.graph import dtypes
+from treadle.tracing.outside import rechecks
 from treadle.tracing.outside.namespaces import Namespace, globals_of
 from treadle.tracing.outside.proxies import Remote, resolved
 from treadle.tracing.outside.script import Ref
@@ -143,6 +145,7 @@ class Container(Remote):
         return self.added is not None
 
     def resolved(self) -> Any:
+        rechecks.note(self.world, self.ref, rechecks.contents)
         if self.whole is None:
             if self.is_changed():
                 self.world.habits.whole.add(self.ref.path)
@@ -238,9 +241,12 @@ class Container(Remote):
         script = self.world.script
         if self.is_lazy and not self.is_changed():
             if name == "__len__":
+                rechecks.note(self.world, self.ref, len)
                 return self.world.enter(script.read("len({})", f"len({self.ref.name})", self.ref))
             if name == "__getitem__" and self.cls is not set and type(args[0]) is int:
-                return self.world.enter(script.item(self.ref, args[0]))
+                item = script.item(self.ref, args[0])
+                rechecks.note(self.world, self.ref, operator.getitem, args[0])
+                return self.world.enter(item)
         if name == "__deepcopy__":
             return copy.deepcopy(self.resolved(), *args)
         if lists.is_growing(self.resolved()) and name not in ("__setitem__", "__iadd__"):

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from treadle.graph import ops
-from treadle.tracing.outside import proxies, purity
+from treadle.tracing.outside import proxies, purity, rechecks
 from treadle.tracing.outside.script import Ref, caught
 from treadle.tracing.source import choices, origins, state
 from treadle.tracing.source.compiling import converted_code
@@ -31,6 +31,7 @@ class Namespace(dict[Any, Any]):
     """The items of an outside dict, as shadows. It holds those that have been read or assigned."""
 
     error: type[Exception] = KeyError
+    has: Any = staticmethod(operator.contains)
     is_steady = False  # Its numbers hardly ever change, like those of a library's module or class.
 
     def __init__(self, world: World, owner: Ref) -> None:
@@ -71,17 +72,25 @@ class Namespace(dict[Any, Any]):
         return shadow
 
     def load(self, key: Any) -> Any:
-        if isinstance(value := self[key], choices.Choice):
+        try:
+            value = self[key]
+        except self.error:
+            rechecks.note(self.world, self.owner, self.has, key)
+            raise
+        if isinstance(value, choices.Choice):
             failure = ops.Failure(self.error, str(key), verbatim=True)
             return choices.without(value, UNBOUND, failure)
         late = self.world.late
         ref = self._refs.get(key) if late.effect and key not in self.before else None
         if ref and caught(lambda: self.getter(key)(self.owner.value)) is ref.value:
             late.reads[ref.path] = self.owner, self.getter(key), ref
+        elif ref:
+            rechecks.refuse_derived(self.world, self.owner, ref)
         return value
 
     def holds(self, key: Any) -> Any:
         if key not in self.before:
+            rechecks.note(self.world, self.owner, self.has, key)
             return self._is_there(key)
         if isinstance(value := self.get(key, UNBOUND), choices.Choice):
             return choices.apply(lambda option: option is not UNBOUND, value)
@@ -107,6 +116,10 @@ class Namespace(dict[Any, Any]):
     def refresh(self) -> None:
         for key in self._refs.keys() - self.before.keys():
             self.pop(key, None)
+        # An assignment may have been undone, or have put back what was there.
+        for key, old in list(self.before.items()):
+            if old is not UNREAD and self.get(key, UNBOUND) is old:
+                self.reread(key)
 
     def reread(self, key: Any) -> None:
         """Take again a name whose assignment has been made, and may have been followed by more."""
@@ -118,7 +131,7 @@ class Namespace(dict[Any, Any]):
 class Attributes(Namespace):
     """The attributes of an outside object. If `raw`, its own `__getattr__` and kin are left out."""
 
-    error = AttributeError
+    error, has = AttributeError, staticmethod(hasattr)
 
     def __init__(self, world: World, owner: Ref, raw: bool = False) -> None:
         super().__init__(world, owner)

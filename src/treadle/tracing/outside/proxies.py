@@ -21,7 +21,7 @@ from treadle.lazy import lazy
 from treadle.tracing import foreign, tensors
 from treadle.tracing.dispatch import DECLINED, traced_method
 from treadle.tracing.operands import dtype_as_read
-from treadle.tracing.outside import purity
+from treadle.tracing.outside import purity, rechecks
 from treadle.tracing.source import origins
 from treadle.tracing.source.state import UNBOUND, context, slot_names
 from treadle.tracing.trace import current
@@ -397,6 +397,7 @@ class Instance(Remote):
         script, real = self.world.script, self.ref.value
         names = [name for name in slot_names(self.cls) if not name.startswith("__")]
         if hasattr(real, "__dict__"):
+            rechecks.note(self.world, self.ref, rechecks.attribute_names)
             names += script.fix(script.read("tuple(vars({}))", self.ref.name, self.ref))
         return [
             name for name in dict.fromkeys([*names, *self.space.before]) if self.space.holds(name)

@@ -22,12 +22,13 @@ from treadle.graph.dtypes import FLOAT64, INT64
 from treadle.graph.ir import Effect
 from treadle.lazy import lazy
 from treadle.tracing import foreign
+from treadle.tracing.boxes import Box
 from treadle.tracing.operands import conform, python_number, value_of
-from treadle.tracing.outside import changes, filters, generators, loans, proxies, purity
+from treadle.tracing.outside import changes, filters, generators, loans, proxies, purity, rechecks
 from treadle.tracing.outside.changes import Change
 from treadle.tracing.outside.containers import Container
 from treadle.tracing.outside.exports import CALL, Builder, Exporter, Run, from_leaves
-from treadle.tracing.outside.script import LOG, Ref, identical, same_bits
+from treadle.tracing.outside.script import LOG, Ref, same_bits
 from treadle.tracing.outside.within import Within
 from treadle.tracing.source import lists, origins, state
 from treadle.tracing.source.state import Unmergeable
@@ -251,6 +252,7 @@ def _after_late_calls(plan: Plan, query: bool) -> None:
     world, name = plan.world, plan.name
     _prefer_early(world)
     is_affected = not query or any(map(plan.reaches, world.late.changed))
+    is_affected = is_affected or any(rechecks.may_have_changed(world, x) for x in plan.handed)
     if world.late.effect and world.late.is_unknown and is_affected:
         problem = f"the result of {name} is needed before the native code runs, but it comes after"
         advice = "Call it through td.callback, or outside the compiled function."
@@ -266,10 +268,10 @@ def _early(plan: Plan, kind: str) -> Any:
     world, script, trace = plan.world, plan.world.script, current()
     exporter, apply = Exporter(), filters.around(_apply)
     exporter.renews = kind != "query"
-    wanted = plan.changes
+    wanted, weights = plan.changes, {}
     if kind != "query":
         world.guard_assumptions()
-        _keep_arrays(plan)
+        weights = _keep_arrays(plan)
     build = plan.builder(exporter, wanted)
     # What the callee may change, of the things that are made for it.
     arrays = [x for x in plan.arrays if x.box.owner not in world.arrays]
@@ -293,6 +295,7 @@ def _early(plan: Plan, kind: str) -> Any:
     both = script.call(user_source(), how, f"{plan.name}()", parts, "effect" if wanted else kind)
     if kind == "effect":
         world.refresh()
+        _require_unwritten(plan, weights)
     for change in wanted:
         change.made()
     _take_back(changeable, both, f"an argument of {plan.name}")
@@ -307,7 +310,7 @@ def _early(plan: Plan, kind: str) -> Any:
     loans.note(world, lent, [ref.value for ref in plan.handed], result.value, plan.name)
     for store in world.stores if kind == "effect" else ():
         is_read = isinstance(store, Container) and store.whole is not None
-        if is_read and any(map(store.ref.is_under, plan.handed)):
+        if is_read and (plan.runs_users_code or plan.reaches(store.ref)):
             store.read_whole()
     return _fresh(world.value(result), kind)
 
@@ -349,14 +352,36 @@ def _fresh(result: Any, kind: str) -> Any:
     return wrap(result.value, result.form) if isinstance(result, Tracer) else result
 
 
-def _keep_arrays(plan: Plan) -> None:
-    """The callee may write to the arrays that it is handed, which the native code reads later."""
-    world = plan.world
+def _keep_arrays(plan: Plan) -> dict[Box, Ref]:
+    """The callee may write to the arrays that it is handed, which the native code reads later.
+
+    A weight is not copied, which would be slow and lose its gradient. Gives the state of each.
+    """
+    world, weights = plan.world, {}
     handed = {x.box.owner for x in plan.arrays}
     for box, ref in world.arrays.items():
         is_handed = box in handed or plan.reaches(ref)
-        if is_handed and box.value in current().examples and box not in world.tensors:
+        if is_handed and box.value in current().examples:
             world.detach(box)
+        elif is_handed and box in world.tensors and box.value in world.spelling and box.read_at > 0:
+            weights[box] = _state_of(world, box)
+    return weights
+
+
+def _state_of(world: World, box: Box) -> Ref:
+    """A write through `.data` is not counted in a tensor's version, so some elements are added."""
+    tensor, array = world.tensors[box], world.spelling[box.value]
+    first = "{1}.flat[:16].tobytes()" if isinstance(array.value, np.ndarray) else "None"
+    how = f"({{0}}.is_inference() or {{0}}._version, {first})"
+    return world.script.read(how, tensor.name, tensor, array)
+
+
+def _require_unwritten(plan: Plan, weights: dict[Box, Ref]) -> None:
+    for box, before in weights.items():
+        if (after := _state_of(plan.world, box)).value != before.value:
+            problem = f"{plan.name} changes {before.name}, which the code before it reads"
+            raise TraceError(located(f"{problem}. Call it outside the compiled function."))
+        plan.world.script.test(f"{after.code} == {before.code}", before.name)
 
 
 def _late(plan: Plan, is_output: bool) -> None:
@@ -378,19 +403,12 @@ def _late(plan: Plan, is_output: bool) -> None:
             if "read-only" not in str(error):
                 raise
             raise TraceError(refusal) from error
-        if not (is_output or (_are_same(before, held()) and all(map(same_bits, arrays, contents)))):
+        is_kept = is_output or rechecks.are_same(before, held())
+        if not (is_kept and all(map(same_bits, arrays, contents))):
             raise TraceError(refusal)
         return []
 
     ops.callback(target, values)
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    return a is b or (np.isscalar(a) and identical(a, b))
-
-
-def _are_same(before: list[Any], after: list[Any]) -> bool:
-    return len(before) == len(after) and all(map(_is_same, before, after))
 
 
 def late_call(plan: Plan, is_output: bool, unknown: bool) -> tuple[list[Any], Callable[..., Any]]:
@@ -420,6 +438,8 @@ def late_call(plan: Plan, is_output: bool, unknown: bool) -> tuple[list[Any], Ca
         late.effect = late.effect or f"{plan.name}, at {source}"
         late.is_unknown |= unknown
         late.changed += plan.handed if unknown else []
+        if unknown and plan.handed:
+            rechecks.after_call(world)
     world.python_calls.append((plan.name, source))
     if not exporter.refs:
         return values, lambda arrays: build(Run(arrays, ()))
@@ -455,33 +475,6 @@ def is_stale(x: proxies.Proxy) -> bool:
 
 def _is_local_code(x: Any) -> bool:
     return _runs_users_code(x) and current().world.ref_of(x) is None
-
-
-def recheck(world: World) -> Callable[[Sequence[Any]], None] | None:
-    """A function that fails if a late call has changed what the script had read for later."""
-    script, late = world.script, world.late
-    advice = "Read it before that call, or take it as the result of a td.callback." + late.excuse
-    effect = late.effect
-    reads = [
-        (script.hand(owner), get, script.hand(ref), ref.name)
-        for owner, get, ref in late.reads.values()
-    ]
-    # The native code may read an array once for a whole loop, and so miss a write in the middle.
-    kept = [ref for box, ref in world.arrays.items() if box not in world.written()]
-    arrays = [
-        (script.hand(ref), script.hand(script.read("{}.tobytes()", ref.name, ref)), ref.name)
-        for _, _, ref in late.reads.values()
-        if late.is_unknown and type(ref.value) is np.ndarray and any(map(ref.is_under, late.handed))
-        if any(ref.value is other.value for other in kept)
-    ]
-
-    def check(leaves: Sequence[Any]) -> None:
-        changed = [name for k, get, old, name in reads if not _is_same(get(leaves[k]), leaves[old])]
-        changed += [name for k, old, name in arrays if not same_bits(leaves[k], leaves[old])]
-        if changed:
-            raise TraceError(f"{changed[0]} is read after it is changed by {effect}\n{advice}")
-
-    return check if reads else None
 
 
 def special(remote: proxies.Remote, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -499,6 +499,8 @@ class LateCalls:
     changed: list[Ref] = field(default_factory=list)  # What was handed to the unknown ones.
     items: dict[Any, Any] = field(default_factory=dict)  # What they store in a DataFrame.
     # The reads that followed it: the owner, how to read from it, and what that gave.
+    since: int | None = None  # The serial after which a read of an array may follow one of those.
+    asked: set[Any] = field(default_factory=set)  # What `rechecks.note` has seen to.
     reads: dict[str, tuple[Ref, Callable[[Any], Any], Ref]] = field(default_factory=dict)
 
 
