@@ -116,7 +116,8 @@ def _set_column(frame: Any, key: Any, value: Any) -> Any:
         return _assign(frame, key, value)
     handed, changed = list(world.late.handed), list(world.late.changed)
     python_calls.call(frame.__setitem__, (key, value), {}, discarded=True)
-    part = root._replace(path=f"({root.path}[{key!r}])")  # The other columns stay as they are.
+    # The other columns stay as they are.
+    part = root._replace(path=f"({root.path}[{key!r}])", value=object())
     world.late.handed, world.late.changed = [*handed, part], [*changed, part]
     known[id(frame), key] = _new_series(None, value) if type(value) is Series else value.copy()
     return None

@@ -55,7 +55,7 @@ def are_same(before: list[Any], after: list[Any]) -> bool:
 
 def may_have_changed(world: World, ref: Ref) -> bool:
     """Whether a late call that may change anything has been handed what holds this object."""
-    changed = [other.value for other in world.late.changed if not other.is_under(ref)]
+    changed = [other.value for other in world.late.changed]
     return bool(changed) and Within(changed).has(ref.value)
 
 
