@@ -62,7 +62,7 @@ def most_rows(machine: Machine, nest: Nest, products: list[Product]) -> int:
             most = min(most, cached)
         elif not reads_tiles or nest.inputs[p.right].strides[-1] != 1 or columns <= cached:
             return 0
-        if p.storage is not None:  # It is widened either way, so packing adds less.
+        if p.storage is not None or not _has_columns(p):  # Packing then adds less.
             most = min(most, tuning.FLIPPED_ROWS // 2)
         # The rows and the results are transposed, in place of the matrix.
         most = min(most, p.depth * columns // (tuning.FLIPPING_COST * (p.depth + columns)))
