@@ -15,8 +15,6 @@ from treadle.tracing.source.sequences import Indexed
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import UnknownValue, python_int
 
-_WRITERS = (np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_along_axis)
-
 
 class NotCompiled(UnknownValue, UnsupportedError):
     """As an `UnknownValue`, it lets a loop be unrolled, which may make the object's parts known."""
@@ -75,7 +73,7 @@ def rows_of(length: Any, item: Callable[[Any], Any]) -> Indexed:
 
 def left_to_numpy(function: Any, args: Any, options: dict[str, Any], what: str) -> Any:
     """A function that has no traced version for such an object."""
-    writes = purity.is_given_an_output(function, args, options) or function in _WRITERS
+    writes = purity.is_given_an_output(function, args, options) or function in purity.WRITERS
     if writes or not is_untraced(args, options):
         advice = "Work on its plain arrays, or call it through td.callback."
         problem = f"numpy.{function.__name__} cannot be compiled for {what}"

@@ -47,6 +47,7 @@ _IMPURE_NAMES = {
     "scipy": {"load_npz", "rand", "random", "rvs", "save_npz"},
     "statistics": {"kde_random", "samples"},
 }  # fmt: skip
+WRITERS = {np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_along_axis}
 _WRITING = {"fill", "partition", "put", "resize", "sort", "__setitem__"}
 # Methods that change their object, and may have a result too.
 _CHANGING = {"add_points", "iternext", "merge", "pop", "popitem", "setdefault"}

@@ -47,7 +47,7 @@ class HandedTraced(UnknownValue):
     """A call's result is needed, and its arguments are computed by the native code."""
 
 
-def _name(function: Any) -> str:
+def name_of(function: Any) -> str:
     if isinstance(function, proxies.Proxy):
         name, real = proxies.remote(function).ref.name, proxies.real(function)
         is_renamed = inspect.isroutine(real) and not name.endswith(getattr(real, "__name__", ""))
@@ -69,7 +69,7 @@ class Plan:
     """One call: what it is handed, and the changes to those objects that it must see."""
 
     def __init__(self, function: Any, args: Any, kwargs: Any, sees_all: bool = False) -> None:
-        self.world, self.name = current().world, _name(function)
+        self.world, self.name = current().world, name_of(function)
         self.given = function, tuple(args), tuple(kwargs.items())
         probe = _Probe()
         probe.add(self.given)
@@ -199,7 +199,7 @@ def call(
         return _clock(real)
     is_output = purity.is_output(real) and "file" not in kwargs
     if world.trials and not (query or is_output):
-        world.give_up(located(f"it calls {_name(function)}"))
+        world.give_up(located(f"it calls {name_of(function)}"))
     plan = Plan(function, args, kwargs, sees_all=function is _exit)
     for loan in plan.loans:
         loans.require_current(loan)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import inspect
 import itertools
 import operator
 import sys
@@ -25,7 +24,6 @@ from treadle.tracing.outside import filters, proxies, purity, python_calls, unse
 from treadle.tracing.outside.proxies import Proxy, holds_proxy
 from treadle.tracing.source import (
     builtin,
-    chains,
     choices,
     deferred,
     failures,
@@ -38,9 +36,8 @@ from treadle.tracing.source import (
     state,
     unmasked,
 )
-from treadle.tracing.source.constant_calls import is_impure, settled
+from treadle.tracing.source.constant_calls import before_running, is_impure, run_untraced, settled
 from treadle.tracing.source.functions import converted
-from treadle.tracing.source.lending import Lent
 from treadle.tracing.source.sequences import Generator, Indexed, Range
 from treadle.tracing.source.unmasked import Unmasked
 from treadle.tracing.trace import current
@@ -58,7 +55,6 @@ _FILLS = {
     np.empty_like,
     np.full_like,
 }
-_WRITERS = {np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_along_axis}
 _JOINS = {"stack", "concatenate", "concat", "vstack", "hstack", "dstack", "column_stack"}
 _OF_PIECES = {*_JOINS, "array", "asarray"}
 # Those whose special methods `super()` gives as they are.
@@ -131,7 +127,7 @@ def traced_special(owner: Any, name: str) -> Callable[..., Any] | None:
         is_pure = not isinstance(owner, type) or purity.is_pure(owner)
         if is_pure and not holds_proxy(given) and not any(map(builtin.is_dynamic, given)):
             plain = owner if name == "__call__" else getattr(owner, name)
-            _before_running(plain, False)
+            before_running(plain, False)
             return settled(plain(*args, **kwargs), plain, args, kwargs)
         made = _numpy(traced, functools.partial(traced, owner), args, kwargs, always=True)
         if made is not DECLINED:
@@ -190,8 +186,6 @@ def _method(owner: Any, name: str) -> Callable[..., Any] | None:
             return getattr(lift(owner), name)(*args, **kwargs)
 
         writes = name in _WRITING_METHODS
-        if name in purity.IN_PLACE and type(owner) is not np.ndarray:
-            state.before_change(owner)
         return lambda *a, **k: _numpy(getattr(owner, name), traced, a, k, writes, owner)
     return None
 
@@ -312,7 +306,7 @@ def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
         traced = functools.partial(FUNCTIONS[np.vectorize], function)
         return lambda *a, **k: _numpy(function, traced, a, k)
     if known and function in FUNCTIONS:
-        always = function in _FILLS or function in _WRITERS
+        always = function in _FILLS or function in purity.WRITERS
         return lambda *a, **k: _numpy(function, FUNCTIONS[function], a, k, always)
     module = purity.module_of(function)
     if module.startswith("treadle.library"):
@@ -320,14 +314,14 @@ def _library(function: Any, discarded: bool = False) -> Callable[..., Any]:
     if not purity.is_pure(function) or isinstance(purity.owner_of(function), Proxy):
         return libraries.callee(function, discarded, _unknown(function, discarded), _construct)
     if purity.is_numeric(function):
-        untraced = functools.partial(_untraced, function, discarded)
+        untraced = functools.partial(run_untraced, _plain, function, discarded)
         found = libraries.callee(function, discarded, untraced, _construct)
         return lambda *a, **k: found(*tensors.plain(a), **tensors.plain(k))
     if module in ("copy", "dataclasses"):
         return functools.partial(_copying, function)
     if module.startswith(("treadle.tracing", "treadle.runtime", "treadle.api", "treadle.saving")):
         return function  # type: ignore[no-any-return]
-    _before_running(function, discarded)
+    before_running(function, discarded)
     return functools.partial(_as_it_is, function)
 
 
@@ -358,14 +352,6 @@ def _works_through_protocols(function: Any) -> bool:
             return is_mixin
         function = function.__func__ if function.__name__ == "__init__" else None
     return type(function) is types.FunctionType and origins.is_generated(function)
-
-
-def _before_running(function: Any, discarded: bool) -> None:
-    """A method is about to run as it is. If it looks as if it changes its object, say so."""
-    owner = purity.owner_of(function)
-    is_object = owner is not None and not isinstance(owner, type)
-    if is_object and (discarded or purity.changes_its_object(function)):
-        state.before_change(owner)
 
 
 def _as_it_is(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -541,78 +527,3 @@ def _as_argument(x: Any) -> Any:
     if isinstance(x, Generator | Indexed):
         return builtin.ALWAYS[list](x)
     return lift(x) if isinstance(x, Range) else str(x) if isinstance(x, deferred.Text) else x
-
-
-def _untraced(function: Any, discarded: bool, /, *args: Any, **kwargs: Any) -> Any:
-    """A NumPy or SciPy function that has no traced version. Its arguments may be known anyway."""
-    if any(type(x) is choices.Choice and not choices.holds_numbers(x) for x in args):
-        return choices.apply(lambda *each: _untraced(function, discarded, *each, **kwargs), *args)
-    given = [*args, *kwargs.values()]
-    has_state = isinstance(function, type) and purity.takes_steps(function)
-    has_state |= any(map(is_impure, given))
-    is_live = has_state or holds_proxy(given) or any(map(_is_live, given))
-    plan = python_calls.plan(function, args, kwargs) if is_live else None
-    if plan is not None and plan.is_untraced and not plan.has_local_code:
-        writes = discarded or any(kwargs.get(name) is not None for name in ("out", "output"))
-        writes |= purity.changes_its_object(real := proxies.real(function))
-        writes |= purity.is_given_an_output(real, args, kwargs)
-        # An object that the traced code has made is handed over as a copy, which a query drops.
-        is_made = getattr(function, "__name__", "") == "__init__"
-        writes |= bool(plan.objects) and (is_made or plan.world.runs_once())
-        query = not (writes or has_state or plan.runs_users_code)
-        if query or discarded or plan.world.runs_once():
-            return python_calls.call(function, args, kwargs, discarded=discarded, query=query)
-
-    lent = Lent()
-
-    def known(x: Any) -> Any:
-        if type(x := _plain(x)) in (list, tuple):
-            return type(x)(map(known, x))
-        if type(x) is types.FunctionType and not isinstance(function, type):
-            return functools.wraps(x)(lambda *a, **k: answer(x(*a, **k)))
-        if type(x) is np.ndarray and not x.flags.writeable and dtypes.is_supported(x.dtype):
-            x = lift(x)
-        if not isinstance(x, Tracer) or not current().can_evaluate(x.value):
-            return x
-        return lent.array(x)
-
-    def answer(x: Any) -> Any:
-        """Code in C may not notice that it has failed to read what a function gave it."""
-        if deferred.is_traced(x := known(x)):
-            raise UnknownValue
-        return x
-
-    _before_running(function, discarded)
-    traced, args, kwargs = (args, kwargs), known(args), {k: known(x) for k, x in kwargs.items()}
-    try:
-        made = lent.call(function, args, kwargs)
-        return settled(made, function, *traced, *args, *kwargs.values())
-    except RuntimeError as error:
-        is_plain = not deferred.is_traced(given) and not any(map(callable, given))
-        if type(error) is not RuntimeError or not is_plain:
-            raise
-        raise failures.raised(error) from None  # It is Python's too, if this branch ever runs.
-    except (UnknownValue, ValueError, SystemError, TypeError) as error:
-        is_compiled = type(getattr(function, "__func__", function)) is not types.FunctionType
-        kinds = (TypeError, ValueError) if inspect.isbuiltin(function) else (TypeError,)
-        is_declined = type(error) in kinds and is_compiled and deferred.is_traced(args)
-        if not (is_declined or isinstance(chains.underlying(error), UnknownValue)):
-            raise
-        module = getattr(function, "__module__", None) or purity.module_of(function)
-        name = f"{module}.{getattr(function, '__name__', '')}"
-        advice = "Write it with other functions, or call it through td.callback."
-        raise _Untraceable(located(f"{name} cannot be compiled. {advice}")) from None
-
-
-def _is_live(x: Any) -> bool:
-    """Whether it is a float or an array that may differ in every call: no use to guard."""
-    if type(x) in (list, tuple):
-        return any(map(_is_live, x))
-    is_int = isinstance(x, Tracer) and not x.ndim and dtypes.kind(x.dtype) in "biu"
-    return isinstance(x, lists.Rows) or (
-        isinstance(x, Tracer) and not is_int and x.value.data is None
-    )
-
-
-class _Untraceable(UnknownValue, UnsupportedError):
-    """As an `UnknownValue`, it lets a loop be unrolled, which may make the arguments known."""

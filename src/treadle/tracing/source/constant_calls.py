@@ -1,21 +1,25 @@
-"""Calls of NumPy and SciPy on constants, which are made once, while tracing, where that will do."""
+"""Calls of NumPy and SciPy that are not traced. Each is made now, or else in every call."""
 
 from __future__ import annotations
 
+import functools
 import inspect
+import types
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from treadle.errors import TraceError
+from treadle.errors import TraceError, UnsupportedError, located
 from treadle.graph import dtypes
 from treadle.tracing import trees
 from treadle.tracing.operands import lift
 from treadle.tracing.outside import proxies, purity, python_calls
-from treadle.tracing.outside.proxies import Proxy
-from treadle.tracing.source import origins, state
+from treadle.tracing.outside.proxies import Proxy, holds_proxy
+from treadle.tracing.source import chains, choices, deferred, failures, lists, origins, state
+from treadle.tracing.source.lending import Lent
 from treadle.tracing.trace import current
-from treadle.tracing.tracer import Tracer
+from treadle.tracing.tracer import Tracer, UnknownValue
 
 
 def is_impure(x: Any) -> bool:
@@ -69,3 +73,93 @@ def new(x: Any) -> Any:
         x = lift(x)
         x.box.frozen = None
     return x
+
+
+def before_running(function: Any, discarded: bool) -> None:
+    """A method is about to run as it is. If it looks as if it changes its object, say so."""
+    owner = purity.owner_of(function)
+    is_object = owner is not None and not isinstance(owner, type)
+    if is_object and (discarded or purity.changes_its_object(function)):
+        state.before_change(owner)
+
+
+def run_untraced(
+    plain: Callable[[Any], Any], function: Any, discarded: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    """A NumPy or SciPy function that has no traced version. Its arguments may be known anyway.
+
+    `plain` makes an argument fit for code that knows nothing of stand-ins.
+    """
+    if any(type(x) is choices.Choice and not choices.holds_numbers(x) for x in args):
+        return choices.apply(
+            lambda *each: run_untraced(plain, function, discarded, *each, **kwargs), *args
+        )
+    given = [*args, *kwargs.values()]
+    has_state = isinstance(function, type) and purity.takes_steps(function)
+    has_state |= any(map(is_impure, given))
+    is_live = has_state or holds_proxy(given) or any(map(_is_live, given))
+    plan = python_calls.plan(function, args, kwargs) if is_live else None
+    if plan is not None and plan.is_untraced and not plan.has_local_code:
+        writes = discarded or kwargs.get("output") is not None
+        writes |= purity.changes_its_object(real := proxies.real(function))
+        writes |= purity.is_given_an_output(real, args, kwargs)
+        # An object that the traced code has made is handed over as a copy, which a query drops.
+        is_made = getattr(function, "__name__", "") == "__init__"
+        writes |= bool(plan.objects) and (is_made or plan.world.runs_once())
+        query = not (writes or has_state or plan.runs_users_code)
+        if query or discarded or plan.world.runs_once():
+            return python_calls.call(function, args, kwargs, discarded=discarded, query=query)
+
+    lent = Lent()
+
+    def known(x: Any) -> Any:
+        if type(x := plain(x)) in (list, tuple):
+            return type(x)(map(known, x))
+        if type(x) is types.FunctionType and not isinstance(function, type):
+            return functools.wraps(x)(lambda *a, **k: answer(x(*a, **k)))
+        if type(x) is np.ndarray and not x.flags.writeable and dtypes.is_supported(x.dtype):
+            x = lift(x)
+        if not isinstance(x, Tracer) or not current().can_evaluate(x.value):
+            return x
+        return lent.array(x)
+
+    def answer(x: Any) -> Any:
+        """Code in C may not notice that it has failed to read what a function gave it."""
+        if deferred.is_traced(x := known(x)):
+            raise UnknownValue
+        return x
+
+    before_running(function, discarded)
+    traced, args, kwargs = (args, kwargs), known(args), {k: known(x) for k, x in kwargs.items()}
+    try:
+        made = lent.call(function, args, kwargs)
+        return settled(made, function, *traced, *args, *kwargs.values())
+    except RuntimeError as error:
+        is_plain = not deferred.is_traced(given) and not any(map(callable, given))
+        if type(error) is not RuntimeError or not is_plain:
+            raise
+        raise failures.raised(error) from None  # It is Python's too, if this branch ever runs.
+    except (UnknownValue, ValueError, SystemError, TypeError) as error:
+        is_compiled = type(getattr(function, "__func__", function)) is not types.FunctionType
+        kinds = (TypeError, ValueError) if inspect.isbuiltin(function) else (TypeError,)
+        is_declined = type(error) in kinds and is_compiled and deferred.is_traced(args)
+        if not (is_declined or isinstance(chains.underlying(error), UnknownValue)):
+            raise
+        module = getattr(function, "__module__", None) or purity.module_of(function)
+        name = f"{module}.{getattr(function, '__name__', '')}"
+        advice = "Write it with other functions, or call it through td.callback."
+        raise _Untraceable(located(f"{name} cannot be compiled. {advice}")) from None
+
+
+def _is_live(x: Any) -> bool:
+    """Whether it is a float or an array that may differ in every call: no use to guard."""
+    if type(x) in (list, tuple):
+        return any(map(_is_live, x))
+    is_int = isinstance(x, Tracer) and not x.ndim and dtypes.kind(x.dtype) in "biu"
+    return isinstance(x, lists.Rows) or (
+        isinstance(x, Tracer) and not is_int and x.value.data is None
+    )
+
+
+class _Untraceable(UnknownValue, UnsupportedError):
+    """As an `UnknownValue`, it lets a loop be unrolled, which may make the arguments known."""

@@ -17,6 +17,7 @@ from treadle.tracing.operands import lift
 from treadle.tracing.outside.exports import as_form
 from treadle.tracing.outside.loans import forbid_writes
 from treadle.tracing.outside.purity import owner_of
+from treadle.tracing.outside.python_calls import name_of
 from treadle.tracing.outside.within import Within
 from treadle.tracing.tracer import Tracer
 
@@ -54,7 +55,7 @@ class Lent:
         kept = Within([result, owner_of(function)] if self.loans else [])
         for x, _, copy in self.loans.values():
             if kept.has(copy):
-                forbid_writes(x, _name(function))
+                forbid_writes(x, name_of(function))
         return result
 
     def _writing(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -68,13 +69,9 @@ class Lent:
         for part in result if isinstance(result, tuple) else [result]:
             is_array = type(part) is np.ndarray and all(part.base is not x for x in copies)
             if not (is_array or part is None or np.isscalar(part)):
-                problem = f"{_name(function)} gives something that may write to a traced array"
+                problem = f"{name_of(function)} gives something that may write to a traced array"
                 raise UnsupportedError(located(f"{problem}. Write to the array by its indices."))
         return result
-
-
-def _name(function: Any) -> str:
-    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _replaced(result: Any, copy: Array, x: Tracer) -> Any:
