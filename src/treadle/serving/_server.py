@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from granian.constants import Interfaces
 from granian.log import LogLevels
-from granian.server.embed import Server
+from granian.server.embed.asyncio import Server
 
 from treadle import system
 from treadle.serving._service import log
@@ -21,8 +21,9 @@ from treadle.serving._service import log
 if TYPE_CHECKING:
     from treadle.serving.http import App
 
-# Granian stops accepting at this many, and idle keep-alive connections count.
-_MAX_CONNECTIONS = 16384
+# Past this many waiting requests Granian answers 503 itself. The model's own queue should fill
+# first, since its refusals are in the metrics.
+_MAX_WAITING = 16384
 
 
 def run_server(app: App, host: str, port: int, drain_timeout: float) -> None:
@@ -55,7 +56,7 @@ async def _run(app: App, host: str, port: int, drain_timeout: float) -> None:
         interface=Interfaces.ASGINL,
         websockets=False,
         backlog=4096,
-        backpressure=_MAX_CONNECTIONS,
+        backpressure=_MAX_WAITING,
         log_level=LogLevels.error,
     )
     serving = asyncio.create_task(server.serve())
