@@ -32,7 +32,8 @@ READ_ONLY = (
 )
 _LOCKED = (
     "cannot write to this array: it is a constant of the compiled function, is in a list that "
-    "grows at run time, or is shared with pandas. Write to a copy, or append a copy."
+    "grows at run time, is shared with pandas, or has been kept by a call such as a queue's put. "
+    "Write to a copy, or hand a copy over."
 )
 _OUTDATED = (
     "a write changed an array that may share memory with another, depending on a loop, a branch or "

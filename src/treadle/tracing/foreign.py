@@ -255,6 +255,12 @@ def refuse_recording(leaves: Iterable[Any]) -> None:
         raise UnsupportedError(located(f"{problem}. Use td.jvp."))
 
 
+def stamp(x: Any, with_writes: bool) -> tuple[Any, ...]:
+    """What differs once a tensor has been changed in place, in any way but through `.data`."""
+    version = x._version if with_writes and not x.is_inference() else None
+    return x.data_ptr(), x.dtype, x.shape, x.requires_grad, version
+
+
 def note_writes(tensors: Iterable[Any]) -> None:
     """Tell autograd that these have changed, so that it refuses to use values that it had saved."""
     written = [x for x in tensors if is_tensor(x)]

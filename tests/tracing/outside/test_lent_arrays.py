@@ -1,5 +1,7 @@
 """A library that is given one of the function's own arrays may write to it, or keep it."""
 
+import queue
+
 import numpy as np
 import pytest
 from scipy import interpolate, ndimage, sparse, special
@@ -147,3 +149,55 @@ def test_a_converted_sparse_matrix_does_not_miss_a_write():
         return matrix @ x
 
     refused(f, "is not CSR or CSC")
+
+
+def in_place(put, xs):
+    h = np.zeros(2)
+    for x in xs:
+        h += x
+        put(h)
+
+
+def after_the_loop(put, xs):
+    h = np.zeros(2) + xs[0]
+    for _ in xs:
+        put((1, [h[:1]]))
+    h[0] = 7
+    return h
+
+
+def in_the_next_trip(put, xs):
+    h = np.zeros(2)
+    for x in xs:
+        h[0] = 1
+        h = h + x
+        put({"h": h})
+
+
+def the_callers(put, xs):
+    xs *= 2
+    put(xs)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("f", [in_place, after_the_loop, in_the_next_trip, the_callers])
+def test_a_write_is_refused_only_if_the_run_has_kept_the_array(f, backend):
+    compiled, items = td.jit(f, backend=backend), queue.Queue()
+    with pytest.raises(td.TraceError, match=r"kept by a call|keeps xs"):
+        compiled(items.put, np.arange(4.0))
+    got, want = keeper.Printer(), keeper.Printer()
+    compiled(got.show, np.arange(4.0)), f(want.show, np.arange(4.0))
+    assert got.lines == want.lines != []
+
+
+def test_arrays_that_are_not_written_again_can_be_kept_and_changed():
+    def f(put, xs):
+        h = np.zeros(2)
+        for x in xs:
+            h = h + x
+            h[0] = -1
+            put(h)
+
+    td.jit(f)((items := queue.Queue()).put, np.arange(3.0))
+    items.queue[0] += 5
+    np.testing.assert_array_equal(items.queue, [[4, 5], [-1, 1], [-1, 3]])

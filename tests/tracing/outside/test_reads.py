@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import functools
 import gc
+import math
 import os
 import sys
 import types
@@ -450,3 +451,32 @@ def test_widths_from_outside_do_not_swell_a_deep_stack_of_slices():
     np.testing.assert_array_equal(compiled(x), layers(x))
     half = 1
     np.testing.assert_array_equal(compiled(x), layers(x))
+
+
+@twins(backend="reference")
+def test_patched_variables_of_numpy_and_pythons_library(jit):
+    @jit
+    def f(x):
+        return np.tanh(x) * math.pi + np.linalg.norm(x)
+
+    seen = [f(X)]
+    patches = {"numpy.tanh": np.sin, "math.pi": 3.0, "numpy.linalg.norm": lambda x: x[0] + 7}
+    for name, new in patches.items():
+        with mock.patch(name, new):
+            seen.append(f(X))
+    return [*seen, f(X)]
+
+
+@twins(backend="reference")
+def test_a_patched_built_in(jit):
+    @jit
+    def f(x):
+        print("step")
+        return x + 1
+
+    f(X)
+    said = []
+    with mock.patch("builtins.print", lambda text: said.append(text)):
+        f(X)
+    f(X)
+    return said

@@ -73,6 +73,7 @@ def draw(op: Any, args: Any, kwargs: dict[str, Any], apply: Callable[..., Any]) 
     if current().world.gpu is not None:  # It would be the CPU's generator that drew.
         advice = 'Pass the numbers in, use td.random, or use torch.compile(backend="treadle").'
         raise UnsupportedError(located(f"{op} cannot be compiled for a GPU. {advice}"))
+    current().world.generators.uses_pytorchs = True
     if name not in _FILLS and name not in _LIKE:
         like = example(examples.node_for(op, args, kwargs)[0])
         types = [(dtype_of(like.dtype), _drawn_shape(op, args, kwargs))]

@@ -23,6 +23,7 @@ from treadle.torch._source.session import session
 from treadle.torch._source.tensor import Size, Tensor
 from treadle.tracing import foreign, tensors
 from treadle.tracing.operands import lift
+from treadle.tracing.outside import rechecks
 from treadle.tracing.outside.purity import ARITHMETIC
 from treadle.tracing.source import branches, calls
 from treadle.tracing.trace import current, is_tracing
@@ -125,7 +126,8 @@ def _outside_attribute(self: Tensor, name: str) -> Any:
     world, ref = session().world, self._ref
     if ref is None or not isinstance(foreign.original(ref.value), torch.Tensor):
         raise AttributeError(f"'Tensor' object has no attribute {name!r}")
-    return world.value(world.script.attribute(world.original(ref), name))
+    rechecks.note(world, owner := world.original(ref), getattr, name)
+    return world.value(world.script.attribute(owner, name))
 
 
 def _grad(self: Tensor) -> Any:

@@ -124,6 +124,7 @@ class Exporter:
         self.shares = False  # Whether something is, or may be, one of the caller's or used twice.
         self.own: dict[int, tuple[Any, Builder]] = {}  # The containers and objects made anew.
         self.views: dict[Box, list[Tracer]] = {}
+        self.copied: list[tuple[int, Tracer]] = []  # With `copies`: each array's place in `values`.
         self._arrays: dict[int, Builder] = {}
         self.whole: Exporter | None = None  # If this one is for the items of a list.
 
@@ -365,6 +366,7 @@ class Exporter:
     def _tracer(self, x: Tracer) -> Builder:
         if x.form is not Form.ARRAY or self.copies:
             k, form = self.value(x.value), x.form
+            self.copied += [(k, x)] * (form is Form.ARRAY)
             return lambda run: as_form(run.arrays[k], form, run.finish)
         self.views.setdefault(x.box.owner, []).append(x)
         arrays, key = self._arrays, id(x)

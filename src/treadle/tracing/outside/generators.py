@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -40,6 +41,7 @@ class Lent(NamedTuple):
 class Generators:
     lent: dict[str, Lent] = field(default_factory=dict)
     movable: bool = False  # The script could have made one of the draws.
+    uses_pytorchs: bool = False  # The code so far has had PyTorch draw.
 
     def drawn(self, blocks: Iterable[Block] | None = None) -> list[Lent]:
         """Those that some blocks draw from, by default all the code so far."""
@@ -92,17 +94,26 @@ def before_using(world: World, handed: Sequence[Ref], what: str) -> None:
 
 def watching(world: World, make: Callable[..., Any], name: str) -> tuple[Any, list[Ref]]:
     """A call of the script's, made to fail if it draws out of turn, and the leases to give it."""
-    if not (drawn := [x.lease for x in world.generators.drawn()]):
+    drawn, uses_pytorchs = (
+        [x.lease for x in world.generators.drawn()],
+        world.generators.uses_pytorchs,
+    )
+    if not (drawn or uses_pytorchs):
         return make, []
     prefer_early(world)
     problem = f"{name} uses a random generator that the compiled code has drawn from"
     message = located(f"{problem}. {_ADVICE}", user_source())
 
     def watched(*given: Any) -> Any:
-        def states() -> list[bytes]:
-            return [pickle.dumps(lease.state()) for lease in given[-len(drawn) :]]
+        count = len(given) - len(drawn)
 
-        before, result = states(), make(*given[: -len(drawn)])
+        def states() -> list[bytes]:
+            others = (
+                [sys.modules["torch"].get_rng_state().numpy().tobytes()] if uses_pytorchs else []
+            )
+            return [pickle.dumps(lease.state()) for lease in given[count:]] + others
+
+        before, result = states(), make(*given[:count])
         if states() != before:
             raise TraceError(message)
         return result

@@ -6,10 +6,17 @@ to the copy is taken back. After any other write, using the one that has missed 
 
 from __future__ import annotations
 
+import gc
+import sys
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from treadle.errors import TraceError, located
 from treadle.graph import ops
+from treadle.graph.dtypes import BOOL
+from treadle.graph.ir import Value
 from treadle.tracing.boxes import NO, YES, Box
 from treadle.tracing.operands import conform, value_of
 from treadle.tracing.outside.script import Ref
@@ -90,3 +97,35 @@ def take_back(world: World, loan: Loan) -> None:
     x.assign(conform(value_of(world.value(now)), x.dims, "a call changed the shape of an array"))
     for box, flag in flags.items():
         box.set_flag("outdated", flag)
+
+
+def lend_late(
+    world: World,
+    call: Callable[[Sequence[Any]], None],
+    values: list[Value],
+    copies: dict[int, Tracer],
+    keeper: str,
+) -> None:
+    """Have the native code make a call, and lock each array whose copy the callee then holds.
+
+    `copies` has those arrays, by their places in `values`. Only the run can tell which are kept.
+    """
+    places, boxes = list(copies), [x.box.owner for x in copies.values()]
+
+    def target(*arrays: Any) -> list[Any]:
+        def holders() -> list[int]:
+            return [sys.getrefcount(arrays[k]) for k in places]
+
+        before = holders()
+        call(arrays)
+        if holders() != before:
+            gc.collect(1)  # What the call has left in a cycle does not count.
+        return [np.asarray(now > then) for now, then in zip(holders(), before)]
+
+    written = world.written()
+    for box, is_kept in zip(boxes, ops.callback(target, values, [(BOOL, ())] * len(boxes))):
+        if box in written:  # The next call may write to it, with no word of this lock.
+            message = f"{keeper} keeps {world.arrays[box].name}, and would miss later writes to it."
+            ops.check(ops.invert(is_kept), ops.Failure(TraceError, f"{message} Give it a copy."))
+        else:
+            box.set_flag("locked", ops.bit_or(box.flag("locked"), is_kept))

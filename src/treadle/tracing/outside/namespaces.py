@@ -192,7 +192,9 @@ class Globals(Namespace):
         script = self.world.script
         if key not in self.owner.value:  # A built-in, for as long as nothing hides it.
             script.test(f"{key!r} not in {self.owner.code}", key)
-            if getattr(vars(builtins)[key], "__name__", None) == key:  # Nobody has added it.
+            if getattr(found := vars(builtins)[key], "__name__", None) == key:  # Nobody added it.
+                if not purity.is_pure(found):  # Tests patch `open` and its kin.
+                    script.require_item(vars(builtins), key, key)
                 raise KeyError(key)
             return script.item(script.constant(vars(builtins)), key)
         return script.read("{}[{}]", key, self.owner, script.constant(key))

@@ -279,6 +279,8 @@ class Module(Remote):
         is_assigned = "space" in vars(self) and name in self.space.before
         if purity.is_trusted(module) and not is_assigned:
             found = getattr(module, name)
+            if name in vars(module):  # Somebody may patch it.
+                self.world.script.require_item(vars(module), name, f"{self.ref.name}.{name}")
             if not isinstance(found, type) and (not callable(found) or purity.is_pure(found)):
                 return found
             return self.world.enter(self.world.script.constant(found, f"{self.ref.name}.{name}"))

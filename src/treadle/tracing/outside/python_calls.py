@@ -24,7 +24,16 @@ from treadle.lazy import lazy
 from treadle.tracing import foreign
 from treadle.tracing.boxes import Box
 from treadle.tracing.operands import conform, python_number, value_of
-from treadle.tracing.outside import changes, filters, generators, loans, proxies, purity, rechecks
+from treadle.tracing.outside import (
+    changes,
+    filters,
+    generators,
+    loans,
+    proxies,
+    purity,
+    rechecks,
+    within,
+)
 from treadle.tracing.outside.changes import Change
 from treadle.tracing.outside.containers import Container
 from treadle.tracing.outside.exports import CALL, Builder, Exporter, Run, from_leaves
@@ -105,13 +114,26 @@ class Plan:
         """Whether the callee can come to an outside object, through what it is handed."""
         return any(map(ref.is_under, self.handed)) or self._within.has(ref.value)
 
+    def lends(self, x: Tracer) -> bool:
+        """Whether an array is for the callee alone, and not for a change that it must see."""
+        return x.box.owner not in self._assigned
+
+    @lazy
+    def _assigned(self) -> dict[Box, list[Tracer]]:
+        (probe := _Probe()).add([change.new for change in self.changes])
+        return probe.views
+
+    @lazy
+    def roots(self) -> list[Ref]:
+        """What it is handed, with the user's functions."""
+        function, args, named = self.given
+        code = filter(_runs_users_code, (function, *args, *dict(named).values()))
+        return [*self.handed, *filter(None, map(self.world.ref_of, code))]
+
     @lazy
     def _within(self) -> Within:
         """One of the objects that those hold may have been read by another path."""
-        function, args, named = self.given
-        given = (function, *args, *dict(named).values())
-        code = [ref.value for ref in map(self.world.ref_of, filter(_runs_users_code, given)) if ref]
-        return Within([*(ref.value for ref in self.handed), *code])
+        return self.world.within(self.roots)
 
     def _handed(self, probe: Exporter) -> list[Ref]:
         function = self.given[0]
@@ -162,7 +184,12 @@ def _is_setting_of(owner: Any, function: Any) -> bool:
 
 
 def _has_state(x: Any) -> bool:
-    return not isinstance(x, type | types.FunctionType | types.BuiltinFunctionType)
+    if type(x) is types.FunctionType:  # PyTorch's schedulers wrap `step` in a closure.
+        has_globals = within.library_of(x) is not None
+        return (has_globals or x.__closure__ is not None) and not (
+            _runs_users_code(x) or purity.is_pure(x)
+        )
+    return not isinstance(x, type | types.BuiltinFunctionType)
 
 
 def _apply(given: Any) -> Any:
@@ -268,10 +295,10 @@ def _early(plan: Plan, kind: str) -> Any:
     world, script, trace = plan.world, plan.world.script, current()
     exporter, apply = Exporter(), filters.around(_apply)
     exporter.renews = kind != "query"
-    wanted, weights = plan.changes, {}
+    wanted, unchanged = plan.changes, None
     if kind != "query":
         world.guard_assumptions()
-        weights = _keep_arrays(plan)
+        unchanged = _keep_arrays(plan)
     build = plan.builder(exporter, wanted)
     # What the callee may change, of the things that are made for it.
     arrays = [x for x in plan.arrays if x.box.owner not in world.arrays]
@@ -293,9 +320,9 @@ def _early(plan: Plan, kind: str) -> Any:
     world.python_calls.append((plan.name, user_source()))
     # Even a query makes the changes that it must see, and a second script must not make them again.
     both = script.call(user_source(), how, f"{plan.name}()", parts, "effect" if wanted else kind)
-    if kind == "effect":
+    if kind == "effect" and unchanged is not None:
         world.refresh()
-        _require_unwritten(plan, weights)
+        unchanged()
     for change in wanted:
         change.made()
     _take_back(changeable, both, f"an argument of {plan.name}")
@@ -352,72 +379,88 @@ def _fresh(result: Any, kind: str) -> Any:
     return wrap(result.value, result.form) if isinstance(result, Tracer) else result
 
 
-def _keep_arrays(plan: Plan) -> dict[Box, Ref]:
-    """The callee may write to the arrays that it is handed, which the native code reads later.
+def _keep_arrays(plan: Plan) -> Callable[[], None]:
+    """The callee may write to the arrays that it reaches, which the native code reads later.
 
-    A weight is not copied, which would be slow and lose its gradient. Gives the state of each.
+    A weight is not copied, which would lose its gradient. The function that this gives refuses
+    what the call has done to one, or to another tensor's shape, dtype or memory.
     """
-    world, weights = plan.world, {}
-    handed = {x.box.owner for x in plan.arrays}
+    world, script, weights = plan.world, plan.world.script, list[Ref]()
+    handed, are_read = {x.box.owner for x in plan.arrays}, dict.fromkeys(world.tensors, False)
     for box, ref in world.arrays.items():
         is_handed = box in handed or plan.reaches(ref)
         if is_handed and box.value in current().examples:
             world.detach(box)
-        elif is_handed and box in world.tensors and box.value in world.spelling and box.read_at > 0:
-            weights[box] = _state_of(world, box)
-    return weights
+        elif box in world.tensors and box.value in world.spelling and box.read_at > 0:
+            are_read[box] = True
+            if is_handed and isinstance((array := world.spelling[box.value]).value, np.ndarray):
+                weights.append(array)  # A write through `.data` does not show in a stamp.
 
+    def states() -> list[Ref]:
+        found = [script.read("{}.tobytes()", ref.name, ref) for ref in weights]
+        return [rechecks.stamps(world, are_read), *found] if are_read else []
 
-def _state_of(world: World, box: Box) -> Ref:
-    """A write through `.data` is not counted in a tensor's version, so some elements are added."""
-    tensor, array = world.tensors[box], world.spelling[box.value]
-    first = "{1}.flat[:16].tobytes()" if isinstance(array.value, np.ndarray) else "None"
-    how = f"({{0}}.is_inference() or {{0}}._version, {first})"
-    return world.script.read(how, tensor.name, tensor, array)
+    def check() -> None:
+        for old, new in zip(before, states()):
+            if new.value != old.value:
+                pairs = zip(world.tensors.values(), old.value, new.value)
+                name = next(x.name for x, a, b in pairs if a != b) if old is before[0] else old.name
+                problem = f"{plan.name} changes {name}, which the code before it reads"
+                raise TraceError(located(f"{problem}. Call it outside the compiled function."))
+            script.test(f"{new.code} == {old.code}", old.name)
 
-
-def _require_unwritten(plan: Plan, weights: dict[Box, Ref]) -> None:
-    for box, before in weights.items():
-        if (after := _state_of(plan.world, box)).value != before.value:
-            problem = f"{plan.name} changes {before.name}, which the code before it reads"
-            raise TraceError(located(f"{problem}. Call it outside the compiled function."))
-        plan.world.script.test(f"{after.code} == {before.code}", before.name)
+    before = states()
+    return check
 
 
 def _late(plan: Plan, is_output: bool) -> None:
-    values, build = late_call(plan, is_output, unknown=plan.given[0] is not _exit)
+    exporter = Exporter(copies=True)
+    values, build = late_call(plan, exporter, is_output, unknown=plan.given[0] is not _exit)
+    copies = {} if is_output else {k: x for k, x in exporter.copied if plan.lends(x)}
     advice = "Have it return the new value, through td.callback."
     problem = f"{plan.name} is given copies of the compiled function's values, and changes one"
     refusal = located(f"{problem}. {advice}") + plan.world.late.excuse
-    apply = filters.around(_apply)
+    apply, written = filters.around(_apply), list[tuple[int, str]]()
+    if not is_output and plan.given[0] is not _exit:
+        plan.world.late.watches.append((plan.reaches, written))
+    name, source = plan.name, user_source()
 
-    def target(*arrays: Any) -> list[Any]:
+    def make(arrays: Sequence[Any]) -> None:
+        given, held = build(arrays)  # First, or a tensor would be made of yet another copy.
         for array in arrays:
             array.flags.writeable = False  # A write to a copy would be lost.
-        given, held = build(arrays)
         before = [] if is_output else held()
         contents = [] if is_output else [x.tobytes() for x in arrays]  # C may ignore that flag.
+        stored = [rechecks.bits_of(CALL.get()[k]) for k, _ in written]
         try:
             apply(given)
         except ValueError as error:
             if "read-only" not in str(error):
                 raise
             raise TraceError(refusal) from error
+        finally:
+            for array in arrays:
+                array.flags.writeable = True
         is_kept = is_output or rechecks.are_same(before, held())
         if not (is_kept and all(map(same_bits, arrays, contents))):
             raise TraceError(refusal)
-        return []
+        for (k, label), bits in zip(written, stored):
+            if rechecks.bits_of(CALL.get()[k]) != bits:
+                problem = f"{name} changes {label}, which the compiled function writes to as well"
+                raise TraceError(located(f"{problem}. Call it outside that function.", source))
 
-    ops.callback(target, values)
+    loans.lend_late(plan.world, make, values, copies, plan.name)
 
 
-def late_call(plan: Plan, is_output: bool, unknown: bool) -> tuple[list[Any], Callable[..., Any]]:
+def late_call(
+    plan: Plan, exporter: Exporter, is_output: bool, unknown: bool
+) -> tuple[list[Any], Callable[..., Any]]:
     """What a callback must be given, and a function from that to the callee and its arguments.
 
     With those comes a function that lists what the callee must not change: the native code has
     its own version of it.
     """
-    world, exporter = plan.world, Exporter(copies=True)
+    world = plan.world
     stores = [changes.write(world, box) for box in plan.written]
     make = plan.builder(exporter, [*plan.changes, *stores])
     assigned, copies = changes.watching(exporter, plan.changes), exporter.items(plan.containers)
@@ -426,6 +469,7 @@ def late_call(plan: Plan, is_output: bool, unknown: bool) -> tuple[list[Any], Ca
         return make(run), lambda: [
             *assigned(run),
             *(y for x in copies(run) for y in state.parts(x)),
+            *(str(foreign.stamp(x, False)) for x in run.made.values() if foreign.is_tensor(x)),
         ]
 
     values, objects = exporter.finish(), from_leaves(exporter)
@@ -437,8 +481,8 @@ def late_call(plan: Plan, is_output: bool, unknown: bool) -> tuple[list[Any], Ca
     if not is_output:
         late.effect = late.effect or f"{plan.name}, at {source}"
         late.is_unknown |= unknown
-        late.changed += plan.handed if unknown else []
-        if unknown and plan.handed:
+        late.changed += plan.roots if unknown else []
+        if unknown and plan.roots:
             rechecks.after_call(world)
     world.python_calls.append((plan.name, source))
     if not exporter.refs:
@@ -449,7 +493,7 @@ def late_call(plan: Plan, is_output: bool, unknown: bool) -> tuple[list[Any], Ca
 
 def for_callback(function: Any, args: Any) -> tuple[list[Any], Callable[..., Any]]:
     """`late_call`, for `td.callback`."""
-    values, build = late_call(Plan(function, args, {}), False, unknown=False)
+    values, build = late_call(Plan(function, args, {}), Exporter(copies=True), False, unknown=False)
     return values, lambda arrays: build(arrays)[0]
 
 

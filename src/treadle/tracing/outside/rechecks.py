@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.errors import TraceError, located
-from treadle.tracing.boxes import serials
-from treadle.tracing.outside.script import Ref, caught, identical, same_bits
-from treadle.tracing.outside.within import Within
+from treadle.tracing import foreign
+from treadle.tracing.boxes import Box, serials
+from treadle.tracing.outside.script import Ref, caught, identical
 from treadle.tracing.trace import current
 
 if TYPE_CHECKING:
@@ -55,8 +55,7 @@ def are_same(before: list[Any], after: list[Any]) -> bool:
 
 def may_have_changed(world: World, ref: Ref) -> bool:
     """Whether a late call that may change anything has been handed what holds this object."""
-    changed = [other.value for other in world.late.changed]
-    return bool(changed) and Within(changed).has(ref.value)
+    return world.within(world.late.changed).has(ref.value)
 
 
 def refuse_derived(world: World, owner: Ref, found: Ref) -> None:
@@ -74,7 +73,7 @@ def note(world: World, owner: Ref, get: Callable[..., Any], *keys: Any) -> None:
         return
     parts = script.constant(get), owner, *map(script.constant, keys)
     asked = tuple(part.code for part in parts), len(late.handed)
-    if asked not in late.asked and Within([ref.value for ref in late.handed]).has(owner.value):
+    if asked not in late.asked and world.within(late.handed).has(owner.value):
         ref = script.read(f"{{}}({', '.join(['{}'] * (1 + len(keys)))})", owner.name, *parts)
         late.reads[ref.path] = owner, lambda x: caught(lambda: get(x, *keys)), ref
     late.asked.add(asked)
@@ -94,20 +93,48 @@ def after_call(world: World) -> None:
 
 def _watched_arrays(world: World) -> list[Ref]:
     """Those that are read after a call that may write to them. The native code is given copies,
-    since it keeps no order between its reads and such a call."""
+    since it keeps no order between its reads and such a call. A copy of a weight would have no
+    gradient, so for one of those any read counts."""
     late, written, watched = world.late, world.written(), []
     if late.since is None:
         return []
-    reached = Within([ref.value for ref in late.changed])
+    reached = world.within(late.changed)
     for box, owner in world.arrays.items():
         is_reached = any(map(owner.is_under, late.changed)) or reached.has(owner.value)
         has_no_gradient = type(owner.value) is np.ndarray or box.value in current().examples
-        if is_reached and has_no_gradient and box not in written:
+        if is_reached and box not in written:
             if not isinstance((ref := world.spelling[box.value]).value, np.ndarray):
                 continue  # It is on a GPU.
-            world.spelling[box.value] = world.script.read("{}.copy('K')", ref.name, ref)
-            watched += [ref] * (box.read_at > late.since)
+            if has_no_gradient:
+                world.spelling[box.value] = world.script.read("{}.copy('K')", ref.name, ref)
+                late.copied.add(box)
+            watched += [ref] * (box.read_at > (late.since if has_no_gradient else 0))
     return watched
+
+
+def bits_of(array: Any) -> bytes:
+    return np.asarray(foreign.on_host(array)).tobytes()
+
+
+def stamps(world: World, are_read: dict[Box, bool]) -> Ref:
+    """The stamps of these tensors, which is how a call's changes are seen whatever way it took."""
+    script = world.script
+    parts = [script.constant(foreign.stamp), *(world.tensors[box] for box in are_read)]
+    each = (f"{{0}}({{{k + 1}}}, {is_read}), " for k, is_read in enumerate(are_read.values()))
+    return script.read(f"({''.join(each)})", "a tensor", *parts)
+
+
+def _stamps_before(world: World) -> tuple[list[tuple[int, bool, str]], int]:
+    """Each tensor's place, whether its contents count, and its name; and their stamps' place."""
+    if not (world.late.is_unknown and world.tensors):
+        return [], 0
+    written, hand = world.written(), world.script.hand
+    are_read = {
+        box: box.read_at > 0 and box not in written and box not in world.late.copied
+        for box in world.tensors
+    }
+    tensors = [(hand(ref), are_read[box], ref.name) for box, ref in world.tensors.items()]
+    return tensors, hand(stamps(world, are_read))
 
 
 def recheck(world: World) -> Callable[[Sequence[Any]], None] | None:
@@ -124,10 +151,18 @@ def recheck(world: World) -> Callable[[Sequence[Any]], None] | None:
         for ref in _watched_arrays(world)
     ]
 
+    tensors, stamps = _stamps_before(world)
+    for reaches, found in late.watches:
+        written = filter(reaches, map(world.arrays.__getitem__, world.written()))
+        found += [(script.hand(ref), ref.name) for ref in written]
+
     def check(leaves: Sequence[Any]) -> None:
         changed = [name for k, get, old, name in reads if not is_same(get(leaves[k]), leaves[old])]
-        changed += [name for k, old, name in arrays if not same_bits(leaves[k], leaves[old])]
+        changed += [name for k, old, name in arrays if bits_of(leaves[k]) != leaves[old]]
+        if tensors:
+            now = (foreign.stamp(leaves[k], is_read) for k, is_read, _ in tensors)
+            changed += [x[2] for x, new, old in zip(tensors, now, leaves[stamps]) if new != old]
         if changed:
             raise TraceError(f"{changed[0]} is read after it is changed by {effect}\n{advice}")
 
-    return check if reads or arrays else None
+    return check if reads or arrays or tensors or any(x for _, x in late.watches) else None

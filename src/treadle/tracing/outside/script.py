@@ -217,6 +217,10 @@ class Script:
             self._tests.add(code)
             self._lines.append(_Test(code, name, describes))
 
+    def require_item(self, space: dict[str, Any], key: str, name: str) -> None:
+        """A variable that hardly ever changes must hold the very object that it does now."""
+        self.test(f"{self.constant(space).code}[{key!r}] is {self.constant(space[key]).code}", name)
+
     def fix(self, ref: Ref) -> Any:
         """An immutable value, which every call must then have."""
         is_unique = ref.value is None or type(ref.value) is bool

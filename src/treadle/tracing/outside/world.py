@@ -9,7 +9,7 @@ import inspect
 import operator
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -28,6 +28,7 @@ from treadle.tracing.operands import dequantized, lift
 from treadle.tracing.outside import changes, containers, loans, namespaces, proxies, purity, unseen
 from treadle.tracing.outside.generators import Generators
 from treadle.tracing.outside.script import Log, Ref, Script
+from treadle.tracing.outside.within import Within
 from treadle.tracing.quantized import Quantized
 from treadle.tracing.source import origins, state
 from treadle.tracing.trace import Again, Trace, current
@@ -142,6 +143,7 @@ class World:
         self._shadows: dict[int, tuple[Ref, Any]] = {}  # By the outside object's id.
         self._refs: dict[int, tuple[Ref, Any]] = {}  # By the shadow's.
         self._remotes: dict[int, proxies.Remote] = {}
+        self._searches: dict[frozenset[int], Within] = {}
 
     def has_done_something(self) -> bool:
         """Whether the code traced so far has an effect, or may fail."""
@@ -157,6 +159,12 @@ class World:
             if box.value not in self.spelling
             or (box.flag("outdated") is not NO and box not in copies)
         ]
+
+    def within(self, refs: Sequence[Ref]) -> Within:
+        """What Python can come to from these objects."""
+        if (key := frozenset(id(ref.value) for ref in refs)) not in self._searches:
+            self._searches[key] = Within([ref.value for ref in refs])
+        return self._searches[key]
 
     def give_up(self, why: str) -> NoReturn:
         """Start over, and leave to Python the innermost call that is on trial."""
@@ -442,6 +450,7 @@ class World:
 
     def refresh(self) -> None:
         """Forget what has been read: a call may have changed it."""
+        self._searches.clear()
         for space in self.spaces:
             space.refresh()
 
@@ -497,9 +506,12 @@ class LateCalls:
     excuse: str = ""  # Why a library's function is among them, for the errors that follow.
     handed: list[Ref] = field(default_factory=list)
     changed: list[Ref] = field(default_factory=list)  # What was handed to the unknown ones.
+    # For each of those: what it reaches, and a list for `rechecks` to put the written arrays in.
+    watches: list[tuple[Callable[[Ref], bool], list[tuple[int, str]]]] = field(default_factory=list)
     items: dict[Any, Any] = field(default_factory=dict)  # What they store in a DataFrame.
     # The reads that followed it: the owner, how to read from it, and what that gave.
     since: int | None = None  # The serial after which a read of an array may follow one of those.
+    copied: set[Box] = field(default_factory=set)  # The arrays that the native code has copies of.
     asked: set[Any] = field(default_factory=set)  # What `rechecks.note` has seen to.
     reads: dict[str, tuple[Ref, Callable[[Any], Any], Ref]] = field(default_factory=dict)
 
