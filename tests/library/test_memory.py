@@ -97,6 +97,7 @@ def test_may_share_memory_says_whether_a_conversion_has_copied():
     def f(x):
         same, wider, own = np.asarray(x), np.asarray(x, complex), x + 1
         pairs = (same, x), (wider, x), (x[1:], x), (own.T, own), (own, x), (x[:0], x), (x.sum(), x)
+        pairs += ((np.asarray(row := x[0][None]), row),)
         return [np.may_share_memory(a, b) for a, b in pairs]
 
     for x in (np.ones((3, 2)), np.ones((1, 2))):

@@ -235,3 +235,29 @@ def test_text_that_the_arguments_decide_can_be_taken_apart():
 
     compiled = td.jit(digits, backend="reference")
     assert [compiled(n) for n in (123, 45)] == [digits(123), digits(45)]
+
+
+def test_a_message_that_is_put_together_in_branches():
+    def f(x):
+        message = f"{x[0]:.2f} is wrong" if x[0] > 0 else f"{x[0]:.1f} is {3:02d}"
+        if x[1] > 0:
+            message += ", and so is the next"
+        raise ValueError(message)
+
+    compiled = td.jit(f)
+    for x in np.array([[1.0, 1], [1, -1], [-1, 1], [-1, -1]]):
+        with pytest.raises(ValueError) as want:
+            f(x)
+        with pytest.raises(ValueError) as got:
+            compiled(x)
+        assert got.value.args == want.value.args
+
+
+def test_text_that_may_be_empty_is_not_taken_for_true():
+    def f(x):
+        word = "" if x[0] > 0 else "negative"
+        return 1 if f"{word}" else 2
+
+    with pytest.raises(td.TraceError, match="the text of a value"):
+        td.jit(f)(np.ones(1))
+    assert td.jit(lambda x: 1 if f"{x[0]}" else 2)(np.ones(1)) == 1

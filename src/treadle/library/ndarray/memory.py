@@ -93,7 +93,7 @@ def may_share_memory(a: Any, b: Any, /, max_work: Any = None) -> Any:
         return False
     boxes, outside = (x.box.owner, y.box.owner), current().world.arrays
     is_sure = x.copied is None and y.copied is None
-    if is_sure and boxes[0] is boxes[1] and (x.is_whole or y.is_whole):
+    if is_sure and boxes[0] is boxes[1] and (x.is_whole or y.is_whole or x.path == y.path):
         x.box.owner.order_decided = True
         return python_number(ops.bit_and(*(ops.lt(0, value_of(z.size)) for z in (x, y))))
     is_own = [box not in outside and box.frozen is None and not box.linked() for box in boxes]

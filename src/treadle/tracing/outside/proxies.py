@@ -56,6 +56,8 @@ class Proxy:
             return object.__getattribute__(self, name)
         if name == "__class__":
             return remote(self).cls
+        if name == "__annotations__":  # `functools.wraps` needs a real dict.
+            return dict(real(self).__annotations__)
         return veiled(remote(self).get(name))
 
     def __setattr__(self, name: str, value: Any) -> None:

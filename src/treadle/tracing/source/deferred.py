@@ -49,6 +49,12 @@ def _joined(renders: Sequence[Callable[[Any], str]], operands: Sequence[Any]) ->
     return "".join(render(x) for render, x in zip(renders, operands))
 
 
+def _has_number(x: Any) -> bool:
+    if isinstance(x, list | tuple | dict):
+        return any(map(_has_number, x.values() if isinstance(x, dict) else x))
+    return isinstance(x, Tracer | TracedTensor) or choices.holds_numbers(x)
+
+
 class Text:
     """A string with traced values in it. Python can have it now if the arguments decide them."""
 
@@ -56,10 +62,10 @@ class Text:
         self.renders, self.operands = tuple(renders), tuple(operands)
 
     def __reaches__(self) -> tuple[Any, ...]:
-        return self.renders, self.operands
+        return *self.renders, *self.operands  # Flat, so that texts of two lengths are two kinds.
 
-    def __rebuild__(self, renders: Any, operands: Any) -> Text:
-        return Text(renders, operands)
+    def __rebuild__(self, *parts: Any) -> Text:
+        return Text(parts[: len(parts) // 2], parts[len(parts) // 2 :])
 
     def __finished__(self) -> Any:
         return _joined, (self.renders, self.operands)
@@ -90,7 +96,19 @@ class Text:
         return len(str(self))
 
     def __bool__(self) -> bool:
-        return True  # A number is never shown as nothing.
+        return self._is_never_empty() or bool(str(self))
+
+    def _is_never_empty(self) -> bool:
+        def shows(render: Any, x: Any) -> bool:
+            if isinstance(x, choices.Choice):
+                return all(shows(render, option) for option in choices.parts(x)[1])
+            if not isinstance(render, Field):  # Such as `"{}".format`, or a choice.
+                return _has_number(x)
+            if isinstance(x, Text):
+                return x._is_never_empty()
+            return is_traced(x) or bool(render(x))
+
+        return any(map(shows, self.renders, self.operands))
 
     def __contains__(self, part: Any) -> bool:
         return str(part) in str(self)
@@ -103,7 +121,7 @@ class Text:
 
 def template(x: Any, details: list[Value], field: Any = Field()) -> str | None:
     """A format string that shows `x`, given the `details` that this adds; None if there is none."""
-    if not is_traced(x):
+    if not is_traced((x, field)):
         return str(field(x)).replace("{", "{{").replace("}", "}}")
     if not isinstance(field, Field):
         return None
