@@ -1,5 +1,6 @@
 """A function that is called often gets a native entry, which must change nothing."""
 
+import collections
 import gc
 import sys
 import threading
@@ -51,6 +52,13 @@ def steps(x, n, rate=0.5):
     return out
 
 
+Pair = collections.namedtuple("Pair", "first second")
+
+
+def kind_by_data(x):
+    return "tag", (x[0] if x[0] > 0 else x + 1 if x[0] < 0 else 0), x[1]
+
+
 @pytest.mark.parametrize(
     "function, args",
     [
@@ -63,6 +71,11 @@ def steps(x, n, rate=0.5):
         (lambda x: (x[1:], x), (np.arange(3),)),
         (lambda x: x * 1j, (np.complex64(2 + 1j),)),
         (steps, (np.arange(7.0), 3)),
+        (lambda x: None, (np.arange(3),)),
+        (lambda x: (None, [], {}, (), "a", Pair(x[0], (x + 1,))), (np.arange(3),)),
+        (kind_by_data, (np.zeros(2),)),
+        (kind_by_data, (np.ones(2),)),
+        (kind_by_data, (-np.ones(2),)),
     ],
 )
 def test_an_entry_gives_what_python_does(function, args):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,10 +14,12 @@ from treadle.backends.cpu.host.entry import Input, Signature, native_entry
 from treadle.graph.dtypes import FLOAT64, INT64
 from treadle.runtime.program import Program
 from treadle.runtime.signature import MISMATCH, Parameter, Traced
+from treadle.tracing import trees
 from treadle.tracing.tracer import Form
 
 _MOST_PROGRAMS = 4
 _MOST_PARAMETERS = 64
+_AS_FORM = {Form.PYTHON: ".item()", Form.SCALAR: "[()]", Form.ARRAY: ""}
 _NUMBERS = {INT64: int, FLOAT64: float}
 
 
@@ -70,14 +73,35 @@ def _entry(program: Program, classes: list[type]) -> Callable[..., Any]:
 
 
 def _finishing(traced: Traced, count: int) -> Callable[..., Any]:
-    structure = traced.structure
-    is_flat = structure.is_leaf() or (structure.type is tuple and structure.num_nodes == count + 1)
-    if traced.assemble or traced.static_results or traced.tensors or not is_flat:
+    """`Traced.result` as one expression, which is several times as quick."""
+    if traced.assemble or traced.tensors:
         return lambda leaves, *results: traced.result(results, leaves)
-    names = [f"r{k}" for k in range(count)]
-    made = [
-        name + (".item()" if k in traced.numbers else "" if x.shape else "[()]")
-        for k, (name, x) in enumerate(zip(names, traced.graph.results))
-    ]
-    result = made[0] if structure.is_leaf() else f"({''.join(x + ', ' for x in made)})"
-    return eval(f"lambda leaves, {', '.join(names)}: {result}")  # type: ignore[no-any-return]
+    scope: dict[str, Any] = {}
+    places, results = itertools.count(), iter(range(count))
+
+    def constant(x: Any) -> str:
+        scope[name := f"c{len(scope)}"] = x
+        return name
+
+    def leaf(form: Form | None = None) -> str:
+        if (place := next(places)) in traced.static_results:
+            return constant(traced.static_results[place])
+        k = next(results)
+        if form is None:
+            is_array = traced.graph.results[k].shape
+            form = Form.PYTHON if k in traced.numbers else Form.ARRAY if is_array else Form.SCALAR
+        return f"r{k}{_AS_FORM[form]}"
+
+    def spelt(tree: trees.Structure) -> str:
+        if tree.is_leaf():
+            return leaf()
+        if tree.type is trees.Alternatives:
+            tag, (*options, last) = leaf(Form.PYTHON), [leaf(Form(x)) for x in tree.entries()[1:]]
+            return "".join(f"{x} if {tag} == {k} else " for k, x in enumerate(options)) + last
+        parts = f"({''.join(spelt(child) + ', ' for child in tree.children())})"
+        if tree.type in (tuple, type(None)):
+            return parts if tree.type is tuple else "None"
+        return f"{constant(tree.one_level())}.unflatten({parts})"
+
+    names = ", ".join(f"r{k}" for k in range(count))
+    return eval(f"lambda leaves, {names}: {spelt(traced.structure)}", scope)  # type: ignore[no-any-return]

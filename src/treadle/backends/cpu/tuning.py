@@ -14,6 +14,7 @@ STAGED_TOTAL = 256 << 10  # Of the buffers between stages, which are on the stac
 QUICK_TRIP = 200  # A trip of no more work than this is too quick to count by itself.
 QUICK_STRETCH = 4096  # Fewer quick trips than this are left for an outer loop to count.
 KERNEL_STRETCH = 2048  # The most trips of a kernel's loop that go uncounted.
+COUNTED_AS = 128  # A length that the loop around does not know. A nest multiplies any excess.
 TINY_NODES = 10  # A body of at most this many scalar nodes is unrolled,
 UNROLL = 4  # this many times.
 LONG_BODY = 40  # In a loop of more steps than this, each kernel is a function of its own.

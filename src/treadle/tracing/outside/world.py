@@ -6,6 +6,7 @@ import copy
 import enum
 import functools
 import inspect
+import itertools
 import operator
 import types
 import weakref
@@ -485,7 +486,9 @@ class World:
         for cls, refs in groups.items():
             if len(refs) > 1 and (cls in kinds or self.compares_identity):
                 ids = ", ".join(f"id({ref.code})" for ref in refs)
-                self.script.test(f"len({{{ids}}}) == {len(refs)}", "which objects are the same")
+                pairs = (f"{a.code} is not {b.code}" for a, b in itertools.combinations(refs, 2))
+                test = " and ".join(pairs) if len(refs) < 8 else f"len({{{ids}}}) == {len(refs)}"
+                self.script.test(test, "which objects are the same")
 
 
 def unwatched_trace() -> Trace:

@@ -64,7 +64,7 @@ def _is_short(loop: LoopWriter) -> bool:
 
 def _trips(context: CpuContext, loop: LoopWriter, start: sizes.Size, count: sizes.Size) -> None:
     """The loop itself. A quick body runs in stretches, to look for Ctrl-C only between them."""
-    work = cost.settled(cost.work(loop.body), context.scalars.__contains__)
+    work = cost.settled(cost.work(loop.body), context.scalars.__contains__, tuning.COUNTED_AS)
     first, stop = context.size(start), context.size(start + count)
     brief, few = services.POLL_WORK // 16, 4 * tuning.UNROLL  # The prover is weak on products.
     if cost.is_at_most(work * count, brief) or (
@@ -95,7 +95,7 @@ def _trips(context: CpuContext, loop: LoopWriter, start: sizes.Size, count: size
         _stretch(context, loop, begin, begin + length)
         # An outer loop has already counted this one, if it is as short as it was taken to be.
         taken = length if loop.done is None else loop.done.get() - begin
-        usual = cost.UNKNOWN if loop.done is None else cost.TRIPS
+        usual = tuning.COUNTED_AS if loop.done is None else cost.TRIPS
         with code.when(taken >= code.minimum(usual, stretch)):
             services.spend(taken * each)
 
