@@ -166,7 +166,7 @@ def test_a_tensor_that_was_read_before_a_call(is_weight):
 
     with torch.no_grad():
         if is_weight:
-            with pytest.raises(td.TraceError, match="which the code before it reads"):
+            with pytest.raises(td.TraceError, match="which the code before it uses"):
                 f()
         else:
             assert [f(), f()] == [(3, 6), (6, 9)]

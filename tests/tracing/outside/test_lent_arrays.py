@@ -190,7 +190,7 @@ def test_a_write_is_refused_only_if_the_run_has_kept_the_array(f, backend):
     assert got.lines == want.lines != []
 
 
-def test_arrays_that_are_not_written_again_can_be_kept_and_changed():
+def test_arrays_that_are_not_written_again_can_be_kept():
     def f(put, xs):
         h = np.zeros(2)
         for x in xs:
@@ -199,5 +199,33 @@ def test_arrays_that_are_not_written_again_can_be_kept_and_changed():
             put(h)
 
     td.jit(f)((items := queue.Queue()).put, np.arange(3.0))
-    items.queue[0] += 5
-    np.testing.assert_array_equal(items.queue, [[4, 5], [-1, 1], [-1, 3]])
+    np.testing.assert_array_equal(items.queue, [[-1, 0], [-1, 1], [-1, 3]])
+
+
+def test_a_later_call_cannot_write_to_a_copy_that_was_kept():
+    items = keeper.Log(None)
+
+    def f(x):
+        y = x * 2
+        items.keep(y)
+        items.step()
+        return y + x
+
+    with pytest.raises(td.TraceError, match="given copies"):
+        td.jit(f, backend="reference")(np.arange(4.0))
+
+
+def test_a_loop_of_calls_writes_to_a_kept_array_only_if_that_is_not_read_again():
+    def f(x, how):
+        y = np.zeros(4)
+        log.keep(y)
+        for _ in x:
+            log.step()
+        return x + y if how == "read" else x
+
+    log = keeper.Log(None)
+    compiled = td.jit(f, backend="reference")
+    compiled(ONES, "unread")
+    np.testing.assert_array_equal(log.array, [4, 4, 4, 4])
+    with pytest.raises(td.TraceError, match="has kept, and is read later"):
+        compiled(ONES, "read")

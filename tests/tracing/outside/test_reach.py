@@ -1,5 +1,11 @@
 """A call of Python may change what the function reads, by ways that its arguments do not show."""
 
+import ctypes
+import io
+import mmap
+import pickle
+import struct
+
 import numpy as np
 import pytest
 from tracing.outside.test_libraries import installed
@@ -28,6 +34,53 @@ def test_reads_on_each_side_of_the_call_see_their_own_contents(way):
         return f(X), f(X), array
 
     agree(scenario(lambda f: td.jit(f, backend="reference")), scenario(lambda f: f))
+
+
+class Sink:
+    def write(self, _):
+        WRITES[0] += 1
+
+
+WRITES = np.zeros(1)
+
+
+def _shared_memory():
+    """Arrays, each with a call that writes to its memory and the arguments of that."""
+    ones, buffer, mapped, own = np.ones(1).tobytes(), bytearray(8), mmap.mmap(-1, 8), np.zeros(1)
+    in_c, packed = (ctypes.c_double * 1)(), bytearray(8)
+    WRITES[0] = 0
+    return {
+        "bytearray": (np.frombuffer(buffer), io.BytesIO(ones).readinto, buffer),
+        "struct": (np.frombuffer(packed), struct.pack_into, "d", packed, 0, 1.0),
+        "mmap": (np.frombuffer(mapped), mapped.write, ones),
+        "ctypes": (np.ctypeslib.as_array(in_c), in_c.__setitem__, 0, 1.0),
+        "address": (own, ctypes.memmove, own.ctypes.data, ones, 8),
+        "method": (WRITES, pickle.dump, 1, Sink()),
+    }
+
+
+@pytest.mark.parametrize("name", _shared_memory())
+def test_a_write_by_another_way_to_the_same_memory(name):
+    array, write, *given = _shared_memory()[name]
+
+    def f():
+        before = array + 0
+        write(*given)
+        return before, array + 0
+
+    np.testing.assert_array_equal(td.jit(f, backend="reference")(), [[0], [1]])
+
+
+def test_c_does_not_write_to_an_array_that_the_function_has_written():
+    array = np.zeros(2)
+    address = array.ctypes.data
+
+    def f(x):
+        array[0] = x[0]
+        ctypes.memset(address, 1, 16)
+
+    with pytest.raises(td.TraceError, match="changes array"):
+        td.jit(f, backend="reference")(X)
 
 
 def read_after_a_branch(x, array, step):

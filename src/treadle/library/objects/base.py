@@ -10,7 +10,7 @@ import numpy as np
 from treadle.errors import TraceError, UnsupportedError, located
 from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import size_of
-from treadle.tracing.outside import proxies, purity, python_calls, rechecks
+from treadle.tracing.outside import plans, proxies, purity, python_calls, rechecks
 from treadle.tracing.source.sequences import Indexed
 from treadle.tracing.trace import current
 from treadle.tracing.tracer import UnknownValue, python_int
@@ -26,7 +26,7 @@ def _itself(x: Any) -> Any:
 
 def is_untraced(*values: Any) -> bool:
     """Whether Python has all of these before the native code runs."""
-    return python_calls.is_untraced(_itself, values, {})
+    return plans.is_untraced(_itself, values, {})
 
 
 def require_unchanged(x: Any, or_parts: bool = True) -> None:

@@ -17,7 +17,7 @@ from treadle.library.objects.base import Model, fixed, is_untraced, leave_operat
 from treadle.library.registry import unsupported
 from treadle.tracing.dispatch import DECLINED, FUNCTIONS
 from treadle.tracing.operands import conform, length_of, lift, require, value_of
-from treadle.tracing.outside import loans, proxies, python_calls
+from treadle.tracing.outside import loans, plans, proxies, python_calls
 from treadle.tracing.regions import keep_symbolic
 from treadle.tracing.tracer import wrap
 
@@ -121,7 +121,7 @@ def _parts(a: Any) -> Compressed:
 def _as_csr(a: Any) -> Any:
     """Python converts it before the native code runs, and so would miss a write to its arrays."""
     if isinstance(a, proxies.Proxy):
-        for loan in (plan := python_calls.Plan(len, (a,), {})).loans:
+        for loan in (plan := plans.Plan(len, (a,), {})).loans:
             loans.require_current(loan)
         if plan.changes or plan.written:
             unsupported("a product with a sparse matrix that is written to and is not CSR or CSC")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from treadle.tracing.draws import distributions, picking, python
 from treadle.tracing.draws.source import Source
-from treadle.tracing.outside import generators, leases, proxies, purity, python_calls
+from treadle.tracing.outside import generators, leases, plans, proxies, purity, python_calls
 from treadle.tracing.source import choices
 from treadle.tracing.source.functions import converted
 from treadle.tracing.trace import current
@@ -52,7 +52,7 @@ def _draw(function: Any, kind: _Kind, /, *args: Any, **kwargs: Any) -> Any:
     world.habits.draws_in_turn |= not is_once
     if is_once and (world.habits.draws_early or not world.generators.movable):
         is_free = not world.generators.is_drawn([owner])
-        if is_free and python_calls.is_untraced(function, args, kwargs):
+        if is_free and plans.is_untraced(function, args, kwargs):
             if world.habits.draws_early:
                 return python_calls.call(function, args, kwargs)
             world.generators.movable = True

@@ -120,7 +120,10 @@ def lend_late(
         call(arrays)
         if holders() != before:
             gc.collect(1)  # What the call has left in a cycle does not count.
-        return [np.asarray(now > then) for now, then in zip(holders(), before)]
+        are_kept = [now > then for now, then in zip(holders(), before)]
+        for k, is_kept in zip(places, are_kept):
+            arrays[k].flags.writeable = not is_kept  # A later call's write would be lost.
+        return list(map(np.asarray, are_kept))
 
     written = world.written()
     for box, is_kept in zip(boxes, ops.callback(target, values, [(BOOL, ())] * len(boxes))):

@@ -167,7 +167,9 @@ def _is_called(member: Any, x: Any) -> bool:
     """
     if type(member) is not types.FunctionType or not origins.is_library_function(member):
         return _is_users(member)
-    return not isinstance(x, Proxy) or bool(_python_calls().is_stale(x))
+    from treadle.tracing.outside.plans import is_stale  # A plan looks into proxies.
+
+    return not isinstance(x, Proxy) or is_stale(x)
 
 
 def _is_librarys(getter: Any) -> bool:

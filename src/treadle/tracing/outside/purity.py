@@ -45,6 +45,7 @@ _IMPURE_NAMES = {
         "savez_compressed", "set_printoptions", "seterr", "tofile",
     },
     "scipy": {"load_npz", "rand", "random", "rvs", "save_npz"},
+    "struct": {"pack_into"},
     "statistics": {"kde_random", "samples"},
 }  # fmt: skip
 WRITERS = {np.copyto, np.put, np.place, np.putmask, np.fill_diagonal, np.put_along_axis}

@@ -7,9 +7,7 @@ makes a call *late*, in its place among the other work, if the result is not use
 
 from __future__ import annotations
 
-import functools
-import inspect
-import types
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,9 +18,7 @@ from treadle.graph import ops
 from treadle.graph.build import open_blocks
 from treadle.graph.dtypes import FLOAT64, INT64
 from treadle.graph.ir import Effect
-from treadle.lazy import lazy
 from treadle.tracing import foreign
-from treadle.tracing.boxes import Box
 from treadle.tracing.operands import conform, python_number, value_of
 from treadle.tracing.outside import (
     changes,
@@ -32,13 +28,11 @@ from treadle.tracing.outside import (
     proxies,
     purity,
     rechecks,
-    within,
 )
-from treadle.tracing.outside.changes import Change
 from treadle.tracing.outside.containers import Container
-from treadle.tracing.outside.exports import CALL, Builder, Exporter, Run, from_leaves
+from treadle.tracing.outside.exports import CALL, Exporter, Run, from_leaves
+from treadle.tracing.outside.plans import Plan, name_of
 from treadle.tracing.outside.script import LOG, Ref, same_bits
-from treadle.tracing.outside.within import Within
 from treadle.tracing.source import lists, origins, state
 from treadle.tracing.source.state import Unmergeable
 from treadle.tracing.trace import Again, current
@@ -54,142 +48,6 @@ class Repeated(Unmergeable):
 
 class HandedTraced(UnknownValue):
     """A call's result is needed, and its arguments are computed by the native code."""
-
-
-def name_of(function: Any) -> str:
-    if isinstance(function, proxies.Proxy):
-        name, real = proxies.remote(function).ref.name, proxies.real(function)
-        is_renamed = inspect.isroutine(real) and not name.endswith(getattr(real, "__name__", ""))
-        return f"{name} ({purity.module_of(real)}.{real.__name__})" if is_renamed else name
-    function = function.func if type(function) is functools.partial else function
-    return str(getattr(function, "__qualname__", None) or type(function).__name__)
-
-
-class _Probe(Exporter):
-    """Finds what some values are made of, and asks for nothing."""
-
-    renews = False
-
-    def needs_the_callers(self, container: Any) -> None:
-        pass
-
-
-class Plan:
-    """One call: what it is handed, and the changes to those objects that it must see."""
-
-    def __init__(self, function: Any, args: Any, kwargs: Any, sees_all: bool = False) -> None:
-        self.world, self.name = current().world, name_of(function)
-        self.given = function, tuple(args), tuple(kwargs.items())
-        probe = _Probe()
-        probe.add(self.given)
-        self.handed = self._handed(probe)
-        # A function of the user's may look anywhere.
-        anywhere = any(_runs_users_code(x) for x in (function, *args, *kwargs.values()))
-        self.runs_users_code = anywhere
-        self.has_local_code = any(_is_local_code(x) for x in (*args, *kwargs.values()))
-        self.changes = [
-            change
-            for change in changes.pending(self.world)
-            if anywhere
-            or sees_all
-            or self.reaches(change.owner)
-            or self._within.names(change.owner.value, change.key)
-            or _is_setting_of(change.owner.value, proxies.real(function))
-        ]
-        probe.add([change.new for change in self.changes])
-        self.arrays = [x for views in probe.views.values() for x in views]
-        self.containers = [x for x, _ in probe.own.values() if type(x) is not types.CellType]
-        self.objects = list(filter(state.has_fields, self.containers))
-        self.is_constant = not (self.arrays or probe.values or self.handed)
-        self.is_untraced = all(map(self._is_known, self.arrays)) and all(
-            current().can_evaluate(value) for value in probe.values
-        )
-        self.written = [
-            box for box in self.world.written() if anywhere or self.reaches(self.world.arrays[box])
-        ]
-        self.is_untraced &= not self.written
-        self.loans = [x for x in self.world.loans if self._within.has(x.copy.value)]
-
-    def reaches(self, ref: Ref) -> bool:
-        """Whether the callee can come to an outside object, through what it is handed."""
-        return any(map(ref.is_under, self.handed)) or self._within.has(ref.value)
-
-    def lends(self, x: Tracer) -> bool:
-        """Whether an array is for the callee alone, and not for a change that it must see."""
-        return x.box.owner not in self._assigned
-
-    @lazy
-    def _assigned(self) -> dict[Box, list[Tracer]]:
-        (probe := _Probe()).add([change.new for change in self.changes])
-        return probe.views
-
-    @lazy
-    def roots(self) -> list[Ref]:
-        """What it is handed, with the user's functions."""
-        function, args, named = self.given
-        code = filter(_runs_users_code, (function, *args, *dict(named).values()))
-        return [*self.handed, *filter(None, map(self.world.ref_of, code))]
-
-    @lazy
-    def _within(self) -> Within:
-        """One of the objects that those hold may have been read by another path."""
-        return self.world.within(self.roots)
-
-    def _handed(self, probe: Exporter) -> list[Ref]:
-        function = self.given[0]
-        refs = [ref for ref in probe.named if not callable(ref.value) or _has_state(ref.value)]
-        owner = proxies.real(purity.owner_of(proxies.real(function)))
-        if owner is not None and self.world.knows(owner):
-            refs += filter(None, [self.world.ref_of(self.world.shadow_of(owner))])
-        return refs
-
-    def _is_known(self, x: Tracer) -> bool:
-        """Whether the script has an array: it is from outside, or follows from what is."""
-        box = x.box.owner
-        if box not in self.world.arrays:
-            return current().can_evaluate(x.value)
-        return box.value.node is None and (
-            box in self.world.tensors or box.value in current().examples
-        )
-
-    def builder(self, exporter: Exporter, wanted: list[Change]) -> Builder:
-        """A function that makes the changes, and then gives the function and its arguments."""
-        commit, given = changes.making(exporter, wanted), exporter.add(self.given)
-
-        def build(run: Run) -> Any:
-            commit(run)
-            return given(run)
-
-        return build
-
-
-def _runs_users_code(x: Any) -> bool:
-    x = proxies.real(x)
-    x = x.__func__ if type(x) is types.MethodType else x
-    x = x.func if type(x) is functools.partial else x
-    if type(x) is not types.FunctionType:
-        return callable(x) and not isinstance(x, type) and origins.is_users_class(type(x))
-    ref = current().world.ref_of(x)
-    is_shadow = ref is not None and ref.value is not x
-    return is_shadow or origins.is_users_function(x) or purity.wraps_users_function(x)
-
-
-def _is_setting_of(owner: Any, function: Any) -> bool:
-    """Whether `owner` is the variables of a module, or a class, in the package of a function."""
-    name = owner.get("__name__") if type(owner) is dict else None
-    name = owner.__module__ if isinstance(owner, type) else name
-    name = "decimal" if type(owner).__module__ == "decimal" else name  # Its context.
-    package = origins.package_of(purity.module_of(function))
-    return isinstance(name, str) and origins.package_of(name) == package
-
-
-def _has_state(x: Any) -> bool:
-    if type(x) is types.FunctionType:  # PyTorch's schedulers wrap `step` in a closure.
-        has_globals = within.library_of(x) is not None
-        return (has_globals or x.__closure__ is not None) and not (
-            _runs_users_code(x) or purity.is_pure(x)
-        )
-    return not isinstance(x, type | types.BuiltinFunctionType)
 
 
 def _apply(given: Any) -> Any:
@@ -385,27 +243,29 @@ def _keep_arrays(plan: Plan) -> Callable[[], None]:
     A weight is not copied, which would lose its gradient. The function that this gives refuses
     what the call has done to one, or to another tensor's shape, dtype or memory.
     """
-    world, script, weights = plan.world, plan.world.script, list[Ref]()
+    world, script, compared = plan.world, plan.world.script, list[Ref]()
     handed, are_read = {x.box.owner for x in plan.arrays}, dict.fromkeys(world.tensors, False)
     for box, ref in world.arrays.items():
-        is_handed = box in handed or plan.reaches(ref)
+        is_handed = box in handed or plan.may_write(ref)
         if is_handed and box.value in current().examples:
             world.detach(box)
+        elif is_handed and box.value not in world.spelling and type(ref.value) is np.ndarray:
+            compared.append(ref)  # It has been written, so the native code has its own version.
         elif box in world.tensors and box.value in world.spelling and box.read_at > 0:
             are_read[box] = True
             if is_handed and isinstance((array := world.spelling[box.value]).value, np.ndarray):
-                weights.append(array)  # A write through `.data` does not show in a stamp.
+                compared.append(array)  # A write through `.data` does not show in a stamp.
 
     def states() -> list[Ref]:
-        found = [script.read("{}.tobytes()", ref.name, ref) for ref in weights]
-        return [rechecks.stamps(world, are_read), *found] if are_read else []
+        found = [script.read("{}.tobytes()", ref.name, ref) for ref in compared]
+        return [rechecks.stamps(world, are_read), *found] if are_read or found else []
 
     def check() -> None:
         for old, new in zip(before, states()):
             if new.value != old.value:
                 pairs = zip(world.tensors.values(), old.value, new.value)
                 name = next(x.name for x, a, b in pairs if a != b) if old is before[0] else old.name
-                problem = f"{plan.name} changes {name}, which the code before it reads"
+                problem = f"{plan.name} changes {name}, which the code before it uses"
                 raise TraceError(located(f"{problem}. Call it outside the compiled function."))
             script.test(f"{new.code} == {old.code}", old.name)
 
@@ -422,7 +282,7 @@ def _late(plan: Plan, is_output: bool) -> None:
     refusal = located(f"{problem}. {advice}") + plan.world.late.excuse
     apply, written = filters.around(_apply), list[tuple[int, str]]()
     if not is_output and plan.given[0] is not _exit:
-        plan.world.late.watches.append((plan.reaches, written))
+        plan.world.late.watches.append((plan.may_write, written))
     name, source = plan.name, user_source()
 
     def make(arrays: Sequence[Any]) -> None:
@@ -434,8 +294,8 @@ def _late(plan: Plan, is_output: bool) -> None:
         stored = [rechecks.bits_of(CALL.get()[k]) for k, _ in written]
         try:
             apply(given)
-        except ValueError as error:
-            if "read-only" not in str(error):
+        except (ValueError, TypeError) as error:
+            if not re.search("read-only|read-write", str(error)):
                 raise
             raise TraceError(refusal) from error
         finally:
@@ -446,7 +306,7 @@ def _late(plan: Plan, is_output: bool) -> None:
             raise TraceError(refusal)
         for (k, label), bits in zip(written, stored):
             if rechecks.bits_of(CALL.get()[k]) != bits:
-                problem = f"{name} changes {label}, which the compiled function writes to as well"
+                problem = f"{name} changes {label}"
                 raise TraceError(located(f"{problem}. Call it outside that function.", source))
 
     loans.lend_late(plan.world, make, values, copies, plan.name)
@@ -495,30 +355,6 @@ def for_callback(function: Any, args: Any) -> tuple[list[Any], Callable[..., Any
     """`late_call`, for `td.callback`."""
     values, build = late_call(Plan(function, args, {}), Exporter(copies=True), False, unknown=False)
     return values, lambda arrays: build(arrays)[0]
-
-
-def plan(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan | None:
-    """What a call would hand to Python. None if something cannot be, such as an iterator."""
-    try:
-        return Plan(function, args, kwargs)
-    except TraceError:
-        return None
-
-
-def is_untraced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether the script could make this call, with no function of the traced code's to call."""
-    found = plan(function, args, kwargs)
-    return found is not None and found.is_untraced and not found.has_local_code
-
-
-def is_stale(x: proxies.Proxy) -> bool:
-    """Whether the traced code has changed an outside object, or something that it holds."""
-    found = plan(len, (x,), {})
-    return found is None or bool(found.changes or found.written)
-
-
-def _is_local_code(x: Any) -> bool:
-    return _runs_users_code(x) and current().world.ref_of(x) is None
 
 
 def special(remote: proxies.Remote, name: str, args: Any, kwargs: dict[str, Any]) -> Any:

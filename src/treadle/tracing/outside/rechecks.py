@@ -100,7 +100,7 @@ def _watched_arrays(world: World) -> list[Ref]:
         return []
     reached = world.within(late.changed)
     for box, owner in world.arrays.items():
-        is_reached = any(map(owner.is_under, late.changed)) or reached.has(owner.value)
+        is_reached = any(map(owner.is_under, late.changed)) or reached.may_write(owner.value)
         has_no_gradient = type(owner.value) is np.ndarray or box.value in current().examples
         if is_reached and box not in written:
             if not isinstance((ref := world.spelling[box.value]).value, np.ndarray):
@@ -137,6 +137,17 @@ def _stamps_before(world: World) -> tuple[list[tuple[int, bool, str]], int]:
     return tensors, hand(stamps(world, are_read))
 
 
+def _held_twice(world: World) -> list[tuple[Ref, str]]:
+    """The arrays of which the native code has its own version, which would miss a call's write."""
+    since = world.late.since or 0
+    written = (world.arrays[box] for box in world.written())
+    kept = (loan for loan in world.loans if loan.array.box.owner.read_at > since)
+    return [
+        *((ref, f"{ref.name}, which the compiled function writes to as well") for ref in written),
+        *((loan.copy, f"an array that {loan.keeper} has kept, and is read later") for loan in kept),
+    ]
+
+
 def recheck(world: World) -> Callable[[Sequence[Any]], None] | None:
     """A function that fails if a late call has changed what the script had read for later."""
     script, late = world.script, world.late
@@ -153,8 +164,7 @@ def recheck(world: World) -> Callable[[Sequence[Any]], None] | None:
 
     tensors, stamps = _stamps_before(world)
     for reaches, found in late.watches:
-        written = filter(reaches, map(world.arrays.__getitem__, world.written()))
-        found += [(script.hand(ref), ref.name) for ref in written]
+        found += [(script.hand(ref), name) for ref, name in _held_twice(world) if reaches(ref)]
 
     def check(leaves: Sequence[Any]) -> None:
         changed = [name for k, get, old, name in reads if not is_same(get(leaves[k]), leaves[old])]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import array
+import ctypes
 import gc
 import logging
+import mmap
 import sys
 import types
 import weakref
@@ -19,6 +22,8 @@ from treadle.tracing.source import origins
 
 _MOST_SEARCHED = 200_000  # Past this, the call is taken to reach everything.
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
+_FOUND = (np.ndarray, bytearray, array.array, mmap.mmap)  # Only their holders write to these.
+_C_FUNCTION = type(ctypes.memset).__mro__[1]
 # Each of these leads to most of the process.
 _ENDS = (type, types.ModuleType, types.FrameType, types.TracebackType, logging.Logger)
 
@@ -27,7 +32,14 @@ def memory_of(x: Any) -> Any:
     """What keeps the elements of a view. The collector does not follow that link."""
     while issubclass(type(x), np.ndarray | np.flatiter) and x.base is not None:
         x = x.base
-    return x
+    return memory_of(x.obj) if type(x) is memoryview else x
+
+
+def _is_shared(x: Any) -> bool:
+    """Whether an array's memory belongs to code in C, such as a simulator, where no search goes."""
+    if type(x) is not np.ndarray or not x.flags.writeable:
+        return False
+    return not (isinstance(owner := memory_of(x), _FOUND) or purity.is_ours(owner))
 
 
 def _held(x: Any) -> list[Any]:
@@ -59,48 +71,84 @@ def library_of(x: Any) -> str | None:
 def _state_of(package: str) -> Iterator[Any]:
     """The variables of a package's modules and classes."""
     for name, module in list(sys.modules.items()):
-        for x in list(vars(module).values()) if origins.package_of(name) == package else ():
+        for x in (
+            list(getattr(module, "__dict__", {}).values())
+            if origins.package_of(name) == package
+            else ()
+        ):
             if issubclass(type(x), type) and x.__module__ == name:
                 yield from vars(x).values()
             yield x
 
 
-class Within:
-    """It follows what objects hold, the variables that the user's functions among them name, and
-    the globals of the libraries that the rest come from."""
+class Search:
+    """It follows what objects hold, and the variables that the user's code among them names."""
 
     def __init__(self, handed: list[Any]) -> None:
         self._found: dict[int, Any] = {}
-        self._variables: set[tuple[int, str]] = set()
-        self._packages: set[str | None] = {None}
-        self._code: set[int] = set()  # The functions and classes whose package is known.
+        self.variables: set[tuple[int, str]] = set()
+        self.packages: set[str] = set()  # The libraries that it has met.
+        self._code: set[int] = set()  # The functions and classes that have been looked behind.
         waiting = list(handed)
         while waiting and len(self._found) < _MOST_SEARCHED:
             if id(x := waiting.pop()) not in self._found and not issubclass(type(x), _ENDS):
                 self._found[id(x)] = x
                 waiting += [y for y in self._next(x) if type(y) not in _ATOMS]
-        self._is_cut_short = bool(waiting)
+        self._has_all = bool(waiting)
 
     def _next(self, x: Any) -> list[Any]:
         if type(x) is not types.FunctionType:
-            return [*_held(x), *self._globals(type(x))]
+            return [*_held(x), *self._behind(type(x))]
         if not origins.is_users_function(x):
-            return [] if purity.is_ours(x) else [x.__closure__, x.__defaults__, *self._globals(x)]
+            return [] if purity.is_ours(x) else [x.__closure__, x.__defaults__, *self._behind(x)]
         names = names_by(x.__code__, "LOAD_GLOBAL") & (space := x.__globals__).keys()
-        self._variables |= {(id(space), name) for name in names}
-        return [x.__closure__, x.__defaults__, *map(space.get, names)]
+        self.variables |= {(id(space), name) for name in names}
+        found = list(map(space.get, names))
+        for module in (y for y in found[:] if type(y) is types.ModuleType):
+            if origins.is_users_module(module.__name__):
+                found += map(vars(module).get, names_by(x.__code__, "LOAD_ATTR", "LOAD_METHOD"))
+        return [x.__closure__, x.__defaults__, *found]
 
-    def _globals(self, code: Any) -> list[Any]:
-        package = None if id(code) in self._code else library_of(code)
-        self._code.add(id(code))
-        if package in self._packages:
+    def _behind(self, code: Any) -> list[Any]:
+        """The user's methods in a class. The libraries of a class or a function are noted."""
+        if id(code) in self._code:
             return []
-        self._packages.add(package)
-        return list(_state_of(str(package)))
+        self._code.add(id(code))
+        found: list[Any] = []
+        for each in code.__mro__ if isinstance(code, type) else [code]:
+            if isinstance(each, type) and origins.is_users_class(each):
+                found += vars(each).values()
+            elif (package := library_of(each)) is not None:
+                self.packages.add(package)
+        return found
 
     def has(self, x: Any) -> bool:
-        return self._is_cut_short or id(x) in self._found or id(memory_of(x)) in self._found
+        return self._has_all or id(x) in self._found or id(memory_of(x)) in self._found
+
+
+class Within:
+    """All that a search finds from some objects, and from the globals of their libraries.
+
+    Those take longest, so `libraries` keeps the search of each for other calls.
+    """
+
+    def __init__(self, handed: list[Any], libraries: dict[str, Search] | None = None) -> None:
+        libraries = {} if libraries is None else libraries
+        self._searches = [Search(handed)]
+        # A function in C may be handed an address, or have kept one.
+        self._is_in_c = any(issubclass(type(x), _C_FUNCTION) for x in handed)
+        for search in self._searches:  # It grows.
+            for name in search.packages:
+                if name not in libraries:
+                    libraries[name] = Search(list(_state_of(name)))
+                self._searches += [libraries[name]] * (libraries[name] not in self._searches)
+
+    def has(self, x: Any) -> bool:
+        return any(search.has(x) for search in self._searches)
+
+    def may_write(self, array: Any) -> bool:
+        return self._is_in_c or _is_shared(array) or self.has(array)
 
     def names(self, space: Any, name: Any) -> bool:
         """Whether one of the functions reads this variable of a module."""
-        return type(name) is str and (id(space), name) in self._variables
+        return type(name) is str and any((id(space), name) in x.variables for x in self._searches)

@@ -29,7 +29,7 @@ from treadle.tracing.operands import dequantized, lift
 from treadle.tracing.outside import changes, containers, loans, namespaces, proxies, purity, unseen
 from treadle.tracing.outside.generators import Generators
 from treadle.tracing.outside.script import Log, Ref, Script
-from treadle.tracing.outside.within import Within
+from treadle.tracing.outside.within import Search, Within
 from treadle.tracing.quantized import Quantized
 from treadle.tracing.source import origins, state
 from treadle.tracing.trace import Again, Trace, current
@@ -145,6 +145,7 @@ class World:
         self._refs: dict[int, tuple[Ref, Any]] = {}  # By the shadow's.
         self._remotes: dict[int, proxies.Remote] = {}
         self._searches: dict[frozenset[int], Within] = {}
+        self._libraries: dict[str, Search] = {}
 
     def has_done_something(self) -> bool:
         """Whether the code traced so far has an effect, or may fail."""
@@ -164,7 +165,7 @@ class World:
     def within(self, refs: Sequence[Ref]) -> Within:
         """What Python can come to from these objects."""
         if (key := frozenset(id(ref.value) for ref in refs)) not in self._searches:
-            self._searches[key] = Within([ref.value for ref in refs])
+            self._searches[key] = Within([ref.value for ref in refs], self._libraries)
         return self._searches[key]
 
     def give_up(self, why: str) -> NoReturn:
@@ -452,6 +453,7 @@ class World:
     def refresh(self) -> None:
         """Forget what has been read: a call may have changed it."""
         self._searches.clear()
+        self._libraries.clear()
         for space in self.spaces:
             space.refresh()
 
@@ -509,7 +511,7 @@ class LateCalls:
     excuse: str = ""  # Why a library's function is among them, for the errors that follow.
     handed: list[Ref] = field(default_factory=list)
     changed: list[Ref] = field(default_factory=list)  # What was handed to the unknown ones.
-    # For each of those: what it reaches, and a list for `rechecks` to put the written arrays in.
+    # For each of those: what it may write to, and a list that `rechecks` fills with arrays.
     watches: list[tuple[Callable[[Ref], bool], list[tuple[int, str]]]] = field(default_factory=list)
     items: dict[Any, Any] = field(default_factory=dict)  # What they store in a DataFrame.
     # The reads that followed it: the owner, how to read from it, and what that gave.

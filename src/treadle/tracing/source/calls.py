@@ -20,7 +20,7 @@ from treadle.tracing import tensors
 from treadle.tracing.dispatch import DECLINED, FUNCTIONS, TORCH, Inlined, traced_method
 from treadle.tracing.draws import methods as draws
 from treadle.tracing.operands import holds_tracer, lift
-from treadle.tracing.outside import filters, proxies, purity, python_calls, unseen
+from treadle.tracing.outside import filters, plans, proxies, purity, python_calls, unseen
 from treadle.tracing.outside.proxies import Proxy, holds_proxy
 from treadle.tracing.source import (
     builtin,
@@ -384,7 +384,7 @@ def _unknown(function: Any, discarded: bool) -> Callable[..., Any]:
             )
         is_query = query and not purity.is_given_an_output(real, args, kwargs)
         can_wait = discarded and purity.owner_of(real) is not None
-        if takes_tracers and not can_wait and not python_calls.is_untraced(function, args, kwargs):
+        if takes_tracers and not can_wait and not plans.is_untraced(function, args, kwargs):
             return _as_it_is(_unwrapped(function), *args, **kwargs)
         return python_calls.call(function, args, kwargs, discarded=discarded, query=is_query)
 
@@ -475,11 +475,7 @@ def _numpy(
     always = always or (not isinstance(plain, type) and any(map(is_impure, given)))
     if any(isinstance(y, Unmasked) for x in given for y in choices.parts(x)[1]):
         traced, always = functools.partial(unmasked.call, plain, traced), True
-    if (
-        holds_proxy(given)
-        and not (always or writes)
-        and python_calls.is_untraced(plain, args, kwargs)
-    ):
+    if holds_proxy(given) and not (always or writes) and plans.is_untraced(plain, args, kwargs):
         return python_calls.call(plain, args, kwargs, query=True)
     if not (always or writes or any(map(builtin.is_dynamic, given))):
         return settled(plain(*args, **kwargs), plain, args, kwargs, owner)

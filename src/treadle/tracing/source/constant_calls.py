@@ -14,7 +14,7 @@ from treadle.errors import TraceError, UnsupportedError, located
 from treadle.graph import dtypes
 from treadle.tracing import trees
 from treadle.tracing.operands import lift
-from treadle.tracing.outside import proxies, purity, python_calls
+from treadle.tracing.outside import plans, proxies, purity, python_calls
 from treadle.tracing.outside.proxies import Proxy, holds_proxy
 from treadle.tracing.source import chains, choices, deferred, failures, lists, origins, state
 from treadle.tracing.source.lending import Lent
@@ -39,7 +39,7 @@ def settled(result: Any, function: Any, args: Any, kwargs: dict[str, Any], *othe
     if result is None and (owner := purity.owner_of(function)) is not None:
         _after_change(owner)
     is_remade = world.habits.remakes and origins.is_library_class(type(result))
-    if is_remade and python_calls.is_untraced(function, args, kwargs):
+    if is_remade and plans.is_untraced(function, args, kwargs):
         return python_calls.call(function, args, kwargs, query=not world.runs_once())
     return _own(result, [*given, *others])
 
@@ -98,7 +98,7 @@ def run_untraced(
     has_state = isinstance(function, type) and purity.takes_steps(function)
     has_state |= any(map(is_impure, given))
     is_live = has_state or holds_proxy(given) or any(map(_is_live, given))
-    plan = python_calls.plan(function, args, kwargs) if is_live else None
+    plan = plans.plan(function, args, kwargs) if is_live else None
     if plan is not None and plan.is_untraced and not plan.has_local_code:
         writes = discarded or kwargs.get("output") is not None
         writes |= purity.changes_its_object(real := proxies.real(function))

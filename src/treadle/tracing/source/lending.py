@@ -16,8 +16,8 @@ from treadle.graph.dtypes import Array
 from treadle.tracing.operands import lift
 from treadle.tracing.outside.exports import as_form
 from treadle.tracing.outside.loans import forbid_writes
+from treadle.tracing.outside.plans import name_of
 from treadle.tracing.outside.purity import owner_of
-from treadle.tracing.outside.python_calls import name_of
 from treadle.tracing.outside.within import Within
 from treadle.tracing.tracer import Tracer
 

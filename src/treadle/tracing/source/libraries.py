@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.tracing.outside import proxies, purity, python_calls
+from treadle.tracing.outside import plans, proxies, purity, python_calls
 from treadle.tracing.outside.script import Ref
 from treadle.tracing.source import branches, failures, numba_functions, origins, state
 from treadle.tracing.trace import Again, current
@@ -55,7 +55,7 @@ def callee(
         # Only the user's own calls are left for the native code to make.
         can_wait, trace = discarded and not python_calls.is_by_library(), current()
         is_traced = any(isinstance(x, Tracer) and not trace.can_evaluate(x.value) for x in args)
-        plan = None if is_traced and not can_wait else python_calls.plan(function, args, kwargs)
+        plan = None if is_traced and not can_wait else plans.plan(function, args, kwargs)
         if plan is None or not _python_can(plan, real, can_wait):
             return convert()
         if key not in (failed := trace.world.habits.unconverted):
@@ -73,14 +73,14 @@ def _is_scipy(real: Any) -> bool:
     return purity.is_numeric(real) and purity.is_pure(real)
 
 
-def _python_can(plan: python_calls.Plan, real: Any, can_wait: bool) -> bool:
+def _python_can(plan: plans.Plan, real: Any, can_wait: bool) -> bool:
     if _is_scipy(real):
         return plan.is_untraced
     can_be_early = purity.is_query(real) or plan.world.runs_once()
     return can_wait or (plan.is_untraced and can_be_early and not plan.has_local_code)
 
 
-def _is_promising(plan: python_calls.Plan, real: Any, code: Any) -> bool:
+def _is_promising(plan: plans.Plan, real: Any, code: Any) -> bool:
     """Whether to try converting a call that Python could make."""
     is_inner = bool(state.context().libraries)
     if plan.objects or plan.changes or not plan.is_untraced:
