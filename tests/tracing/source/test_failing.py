@@ -253,11 +253,21 @@ def test_a_message_that_is_put_together_in_branches():
         assert got.value.args == want.value.args
 
 
-def test_text_that_may_be_empty_is_not_taken_for_true():
+@pytest.mark.parametrize(
+    "text",
+    [
+        lambda x, word: f"{word}",
+        lambda x, word: f"{word}{x[0]}",
+        lambda x, word: word + f"{word!s}",
+        lambda x, word: f"{word!r}",
+        lambda x, word: str(word),
+        lambda x, word: " and ".join([f"{v}" for v in x if v < 0]),
+        lambda x, word: "".join([word for _ in x]),
+        lambda x, word: ",".join([word for v in x if v > 1]),
+    ],
+)
+def test_text_that_may_be_empty(same, text):
     def f(x):
-        word = "" if x[0] > 0 else "negative"
-        return 1 if f"{word}" else 2
+        return 1 if text(x, "" if x[0] > 0 else "negative") else 2
 
-    with pytest.raises(td.TraceError, match="the text of a value"):
-        td.jit(f)(np.ones(1))
-    assert td.jit(lambda x: 1 if f"{x[0]}" else 2)(np.ones(1)) == 1
+    same(f, *np.array([[1.0, 2], [-1, 2], [2, 2], [1, -1], [-1, -1]]), backend="reference")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.graph.ir import Value
+from treadle.tracing.dispatch import FUNCTIONS
 from treadle.tracing.operands import lift
 from treadle.tracing.outside.exports import postpone
 from treadle.tracing.outside.proxies import Proxy
@@ -47,12 +48,6 @@ class Field(Literal):
 
 def _joined(renders: Sequence[Callable[[Any], str]], operands: Sequence[Any]) -> str:
     return "".join(render(x) for render, x in zip(renders, operands))
-
-
-def _has_number(x: Any) -> bool:
-    if isinstance(x, list | tuple | dict):
-        return any(map(_has_number, x.values() if isinstance(x, dict) else x))
-    return isinstance(x, Tracer | TracedTensor) or choices.holds_numbers(x)
 
 
 class Text:
@@ -96,19 +91,7 @@ class Text:
         return len(str(self))
 
     def __bool__(self) -> bool:
-        return self._is_never_empty() or bool(str(self))
-
-    def _is_never_empty(self) -> bool:
-        def shows(render: Any, x: Any) -> bool:
-            if isinstance(x, choices.Choice):
-                return all(shows(render, option) for option in choices.parts(x)[1])
-            if not isinstance(render, Field):  # Such as `"{}".format`, or a choice.
-                return _has_number(x)
-            if isinstance(x, Text):
-                return x._is_never_empty()
-            return is_traced(x) or bool(render(x))
-
-        return any(map(shows, self.renders, self.operands))
+        return bool(FUNCTIONS[Text, "__bool__"](self))  # See `emptiness`.
 
     def __contains__(self, part: Any) -> bool:
         return str(part) in str(self)
@@ -150,11 +133,11 @@ def formatted(function: Callable[..., str], *args: Any, **kwargs: Any) -> Any:
     """The string that a function gives, which may have to wait for the run."""
     if not is_traced((args, kwargs)):
         return function(*args, **kwargs)
-    return Text([_Call(function)], [(args, kwargs)])
+    return Text([Call(function)], [(args, kwargs)])
 
 
 @dataclass(frozen=True)
-class _Call(Literal):
+class Call(Literal):
     """Calls a function on a pair of positional and keyword arguments."""
 
     function: Callable[..., Any]

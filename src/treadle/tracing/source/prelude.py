@@ -335,3 +335,11 @@ def _inverse(number: Any, modulus: Any) -> Any:
     if a != 1:
         raise ValueError("base is not invertible for the given modulus")
     return of_a
+
+
+def joins_to_something(separator: Any, pieces: Any) -> Any:
+    found = len(pieces) > 1 and separator != ""
+    for piece in pieces:
+        if piece:
+            found = True
+    return found
