@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -53,7 +54,9 @@ def _add(setter: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     if len(context.regions) > depth:
         problem = "a compiled loop or branch cannot change the filters of warnings around it"
         raise state.Unmergeable(located(problem))
-    added.append(functools.partial(setter, *args, **kwargs))
+    if "lineno" in given:  # It may have been read from another filter, as a live number.
+        given["lineno"] = operator.index(given["lineno"])
+    added.append(functools.partial(setter, **given))
     added[-1]()
 
 

@@ -116,10 +116,10 @@ def lend_late(
         def holders() -> list[int]:
             return [sys.getrefcount(arrays[k]) for k in places]
 
-        before = holders()
+        before, collections = holders(), gc.get_count()[1:]
         call(arrays)
-        if holders() != before:
-            gc.collect(1)  # What the call has left in a cycle does not count.
+        if holders() != before:  # What the call has left in a cycle does not count.
+            gc.collect(0 if gc.get_count()[1:] == collections else 1)
         are_kept = [now > then for now, then in zip(holders(), before)]
         for k, is_kept in zip(places, are_kept):
             arrays[k].flags.writeable = not is_kept  # A later call's write would be lost.

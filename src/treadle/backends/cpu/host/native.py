@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import ctypes
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -39,10 +40,14 @@ def loaded(run: Callable[..., Any]) -> Loaded:
     return found
 
 
+_Memory: Any = ctypes.c_char * (1 << 47)  # One type for every length, since making one is slow.
+
+
 def _array_at(address: int, shape: list[int], dtype: DType) -> Array:
-    size = int(np.prod(shape)) * dtype.itemsize
-    memory: Any = (ctypes.c_char * size).from_address(address) if size else b""
-    return np.frombuffer(memory, dtype).reshape(shape)
+    count = math.prod(shape)
+    return np.frombuffer(_Memory.from_address(address) if count else b"", dtype, count).reshape(
+        shape
+    )
 
 
 class _Handler:
