@@ -34,6 +34,7 @@ class TracedTensor:
     """What stands for a tensor. The one subclass is also a `torch.Tensor`."""
 
     _array: Tracer
+    _is_leaf = False  # The function has made it, and asked for its gradient.
 
     def __traced__(self) -> Tracer:
         return self._array

@@ -60,10 +60,18 @@ def test_blas_writes_to_an_outside_array_in_every_call():
 
 def test_a_write_by_c_to_a_computed_array_is_refused():
     def f(x):
+        blas.dscal(2.0, y := x + 1)
+        return y + 1
+
+    refused(f, "is given copies")
+
+
+def test_an_argument_is_not_read_after_c_has_written_to_it():
+    def f(x):
         blas.dscal(2.0, x)
         return x + 1
 
-    refused(f, "is given copies")
+    refused(f, "x is read after it is changed")
 
 
 def test_a_class_that_names_no_module_is_not_taken_for_pure(tmp_path):
@@ -229,3 +237,64 @@ def test_a_loop_of_calls_writes_to_a_kept_array_only_if_that_is_not_read_again()
     np.testing.assert_array_equal(log.array, [4, 4, 4, 4])
     with pytest.raises(td.TraceError, match="has kept, and is read later"):
         compiled(ONES, "read")
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("steps", [1, 100])
+def test_a_write_to_a_kept_tensor_is_not_lost(steps, backend):
+    torch = pytest.importorskip("torch")
+    items = queue.Queue()
+
+    def f(xs):
+        states = []
+        for x in xs:
+            states.append(x * 2)
+            items.put(states[-1])
+        change()
+        return torch.stack(states)
+
+    change = items.qsize
+    compiled, xs = td.jit(f, backend=backend), torch.ones(steps, 2)
+    assert torch.equal(compiled(xs), xs * 2)
+    items.queue.clear()
+    change = keeper.Consumer(items).double_the_first
+    with pytest.raises(td.TraceError, match=r"is changed after items\.put has kept it"):
+        compiled(xs)
+
+
+def test_the_items_of_a_stream_are_not_held_until_its_end():
+    def f(xs):
+        for x in xs:
+            window.keep(x * 2)
+
+    window = keeper.Window()
+    td.jit(f)(np.ones((2000, 2)))
+    assert 0 < window.most_alive < 50
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("kind", ["numpy", "torch"])
+def test_a_kept_array_of_the_callers_shares_its_memory(kind, backend):
+    xs, items = pytest.importorskip(kind).ones((3, 2)), queue.Queue()
+
+    def f(xs):
+        for t in range(len(xs)):
+            items.put(xs[t])
+        items.put(xs)
+
+    td.jit(f, backend=backend)(xs)
+    xs[1] = 5
+    items.queue[2][0] = 7
+    assert items.queue[3] is xs
+    assert [x.tolist() for x in list(items.queue)[:3]] == xs.tolist() == [[1, 1], [5, 5], [7, 1]]
+
+
+def test_a_call_sees_the_callers_array_as_it_is_before_a_later_write():
+    def f(x):
+        if x[0] > 0:
+            printer.show(x)
+        x += 1
+
+    printer = keeper.Printer()
+    td.jit(f)(np.ones(1))
+    assert printer.lines == ["array([1.])"]

@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import logging
 import mmap
 import pickle
 import struct
@@ -14,6 +15,7 @@ from tracing.outside.twins import X, agree
 import treadle as td
 
 registry, keeper = installed("registry"), installed("keeper")
+LARGE = 200_000  # Every call is taken to write to a smaller array, with no search.
 WAYS = [
     "by_a_global", "by_a_closure", "by_a_class", "by_a_weak_reference", "by_an_array_of_objects",
     "behind_much_else",
@@ -23,13 +25,13 @@ WAYS = [
 @pytest.mark.parametrize("way", WAYS)
 def test_reads_on_each_side_of_the_call_see_their_own_contents(way):
     def scenario(jit):
-        step = getattr(registry, way)(array := np.ones(3))
+        step = getattr(registry, way)(array := np.ones(LARGE))
 
         @jit
         def f(x):
-            before = x * array
+            before = x * array[:3]
             step()
-            return before, x * array
+            return before, x * array[:3]
 
         return f(X), f(X), array
 
@@ -86,7 +88,7 @@ def test_c_does_not_write_to_an_array_that_the_function_has_written():
 def read_after_a_branch(x, array, step):
     if x[0] > 0:
         step()
-    return x * array
+    return x * array[:3]
 
 
 def written_before(x, array, step):
@@ -103,7 +105,7 @@ def written_after(x, array, step):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("f", [read_after_a_branch, written_before, written_after])
 def test_a_change_that_the_machine_code_would_miss_is_an_error(f, way):
-    step = getattr(registry, way)(array := np.ones(3))
+    step = getattr(registry, way)(array := np.ones(LARGE))
     with pytest.raises(td.TraceError, match=r"array is read after|step\S* changes array"):
         td.jit(f, backend="reference")(X, array, step)
 
@@ -148,3 +150,33 @@ def test_a_call_does_not_draw_from_pytorch_out_of_turn():
     torch = pytest.importorskip("torch")
     with pytest.raises(td.TraceError, match="uses a random generator"):
         td.jit(lambda: (torch.rand(2), torch.seed()), backend="reference")()
+
+
+def test_a_small_array_that_a_library_is_given_after_the_compile():
+    array, step = np.ones(3), registry.by_a_global(np.ones(1))
+
+    @td.jit(backend="reference")
+    def f():
+        before = array + 0
+        step()
+        return array - before
+
+    assert f().tolist() == [0, 0, 0]
+    registry.by_a_global(array)
+    assert f().tolist() == [1, 1, 1]
+
+
+def test_a_logging_handler_of_the_users():
+    class Counting(logging.Handler):
+        def emit(self, record):
+            counts[0] += 1
+
+    counts, logger = np.zeros(LARGE), logging.Logger("counted")
+    logger.addHandler(Counting())
+
+    def f():
+        before = counts[0]
+        logger.error("step")
+        return before, counts[0]
+
+    assert td.jit(f, backend="reference")() == (0, 1)

@@ -46,6 +46,10 @@ def _checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
     return calls.callee(function)(*args, **named)
 
 
+def _leaf(data: Any, requires_grad: Any) -> Any:
+    return call(torch.detach, data)._marked(requires_grad)
+
+
 def _check(holds: Any, message: Any = None) -> None:
     text = calls.callee(message)() if callable(message) else message
     call(torch._assert_async, conversions.as_tensor(branches.truth(holds)), str(text or "failed"))
@@ -77,8 +81,8 @@ _OWN: dict[Any, Callable[..., Any]] = {
     torch.is_grad_enabled: lambda: session().is_grad_enabled(),
     torch.compiler.is_compiling: lambda: True,  # Libraries then take the path made for compilers.
     torch.jit.annotate: lambda _, value: value,
-    torch.autograd.Variable: lambda data, requires_grad=False: call(torch.detach, data),
-    torch.nn.Parameter: lambda data, requires_grad=True: call(torch.detach, data),
+    torch.autograd.Variable: lambda data, requires_grad=False: _leaf(data, requires_grad),
+    torch.nn.Parameter: lambda data, requires_grad=True: _leaf(data, requires_grad),
     torch._assert: lambda holds, message: branches.assert_(branches.truth(holds), lambda: message),
     torch._check: _check,
     torch.cond: lambda pred, true_fn, false_fn, operands=(): td.cond(

@@ -284,14 +284,15 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         devices.refuse_autocast()
     if "device" in kwargs:
         kwargs = kwargs | {"device": devices.for_operands(kwargs["device"])}
-    if "requires_grad" in kwargs:  # Such a leaf is the function's own, and nobody can ask for it.
+    if is_leaf := kwargs.get("requires_grad"):
         kwargs = kwargs | {"requires_grad": False}
     with torch._C._InferenceMode(True), _Catching():
         result = function(*args, **kwargs)
     for tensor, operand in pairs.values():
         if operand.array is not tensor._array:
             tensor._rebind(operand.array)
-    return mapped(ours, result)
+    made = mapped(ours, result)
+    return made._marked(True) if is_leaf else made
 
 
 def _lasting(proxy: Any, function: Any) -> Any:

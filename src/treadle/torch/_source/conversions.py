@@ -162,7 +162,11 @@ def _check_device(device: Any) -> None:
         raise UnsupportedError(located(f"a tensor cannot be on {device} in a compiled function"))
 
 
-def tensor(data: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+def tensor(
+    data: Any, *, dtype: Any = None, device: Any = None, requires_grad: Any = False, **_: Any
+) -> Any:
+    if requires_grad:
+        return choices.apply(lambda x: x._marked(True), tensor(data, dtype=dtype, device=device))
     _check_device(device)
     session()
     if not builtin.is_dynamic(data):

@@ -92,12 +92,22 @@ MODES: dict[Any, Callable[..., Any]] = {
 
 
 def requires_grad(x: Tensor) -> bool:
-    """Whether a gradient could flow from `x` to one of the caller's tensors."""
     state = session()
     if x._ref is not None:
         return _is_tracked(x._ref)
-    if not is_inexact(x._array.dtype) or not state.trains:
-        return False
+    if x._is_leaf or not is_inexact(x._array.dtype) or not state.trains:
+        return x._is_leaf
+    if _comes_from_outside(x):
+        return True
+    if state.has_leaves:
+        problem = "requires_grad cannot be told here, since the function has made a leaf"
+        raise UnsupportedError(located(f"{problem}. Make that outside the function."))
+    return False
+
+
+def _comes_from_outside(x: Tensor) -> bool:
+    """Whether a gradient could flow from `x` to one of the caller's tensors."""
+    state = session()
     stack, seen = [x._array.value], set[Value]()
     while stack:
         value = stack.pop()
@@ -123,11 +133,14 @@ def _is_tracked(ref: Any) -> bool:
 
 
 def set_requires_grad(x: Tensor, requires_grad: Any = True) -> Tensor:
-    """It is idle for a tensor of the function's own, since nobody can ask for that gradient."""
     if x._ref is not None and _is_tracked(x._ref) != bool(requires_grad):
         problem = f"requires_grad of {x._ref.name} cannot be changed in a compiled function"
         raise UnsupportedError(located(f"{problem}. Set it before the call."))
-    return x
+    return (
+        x
+        if x._ref is not None or (session().trains and _comes_from_outside(x))
+        else x._marked(requires_grad)
+    )
 
 
 class _Context:

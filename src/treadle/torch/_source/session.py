@@ -36,6 +36,7 @@ class Session:
         self.restores_mode = False  # A `with` statement around this point will undo a change.
         self.switch: Any = None  # See `gradients.set_for_good`.
         self.has_own_rule = False  # It is in the `forward` of an `autograd.Function`.
+        self.has_leaves = False  # See `Tensor._marked`.
         self._has_operators = False
         self._callers_mode = torch.is_grad_enabled()
         self.ask(dtype_settings, "PyTorch's default dtype or autocast")

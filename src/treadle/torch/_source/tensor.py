@@ -50,6 +50,12 @@ class Tensor(TracedTensor, torch.Tensor):
         is_parameter = self._ref is not None and isinstance(self._ref.value, torch.nn.Parameter)
         return torch.nn.Parameter(empty, requires_grad=False) if is_parameter else empty
 
+    def _marked(self, requires_grad: Any) -> Tensor:
+        """As a leaf of the function's own. Nobody can ask for its gradient, so none is taken."""
+        vars(self)["_is_leaf"] = is_leaf = bool(requires_grad)
+        session().has_leaves |= is_leaf
+        return self
+
     def _rebind(self, array: Tracer) -> None:
         """Show other memory from now on, as after `unsqueeze_`."""
         is_older = any(self._serial < log.serial for log in current().journals[-1:])

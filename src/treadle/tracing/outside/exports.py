@@ -114,6 +114,7 @@ class Exporter:
     """
 
     renews = True  # An object that was made while tracing is copied for each run.
+    lent: set[Box] | None = None  # The caller's arrays that `copies` makes an exception for.
     outlives = False  # What it makes is for the caller to keep.
 
     def __init__(self, copies: bool = False, by_value: bool = False) -> None:
@@ -356,6 +357,9 @@ class Exporter:
         return build
 
     def _tensor(self, x: tensors.TracedTensor) -> Builder:
+        if self.outlives and x._is_leaf:
+            problem = "a leaf that requires a gradient cannot leave the function that has made it"
+            raise TraceError(located(f"{problem}. Make it outside, or return its detach()."))
         array, key = self._tracer(lift(x)), ("tensor", next(serials) if self.copies else id(x))
 
         def build(run: Run) -> Any:
@@ -367,10 +371,20 @@ class Exporter:
         if x.form is not Form.ARRAY or self.copies:
             k, form = self.value(x.value), x.form
             self.copied += [(k, x)] * (form is Form.ARRAY)
-            return lambda run: as_form(run.arrays[k], form, run.finish)
+            made: Builder = lambda run: as_form(run.arrays[k], form, run.finish)  # noqa: E731
+            return made if self.lent is None else self._or_the_callers(x, made, self.lent)
         self.views.setdefault(x.box.owner, []).append(x)
         arrays, key = self._arrays, id(x)
         return lambda run: _once(run, key, arrays[key])
+
+    def _or_the_callers(self, x: Tracer, copy: Builder, lent: set[Box]) -> Builder:
+        """The caller's own memory, unless the function turns out to write to it."""
+        box, arrays = x.box, self.world.arrays
+        if x.form is not Form.ARRAY or box not in arrays or self.world.gpu is not None:
+            return copy
+        lent.add(box)
+        theirs = self._along(self.outside(arrays[box]), x.path, x.read_only)
+        return lambda run: theirs(run) if box in lent else copy(run)
 
     def finish(self) -> list[Value]:
         """Decide what each array shares its memory with. Returns all that the run must give."""

@@ -7,6 +7,7 @@ to the copy is taken back. After any other write, using the one that has missed 
 from __future__ import annotations
 
 import gc
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +20,7 @@ from treadle.graph.dtypes import BOOL
 from treadle.graph.ir import Value
 from treadle.tracing.boxes import NO, YES, Box
 from treadle.tracing.operands import conform, value_of
+from treadle.tracing.outside.exports import CALL
 from treadle.tracing.outside.script import Ref
 from treadle.tracing.outside.within import Within, memory_of
 from treadle.tracing.tracer import Tracer
@@ -99,6 +101,27 @@ def take_back(world: World, loan: Loan) -> None:
         box.set_flag("outdated", flag)
 
 
+class Kept:
+    """The copies that callees have kept in one call. A write to one would not reach its array."""
+
+    def __init__(self) -> None:
+        self._copies: list[tuple[Any, int, str]] = []
+        self._most = 16
+
+    def add(self, copy: Any, refusal: str) -> None:
+        self._copies.append((copy, hash(copy.tobytes()), refusal))
+        if len(self._copies) > self._most:  # A stream's items must not pile up here.
+            alone, *counts = (sys.getrefcount(x[0]) for x in [(np.empty(0),), *self._copies])
+            self.check()
+            self._copies = [x for x, count in zip(self._copies, counts) if count > alone]
+            self._most = 2 * len(self._copies) + 16
+
+    def check(self) -> None:
+        for copy, contents, refusal in self._copies:
+            if hash(copy.tobytes()) != contents:
+                raise TraceError(refusal)
+
+
 def lend_late(
     world: World,
     call: Callable[[Sequence[Any]], None],
@@ -111,6 +134,11 @@ def lend_late(
     `copies` has those arrays, by their places in `values`. Only the run can tell which are kept.
     """
     places, boxes = list(copies), [x.box.owner for x in copies.values()]
+    if copies and world.late.kept is None:
+        made = world.script.read("{}()", "the kept arrays", world.script.constant(Kept))
+        world.late.kept = world.script.hand(made)
+    problem = f"an array or a tensor is changed after {keeper} has kept it"
+    kept, refusal = world.late.kept or 0, located(f"{problem}. Give that a copy.")
 
     def target(*arrays: Any) -> list[Any]:
         def holders() -> list[int]:
@@ -121,8 +149,9 @@ def lend_late(
         if holders() != before:  # What the call has left in a cycle does not count.
             gc.collect(0 if gc.get_count()[1:] == collections else 1)
         are_kept = [now > then for now, then in zip(holders(), before)]
-        for k, is_kept in zip(places, are_kept):
-            arrays[k].flags.writeable = not is_kept  # A later call's write would be lost.
+        for k in itertools.compress(places, are_kept):
+            arrays[k].flags.writeable = False  # A tensor's write takes no notice of this.
+            CALL.get()[kept].add(arrays[k], refusal)
         return list(map(np.asarray, are_kept))
 
     written = world.written()

@@ -234,10 +234,17 @@ def is_memoised(function: Any) -> bool:
     return type(function) is functools._lru_cache_wrapper
 
 
+def users_handlers(logger: Any) -> list[Any]:
+    """The handlers that the user wrote, among those of a logger. They may do anything."""
+    own = [x for x in getattr(logger, "handlers", ()) if is_users_class(type(x))]
+    return own + users_handlers(logger.parent) if getattr(logger, "propagate", False) else own
+
+
 def is_output(function: Any) -> bool:
     """Whether it only tells somebody something, and returns None."""
-    if isinstance(owner_of(function), logging.Logger | logging.LoggerAdapter):
-        return function.__name__.partition("_")[0] in _LOGGING  # Also `warning_once` and its like.
+    if isinstance(owner := owner_of(function), logging.Logger | logging.LoggerAdapter):
+        name = function.__name__.partition("_")[0]  # Also `warning_once` and its like.
+        return name in _LOGGING and not users_handlers(getattr(owner, "logger", owner))
     return any(function is other for other in _OUTPUTS)
 
 

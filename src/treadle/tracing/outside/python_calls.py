@@ -33,6 +33,7 @@ from treadle.tracing.outside.containers import Container
 from treadle.tracing.outside.exports import CALL, Exporter, Run, from_leaves
 from treadle.tracing.outside.plans import Plan, name_of
 from treadle.tracing.outside.script import LOG, Ref, same_bits
+from treadle.tracing.outside.within import is_small
 from treadle.tracing.source import lists, origins, state
 from treadle.tracing.source.state import Unmergeable
 from treadle.tracing.trace import Again, current
@@ -156,7 +157,7 @@ def _early(plan: Plan, kind: str) -> Any:
     wanted, unchanged = plan.changes, None
     if kind != "query":
         world.guard_assumptions()
-        unchanged = _keep_arrays(plan)
+        unchanged = _keep_arrays(plan, kind == "output")
     build = plan.builder(exporter, wanted)
     # What the callee may change, of the things that are made for it.
     arrays = [x for x in plan.arrays if x.box.owner not in world.arrays]
@@ -237,7 +238,7 @@ def _fresh(result: Any, kind: str) -> Any:
     return wrap(result.value, result.form) if isinstance(result, Tracer) else result
 
 
-def _keep_arrays(plan: Plan) -> Callable[[], None]:
+def _keep_arrays(plan: Plan, is_output: bool) -> Callable[[], None]:
     """The callee may write to the arrays that it reaches, which the native code reads later.
 
     A weight is not copied, which would lose its gradient. The function that this gives refuses
@@ -247,7 +248,8 @@ def _keep_arrays(plan: Plan) -> Callable[[], None]:
     handed, are_read = {x.box.owner for x in plan.arrays}, dict.fromkeys(world.tensors, False)
     for box, ref in world.arrays.items():
         is_handed = box in handed or plan.may_write(ref)
-        if is_handed and box.value in current().examples:
+        is_checked = is_handed or (not is_output and is_small(ref.value))
+        if is_checked and box.value in current().examples:
             world.detach(box)
         elif is_handed and box.value not in world.spelling and type(ref.value) is np.ndarray:
             compared.append(ref)  # It has been written, so the native code has its own version.
@@ -275,6 +277,7 @@ def _keep_arrays(plan: Plan) -> Callable[[], None]:
 
 def _late(plan: Plan, is_output: bool) -> None:
     exporter = Exporter(copies=True)
+    exporter.lent = None if is_output else plan.world.late.lent
     values, build = late_call(plan, exporter, is_output, unknown=plan.given[0] is not _exit)
     copies = {} if is_output else {k: x for k, x in exporter.copied if plan.lends(x)}
     advice = "Have it return the new value, through td.callback."
@@ -342,7 +345,7 @@ def late_call(
         late.effect = late.effect or f"{plan.name}, at {source}"
         late.is_unknown |= unknown
         late.changed += plan.roots if unknown else []
-        if unknown and plan.roots:
+        if unknown:
             rechecks.after_call(world)
     world.python_calls.append((plan.name, source))
     if not exporter.refs:

@@ -17,6 +17,7 @@ from treadle.errors import TraceError, located
 from treadle.tracing import foreign
 from treadle.tracing.boxes import Box, serials
 from treadle.tracing.outside.script import Ref, caught, identical
+from treadle.tracing.outside.within import is_small
 from treadle.tracing.trace import current
 
 if TYPE_CHECKING:
@@ -96,11 +97,13 @@ def _watched_arrays(world: World) -> list[Ref]:
     since it keeps no order between its reads and such a call. A copy of a weight would have no
     gradient, so for one of those any read counts."""
     late, written, watched = world.late, world.written(), []
+    late.lent.difference_update(written)  # Their memory may not yet hold what has been written.
     if late.since is None:
         return []
     reached = world.within(late.changed)
     for box, owner in world.arrays.items():
         is_reached = any(map(owner.is_under, late.changed)) or reached.may_write(owner.value)
+        is_reached |= box in late.lent or is_small(owner.value)
         has_no_gradient = type(owner.value) is np.ndarray or box.value in current().examples
         if is_reached and box not in written:
             if not isinstance((ref := world.spelling[box.value]).value, np.ndarray):
@@ -166,7 +169,11 @@ def recheck(world: World) -> Callable[[Sequence[Any]], None] | None:
     for reaches, found in late.watches:
         found += [(script.hand(ref), name) for ref, name in _held_twice(world) if reaches(ref)]
 
+    kept = late.kept
+
     def check(leaves: Sequence[Any]) -> None:
+        if kept is not None:
+            leaves[kept].check()
         changed = [name for k, get, old, name in reads if not is_same(get(leaves[k]), leaves[old])]
         changed += [name for k, old, name in arrays if bits_of(leaves[k]) != leaves[old]]
         if tensors:
@@ -175,4 +182,5 @@ def recheck(world: World) -> Callable[[Sequence[Any]], None] | None:
         if changed:
             raise TraceError(f"{changed[0]} is read after it is changed by {effect}\n{advice}")
 
-    return check if reads or arrays or tensors or any(x for _, x in late.watches) else None
+    is_needed = reads or arrays or tensors or any(x for _, x in late.watches) or kept is not None
+    return check if is_needed else None

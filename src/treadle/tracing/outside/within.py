@@ -21,11 +21,12 @@ from treadle.tracing.outside.namespaces import names_by
 from treadle.tracing.source import origins
 
 _MOST_SEARCHED = 200_000  # Past this, the call is taken to reach everything.
+_SMALL_BYTES = 1 << 20
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _FOUND = (np.ndarray, bytearray, array.array, mmap.mmap)  # Only their holders write to these.
 _C_FUNCTION = type(ctypes.memset).__mro__[1]
 # Each of these leads to most of the process.
-_ENDS = (type, types.ModuleType, types.FrameType, types.TracebackType, logging.Logger)
+_ENDS = (type, types.ModuleType, types.FrameType, types.TracebackType)
 
 
 def memory_of(x: Any) -> Any:
@@ -33,6 +34,11 @@ def memory_of(x: Any) -> Any:
     while issubclass(type(x), np.ndarray | np.flatiter) and x.base is not None:
         x = x.base
     return memory_of(x.obj) if type(x) is memoryview else x
+
+
+def is_small(x: Any) -> bool:
+    """Whether an array is so quick to copy that every call is taken to write to it."""
+    return type(x) is np.ndarray and x.nbytes <= _SMALL_BYTES
 
 
 def _is_shared(x: Any) -> bool:
@@ -48,6 +54,8 @@ def _held(x: Any) -> list[Any]:
     if issubclass(cls, np.ndarray | np.flatiter):
         has_objects = issubclass(cls, np.ndarray) and x.dtype == object
         return [*found, memory_of(x), *(np.asarray(x).flat if has_objects else ())]
+    if issubclass(cls, logging.Logger):  # The rest of it leads to most of the process.
+        return purity.users_handlers(x)
     if cls in (np.broadcast, np.nditer):
         return list(x.iters if cls is np.broadcast else x.operands)
     if issubclass(cls, weakref.ref):

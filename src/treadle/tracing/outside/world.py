@@ -516,6 +516,8 @@ class LateCalls:
     items: dict[Any, Any] = field(default_factory=dict)  # What they store in a DataFrame.
     # The reads that followed it: the owner, how to read from it, and what that gave.
     since: int | None = None  # The serial after which a read of an array may follow one of those.
+    kept: int | None = None  # The place of the call's `loans.Kept` among its leaves.
+    lent: set[Box] = field(default_factory=set)  # The caller's arrays that they get as they are.
     copied: set[Box] = field(default_factory=set)  # The arrays that the native code has copies of.
     asked: set[Any] = field(default_factory=set)  # What `rechecks.note` has seen to.
     reads: dict[str, tuple[Ref, Callable[[Any], Any], Ref]] = field(default_factory=dict)
