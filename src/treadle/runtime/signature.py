@@ -56,7 +56,7 @@ class Outside:
     generators: list[int] = field(default_factory=list)  # The leaves that are their leases.
     calls: list[tuple[str, Source | None]] = field(default_factory=list)  # Of Python.
     anchors: list[Any] = field(default_factory=list)  # It is of no use once one of these is dead.
-    recheck: Callable[[Sequence[Any]], None] | None = None  # See `python_calls.recheck`.
+    recheck: Callable[[Sequence[Any]], None] | None = None  # See `rechecks.recheck`.
 
 
 @dataclass(eq=False, repr=False)

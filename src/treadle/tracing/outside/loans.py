@@ -2,6 +2,7 @@
 
 The object holds a copy, so neither would see what is written to the other. What a later call writes
 to the copy is taken back. After any other write, using the one that has missed it is refused.
+If the native code made the call, only the run knows what was kept: see `lend_late`.
 """
 
 from __future__ import annotations

@@ -304,8 +304,8 @@ def _late(plan: Plan, is_output: bool) -> None:
         finally:
             for array in arrays:
                 array.flags.writeable = True
-        is_kept = is_output or rechecks.are_same(before, held())
-        if not (is_kept and all(map(same_bits, arrays, contents))):
+        is_same = is_output or rechecks.are_same(before, held())
+        if not (is_same and all(map(same_bits, arrays, contents))):
             raise TraceError(refusal)
         for (k, label), bits in zip(written, stored):
             if rechecks.bits_of(CALL.get()[k]) != bits:

@@ -164,8 +164,7 @@ def recheck(world: World) -> Callable[[Sequence[Any]], None] | None:
         (script.hand(ref), script.hand(script.read("{}.tobytes()", ref.name, ref)), ref.name)
         for ref in _watched_arrays(world)
     ]
-
-    tensors, stamps = _stamps_before(world)
+    tensors, old_stamps = _stamps_before(world)
     for reaches, found in late.watches:
         found += [(script.hand(ref), name) for ref, name in _held_twice(world) if reaches(ref)]
 
@@ -178,7 +177,7 @@ def recheck(world: World) -> Callable[[Sequence[Any]], None] | None:
         changed += [name for k, old, name in arrays if bits_of(leaves[k]) != leaves[old]]
         if tensors:
             now = (foreign.stamp(leaves[k], is_read) for k, is_read, _ in tensors)
-            changed += [x[2] for x, new, old in zip(tensors, now, leaves[stamps]) if new != old]
+            changed += [x[2] for x, new, old in zip(tensors, now, leaves[old_stamps]) if new != old]
         if changed:
             raise TraceError(f"{changed[0]} is read after it is changed by {effect}\n{advice}")
 

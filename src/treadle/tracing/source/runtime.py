@@ -5,7 +5,7 @@
 from contextlib import suppress
 
 from treadle.tracing.outside.proxies import resolved
-from treadle.tracing.source import emptiness
+from treadle.tracing.source import emptiness  # For the truth of text, which it registers.
 from treadle.tracing.source.access import (
     Updated, binary, compare, in_place, items, pattern_class, spread, subject,
 )  # fmt: skip
