@@ -20,6 +20,7 @@ from treadle.tracing.tracer import Form, Tracer, wrap
 # The parts of PyTorch that are converted like the user's code. The rest is operators.
 _CONVERTED = (
     "torch.nn.modules.", "torch.nn.utils.", "torch.distributions.", "torch.utils._contextlib",
+    "torch.optim.swa_utils",
 )  # fmt: skip
 _NDARRAY = frozenset(dir(np.ndarray))
 _SETTINGS = ("dtype", "device", "layout", "memory_format", "finfo", "iinfo")
